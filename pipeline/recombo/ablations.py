@@ -1,0 +1,28 @@
+"""Each ablation, as a change to the winning plan."""
+
+from dataclasses import replace
+
+from recombo.presets import prior_scale
+from recombo.training.plan import FitPlan
+
+# These start from the paper's recipe, with the λ and α that tuning would start from.
+PAPER_ABLATIONS = ("paper", "only_seen_softmax", "only_level_prior", "only_replay")
+# The others need no fit of g, h and f: they change the search, or the plain network.
+TRAINED_ABLATIONS = ("no_noise", "no_norm", "no_h", *PAPER_ABLATIONS)
+
+
+def ablated(name: str, winner: FitPlan, paper: FitPlan) -> FitPlan:
+    plan = paper if name in PAPER_ABLATIONS else winner
+    model, loss = plan.model, plan.loss
+    if name in PAPER_ABLATIONS:
+        has_prior = name == "only_level_prior"
+        model = replace(model, prior_scale=prior_scale(loss.norm_weight) if has_prior else None)
+        loss = replace(loss, seen_softmax=name == "only_seen_softmax", replay=name == "only_replay")
+    elif name == "no_noise":
+        loss = replace(loss, alpha=0.0)
+    elif name == "no_norm":
+        loss = replace(loss, norm_weight=0.0)
+    elif name == "no_h":
+        model = replace(model, composition=None)
+        loss = replace(loss, reconstruction_weight=0.0, replay=False)
+    return replace(plan, model=model, loss=loss)

@@ -1,0 +1,127 @@
+"""Optuna and ASHA, made repeatable.
+
+Both depend on the order in which results arrive, and so on timing. Here trials start in
+waves, and a trial is proposed and judged on the results of earlier waves alone.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+from ray.tune.schedulers import ASHAScheduler, TrialScheduler
+from ray.tune.search.optuna import OptunaSearch
+
+from recombo.backend import Trial, TuneJob
+from recombo.config.settings import Tune
+from recombo.jobs import TRIAL_STAGES
+from recombo.presets import Variant
+
+METRIC = "val_unseen"
+# Without a given range, tuning looks this many times below and above the start.
+_REACH = 3.0
+
+
+@dataclass(frozen=True)
+class _Named:
+    """All that ASHA reads of a trial."""
+
+    trial_id: str
+
+
+class Waves:
+    """The trials of one repeat."""
+
+    def __init__(self, job: TuneJob, settings: Tune) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.trials: list[Trial] = []
+        self._job, self._settings = job, settings
+        self._variants = {str(variant): variant for variant in job.planner.variants()}
+        self._running: set[int] = set()
+        self._settled = 0
+        self._optuna = OptunaSearch(
+            self._space,
+            metric=METRIC,
+            mode="max",
+            sampler=optuna.samplers.TPESampler(seed=job.seed, n_startup_trials=4),
+            points_to_evaluate=[self._start(name) for name in self._variants],
+        )
+
+    @property
+    def is_exhausted(self) -> bool:
+        return len(self.trials) >= max(self._job.trials, 1)
+
+    def _bounds(self, variant: Variant) -> dict[str, tuple[float, float]]:
+        given = {"lambda": self._settings.lambda_range, "alpha": self._settings.alpha_range}
+        starts = self._job.planner.start(variant)
+        bounds = {}
+        for (name, span), start in zip(given.items(), starts, strict=True):
+            if not self._job.trials:
+                bounds[name] = (start, start)
+            else:
+                bounds[name] = (
+                    (start / _REACH, start * _REACH) if span == "auto" else (span[0], span[1])
+                )
+        return bounds
+
+    def _start(self, name: str) -> dict[str, Any]:
+        """Each variant is first tried at its starting λ and α."""
+        variant = self._variants[name]
+        pairs = zip(self._bounds(variant).items(), self._job.planner.start(variant), strict=True)
+        return {"variant": name} | {
+            key: min(max(at, low), high) for (key, (low, high)), at in pairs
+        }
+
+    def _space(self, trial: optuna.Trial) -> None:
+        names = list(self._variants)
+        scored = [earlier for earlier in self.trials[: self._settled] if earlier.curve]
+        if len(self.trials) >= len(names) and scored:
+            # Once each variant has had its turn, the budget goes to the leader's λ and α.
+            leader = max(scored, key=lambda t: (len(t.curve), t.curve[-1][METRIC])).variant
+            name = str(leader)
+        else:
+            name = trial.suggest_categorical("variant", names)
+        self._proposed = self._variants[name]
+        for key, (low, high) in self._bounds(self._proposed).items():
+            trial.suggest_float(key, low, high, log=low > 0)
+
+    def propose(self) -> int | None:
+        """The next trial's number, or None until the current wave has finished."""
+        number = len(self.trials)
+        if self.is_exhausted or number >= self._settled + self._settings.wave:
+            return None
+        values = self._optuna.suggest(str(number))
+        assert values is not None
+        planner, variant = self._job.planner, self._proposed
+        plan = planner.plan(variant, values["lambda"], values["alpha"], self._job.seed)
+        self.trials.append(Trial(variant, planner.trial_plan(plan)))
+        self._running.add(number)
+        return number
+
+    def should_continue(self, number: int, point: dict[str, float]) -> bool:
+        """Records a stage's scores, and asks ASHA whether the trial has earned the next."""
+        self.trials[number].curve.append(point)
+        # Replay starts at 30% of a fit, so the first stage says little.
+        asha = ASHAScheduler(
+            "stage", METRIC, "max", max_t=TRIAL_STAGES, grace_period=2, reduction_factor=2
+        )
+        controller: Any = None
+        decision = TrialScheduler.CONTINUE
+        for other in [*range(self._settled), number]:
+            named: Any = _Named(str(other))
+            asha.on_trial_add(controller, named)
+            for result in self.trials[other].curve:
+                decision = asha.on_trial_result(controller, named, result)
+        # A variant's first trial always finishes: variants learn at different speeds.
+        return decision == TrialScheduler.CONTINUE or (
+            number < len(self._variants) and point["stage"] < TRIAL_STAGES
+        )
+
+    def finish(self, number: int) -> None:
+        self._running.discard(number)
+        if self._running or (len(self.trials) % self._settings.wave and not self.is_exhausted):
+            return
+        for earlier in range(self._settled, len(self.trials)):
+            trial = self.trials[earlier]
+            score = trial.curve[-1][METRIC] if trial.curve and not trial.failure else 0.0
+            self._optuna.on_trial_complete(str(earlier), {METRIC: score})
+        self._settled = len(self.trials)

@@ -1,0 +1,1 @@
+"""Samples, their sources, their splits and their Parquet files."""

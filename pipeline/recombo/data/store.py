@@ -1,0 +1,45 @@
+"""Where the splits of each repeat lie in a study's data folder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from recombo.data.parquet import read_samples, read_schema, write_samples
+from recombo.data.schema import SPLITS, Samples, Schema
+from recombo.files import file_hash, read_json
+
+
+@dataclass(frozen=True)
+class SplitStore:
+    folder: Path
+
+    def path(self, repeat: int, split: str) -> Path:
+        if split in SPLITS:
+            own = self.folder / ("splits" if repeat == 0 else f"repeats/{repeat}")
+            return own / f"{split}.parquet"
+        return (
+            self.folder
+            / ("extra" if repeat == 0 else f"repeats/{repeat}/extra")
+            / f"{split}.parquet"
+        )
+
+    @property
+    def audit_path(self) -> Path:
+        return self.folder / "audit.json"
+
+    def write(self, repeat: int, splits: dict[str, Samples]) -> dict[str, str]:
+        """Returns each file's hash."""
+        for split, samples in splits.items():
+            write_samples(self.path(repeat, split), samples)
+        return {split: file_hash(self.path(repeat, split)) for split in splits}
+
+    def read(self, repeat: int, splits: Sequence[str]) -> Samples:
+        return Samples.joined([read_samples(self.path(repeat, split)) for split in splits])
+
+    def schema(self) -> Schema:
+        return read_schema(self.path(0, "train"))
+
+    def facts(self) -> list[dict[str, Any]]:
+        """What the audit found, for each repeat."""
+        return list(read_json(self.audit_path)["repeats"])

@@ -1,0 +1,1 @@
+"""Built-in tasks. Each makes every split of one repeat."""

@@ -1,0 +1,1 @@
+"""Networks: the encoder g, the decoder h and the predictor f."""

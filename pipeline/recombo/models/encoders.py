@@ -1,0 +1,79 @@
+"""The encoder g: one network for each slot, each reading the whole input."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from recombo.errors import RecomboError
+from recombo.models.plugins import build_plugin, is_plugin
+from recombo.models.spec import ModelSpec
+
+
+def hidden_layer(inputs: int, hidden: int) -> list[nn.Module]:
+    # Layer norm allows a high learning rate. Batch norm would tie a row to its batch mates.
+    return [nn.Linear(inputs, hidden), nn.LayerNorm(hidden), nn.ReLU(inplace=True)]
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        *hidden_layer(inputs, hidden), *hidden_layer(hidden, hidden), nn.Linear(hidden, outputs)
+    )
+
+
+class ImageEncoder(nn.Module):
+    """Stride-2 convolutions down to 8 pixels or fewer, then one hidden layer."""
+
+    def __init__(self, shape: tuple[int, ...], hidden: int, slot_size: int) -> None:
+        super().__init__()
+        channels, height, width = shape
+        layers: list[nn.Module] = []
+        depth = 0
+        while depth < 2 or max(height, width) > 8:
+            features = min(16 << depth, 64)
+            stride = 2 if max(height, width) > 4 else 1
+            size = 3 if depth else 5
+            layers += [nn.Conv2d(channels, features, size, stride, size // 2), nn.ReLU(True)]
+            channels, height, width = features, -(-height // stride), -(-width // stride)
+            depth += 1
+        self.convolutions = nn.Sequential(*layers)
+        self.head = nn.Sequential(
+            *hidden_layer(channels * height * width, hidden), nn.Linear(hidden, slot_size)
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        # CPU convolutions are fastest with channels last; the permutation then copies nothing.
+        features = self.convolutions(images.to(memory_format=torch.channels_last))
+        return self.head(features.permute(0, 2, 3, 1).flatten(1))
+
+
+class FrameEncoder(nn.Module):
+    """Convolutions along time, pooled, so that a sound means the same wherever it falls."""
+
+    def __init__(self, shape: tuple[int, ...], hidden: int, slot_size: int) -> None:
+        super().__init__()
+        width = max(hidden // 2, 8)
+        self.convolutions = nn.Sequential(
+            nn.Conv1d(shape[0], width, 3, stride=2, padding=1),
+            nn.GroupNorm(1, width),
+            nn.ReLU(True),
+            nn.Conv1d(width, 2 * width, 5, stride=2, padding=2),
+            nn.GroupNorm(1, 2 * width),
+            nn.ReLU(True),
+        )
+        self.head = nn.Linear(4 * width, slot_size)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        features = self.convolutions(frames)
+        return self.head(torch.cat([features.mean(2), features.amax(2)], 1))
+
+
+def build_encoder(spec: ModelSpec) -> nn.Module:
+    if is_plugin(spec.encoder):
+        return build_plugin(spec.encoder, shape=spec.shape, slot_size=spec.slot_size)
+    if spec.encoder == "mlp":
+        return nn.Sequential(nn.Flatten(), mlp(math.prod(spec.shape), spec.hidden, spec.slot_size))
+    if spec.kind == "table":
+        raise RecomboError("model.encoder: conv needs images, audio or text. Use mlp for a table.")
+    network = ImageEncoder if spec.kind == "image" else FrameEncoder
+    return network(spec.shape, spec.hidden, spec.slot_size)

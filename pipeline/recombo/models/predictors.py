@@ -1,0 +1,39 @@
+"""The predictor f. Factor k is reachable from slot k alone."""
+
+import torch
+from torch import Tensor, nn
+
+from recombo.models.spec import ModelSpec
+
+
+class LinearPredictor(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(spec.slot_size, count) for count in spec.levels)
+
+    def forward(self, slots: Tensor) -> list[Tensor]:
+        return [head(slots[:, k]) for k, head in enumerate(self.heads)]
+
+
+class LevelPrior(nn.Module):
+    """Each level c has a centre μₖ[c], and its logit is −λ·‖Hₖ − μₖ[c]‖²."""
+
+    def __init__(self, spec: ModelSpec, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.centres = nn.ParameterList(
+            0.5 * torch.randn(count, spec.slot_size) for count in spec.levels
+        )
+
+    def forward(self, slots: Tensor) -> list[Tensor]:
+        return [
+            -self.scale * squared_distances(slots[:, k], centres)
+            for k, centres in enumerate(self.centres)
+        ]
+
+    def centres_of(self, labels: Tensor) -> Tensor:
+        return torch.stack([centres[labels[:, k]] for k, centres in enumerate(self.centres)], 1)
+
+
+def squared_distances(rows: Tensor, points: Tensor) -> Tensor:
+    return rows.square().sum(1, keepdim=True) - 2 * rows @ points.T + points.square().sum(1)

@@ -1,0 +1,64 @@
+"""Maps stored inputs to the scale that the networks work in."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_STATISTICS_ROWS = 10_000
+# One wild cell must not drown the reconstruction error of a whole row.
+_LARGEST_DEVIATION = 20.0
+
+
+class Scaler(nn.Module):
+    """Pixels go to [0, 1]; tables and spectra are standardised, and gaps take the mean."""
+
+    offset: Tensor
+    scale: Tensor
+    pixel_mean: Tensor
+    pixel_deviation: Tensor
+
+    def __init__(self, kind: str, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.kind = kind
+        self.register_buffer("offset", torch.zeros(shape))
+        self.register_buffer("scale", torch.full(shape, 255.0 if kind == "image" else 1.0))
+        self.register_buffer("pixel_mean", torch.zeros(()))
+        self.register_buffer("pixel_deviation", torch.ones(()))
+
+    def fit(self, training_inputs: np.ndarray) -> "Scaler":
+        if self.kind == "image":
+            pixels = self(_evenly_spaced(training_inputs))
+            self.pixel_mean.copy_(pixels.mean())
+            self.pixel_deviation.copy_(pixels.std().clamp(min=1e-3))
+        if self.kind not in ("table", "audio"):
+            return self
+        values = _evenly_spaced(training_inputs).double()
+        # Audio is (bands, frames): a band has one mean and one scale, wherever in time.
+        axes = (0, 2) if self.kind == "audio" else (0,)
+        mean = values.nanmean(axes, keepdim=True).nan_to_num()
+        deviation = (values - mean).square().nanmean(axes, keepdim=True).sqrt().nan_to_num()
+        is_constant = deviation <= 1e-7 * mean.abs()
+        self.offset.copy_(mean[0])
+        self.scale.copy_(torch.where(is_constant, 1.0, deviation)[0])
+        return self
+
+    def forward(self, stored: Tensor) -> Tensor:
+        if self.kind in ("image", "text"):
+            return stored / self.scale
+        scaled = ((stored - self.offset) / self.scale).nan_to_num()
+        return scaled.clamp(-_LARGEST_DEVIATION, _LARGEST_DEVIATION)
+
+    def centred(self, scaled: Tensor) -> Tensor:
+        """What g reads. h composes pixels in [0, 1], but g learns faster from centred ones."""
+        return (scaled - self.pixel_mean) / self.pixel_deviation
+
+
+def total_variance(kind: str, training_inputs: np.ndarray) -> float:
+    """The squared error of reconstructing every scaled input as the mean input."""
+    scaler = Scaler(kind, training_inputs.shape[1:]).fit(training_inputs)
+    return float(scaler(_evenly_spaced(training_inputs)).var(0, correction=0).sum())
+
+
+def _evenly_spaced(inputs: np.ndarray) -> Tensor:
+    stride = -(-len(inputs) // _STATISTICS_ROWS)
+    return torch.from_numpy(inputs[::stride].copy())

@@ -1,0 +1,24 @@
+"""What a stage has to tell: its progress, its result in a line, and what to track."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+# Called with the amount of work done, and the total.
+Progress = Callable[[float, float], None]
+
+
+@dataclass
+class Record:
+    summary: str = ""
+    notes: list[str] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    # Each point has a "step". The key is a prefix for the names of its other values.
+    curves: dict[str, list[dict[str, float]]] = field(default_factory=dict)
+    trials: dict[str, "Record"] = field(default_factory=dict)
+    # These describe the whole study, and go to its parent run.
+    study_metrics: dict[str, float] = field(default_factory=dict)
+    artifacts: list[Path] = field(default_factory=list)
+    models: dict[str, Path] = field(default_factory=dict)

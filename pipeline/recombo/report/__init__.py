@@ -1,0 +1,1 @@
+"""What people read: the verdict, the combination grid and report.html."""

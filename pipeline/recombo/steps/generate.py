@@ -1,0 +1,35 @@
+"""generate: the audited splits of every repeat, as Parquet."""
+
+import tempfile
+from pathlib import Path
+
+from recombo.data.generation import generate_repeats
+from recombo.data.schema import SPLITS
+from recombo.data.store import SplitStore
+from recombo.files import remove, write_json
+from recombo.record import Progress, Record
+from recombo.study import Study
+
+
+def generate(study: Study, progress: Progress) -> Record:
+    folder = study.splits.folder
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
+        store = SplitStore(Path(partial))
+        (store.folder / "repeats").mkdir()
+        facts = []
+        for repeat, generated in enumerate(generate_repeats(study.settings, study.folder)):
+            facts.append({**generated.facts, "hashes": store.write(repeat, generated.splits)})
+            progress(repeat + 1, study.settings.repeats)
+        write_json(store.audit_path, {"repeats": facts})
+        # The audit goes first and returns last, so that it never vouches for other files.
+        remove(study.splits.audit_path)
+        for name in ("splits", "extra", "repeats", store.audit_path.name):
+            remove(folder / name)
+            (store.folder / name).rename(folder / name)
+    rows = facts[0]["rows"]
+    return Record(
+        summary="audit passed; rows: " + ", ".join(f"{split} {rows[split]}" for split in SPLITS),
+        notes=facts[0]["notes"],
+        metrics={f"rows.{split}": count for split, count in rows.items()},
+    )

@@ -1,0 +1,168 @@
+"""One parent run for a study, a child for each stage and for each trial."""
+
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import mlflow
+from mlflow.entities import Metric, Param
+from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import SQLAlchemyError
+
+from recombo import __version__
+from recombo.errors import RecomboError
+from recombo.files import content_hash, read_json, write_json
+from recombo.record import Record
+from recombo.study import PACKAGE, Study
+
+# What a stored model imports. recombo itself travels with the model as code.
+_MODEL_NEEDS = [
+    "torch",
+    "numpy",
+    "scipy",
+    "pandas",
+    "pyarrow",
+    "safetensors",
+    "pillow",
+    "soundfile",
+    "h5py",
+    "openpyxl",
+    "mlflow",
+]
+
+
+class StageRun:
+    """A stage joins the study's current parent run, unless settings or code have changed since,
+    or the stage has already finished under it. MLflow's params cannot change, and its metrics
+    would be doubled.
+    """
+
+    def __init__(self, study: Study, stage: str) -> None:
+        self._study, self._stage = study, stage
+        self._state_path = study.scratch / "mlflow.json"
+        given = study.settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
+        self._uri = given or f"sqlite:///{study.folder / 'mlflow.db'}"
+        with self._explained():
+            self._client = mlflow.MlflowClient(self._uri)
+            self._experiment = self._find_experiment(None if given else study.folder / "mlruns")
+            self._state = self._join_parent()
+            self._parent = self._state["parent"]
+            self._run = self._state["running"] = self._start(stage, self._parent)
+        write_json(self._state_path, self._state)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (MlflowException, SQLAlchemyError, ImportError) as error:
+            cause = f"{self._uri}: {str(error).strip().splitlines()[0][:300]}"
+            shown = re.sub(r"(?<=://)[^/@\s]*@", "", cause)
+            raise RecomboError(f"Cannot track to {shown}. Check tracking.uri.") from None
+
+    def _find_experiment(self, artifacts: Path | None) -> str:
+        name = self._study.settings.tracking.experiment
+        if found := self._client.get_experiment_by_name(name):
+            return str(found.experiment_id)
+        return self._client.create_experiment(name, artifacts.as_uri() if artifacts else None)
+
+    def _join_parent(self) -> dict[str, Any]:
+        params = self._study.settings.to_params()
+        key = content_hash(self._uri, params, self._study.code_hash())
+        with suppress(RecomboError, MlflowException):
+            state: dict[str, Any] = read_json(self._state_path)
+            if state["running"]:
+                self._client.set_terminated(state["running"], "KILLED")
+                self._client.set_terminated(state["parent"], "KILLED")
+            is_live = self._client.get_run(state["parent"]).info.lifecycle_stage == "active"
+            if is_live and state["key"] == key and self._stage not in state["finished"]:
+                return state
+        parent = self._start(self._study.folder.name, None)
+        params["tracking"].pop("uri")  # It may hold a password.
+        self._log(parent, Record(params=_flattened(params)))
+        return {"key": key, "parent": parent, "finished": []}
+
+    def _start(self, name: str, parent: str | None, **tags: str) -> str:
+        tags["recombo.version"] = __version__
+        if parent:
+            tags["mlflow.parentRunId"] = parent
+        if commit := _git_commit(self._study.folder):
+            tags["mlflow.source.git.commit"] = commit
+        return str(self._client.create_run(self._experiment, tags=tags, run_name=name).info.run_id)
+
+    def _log(self, run: str, record: Record) -> None:
+        now = int(1000 * time.time())
+        metrics = [Metric(name, value, now, 0) for name, value in record.metrics.items()]
+        metrics += [
+            Metric(prefix + name, value, now, int(point["step"]))
+            for prefix, curve in record.curves.items()
+            for point in curve
+            for name, value in point.items()
+            if name not in ("step", "stage")
+        ]
+        params = [Param(name, str(value)[:6000]) for name, value in record.params.items()]
+        self._client.log_batch(run, metrics, params)
+
+    def finish(self, record: Record) -> None:
+        with self._explained():
+            self._log(self._run, record)
+            for name, trial in record.trials.items():
+                run = self._start(name, self._parent, stage=self._stage)
+                self._log(run, trial)
+                self._client.set_terminated(run)
+            self._log(self._parent, Record(metrics=record.study_metrics))
+            for repeat, facts in enumerate(self._study.splits.facts()):
+                for split, digest in facts["hashes"].items():
+                    self._client.set_tag(self._parent, f"split_hash.{repeat}.{split}", digest)
+            for path in record.artifacts:
+                self._client.log_artifact(self._parent, str(path))
+            for name, folder in record.models.items():
+                self._log_model(name, folder)
+            self._state["finished"].append(self._stage)
+            self._end("FINISHED")
+
+    def fail(self, status: str) -> None:
+        """The stage's own error matters more than a failure to record it."""
+        with suppress(MlflowException, SQLAlchemyError, OSError):
+            self._end(status)
+
+    def _end(self, status: str) -> None:
+        # The parent ends with each stage, since DVC may have no further one to run.
+        self._client.set_terminated(self._run, status)
+        self._client.set_terminated(self._parent, status)
+        write_json(self._state_path, {**self._state, "running": None})
+
+    def _log_model(self, name: str, folder: Path) -> None:
+        mlflow.set_tracking_uri(self._uri)
+        mlflow.set_experiment(experiment_id=self._experiment)
+        with mlflow.start_run(self._parent):
+            logged = mlflow.pyfunc.log_model(
+                name=name,
+                python_model=str(Path(__file__).with_name("served_model.py")),
+                artifacts={"bundle": str(folder)},
+                code_paths=[str(PACKAGE)],
+                pip_requirements=[f"{n}=={version(n).partition('+')[0]}" for n in _MODEL_NEEDS],
+            )
+        self._client.set_tag(self._parent, f"recombo.{name}_uri", logged.model_uri)
+
+
+def _flattened(params: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in params.items():
+        flat |= (
+            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
+        )
+    return flat
+
+
+def _git_commit(folder: Path) -> str:
+    if not shutil.which("git"):
+        return ""
+    command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip()

@@ -1,0 +1,1 @@
+"""One plain PyTorch training loop, shared by every fit."""

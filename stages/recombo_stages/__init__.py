@@ -1,0 +1,7 @@
+"""The command line, and one short module for each DVC stage."""
+
+import os
+
+# Set before any library is imported, and inherited by every stage and worker.
+os.environ["DVC_NO_ANALYTICS"] = "1"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

@@ -1,0 +1,65 @@
+"""`recombo check`: the grid, the leaks, the feasibility and the resources. It trains nothing."""
+
+import math
+from collections import Counter
+
+from rich.console import Console
+from rich.table import Table
+
+from recombo.data.generation import Generated, generate_repeats
+from recombo.data.schema import SPLITS
+from recombo.models.plugins import importable_from
+from recombo.presets import Planner
+from recombo.report.grid import lay_out
+from recombo.resources import Resources
+from recombo.study import Study
+
+_MARKS = {"training": "", "validation": " v", "held out": " *"}
+
+
+def check_study(study: Study, console: Console) -> None:
+    resources = Resources.detect()
+    resources.check(study.settings)
+    for repeat, generated in enumerate(generate_repeats(study.settings, study.folder)):
+        if repeat == 0:
+            _describe(generated, console)
+            planner = Planner(study.settings, generated.splits["train"])
+            with importable_from(study.plugin_folders):
+                planner.check()
+            console.print("Variants to try: " + "; ".join(map(str, planner.variants())) + ".")
+    console.print(f"Leaks: none, in {study.settings.repeats} repeat(s).")
+    console.print(f"Resources: {resources.cpus} CPU core(s) and {resources.gpus} GPU(s); enough.")
+
+
+def _describe(generated: Generated, console: Console) -> None:
+    schema, facts = generated.splits["train"].schema, generated.facts
+    factors = " × ".join(f"{name} ({len(levels)})" for name, levels in schema.factors.items())
+    console.print(f"{factors}; {schema.input.kind} inputs of shape {schema.input.shape}.")
+    grid = lay_out(schema, facts["cells"], most_rows=60, most_columns=12)
+    table = Table(box=None)
+    for title in (grid.corner, *grid.columns):
+        table.add_column(title, justify="right", overflow="fold")
+    for title, cells in grid.rows:
+        table.add_row(title, *(f"{c['rows']}{_MARKS[c['role']]:2}" if c else "-  " for c in cells))
+    console.print(table, soft_wrap=False, width=max(console.width, 100))
+    roles = Counter(cell["role"] for cell in facts["cells"])
+    console.print(
+        f"Rows in each combination. {grid.caveat}\n"
+        f"Of {math.prod(schema.level_counts)} combinations, {roles['held out']} are held out (*) and "
+        f"{roles['training'] + roles['validation']} are for training, of which "
+        f"{roles['validation']} also serve for validation (v)."
+    )
+    console.print("Rows: " + ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS) + ".")
+    console.print(
+        f"Atom divergence {facts['atom_divergence']:.3f}, compound divergence "
+        f"{facts['compound_divergence']:.3f}, between training and unseen test rows."
+    )
+    console.print(f"Duplicates: {facts['duplicates']} row(s), each kept with its original.")
+    console.print(
+        "The training combinations are connected."
+        if facts["blocks"] == 1
+        else f"The training combinations are not connected: they form {facts['blocks']} blocks, "
+        "and only the decoder's structure can bridge them."
+    )
+    for note in facts["notes"]:
+        console.print(f"Note: {note}")

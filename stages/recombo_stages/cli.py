@@ -1,0 +1,157 @@
+"""The `recombo` command. Heavy imports wait inside the commands, to keep --help quick."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from recombo import RecomboError, __version__
+from recombo_stages.console import plain_console
+
+if TYPE_CHECKING:
+    from recombo.study import Study
+
+app = typer.Typer(
+    help="How well can a model do on the combinations that your data lacks?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Assignments = Annotated[
+    list[str] | None,
+    Option("-S", "--set", metavar="KEY=VALUE", help="Change a key of params.yaml."),
+]
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"recombo {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, Option("--version", callback=_print_version, is_eager=True)] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, Argument(metavar="DIR")],
+    task: Annotated[
+        str | None, Option(help="overlapping-digits, colored-digits or compound-words.")
+    ] = None,
+    source: Annotated[
+        str | None, Option(help="For digit tasks: mnist, or a folder of IDX files.")
+    ] = None,
+    data: Annotated[
+        str | None, Option(help="A table, an array file, or a folder of images or audio.")
+    ] = None,
+    factors: Annotated[str | None, Option(help="Two or more labels, as A,B.")] = None,
+    pattern: Annotated[
+        str | None, Option(help="Labels in file names: '{digit}_{speaker}_{take}.wav'.")
+    ] = None,
+    labels: Annotated[
+        str | None, Option(help="A table of labels for a folder or an array.")
+    ] = None,
+    features: Annotated[
+        str | None, Option(help="Globs for the feature columns, as '*_N,age'.")
+    ] = None,
+    group: Annotated[
+        str | None, Option(help="COLUMN[:REGEX] of a subject that stays in one split.")
+    ] = None,
+    decimal: Annotated[
+        str | None, Option(help="'.' or ',', where the numbers do not tell.")
+    ] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Make a study of a built-in task or of your own data."""
+    from recombo.config.params import parse_assignments
+    from recombo_stages.scaffold import create_study
+
+    of_data = {
+        "factors": factors,
+        "pattern": pattern,
+        "labels": labels,
+        "features": features,
+        "group": group,
+    }
+    if task and data:
+        raise RecomboError("Give --task or --data, not both.")
+    if data and not factors:
+        raise RecomboError("--data needs --factors, as in --factors digit,speaker.")
+    if not data and (stray := next((name for name, value in of_data.items() if value), None)):
+        raise RecomboError(f"--{stray} needs --data.")
+    given = {"task": task, "source": source, "path": data, "decimal": decimal, **of_data}
+    options = {f"data.{key}": value for key, value in given.items() if value is not None}
+    create_study(folder, options | parse_assignments(assignments or []))
+    print(f"Made {folder}. Next:\n  cd {folder}\n  recombo check\n  recombo run")
+
+
+def _study_here(assignments: list[str] | None) -> "Study":
+    from recombo.config.params import load_settings, parse_assignments
+    from recombo.study import Study
+
+    return Study(
+        Path.cwd(), load_settings(Path("params.yaml"), parse_assignments(assignments or []))
+    )
+
+
+@app.command()
+def check(assignments: Assignments = None) -> None:
+    """Show this study's grid, leaks, feasibility and resources. Trains and saves nothing."""
+    study = _study_here(assignments)
+    from recombo_stages.check import check_study
+
+    check_study(study, plain_console())
+
+
+@app.command()
+def run(assignments: Assignments = None) -> None:
+    """Run the stages of this study that are out of date. -S is saved to params.yaml."""
+    from recombo_stages.reproduce import reproduce
+
+    raise typer.Exit(reproduce(_study_here(assignments), plain_console()))
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, Argument(help="A model folder, such as outputs/model.")],
+    inputs: Annotated[Path, Argument(metavar="INPUT", help="A file or folder of new inputs.")],
+    output: Annotated[
+        Path, Option("-o", "--output", help="A .csv, .tsv, .jsonl or .parquet file.")
+    ],
+) -> None:
+    """Predict each factor of new, unlabelled inputs."""
+    import recombo
+    from recombo.export import check_destination, write_predictions
+
+    check_destination(output, inputs)
+    predictions = recombo.load(model).predict(inputs)
+    write_predictions(predictions, output)
+    print(f"Wrote {len(predictions)} prediction(s) to {output}.")
+
+
+@app.command(hidden=True)
+def stage(name: str) -> None:
+    """Run one stage. DVC calls this."""
+    from recombo_stages.graph import STAGES
+    from recombo_stages.runner import run_stage
+
+    if name not in STAGES:
+        raise RecomboError(f"{name} is not a stage. The stages are {', '.join(STAGES)}.")
+    raise typer.Exit(run_stage(name, Path.cwd()))
+
+
+def main() -> None:
+    # λ and × must not end a run on a terminal that cannot show them.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    try:
+        app()
+    except (RecomboError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

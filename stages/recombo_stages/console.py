@@ -1,0 +1,72 @@
+"""What a stage shows on the terminal, while everything else goes to its log."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    SpinnerColumn,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.progress import Progress as ProgressBar
+
+from recombo.record import Progress
+
+_SECONDS_BETWEEN_LINES = 20
+
+
+def plain_console(**options: object) -> Console:
+    """Labels and paths are text, never markup."""
+    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **options)  # type: ignore[arg-type]
+
+
+def divert_output(log: Path) -> Console:
+    """Sends this process's output, and its children's, to `log`. Returns the real terminal."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    terminal = os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace")
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    return plain_console(file=terminal)
+
+
+@contextmanager
+def showing_progress(console: Console, name: str) -> Iterator[Progress]:
+    """A bar on a terminal; elsewhere, a line now and then."""
+    columns = (
+        SpinnerColumn(),
+        TextColumn(name),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+    )
+    bar = ProgressBar(
+        *columns,
+        console=console,
+        transient=True,
+        refresh_per_second=2,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        disable=not console.is_terminal,
+    )
+    task, finished, started = bar.add_task(name, total=None), threading.Event(), time.monotonic()
+
+    def print_lines() -> None:
+        while not console.is_terminal and not finished.wait(_SECONDS_BETWEEN_LINES):
+            elapsed = time.monotonic() - started
+            console.print(f"  {name}: {bar.tasks[0].percentage:.0f}% after {elapsed:.0f} s")
+
+    threading.Thread(target=print_lines, daemon=True).start()
+    try:
+        with bar:
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+    finally:
+        finished.set()

@@ -1,0 +1,145 @@
+"""A study's dvc.yaml. Each stage names only the params, data and code that it uses."""
+
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.comments import CommentedSeq
+
+from recombo.config.params import dump_yaml
+from recombo.errors import RecomboError
+from recombo.files import remove, write_text
+from recombo.study import PACKAGE, Study
+
+STAGES = ("generate", "tune", "train", "infer", "baselines", "evaluate")
+_CHECKOUT_CODE = "pipeline/recombo"
+# A link to the installed package: an upgrade reruns what it affects, and dvc.lock holds no
+# path of any one machine.
+_LINKED_CODE = ".recombo/code"
+
+_SPLITS = ["data/splits", "data/extra", "data/repeats"]
+_FITTING = ["models", "training", "jobs.py", "data/parquet.py"]
+_SEARCHING = ["search.py", "calibration.py"]
+_SCHEDULE = [
+    f"train.{key}" for key in ("steps", "batch_size", "learning_rate", "weight_decay", "augment")
+]
+
+
+def _flow(items: list[str]) -> CommentedSeq:
+    sequence = CommentedSeq(items)
+    sequence.fa.set_flow_style()
+    return sequence
+
+
+def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
+    data = study.settings.data
+    given = (data.path, data.labels, None if data.source == "mnist" else data.source)
+    raw = [str(Path(path).expanduser()) for path in given if path]
+    plugins = [
+        str(path.relative_to(study.folder) if path.is_relative_to(study.folder) else path)
+        for path in study.plugin_sources()
+    ]
+
+    def stage(
+        name: str, params: list[str], inputs: list[str], modules: list[str], outputs: list[str]
+    ) -> dict[str, Any]:
+        own = [f"{code}/{module}" for module in (f"steps/{name}.py", *modules)]
+        return {
+            "cmd": f"recombo stage {name}",
+            "params": _flow(params),
+            "deps": [*inputs, *own, *(plugins if "models" in modules else [])],
+            "outs": _flow(outputs),
+        }
+
+    architecture = [f"model.{key}" for key in ("recipe", "encoder", "slot_size", "hidden")]
+    definitions = [
+        stage(
+            "generate",
+            ["seed", "repeats", "data", "split"],
+            raw,
+            ["data", "textfile.py"],
+            [*_SPLITS, "data/audit.json"],
+        ),
+        stage(
+            "tune",
+            ["seed", "repeats", "model", "tune", *_SCHEDULE],
+            _SPLITS,
+            [*_FITTING, *_SEARCHING, "presets.py", "cluster/waves.py", "cluster/tuning.py"],
+            ["outputs/tune"],
+        ),
+        stage(
+            "train",
+            ["repeats", "train", "ablations"],
+            [*_SPLITS, "outputs/tune"],
+            [*_FITTING, "presets.py", "ablations.py", "bundle.py", "cluster/training.py"],
+            ["outputs/train"],
+        ),
+        stage(
+            "infer",
+            ["search", "infer", "ablations"],
+            [*_SPLITS, "outputs/tune", "outputs/train"],
+            ["models", *_SEARCHING, "bundle.py", "cluster/actors.py"],
+            ["outputs/infer", "outputs/model", "outputs/deploy"],
+        ),
+        stage(
+            "baselines",
+            [
+                "seed",
+                "repeats",
+                *architecture,
+                "tune.trials",
+                "tune.steps",
+                *_SCHEDULE,
+                "ablations",
+            ],
+            _SPLITS,
+            [*_FITTING, "presets.py", "baselines.py"],
+            ["outputs/baselines"],
+        ),
+        stage(
+            "evaluate",
+            ["search", "infer", "tracking"],
+            [
+                *_SPLITS,
+                "data/audit.json",
+                *(f"outputs/{n}" for n in ("tune", "train", "infer", "model", "baselines")),
+            ],
+            ["metrics.py", "scoring.py", "report"],
+            ["outputs/predictions.parquet", "outputs/report.html", "outputs/plots"],
+        )
+        | {"metrics": _flow(["outputs/metrics.json"])},
+    ]
+    return dict(zip(STAGES, definitions, strict=True))
+
+
+_PLOTS = [
+    {"outputs/plots/methods.csv": {"template": "bar_horizontal", "x": "unseen", "y": "method"}},
+    {"outputs/plots/loss.csv": {"x": "step", "y": "loss"}},
+    {"outputs/plots/search.csv": {"x": "steps", "y": "val_unseen"}},
+]
+
+
+def refresh_graph(study: Study) -> None:
+    """Brings recombo's stages up to date, and leaves all that the user added alone."""
+    path = study.folder / "dvc.yaml"
+    try:
+        document = (YAML().load(path) if path.exists() else None) or {}
+        stages = document.setdefault("stages", {})
+    except (YAMLError, AttributeError):
+        raise RecomboError(f"{path} is not a valid pipeline. Delete it; it is made anew.") from None
+    wanted = stage_definitions(study, _code_folder(study.folder))
+    if any(stages.get(name) != stage for name, stage in wanted.items()):
+        stages.update(wanted)
+        document.setdefault("plots", _PLOTS)
+        write_text(path, dump_yaml(document))
+
+
+def _code_folder(folder: Path) -> str:
+    if (folder / _CHECKOUT_CODE).resolve() == PACKAGE.resolve():
+        return _CHECKOUT_CODE
+    link = folder / _LINKED_CODE
+    if link.resolve() != PACKAGE.resolve():
+        link.parent.mkdir(exist_ok=True)
+        remove(link)
+        link.symlink_to(PACKAGE, target_is_directory=True)
+    return _LINKED_CODE

@@ -1,0 +1,75 @@
+"""`recombo init`: makes a study's folder, with its git and DVC set-up."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from recombo.config.params import save_settings, settings_from
+from recombo.errors import RecomboError
+from recombo.files import write_text
+from recombo.study import Study
+from recombo_stages.graph import refresh_graph
+
+_DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
+_IGNORED = {
+    ".gitignore": [
+        *("/data/splits", "/data/extra", "/data/repeats", "/data/audit.json", "/outputs"),
+        *("/.recombo", "/mlflow.db", "/mlruns", "/dvc_plots", "__pycache__"),
+    ],
+    ".dvcignore": ["__pycache__", ".DS_Store"],
+    ".dvc/.gitignore": ["/config.local", "/tmp", "/cache"],
+}
+
+
+def create_study(folder: Path, options: dict[str, Any]) -> None:
+    folder = folder.absolute()
+    if folder.is_file() or any((folder / name).exists() for name in ("params.yaml", "dvc.yaml")):
+        raise RecomboError(
+            f"{folder} is a file, or already holds a pipeline. Choose another folder."
+        )
+    for name in ("outputs", "data/splits", "data/extra", "data/repeats"):
+        if (folder / name).exists():
+            raise RecomboError(
+                f"{folder / name} exists, and a run would write there. Move it first."
+            )
+    for key in ("data.path", "data.labels", "data.source"):
+        if key in options and (key, options[key]) != ("data.source", "mnist"):
+            options[key] = _located(Path(options[key]), folder)
+    study = Study(folder, settings_from(options))
+    save_settings(folder / "params.yaml", study.settings)
+    prepare_repository(study)
+
+
+def prepare_repository(study: Study) -> None:
+    """Adds whatever DVC needs and the folder lacks."""
+    folder = study.folder
+    refresh_graph(study)
+    if (folder / ".dvc/config").exists():
+        return
+    for name, patterns in _IGNORED.items():
+        lines = (folder / name).read_text().splitlines() if (folder / name).exists() else []
+        write_text(folder / name, "\n".join(lines + [p for p in patterns if p not in lines]) + "\n")
+    has_git = shutil.which("git") is not None
+    write_text(folder / ".dvc/config", _DVC_CONFIG + "    no_scm = true\n" * (not has_git))
+    # Status 1 means that a repository holds the folder and does not ignore it.
+    if has_git and _git(folder, "check-ignore", "-q", "params.yaml") != 1:
+        # `dvc exp run` needs a first commit, even where git has no identity yet.
+        _git(folder, "init")
+        _git(folder, "add", "params.yaml", "dvc.yaml", ".dvc/config", *_IGNORED)
+        nameless = ("-c", "user.name=recombo", "-c", "user.email=recombo@localhost")
+        identity = nameless if _git(folder, "config", "user.email") else ()
+        _git(folder, *identity, "commit", "-m", "Start a recombo study")
+
+
+def _git(folder: Path, *arguments: str) -> int:
+    return subprocess.run(["git", *arguments], cwd=folder, capture_output=True).returncode
+
+
+def _located(path: Path, folder: Path) -> str:
+    """Relative for data inside the study, so that the two can move together."""
+    path = Path(os.path.abspath(path.expanduser()))
+    if not path.exists():
+        raise RecomboError(f"{path} does not exist. Check the path.")
+    return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
