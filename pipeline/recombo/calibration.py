@@ -33,7 +33,11 @@ def candidates(settings: Search, plan: FitPlan) -> list[SearchSpec]:
     has_prior = plan.model.prior_scale is not None
     # A weight of λ matches the pull that the slots felt in training.
     pull = plan.loss.norm_weight or 0.1
-    weights = {"memory": [pull, 2 * pull, 4 * pull], "prior": [1.0], "reconstruction": [0.0]}
+    weights = {
+        "memory": [pull, pull / 2, 2 * pull, 4 * pull],
+        "prior": [1.0],
+        "reconstruction": [0.0],
+    }
     objectives = ["prior"] * has_prior + ["memory"]
     # A recipe or an ablation without the level prior falls back on the memory.
     if settings.objective != "auto" and (has_prior or settings.objective != "prior"):
@@ -68,18 +72,25 @@ def calibrate(
         for spec in candidates(settings, plan)
         for stop, labels in zip(stops, search(inputs, spec, stops).labels, strict=True)
     ]
-    return choose(scores, may_skip=settings.steps == "auto"), scores
+    # The paper's recipe owes nearly all of its gain to the search, and pays for it on seen rows.
+    has_additions = plan.loss.replay or plan.loss.seen_softmax or plan.model.prior_scale
+    penalty = (
+        (5.0 if has_additions else 0.4)
+        if settings.seen_penalty == "auto"
+        else settings.seen_penalty
+    )
+    return choose(scores, penalty, may_skip=settings.steps == "auto"), scores
 
 
-def choose(scores: list[Scored], may_skip: bool) -> SearchSpec:
+def choose(scores: list[Scored], seen_penalty: float, may_skip: bool) -> SearchSpec:
     """The best on unseen combinations; among equals, the fewest steps. scores[0] has no steps.
 
-    Each point lost on seen combinations beyond the tolerance counts five times.
+    Each point lost on seen combinations beyond the tolerance counts `seen_penalty` times.
     """
 
     def merit(score: Scored) -> tuple[float, int]:
         lost = (scores[0].seen or 0.0) - (score.seen or 0.0)
-        return score.unseen - 5 * max(0.0, lost - SEEN_TOLERANCE), -score.spec.steps
+        return score.unseen - seen_penalty * max(0.0, lost - SEEN_TOLERANCE), -score.spec.steps
 
     return max((score for score in scores if may_skip or score.spec.steps), key=merit).spec
 

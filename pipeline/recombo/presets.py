@@ -40,6 +40,8 @@ _PRESETS = {
     "text": Preset("mlp", 128, 16, 64, 1000, 400, 15),
     "table": Preset("mlp", 128, 16, 64, 800, 400, 3),
 }
+# Without replay, g only starts the search, so the time is better spent on more steps for h.
+_PAPER_IMAGE_PRESET = Preset("mlp", 256, 24, 128, 5000, 700, 10)
 _PAPER_FIDELITY = 10
 
 
@@ -69,7 +71,9 @@ class Planner:
         self._settings, self._schema = settings, training.schema
         spec = training.schema.input
         is_small = spec.kind == "image" and min(spec.shape[1:]) < 16
-        self._preset = _PRESETS["small image" if is_small else spec.kind]
+        name = "small image" if is_small else spec.kind
+        is_paper_image = (settings.model.recipe, name) == ("paper", "image")
+        self._preset = _PAPER_IMAGE_PRESET if is_paper_image else _PRESETS[name]
         self._rows = len(training)
         self._deviation = math.sqrt(max(total_variance(spec.kind, training.inputs), 1e-6))
 

@@ -22,7 +22,7 @@ class Study:
         data = self.settings.data
         made = [
             self.outputs,
-            *(self.splits.folder / name for name in ("splits", "extra", "repeats")),
+            *(self.splits.folder / name for name in ("splits", "repeats")),
         ]
         for key, given in (("path", data.path), ("labels", data.labels), ("source", data.source)):
             path = (self.folder / Path(given or "mnist").expanduser()).resolve()

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 
 from rich.console import Console
-from rich.table import Table
 
 from recombo.data.generation import Generated, generate_repeats
 from recombo.data.schema import SPLITS
@@ -13,8 +12,9 @@ from recombo.presets import Planner
 from recombo.report.grid import lay_out
 from recombo.resources import Resources
 from recombo.study import Study
+from recombo_stages.console import aligned
 
-_MARKS = {"training": "", "validation": " v", "held out": " *"}
+_MARKS = {"training": " ", "validation": "v", "held out": "*"}
 
 
 def check_study(study: Study, console: Console) -> None:
@@ -36,12 +36,11 @@ def _describe(generated: Generated, console: Console) -> None:
     factors = " × ".join(f"{name} ({len(levels)})" for name, levels in schema.factors.items())
     console.print(f"{factors}; {schema.input.kind} inputs of shape {schema.input.shape}.")
     grid = lay_out(schema, facts["cells"], most_rows=60, most_columns=12)
-    table = Table(box=None)
-    for title in (grid.corner, *grid.columns):
-        table.add_column(title, justify="right", overflow="fold")
-    for title, cells in grid.rows:
-        table.add_row(title, *(f"{c['rows']}{_MARKS[c['role']]:2}" if c else "-  " for c in cells))
-    console.print(table, soft_wrap=False, width=max(console.width, 100))
+    rows = [
+        [title, *(f"{c['rows']}{_MARKS[c['role']]}" if c else "- " for c in cells)]
+        for title, cells in grid.rows
+    ]
+    console.print(aligned([[grid.corner, *(f"{title} " for title in grid.columns)], *rows]))
     roles = Counter(cell["role"] for cell in facts["cells"])
     console.print(
         f"Rows in each combination. {grid.caveat}\n"

@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,6 +26,15 @@ _SECONDS_BETWEEN_LINES = 20
 def plain_console(**options: object) -> Console:
     """Labels and paths are text, never markup."""
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True, **options)  # type: ignore[arg-type]
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """A plain table that is never wrapped: the first column to the left, the rest to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    )
 
 
 def divert_output(log: Path) -> Console:

@@ -17,7 +17,7 @@ _CHECKOUT_CODE = "pipeline/recombo"
 # path of any one machine.
 _LINKED_CODE = ".recombo/code"
 
-_SPLITS = ["data/splits", "data/extra", "data/repeats"]
+_SPLITS = ["data/splits", "data/repeats"]
 _FITTING = ["models", "training", "jobs.py", "data/parquet.py"]
 _SEARCHING = ["search.py", "calibration.py"]
 _SCHEDULE = [

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 from rich.console import Console
-from rich.table import Table
 
 from recombo.config.params import save_settings
 from recombo.errors import RecomboError
@@ -16,6 +15,7 @@ from recombo.files import read_json, remove
 from recombo.report.verdict import result_table, verdict
 from recombo.resources import Resources
 from recombo.study import Study
+from recombo_stages.console import aligned
 from recombo_stages.runner import STATUS_FILE
 from recombo_stages.scaffold import prepare_repository
 
@@ -64,14 +64,7 @@ def _dvc_repro(study: Study) -> int:
 
 def _summarise(study: Study, console: Console) -> None:
     metrics = read_json(study.outputs / "metrics.json")
-    header, *rows = result_table(metrics)
-    table = Table(box=None)
-    for title in header:
-        table.add_column(title, justify="left" if title == "method" else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    console.print()
-    console.print(table, soft_wrap=False)
+    console.print("\n" + aligned(result_table(metrics)))
     is_remote = study.settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
     runs = (
         "on your tracking server"

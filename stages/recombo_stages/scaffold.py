@@ -15,7 +15,7 @@ from recombo_stages.graph import refresh_graph
 _DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 _IGNORED = {
     ".gitignore": [
-        *("/data/splits", "/data/extra", "/data/repeats", "/data/audit.json", "/outputs"),
+        *("/data/splits", "/data/repeats", "/data/audit.json", "/outputs"),
         *("/.recombo", "/mlflow.db", "/mlruns", "/dvc_plots", "__pycache__"),
     ],
     ".dvcignore": ["__pycache__", ".DS_Store"],
@@ -29,7 +29,7 @@ def create_study(folder: Path, options: dict[str, Any]) -> None:
         raise RecomboError(
             f"{folder} is a file, or already holds a pipeline. Choose another folder."
         )
-    for name in ("outputs", "data/splits", "data/extra", "data/repeats"):
+    for name in ("outputs", "data/splits", "data/repeats"):
         if (folder / name).exists():
             raise RecomboError(
                 f"{folder / name} exists, and a run would write there. Move it first."

@@ -12,6 +12,7 @@ from recombo.jobs import TRIAL_STAGES, prepare_process, trial_stages
 from recombo.training.loop import DivergedError
 from recombo.training.plan import FitPlan
 
+POINT = "point/"
 WEIGHTS_FILE = "weights.safetensors"
 
 
@@ -20,12 +21,11 @@ def run_trial(config: dict[str, Any], data: list[Any]) -> None:
     try:
         for point, model in trial_stages(plan, ray.get(data[config["repeat"]]), prepare_process()):
             with tempfile.TemporaryDirectory() as folder:
+                named = {POINT + name: value for name, value in point.items()}
                 checkpoint = None
                 if point["stage"] == TRIAL_STAGES:
                     safetensors.numpy.save_file(model.weights(), Path(folder) / WEIGHTS_FILE)
                     checkpoint = tune.Checkpoint.from_directory(folder)
-                tune.report(
-                    {"val_unseen": point["val_unseen"], "point": point}, checkpoint=checkpoint
-                )
+                tune.report({"val_unseen": point["val_unseen"], **named}, checkpoint=checkpoint)
     except DivergedError as error:
         tune.report({"val_unseen": 0.0, "failure": str(error)})

@@ -13,7 +13,7 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from recombo.backend import Trial, TuneJob
-from recombo.cluster.trial import WEIGHTS_FILE, run_trial
+from recombo.cluster.trial import POINT, WEIGHTS_FILE, run_trial
 from recombo.cluster.waves import METRIC, Waves
 from recombo.config.settings import Tune
 from recombo.jobs import TRIAL_STAGES
@@ -25,6 +25,9 @@ class _Unsaved:
 
     def save(self, checkpoint_path: str) -> None:
         pass
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
 
 
 class _WaveSearcher(_Unsaved, Searcher):
@@ -62,7 +65,9 @@ class _WaveScheduler(_Unsaved, FIFOScheduler):
         if "failure" in result:
             waves.trials[number].failure = result["failure"]
             return TrialScheduler.STOP
-        goes_on = waves.should_continue(number, dict(result["point"]))
+        # Tune flattens a result, and adds keys of its own.
+        point = {key[len(POINT) :]: value for key, value in result.items() if key.startswith(POINT)}
+        goes_on = waves.should_continue(number, point)
         return TrialScheduler.CONTINUE if goes_on else TrialScheduler.STOP
 
 

@@ -111,7 +111,9 @@ class Model(Section):
     level_prior: Auto | bool = "auto"
     replay: Auto | bool = "auto"
     alpha: Auto | NonNegative = Field("auto", description="noise; tuning starts here")
-    norm_weight: Auto | NonNegative = Field("auto", alias="lambda", description="norm weight; too")
+    norm_weight: Auto | NonNegative = Field(
+        "auto", alias="lambda", description="norm weight; tuning starts here"
+    )
     reconstruction_weight: Auto | Positive = "auto"
     prediction_weight: Auto | Positive = "auto"
     encoder: Annotated[str, _name_or_plugin("auto", "mlp", "conv")] = "auto"
@@ -152,6 +154,7 @@ class Search(Section):
     steps: Auto | Annotated[int, Field(ge=0)] = "auto"
     weight: Auto | NonNegative = Field("auto", description="of the memory or prior term")
     learning_rate: Positive = 0.2
+    seen_penalty: Auto | NonNegative = Field("auto", description="price of losing seen accuracy")
 
 
 class Infer(Section):

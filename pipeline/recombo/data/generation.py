@@ -46,7 +46,7 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[Generated]:
             dealt = split_dataset(dataset, settings.split, random)
             lost = (
                 f"{len(dealt.unused)} row(s) are in no split: their group or duplicate belongs "
-                "to a split that may not hold their combination. They are in extra/unused.parquet."
+                "to a split that may not hold their combination. They are in unused.parquet."
             )
             generated = _audited(dealt.splits, notes + [lost] * bool(len(dealt.unused)))
             generated.splits["unused"] = dealt.unused

@@ -15,14 +15,8 @@ class SplitStore:
     folder: Path
 
     def path(self, repeat: int, split: str) -> Path:
-        if split in SPLITS:
-            own = self.folder / ("splits" if repeat == 0 else f"repeats/{repeat}")
-            return own / f"{split}.parquet"
-        return (
-            self.folder
-            / ("extra" if repeat == 0 else f"repeats/{repeat}/extra")
-            / f"{split}.parquet"
-        )
+        is_main = repeat == 0 and split in SPLITS
+        return self.folder / ("splits" if is_main else f"repeats/{repeat}") / f"{split}.parquet"
 
     @property
     def audit_path(self) -> Path:

@@ -16,7 +16,6 @@ def generate(study: Study, progress: Progress) -> Record:
     folder.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
         store = SplitStore(Path(partial))
-        (store.folder / "repeats").mkdir()
         facts = []
         for repeat, generated in enumerate(generate_repeats(study.settings, study.folder)):
             facts.append({**generated.facts, "hashes": store.write(repeat, generated.splits)})
@@ -24,7 +23,7 @@ def generate(study: Study, progress: Progress) -> Record:
         write_json(store.audit_path, {"repeats": facts})
         # The audit goes first and returns last, so that it never vouches for other files.
         remove(study.splits.audit_path)
-        for name in ("splits", "extra", "repeats", store.audit_path.name):
+        for name in ("splits", "repeats", store.audit_path.name):
             remove(folder / name)
             (store.folder / name).rename(folder / name)
     rows = facts[0]["rows"]
