@@ -1,8 +1,6 @@
 """The training loop. Tune, Ray Train and the baselines all drive this one class."""
 
-import math
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,21 +11,14 @@ from recombo.models.slot_model import SlotModel
 from recombo.training.augment import augment_frames
 from recombo.training.batches import Batches
 from recombo.training.losses import TrainingLoss
+from recombo.training.optimizer import AdamW, one_cycle
 from recombo.training.plan import FitPlan
 
 REPLAY_START = 0.3
-WARM_UP = 0.1
 
 
 class DivergedError(RecomboError):
     pass
-
-
-def one_cycle(progress: float) -> float:
-    """The share of the peak learning rate: a linear rise, then half a cosine."""
-    if progress < WARM_UP:
-        return progress / WARM_UP
-    return 0.5 * (1 + math.cos(math.pi * (progress - WARM_UP) / (1 - WARM_UP)))
 
 
 class Fit:
@@ -53,9 +44,7 @@ class Fit:
         self._loss: nn.Module = TrainingLoss(self.model, plan.loss, torch.tensor(labels)).to(device)
         if workers > 1:
             self._loss = nn.parallel.DistributedDataParallel(self._loss, broadcast_buffers=False)
-        self._optimizer = torch.optim.AdamW(
-            self.model.parameters(), weight_decay=plan.weight_decay, fused=True
-        )
+        self._optimizer = AdamW(list(self.model.parameters()), plan.weight_decay)
 
     def run_until(self, step: int) -> dict[str, float]:
         """Trains up to `step`, and returns each loss term's mean a row on the way."""
@@ -83,13 +72,12 @@ class Fit:
             torch.from_numpy(draw.noise).to(self._device),
             torch.from_numpy(draw.donors).to(self._device) if replaying else None,
         )
-        self._optimizer.zero_grad()
+        self.model.zero_grad()
         # DDP averages over workers; this makes it the mean over the global batch.
         (sum(terms.values()) * self._workers / plan.batch_size).backward()
         values = {name: term.item() for name, term in terms.items()}
         self._refuse_divergence(sum(values.values()))
-        self._optimizer.param_groups[0]["lr"] = plan.learning_rate * one_cycle(progress)
-        self._optimizer.step()
+        self._optimizer.step(plan.learning_rate * one_cycle(progress))
         self.step += 1
         return len(draw.rows), values
 
@@ -116,24 +104,18 @@ class Fit:
     def state(self) -> dict[str, torch.Tensor]:
         """All that a resumed fit needs, as a flat map of tensors."""
         state = {f"model.{name}": value for name, value in self.model.state_dict().items()}
-        for index, moments in self._optimizer.state_dict()["state"].items():
-            state |= {f"optimizer.{index}.{name}": value for name, value in moments.items()}
+        state |= self._optimizer.state()
         state["step"] = torch.tensor(self.step)
         state["first_loss"] = torch.tensor(self._first_loss)
         state["random"] = torch.get_rng_state()
         return {name: value.cpu().contiguous() for name, value in state.items()}
 
     def restore(self, state: dict[str, torch.Tensor]) -> None:
-        weights, moments = {}, defaultdict[int, dict[str, Any]](dict)
-        for key, value in state.items():
-            owner, _, name = key.partition(".")
-            if owner == "model":
-                weights[name] = value
-            elif owner == "optimizer":
-                index, _, name = name.partition(".")
-                moments[int(index)][name] = value
-        self.model.load_state_dict(weights)
-        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": moments})
+        self.model.load_state_dict(
+            {name: state[f"model.{name}"] for name in self.model.state_dict()}
+        )
+        for name, value in self._optimizer.state().items():
+            value.copy_(state[name])
         self.step = int(state["step"])
         self._first_loss = float(state["first_loss"])
         torch.set_rng_state(state["random"])

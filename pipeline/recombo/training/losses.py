@@ -29,7 +29,7 @@ def seen_combination_softmax(
     for k, z in enumerate(logits):
         joint = joint + z[:, combinations[:, k]]
         own = own + z.gather(1, labels[:, k, None])[:, 0]
-    # The row's own log share has no gradient, so it is left out. It would add a constant.
+    # The smallest log share stands in for the row's own. Neither has a gradient.
     return joint.logsumexp(1) - own - log_shares.min()
 
 
