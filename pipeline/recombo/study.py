@@ -62,8 +62,9 @@ class Study:
         sources = set()
         for module in self._plugin_modules():
             spec = PathFinder.find_spec(module, [*map(str, self.plugin_folders), *sys.path])
-            places = spec and (spec.submodule_search_locations or [spec.origin])
-            for place in map(Path, filter(None, places or [])):
+            if spec is None:
+                continue
+            for place in map(Path, spec.submodule_search_locations or [str(spec.origin)]):
                 shared = self.plugin_folders[0]
                 sources.add(shared if place.is_relative_to(shared) else place)
         return sorted(sources)

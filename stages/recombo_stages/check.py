@@ -44,8 +44,8 @@ def _describe(generated: Generated, console: Console) -> None:
     roles = Counter(cell["role"] for cell in facts["cells"])
     console.print(
         f"Rows in each combination. {grid.caveat}\n"
-        f"Of {math.prod(schema.level_counts)} combinations, {roles['held out']} are held out (*) and "
-        f"{roles['training'] + roles['validation']} are for training, of which "
+        f"Of {math.prod(schema.level_counts)} combinations, {roles['held out']} are held out (*) "
+        f"and {roles['training'] + roles['validation']} are for training, of which "
         f"{roles['validation']} also serve for validation (v)."
     )
     console.print("Rows: " + ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS) + ".")

@@ -20,6 +20,7 @@ _LINKED_CODE = ".recombo/code"
 _SPLITS = ["data/splits", "data/repeats"]
 _FITTING = ["models", "training", "jobs.py", "data/parquet.py"]
 _SEARCHING = ["search.py", "calibration.py"]
+_TUNING = ["cluster/waves.py", "cluster/tuning.py", "cluster/trial.py"]
 _SCHEDULE = [
     f"train.{key}" for key in ("steps", "batch_size", "learning_rate", "weight_decay", "augment")
 ]
@@ -27,7 +28,8 @@ _SCHEDULE = [
 
 def _flow(items: list[str]) -> CommentedSeq:
     sequence = CommentedSeq(items)
-    sequence.fa.set_flow_style()
+    if len(", ".join(items)) <= 85:
+        sequence.fa.set_flow_style()
     return sequence
 
 
@@ -64,7 +66,7 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
             "tune",
             ["seed", "repeats", "model", "tune", *_SCHEDULE],
             _SPLITS,
-            [*_FITTING, *_SEARCHING, "presets.py", "cluster/waves.py", "cluster/tuning.py"],
+            [*_FITTING, *_SEARCHING, "presets.py", *_TUNING],
             ["outputs/tune"],
         ),
         stage(
@@ -93,7 +95,7 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
                 "ablations",
             ],
             _SPLITS,
-            [*_FITTING, "presets.py", "baselines.py"],
+            [*_FITTING, *_SEARCHING, "presets.py", "baselines.py"],
             ["outputs/baselines"],
         ),
         stage(

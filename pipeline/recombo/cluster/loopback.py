@@ -15,15 +15,15 @@ from ray._private.node import Node
 def without_dashboard() -> Iterator[None]:
     """The dashboard process asks cloud metadata addresses, even with include_dashboard=False."""
     original = Node.start_api_server
-    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    Node.start_api_server = lambda *_, **__: None
     try:
         yield
     finally:
-        Node.start_api_server = original  # type: ignore[method-assign]
+        Node.start_api_server = original
 
 
 def file_rendezvous(folder: Path, backend: str) -> Any:
-    """A TorchConfig whose workers meet in a file. The usual TCP store listens on every interface."""
+    """A TorchConfig whose workers meet in a file. The usual store listens on every interface."""
     from ray.train.torch import config
 
     class FileBackend(config._TorchBackend):

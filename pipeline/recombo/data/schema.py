@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -93,8 +93,8 @@ class Samples:
     def joined(parts: Sequence["Samples"]) -> "Samples":
         filled = [part for part in parts if len(part)] or parts[:1]
         columns = ("ids", "sources", "labels", "inputs")
-        merged = {name: np.concatenate([getattr(p, name) for p in filled]) for name in columns}
-        return replace(filled[0], **merged)
+        merged = [np.concatenate([getattr(part, name) for part in filled]) for name in columns]
+        return Samples(filled[0].schema, *merged)
 
 
 def sorted_levels(levels: Iterable[str]) -> tuple[str, ...]:

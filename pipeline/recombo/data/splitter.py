@@ -106,7 +106,7 @@ def _deal(
     members = defaultdict(list)
     for unit, stratum in strata.items():
         members[stratum].append(unit)
-    homes = {}
+    homes: dict[int, str] = {}
     for (kind, _), own in members.items():
         shares = shares_of_kind.get(kind, mixed_shares)
         homes |= dict(zip(own, _apportion(len(own), shares, random), strict=True))

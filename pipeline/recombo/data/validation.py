@@ -31,7 +31,7 @@ def _cells_between_halves(cells: np.ndarray, random: np.random.Generator) -> np.
             for k in range(cells.shape[1]):
                 levels = random.permutation(np.unique(cells[inside, k]))
                 halves[inside, k] = np.isin(cells[inside, k], levels[: len(levels) // 2])
-        crossing = halves.any(1) & ~halves.all(1)
+        crossing = np.asarray(halves.any(1) & ~halves.all(1))
         if 0 < crossing.mean() <= 0.6 and not missing_levels(cells[~crossing], cells):
             return crossing
     return None

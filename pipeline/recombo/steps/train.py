@@ -11,7 +11,7 @@ from recombo.backend import Backend, Call, TrainJob
 from recombo.bundle import Bundle, save_bundle
 from recombo.data.grid import cells_of
 from recombo.data.parquet import read_labels
-from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS
+from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples
 from recombo.files import content_hash, file_hash, read_json, replacing, write_json
 from recombo.jobs import fit_weights
 from recombo.presets import Planner, Variant
@@ -71,7 +71,9 @@ def _train_ablations(
     variant = Variant("paper", winner.model.composition or "sum", winner.augment)
     paper_loss = planner.plan(variant, *planner.start(variant), winner.seed).loss
     plans = {name: ablated(name, winner, replace(winner, loss=paper_loss)) for name in names}
-    fits = {name: (plan, training) for name, plan in plans.items()}
+    fits: dict[str, tuple[FitPlan, Samples]] = {
+        name: (plan, training) for name, plan in plans.items()
+    }
     if len(data.val_unseen):
         fits |= {f"{n}.probe": (planner.trial_plan(plan), data.train) for n, plan in plans.items()}
     found = backend.run([Call(fit_weights, fit) for fit in fits.values()], progress)

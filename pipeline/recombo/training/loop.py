@@ -74,7 +74,7 @@ class Fit:
         )
         self.model.zero_grad()
         # DDP averages over workers; this makes it the mean over the global batch.
-        (sum(terms.values()) * self._workers / plan.batch_size).backward()
+        (torch.stack([*terms.values()]).sum() * self._workers / plan.batch_size).backward()
         values = {name: term.item() for name, term in terms.items()}
         self._refuse_divergence(sum(values.values()))
         self._optimizer.step(plan.learning_rate * one_cycle(progress))

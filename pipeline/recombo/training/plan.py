@@ -33,5 +33,5 @@ class FitPlan:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "FitPlan":
         """The inverse of `dataclasses.asdict` and a trip through JSON."""
-        model = {k: tuple(v) if isinstance(v, list) else v for k, v in stored["model"].items()}
+        model = stored["model"] | {key: tuple(stored["model"][key]) for key in ("shape", "levels")}
         return cls(**{**stored, "model": ModelSpec(**model), "loss": LossSpec(**stored["loss"])})

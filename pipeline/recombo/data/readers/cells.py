@@ -139,7 +139,7 @@ def vectors(table: Table, name: str) -> np.ndarray:
             with np.errstate(over="ignore"):
                 vector = np.asarray(_as_list(cell), np.float32)
         except (ValueError, TypeError):
-            vector = np.zeros(())
+            vector = np.zeros((), np.float32)
         length = length or vector.size
         if vector.shape != (length,) or not length or np.isinf(vector).any():
             raise RecomboError(

@@ -20,6 +20,7 @@ from recombo.errors import RecomboError
 
 _RESERVED = {"id", "sources", "input", "split", "repeat", "seen_combination"}
 _FILE_COLUMNS = ("file_name", "filename", "file", "path")
+_UNMATCHED = "(unmatched)"
 _SIDES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 
 
@@ -51,7 +52,7 @@ def load_dataset(data: Data, split_column: str | None, study: Path) -> Dataset:
         [[indices[f][texts[f][row] or ""] for f in factors] for row in kept], np.int64
     )
     ids = np.array(origin.ids or [f"row-{row + 1}" for row in range(len(table))], object)[kept]
-    groups = _groups(origin, data.group, kept) if data.group else ids
+    groups = _groups(origin, data.group, kept, notes) if data.group else ids
     sides = _sides(origin, split_column, kept) if split_column else None
     spec, inputs = origin.convert()
     if inputs[0].size > MAX_ROW_VALUES:
@@ -187,10 +188,11 @@ def _open_arrays(path: Path, labels_path: Path | None, data: Data, named: list[s
         if labels_path:
             stored = {"y" if k == "x" else k: v for k, v in arrays.read_arrays(labels_path).items()}
         table = arrays.label_table(stored, len(inputs), data.factors, str(labels_path or path))
-    if not table.columns or len(table) != len(inputs):
+    labelled = len(table) if table.columns else 0
+    if labelled != len(inputs):
         raise RecomboError(
-            f"{path} has {len(inputs)} rows, but {table.name} has {len(table) * bool(table.columns)} "
-            "rows of labels. Give data.labels (--labels) a table with one row for each."
+            f"{path} has {len(inputs)} rows, but {table.name} has {labelled} rows of labels. "
+            "Give data.labels (--labels) a table with one row for each."
         )
     return _Origin(table, lambda: arrays.learn_array(inputs, data.image_size, str(path)))
 
@@ -208,7 +210,8 @@ def _labelled_rows(
         raise RecomboError(f"No row has a label for every factor: {examples}. Check data.factors.")
     if gaps and unlabelled == "refuse":
         raise RecomboError(
-            f"{len(gaps)} row(s) lack a label: {examples}. Label them, or set data.unlabelled: skip."
+            f"{len(gaps)} row(s) lack a label: {examples}. "
+            "Label them, or set data.unlabelled: skip."
         )
     if gaps:
         notes.append(f"Skipped {len(gaps)} row(s) that lack a label, such as {examples}.")
@@ -236,7 +239,7 @@ def _levels(factor: str, labels: list[str], notes: list[str]) -> tuple[str, ...]
     return levels
 
 
-def _groups(origin: _Origin, setting: str, kept: list[int]) -> np.ndarray:
+def _groups(origin: _Origin, setting: str, kept: list[int], notes: list[str]) -> np.ndarray:
     column, _, expression = setting.partition(":")
     try:
         pattern = re.compile(expression or ".+")
@@ -245,16 +248,24 @@ def _groups(origin: _Origin, setting: str, kept: list[int]) -> np.ndarray:
             f"data.group: {expression} is not a regular expression ({error})."
         ) from None
     texts = _texts(origin.table, origin.table.require(column, "named in data.group"))
-    groups = []
+    groups, unmatched = [], []
     for row in kept:
-        match = pattern.search(texts[row] or "")
+        if not (text := texts[row]):
+            raise RecomboError(f"{origin.where(row)}: {column} is empty. Give each row its group.")
+        match = pattern.search(text)
         group = match and match.group(min(pattern.groups, 1))
+        groups.append(group or _UNMATCHED)
         if not group:
-            raise RecomboError(
-                f"{origin.where(row)}: data.group {setting} finds no group in "
-                f"{texts[row] or ''!r}. Mend the cell or the expression."
-            )
-        groups.append(group)
+            unmatched.append(text)
+    if len(unmatched) == len(kept):
+        raise RecomboError(
+            f"data.group: {expression} matches no {column}, such as {unmatched[0]!r}. Mend it."
+        )
+    if unmatched:
+        notes.append(
+            f"data.group: {expression} does not match {column} in {len(unmatched)} row(s), such "
+            f"as {unmatched[0]!r}. They form one group, so that no subject can cross splits."
+        )
     return np.array(groups, object)
 
 

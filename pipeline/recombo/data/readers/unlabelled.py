@@ -1,6 +1,5 @@
 """Converts new, unlabelled inputs exactly as the training data was converted."""
 
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -122,7 +121,7 @@ def _from_items(items: list[Any], spec: InputSpec, folder: Path) -> Converted:
         return words, one_hot(words, spec)
     if spec.kind == "table":
         raise RecomboError(
-            f"The model takes a table of {math.prod(spec.shape)} features, not {str(items[0])[:60]}."
+            f"The model takes a table of {spec.shape[0]} features, not {str(items[0])[:60]}."
         )
     ids, rows = [], []
     for row, item in enumerate(items):

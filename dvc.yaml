@@ -1,0 +1,127 @@
+stages:
+  generate:
+    cmd: recombo stage generate
+    params: [seed, repeats, data, split]
+    deps:
+      - pipeline/recombo/steps/generate.py
+      - pipeline/recombo/data
+      - pipeline/recombo/textfile.py
+    outs: [data/splits, data/repeats, data/audit.json]
+  tune:
+    cmd: recombo stage tune
+    params:
+      - seed
+      - repeats
+      - model
+      - tune
+      - train.steps
+      - train.batch_size
+      - train.learning_rate
+      - train.weight_decay
+      - train.augment
+    deps:
+      - data/splits
+      - data/repeats
+      - pipeline/recombo/steps/tune.py
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/jobs.py
+      - pipeline/recombo/data/parquet.py
+      - pipeline/recombo/search.py
+      - pipeline/recombo/calibration.py
+      - pipeline/recombo/presets.py
+      - pipeline/recombo/cluster/waves.py
+      - pipeline/recombo/cluster/tuning.py
+      - pipeline/recombo/cluster/trial.py
+    outs: [outputs/tune]
+  train:
+    cmd: recombo stage train
+    params: [repeats, train, ablations]
+    deps:
+      - data/splits
+      - data/repeats
+      - outputs/tune
+      - pipeline/recombo/steps/train.py
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/jobs.py
+      - pipeline/recombo/data/parquet.py
+      - pipeline/recombo/presets.py
+      - pipeline/recombo/ablations.py
+      - pipeline/recombo/bundle.py
+      - pipeline/recombo/cluster/training.py
+    outs: [outputs/train]
+  infer:
+    cmd: recombo stage infer
+    params: [search, infer, ablations]
+    deps:
+      - data/splits
+      - data/repeats
+      - outputs/tune
+      - outputs/train
+      - pipeline/recombo/steps/infer.py
+      - pipeline/recombo/models
+      - pipeline/recombo/search.py
+      - pipeline/recombo/calibration.py
+      - pipeline/recombo/bundle.py
+      - pipeline/recombo/cluster/actors.py
+    outs: [outputs/infer, outputs/model, outputs/deploy]
+  baselines:
+    cmd: recombo stage baselines
+    params:
+      - seed
+      - repeats
+      - model.recipe
+      - model.encoder
+      - model.slot_size
+      - model.hidden
+      - tune.trials
+      - tune.steps
+      - train.steps
+      - train.batch_size
+      - train.learning_rate
+      - train.weight_decay
+      - train.augment
+      - ablations
+    deps:
+      - data/splits
+      - data/repeats
+      - pipeline/recombo/steps/baselines.py
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/jobs.py
+      - pipeline/recombo/data/parquet.py
+      - pipeline/recombo/search.py
+      - pipeline/recombo/calibration.py
+      - pipeline/recombo/presets.py
+      - pipeline/recombo/baselines.py
+    outs: [outputs/baselines]
+  evaluate:
+    cmd: recombo stage evaluate
+    params: [search, infer, tracking]
+    deps:
+      - data/splits
+      - data/repeats
+      - data/audit.json
+      - outputs/tune
+      - outputs/train
+      - outputs/infer
+      - outputs/model
+      - outputs/baselines
+      - pipeline/recombo/steps/evaluate.py
+      - pipeline/recombo/metrics.py
+      - pipeline/recombo/scoring.py
+      - pipeline/recombo/report
+    outs: [outputs/predictions.parquet, outputs/report.html, outputs/plots]
+    metrics: [outputs/metrics.json]
+plots:
+  - outputs/plots/methods.csv:
+      template: bar_horizontal
+      x: unseen
+      y: method
+  - outputs/plots/loss.csv:
+      x: step
+      y: loss
+  - outputs/plots/search.csv:
+      x: steps
+      y: val_unseen

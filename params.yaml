@@ -1,0 +1,68 @@
+# Settings of a recombo study. `auto` follows the data.
+seed: 0
+repeats: 1                      # repeat r uses seed + r
+data:
+  task: overlapping-digits      # null for your own data
+  source: null                  # digit tasks: mnist, or a folder of IDX files
+  rows: 60000                   # digit tasks: training rows to compose
+  path: null                    # your table, array file or folder
+  factors: []
+  pattern: null                 # labels in file names: {digit}_{speaker}.wav
+  labels: null                  # a table of labels for a folder or an array
+  features: null                # globs for columns or arrays
+  group: null                   # COLUMN or COLUMN:REGEX; stays in one split
+  unlabelled: skip              # rows that lack a label
+  decimal: auto
+  sheet: null
+  image_size: auto
+split:                          # for your own data
+  holdout: random
+  share: 0.25                   # random, corner: share of the combinations
+  combinations: []              # list: [[a, b], ...]
+  column: null                  # column: says train, val or test
+model:
+  recipe: full                  # full has the additions
+  seen_softmax: auto
+  level_prior: auto
+  replay: auto
+  alpha: auto                   # noise; tuning starts here
+  lambda: auto                  # norm weight; tuning starts here
+  reconstruction_weight: auto
+  prediction_weight: auto
+  encoder: auto
+  decoder: mlp
+  composition: auto
+  slot_size: auto
+  hidden: auto
+  memory: 1000                  # training rows whose slots are kept
+tune:
+  trials: 6                     # 0 keeps the given lambda and alpha
+  steps: auto                   # of one trial
+  wave: 2                       # trials of a repeat that run at once
+  lambda_range: auto
+  alpha_range: auto
+train:
+  steps: auto
+  batch_size: auto              # over all workers
+  learning_rate: auto
+  weight_decay: 0.01
+  augment: auto                 # audio only
+  workers: 1
+  gpus: auto                    # 0, or one a worker
+  threads: 1                    # CPU cores a worker
+  checkpoint_every: 500
+  refit: false                  # also fit on all the data, into outputs/deploy
+search:                         # validation chooses each auto
+  objective: auto
+  steps: auto
+  weight: auto                  # of the memory or prior term
+  learning_rate: 0.2
+  seen_penalty: auto            # price of losing seen accuracy
+infer:
+  actors: auto
+  gpus: auto                    # shared by the actors
+  precision: auto
+ablations: []                   # all, or a list such as [no_noise, no_h]
+tracking:
+  uri: null                     # null: MLFLOW_TRACKING_URI, or else mlflow.db
+  experiment: recombo
