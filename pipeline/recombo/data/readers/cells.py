@@ -66,7 +66,7 @@ def is_numeric_column(cells: list[Any]) -> bool:
     """Mostly numbers. A few stray words are then errors, not a reason to leave the column out."""
     present = [cell for cell in cells if not is_missing(cell)]
     present = present[:: max(1, len(present) // 1000)]
-    return sum(map(_looks_numeric, present)) * 2 > len(present)
+    return sum(map(_looks_numeric, present)) * 2 >= len(present) > 0
 
 
 def _looks_numeric(cell: Any) -> bool:

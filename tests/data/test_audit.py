@@ -1,0 +1,51 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from recombo.config.settings import Split
+from recombo.data.audit import audit
+from recombo.data.dataset import Dataset
+from recombo.data.grid import atom_divergence, block_count, compound_divergence
+from recombo.data.splitter import split_dataset
+from support import additive_samples, refused
+
+
+@pytest.fixture
+def splits():
+    dealt = split_dataset(Dataset(additive_samples()), Split(), np.random.default_rng(0)).splits
+    audit(dealt)
+    return dealt
+
+
+@pytest.mark.parametrize(
+    ("column", "origin", "target", "words"),
+    [
+        ("labels", "test_unseen", "train", "in test_unseen and in train"),
+        ("labels", "test_unseen", "val_unseen", "in test_unseen and in val_unseen"),
+        ("labels", "val_unseen", "train", "in val_unseen and in train"),
+        ("sources", "train", "test_seen", "source or group"),
+        ("sources", "test_unseen", "ceiling", "source or group"),
+        ("inputs", "val_seen", "test_unseen", "duplicate row"),
+    ],
+)
+def test_one_leaked_row_fails_the_audit(splits, column, origin, target, words):
+    values = getattr(splits[target], column).copy()
+    values[0] = getattr(splits[origin], column)[0]
+    with refused(words):
+        audit({**splits, target: replace(splits[target], **{column: values})})
+
+
+def test_a_level_without_training_rows_fails_the_audit(splits):
+    train = splits["train"]
+    with refused("f0=2 has no training row"):
+        audit({**splits, "train": train.take(train.labels[:, 0] != 2)})
+
+
+def test_divergences_and_blocks_of_a_chequerboard():
+    even, odd = np.array([[0, 0], [1, 1]]), np.array([[0, 1], [1, 0]])
+    assert atom_divergence(even, odd) == pytest.approx(0)
+    assert compound_divergence(even, odd) == 1
+    assert compound_divergence(even, even) == pytest.approx(0)
+    assert atom_divergence(even[:1], even) == pytest.approx(1 - 0.5**0.5)
+    assert (block_count(even), block_count(np.concatenate([even, odd[:1]]))) == (2, 1)

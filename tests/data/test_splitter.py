@@ -1,0 +1,133 @@
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from recombo import RecomboError
+from recombo.config.settings import Split
+from recombo.data.dataset import Dataset
+from recombo.data.grid import block_count, cells_of
+from recombo.data.schema import FINAL_FIT, SPLITS
+from recombo.data.splitter import split_dataset
+from support import additive_samples, label_names, refused, samples_of
+
+
+def split(samples, seed=0, sides=None, **settings):
+    return split_dataset(Dataset(samples, sides), Split(**settings), np.random.default_rng(seed))
+
+
+def combinations(*parts):
+    return {tuple(row) for part in parts for row in part.labels.tolist()}
+
+
+@st.composite
+def ragged_data(draw):
+    """Grids of two to four factors, with holes, uneven counts, groups and duplicate rows."""
+    counts = draw(st.lists(st.integers(2, 5), min_size=2, max_size=4))
+    random = np.random.default_rng(draw(st.integers(0, 10_000)))
+    cells = np.array(list(product(*map(range, counts))))
+    cells = cells[random.random(len(cells)) < draw(st.sampled_from([0.6, 0.9, 1]))]
+    assume(len(cells) > 3)
+    labels = cells.repeat(random.integers(1, 14, len(cells)), 0)
+    inputs = random.normal(size=(len(labels), 2))
+    copies = random.integers(0, len(labels), (2, draw(st.integers(0, 3))))
+    inputs[copies[0]] = inputs[copies[1]]
+    rows = np.arange(len(labels))
+    groups = draw(st.sampled_from([None, rows // 3, random.integers(0, 40, len(labels))]))
+    return samples_of(labels, inputs, counts, groups)
+
+
+@given(ragged_data(), st.sampled_from(["random", "corner"]), st.integers(0, 99))
+def test_any_split_keeps_the_protocol(samples, holdout, seed):
+    try:
+        dealt = split(samples, seed, holdout=holdout)
+    except RecomboError:
+        assume(False)
+    parts = dealt.splits
+    every_row = [row for part in (*parts.values(), dealt.unused) for row in part.ids]
+    assert sorted(every_row) == sorted(samples.ids)
+    trained = combinations(*(parts[name] for name in FINAL_FIT))
+    assert combinations(parts["test_unseen"]) and not combinations(parts["test_unseen"]) & trained
+    assert not combinations(parts["ceiling"]) & trained
+    assert combinations(parts["test_seen"]) <= trained
+    assert not combinations(parts["val_unseen"]) & combinations(parts["train"], parts["val_seen"])
+    for have, want in zip(parts["train"].labels.T, samples.labels.T, strict=True):
+        assert set(have) == set(want)
+    homes = {}
+    for name, part in parts.items():
+        side = name if name in SPLITS else "train"
+        for key in [*part.sources.ravel(), *map(bytes, part.inputs)]:
+            assert homes.setdefault(key, side) == side
+
+
+@given(st.lists(st.integers(3, 6), min_size=2, max_size=3), st.integers(0, 99))
+def test_a_full_grid_loses_a_quarter_and_stays_connected(counts, seed):
+    samples = additive_samples(counts, per_cell=8, features=3)
+    dealt = split(samples, seed)
+    assert len(combinations(dealt.splits["test_unseen"])) == round(np.prod(counts) / 4)
+    assert block_count(cells_of(dealt.splits["train"].labels)) == 1
+    assert len(dealt.splits["val_unseen"]) and not len(dealt.unused)
+
+
+def test_the_seed_fixes_the_split():
+    first, again, other = (split(additive_samples(), s).splits["test_unseen"] for s in (0, 0, 1))
+    assert list(first.ids) == list(again.ids)
+    assert combinations(first) != combinations(other)
+
+
+def test_many_factors_need_no_full_grid():
+    random = np.random.default_rng(0)
+    labels = random.integers(0, 10, (300, 12)).repeat(4, 0)
+    dealt = split(samples_of(labels, random.normal(size=(1200, 2)), [10] * 12))
+    assert len(combinations(dealt.splits["test_unseen"])) == 75
+
+
+def test_a_corner_is_the_last_levels_of_every_factor():
+    unseen = split(additive_samples(), holdout="corner").splits["test_unseen"]
+    assert combinations(unseen) == {(2, 2), (2, 3), (3, 2), (3, 3)}
+
+
+def test_a_list_holds_out_what_it_names():
+    listed = [[0, 1], {"f1": 0, "f0": 2}]
+    unseen = split(additive_samples(), holdout="list", combinations=listed).splits["test_unseen"]
+    assert set(label_names(unseen)) == {("0", "1"), ("2", "0")}
+
+
+@pytest.mark.parametrize(
+    ("listed", "words"),
+    [
+        ([[0, 9]], ["'9' is no level of f1"]),
+        ([[0]], ["one level each of f0, f1"]),
+        ([[0, level] for level in range(4)], ["no training row for f0=0"]),
+    ],
+)
+def test_an_impossible_list_is_refused(listed, words):
+    with refused(*words):
+        split(additive_samples(), holdout="list", combinations=listed)
+
+
+def test_too_large_a_share_is_refused_with_one_that_works():
+    with refused("14 of 16", "0.562 or less"):
+        split(additive_samples(), share=0.9)
+    assert len(combinations(split(additive_samples(), share=0.562).splits["test_unseen"])) == 9
+
+
+def test_a_single_group_cannot_be_split():
+    samples = additive_samples()
+    with refused("1 unit", "data.group"):
+        split(samples_of(samples.labels, samples.inputs, (4, 4), [0] * len(samples)))
+
+
+def test_a_split_column_keeps_its_test_rows():
+    samples = additive_samples()
+    is_corner = (samples.labels == 3).all(1)
+    is_test = is_corner | (np.arange(len(samples)) % 10 == 0)
+    sides = np.where(is_test, "test", "train")
+    parts = split(samples, sides=sides, holdout="column", column="side").splits
+    assert set(parts["test_unseen"].ids) == set(samples.ids[is_corner])
+    assert set(parts["test_seen"].ids) == set(samples.ids[is_test & ~is_corner])
+    with refused("holds out no combination"):
+        every_tenth = np.where(np.arange(len(samples)) % 10, "train", "test")
+        split(samples, sides=every_tenth, holdout="column", column="side")

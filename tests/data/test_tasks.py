@@ -1,0 +1,52 @@
+from itertools import combinations
+
+import numpy as np
+import pytest
+
+from recombo.data.schema import FINAL_FIT, SPLITS
+from recombo.data.tasks.sources import load_source
+from support import generated, label_names
+
+
+@pytest.fixture(scope="module")
+def handwriting():
+    return load_source(None, None)
+
+
+def test_overlapping_digits_follow_the_published_task(handwriting):
+    splits = generated({"data.rows": 1000}).splits
+    for name, samples in splits.items():
+        picks = samples.sources.astype(int)
+        first, second = handwriting.images[picks.T].astype(float)
+        assert np.abs(samples.inputs[:, 0] - (first + second.transpose(0, 2, 1)) / 2).max() <= 0.5
+        assert (handwriting.classes[picks] == samples.labels).all()
+        assert set(samples.labels.sum(1) % 2) == {int(name in ("test_unseen", "ceiling"))}
+    assert len({row for name in FINAL_FIT for row in label_names(splits[name])}) == 50
+    for one, other in combinations(SPLITS, 2):
+        assert not set(splits[one].sources.ravel()) & set(splits[other].sources.ravel())
+
+
+def test_colored_digits_follow_the_published_task(handwriting):
+    splits = generated({"data.task": "colored-digits", "data.rows": 1000}).splits
+    for name, samples in splits.items():
+        rows = zip(label_names(samples), samples.sources[:, 0], samples.inputs, strict=True)
+        for (digit, color), source, image in rows:
+            assert (image[["red", "green", "blue"].index(color)] == image.sum(0)).all()
+            assert (image.sum(0) == handwriting.images[int(source)]).all()
+            is_held_out = color == ["red", "blue", "green"][int(digit) % 3]
+            assert is_held_out == (name in ("test_unseen", "ceiling"))
+
+
+def test_compound_words_spell_their_labels():
+    unseen = generated({"data.task": "compound-words"}).splits["test_unseen"]
+    assert len(unseen) == 50 and set(unseen.labels.sum(1) % 2) == {1}
+    for names, letters in zip(label_names(unseen), unseen.inputs, strict=True):
+        spelt = "".join(chr(ord("a") + column.argmax()) for column in letters.T if column.any())
+        assert spelt == "".join(names)
+
+
+def test_mnist_is_tested_on_its_published_test_images(public_data):
+    splits = generated({"data.source": str(public_data / "mnist"), "data.rows": 500}).splits
+    for name, samples in splits.items():
+        assert samples.inputs.shape[1:] == (1, 28, 28)
+        assert set((samples.sources.astype(int) >= 60_000).ravel()) == {name.startswith("test")}

@@ -1,0 +1,117 @@
+"""The evaluation protocol, on whole studies run in this process."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import recombo
+from recombo.bundle import load_bundle
+from recombo.cluster.in_process import InProcessBackend
+from recombo.config.params import load_settings
+from recombo.data.parquet import write_samples
+from recombo.data.schema import FINAL_FIT, TESTS
+from recombo.steps.baselines import baselines
+from recombo.steps.evaluate import evaluate
+from recombo.steps.infer import infer
+from recombo.steps.train import train
+from recombo.steps.tune import tune
+from recombo.study import Study
+from support import QUICK, SHAPES, write_table
+
+CHOSEN = [
+    "tune/choices.json",
+    "infer/searches.json",
+    "baselines/choices.json",
+    "model/model.json",
+    "model/weights.safetensors",
+]
+
+
+def opened(folder):
+    return Study(folder, load_settings(folder / "params.yaml"))
+
+
+def rerun_with_scrambled(folder, splits):
+    study, random = opened(folder), np.random.default_rng(0)
+    for split in splits:
+        samples = study.splits.read(0, [split])
+        noise = 50 * random.normal(size=samples.inputs.shape).astype(np.float32)
+        scrambled = replace(samples, inputs=noise, labels=random.permutation(samples.labels))
+        write_samples(study.splits.path(0, split), scrambled)
+    for step in (tune, train, infer, baselines):
+        step(study, InProcessBackend(study.settings), lambda done, total: None)
+    evaluate(study)
+
+
+@pytest.mark.parametrize(
+    ("splits", "changed"),
+    [(TESTS, ["metrics.json"]), (["val_unseen"], [*CHOSEN[:2], *CHOSEN[3:], "metrics.json"])],
+    ids=["test files", "validation, to show that scrambling can be seen"],
+)
+def test_scrambling_the_test_files_changes_no_choice_and_no_weight(
+    table_study, tmp_path, splits, changed
+):
+    copy = shutil.copytree(table_study, tmp_path / "study")
+    rerun_with_scrambled(copy, splits)
+    differing = {
+        name
+        for name in [*CHOSEN, "metrics.json"]
+        if (copy / "outputs" / name).read_bytes() != (table_study / "outputs" / name).read_bytes()
+    }
+    assert differing == set(changed) if splits == TESTS else differing >= set(changed)
+
+
+def test_the_same_seed_gives_the_same_metrics(table_study, tmp_path):
+    for name in ("params.yaml", "rows.csv"):
+        shutil.copy(table_study / name, tmp_path)
+    assert recombo.run(tmp_path) == json.loads((table_study / "outputs/metrics.json").read_text())
+
+
+def test_the_scaler_and_the_memory_come_from_training_rows(table_study):
+    training = opened(table_study).splits.read(0, FINAL_FIT)
+    model = load_bundle(table_study / "outputs/model").model()
+    np.testing.assert_allclose(model.scaler.offset, training.inputs.mean(0), atol=1e-5)
+    np.testing.assert_allclose(model.memory, model.g(model.scaled(training.inputs)), atol=1e-5)
+
+
+def test_repeats_ablations_and_a_refit(tmp_path):
+    write_table(tmp_path / "rows.csv")
+    settings = {"data.path": "rows.csv", "data.factors": "shape,color", "repeats": 2}
+    settings |= {**QUICK, "train.steps": 30, "tune.steps": 8}
+    metrics = recombo.run(tmp_path, settings | {"ablations": "all", "train.refit": True})
+    methods = ["model", "encoder_only", "plain", "linear", "ceiling"]
+    assert set(metrics) == {*methods, *load_settings(tmp_path / "params.yaml").ablations}
+    assert all(list(scores["unseen_by_repeat"]) == ["0", "1"] for scores in metrics.values())
+    rows = pd.read_parquet(tmp_path / "outputs/predictions.parquet").query("split == 'test_unseen'")
+    is_right = (rows["shape"] == rows.shape_pred) & (rows.color == rows.color_pred)
+    assert is_right.groupby(rows["repeat"]).mean().mean() == pytest.approx(
+        metrics["model"]["unseen"]
+    )
+    first, second = (
+        set(zip(own["shape"], own.color, strict=True)) for _, own in rows.groupby("repeat")
+    )
+    assert first != second
+    model, deploy = (load_bundle(tmp_path / "outputs" / name) for name in ("model", "deploy"))
+    assert (len(model.training_cells), len(deploy.training_cells)) == (12, 16)
+    assert len(deploy.weights["memory"]) == 320
+
+
+def test_the_method_beats_the_plain_network_on_handwriting(tmp_path):
+    settings = {"data.rows": 10_000, "tune.trials": 0, "tune.steps": 50, "train.steps": 400}
+    metrics = recombo.run(tmp_path, {**settings, "search.steps": 0})
+    assert metrics["model"]["unseen"] > max(0.74, metrics["plain"]["unseen"] + 0.25)
+    assert metrics["ceiling"]["unseen"] > metrics["plain"]["unseen"] + 0.25
+
+
+@pytest.mark.filterwarnings("ignore:The feature")
+def test_a_small_grid_falls_back_to_the_given_settings(tmp_path):
+    write_table(tmp_path / "rows.csv", SHAPES[:2], ["red", "blue"])
+    settings = {**QUICK, "data.path": "rows.csv", "data.factors": "shape,color", "model.alpha": 0.7}
+    with pytest.warns(UserWarning, match="too small for validation"):
+        recombo.run(tmp_path, settings)
+    bundle = load_bundle(tmp_path / "outputs/model")
+    assert (bundle.plan.loss.alpha, bundle.search.steps) == (0.7, 0)

@@ -1,0 +1,120 @@
+import json
+import struct
+import zlib
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+from PIL import Image
+
+from support import chord, label_names, loaded, refused
+
+PATTERN = "{shape}_{color}.png"
+PIXELS = np.zeros((8, 12, 3), np.uint8)
+PIXELS[:4, :6] = 200
+
+
+@pytest.fixture
+def folder(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "a_x.png")
+    Image.fromarray(PIXELS[::-1]).save(tmp_path / "b_y.png")
+    return tmp_path
+
+
+def test_an_image_reads_the_same_however_it_was_saved(folder):
+    image, turned = Image.fromarray(PIXELS), Image.Exif()
+    turned[0x0112] = 6
+    image.convert("L").save(folder / "c_grey.png")
+    image.convert("RGBA").save(folder / "c_rgba.PNG")
+    image.quantize().save(folder / "c_palette.gif")
+    image.rotate(90, expand=True).save(folder / "c_exif.png", exif=turned)
+    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save(folder / "c_deep.png")
+    image.resize((120, 80), Image.Resampling.NEAREST).save(folder / "d_large.bmp")
+    for clutter in (".DS_Store", "._a_x.png", "Thumbs.db"):
+        (folder / clutter).write_bytes(b"\0")
+    dataset = loaded(folder, pattern=PATTERN)
+    by_label = dict(zip(label_names(dataset.samples), dataset.samples.inputs, strict=True))
+    for color in ("grey", "rgba", "palette", "exif", "deep"):
+        np.testing.assert_array_equal(by_label["c", color], PIXELS[None, ..., 0])
+    assert np.abs(by_label["d", "large"] - PIXELS[..., 0].astype(float)).mean() < 8
+    assert not dataset.notes
+
+
+def test_a_manifest_and_hugging_face_parquet_match_the_pattern(folder, tmp_path_factory):
+    expected = loaded(folder, pattern=PATTERN).samples
+    (folder / "metadata.csv").write_text("File_Name;shape;color\na_x.png;a;x\n b_y.png ;b;y\n")
+    files = [{"bytes": (folder / n).read_bytes(), "path": n} for n in ("a_x.png", "b_y.png")]
+    features = {"info": {"features": {"shape": {"names": ["b", "a"], "_type": "ClassLabel"}}}}
+    columns = {"image": files, "shape": [1, 0], "color": ["x", "y"]}
+    shard = tmp_path_factory.mktemp("hub") / "train-00000.parquet"
+    pq.write_table(pa.table(columns, metadata={"huggingface": json.dumps(features)}), shard)
+    for path in (folder, folder / "metadata.csv", shard, shard.parent):
+        samples = loaded(path).samples
+        assert label_names(samples) == [("a", "x"), ("b", "y")]
+        np.testing.assert_array_equal(samples.inputs, expected.inputs)
+
+
+def test_a_pattern_reads_folder_names(folder):
+    for shape, color in (("a", "x"), ("b", "y")):
+        (folder / shape).mkdir()
+        (folder / f"{shape}_{color}.png").rename(folder / shape / f"{color}-1.png")
+    samples = loaded(folder, pattern="{shape}/{color}-*.png").samples
+    assert label_names(samples) == [("a", "x"), ("b", "y")]
+
+
+def png_header(side):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    header = b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 0, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(header) + chunk(b"IDAT")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("c_z.png", b"not a picture", "not a readable image"),
+        ("c_z.png", png_header(13_000), "150,000,000 pixels"),
+        ("c_z.png", png_header(60_000), "150,000,000 pixels"),
+        ("stray.png", b"", "does not match"),
+        ("c_light_blue.png", b"", "('c', 'light_blue') and as ('c_light', 'blue')"),
+        ("c_z.wav", b"", "either images or recordings"),
+    ],
+)
+def test_a_bad_file_is_named(folder, name, content, words):
+    (folder / name).write_bytes(content)
+    with refused(name, words):
+        loaded(folder, pattern=PATTERN)
+
+
+def test_a_manifest_row_without_its_file_is_named(folder):
+    (folder / "metadata.csv").write_text("file_name,shape,color\na_x.png,a,x\ngone.png,b,y\n")
+    with refused("line 3", "gone.png"):
+        loaded(folder)
+
+
+def test_a_recording_reads_the_same_however_it_was_saved(tmp_path):
+    def melody(rate, pitches=(400, 1800)):
+        return np.concatenate([chord([pitch], rate) for pitch in pitches])
+
+    soundfile.write(tmp_path / "a_plain.wav", melody(8000), 8000)
+    soundfile.write(tmp_path / "b_stereo.flac", np.stack([melody(44_100)] * 2, 1), 44_100)
+    soundfile.write(tmp_path / "c_padded.wav", np.pad(melody(16_000), 8000), 16_000, "FLOAT")
+    soundfile.write(tmp_path / "d_other.wav", melody(8000, (1800, 400)), 8000)
+    plain, stereo, padded, other = loaded(tmp_path, pattern="{shape}_{color}.wav").samples.inputs
+    assert plain.shape == (40, 32)
+    for same in (stereo, padded):
+        assert (same.argmax(0) == plain.argmax(0)).mean() > 0.9
+        assert np.median(np.abs(same.max(0) - plain.max(0))) < 0.05
+    assert (other.argmax(0) == plain.argmax(0)).mean() < 0.1
+
+
+def test_silence_is_finite_and_an_empty_recording_is_named(tmp_path):
+    soundfile.write(tmp_path / "a_x.wav", np.zeros(800), 8000)
+    soundfile.write(tmp_path / "b_y.wav", [0.5], 8000)
+    assert np.isfinite(loaded(tmp_path, pattern="{shape}_{color}.wav").samples.inputs).all()
+    soundfile.write(tmp_path / "c_z.wav", [], 8000)
+    with refused("c_z.wav", "no sound"):
+        loaded(tmp_path, pattern="{shape}_{color}.wav")

@@ -1,0 +1,133 @@
+"""Small made-up data sets, and short ways to run recombo on them."""
+
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import soundfile
+from PIL import Image
+
+from recombo import RecomboError
+from recombo.config.params import settings_from
+from recombo.data.generation import generate_repeats
+from recombo.data.readers.load import load_dataset
+from recombo.data.schema import InputSpec, Samples, Schema
+from recombo.presets import Planner
+
+CHECKOUT = Path(__file__).parent.parent
+SCRIPTS = Path(sys.executable).parent
+QUICK = {"tune.trials": 2, "tune.steps": 40, "train.steps": 120, "model.hidden": 32}
+SHAPES = ("circle", "heart", "square", "star")
+COLORS = ("blue", "green", "red", "yellow")
+
+
+def additive_samples(counts=(4, 4), per_cell=20, features=12, noise=0.3):
+    """Each level adds a vector of its own."""
+    random = np.random.default_rng(0)
+    labels = np.array(list(product(*map(range, counts)))).repeat(per_cell, 0)
+    inputs = sum(random.normal(size=(n, features))[labels[:, k]] for k, n in enumerate(counts))
+    inputs = (inputs + noise * random.normal(size=inputs.shape)).round(4)
+    return samples_of(labels, inputs, counts)
+
+
+def samples_of(labels, inputs, counts, groups=None):
+    factors = {f"f{k}": tuple(map(str, range(count))) for k, count in enumerate(counts)}
+    ids = np.array([f"row-{row}" for row in range(len(labels))], object)
+    sources = ids if groups is None else np.array(list(map(str, groups)), object)
+    schema = Schema(factors, InputSpec("table", inputs.shape[1:]))
+    return Samples(schema, ids, sources[:, None], labels, inputs.astype(np.float32))
+
+
+def write_table(path, shapes=SHAPES, colors=COLORS):
+    samples = additive_samples((len(shapes), len(colors)))
+    frame = pd.DataFrame(samples.inputs).add_prefix("x")
+    frame["shape"] = np.array(shapes)[samples.labels[:, 0]]
+    frame["color"] = np.array(colors)[samples.labels[:, 1]]
+    frame.to_csv(path, index=False)
+    return frame
+
+
+def write_images(folder, takes=6):
+    """A bar at one of four heights, in one of three colours: {place}_{color}_{take}.png."""
+    folder.mkdir()
+    random = np.random.default_rng(0)
+    for place, (channel, color), take in product(range(4), enumerate("rgb"), range(takes)):
+        pixels = random.integers(0, 30, (12, 12, 3), np.uint8)
+        pixels[3 * place : 3 * place + 3, :, channel] = 230
+        Image.fromarray(pixels).save(folder / f"{place}_{color}_{take}.png")
+    return {"data.path": str(folder), "data.pattern": "{place}_{color}_{take}.png"} | {
+        "data.factors": "place,color"
+    }
+
+
+def chord(pitches, rate=8000, seconds=0.3):
+    times = np.arange(round(rate * seconds)) / rate
+    return sum(0.3 * np.sin(2 * np.pi * pitch * times) for pitch in pitches)
+
+
+def write_recordings(folder, takes=6):
+    """A low and a high tone at once: {low}_{high}_{take}.wav."""
+    folder.mkdir()
+    random = np.random.default_rng(0)
+    for low, high, take in product((200, 400, 600, 800), (1500, 2200, 3000), range(takes)):
+        wave = chord([low, high])
+        wave += 0.01 * random.normal(size=len(wave))
+        soundfile.write(folder / f"{low}_{high}_{take}.wav", wave, 8000)
+    return {"data.path": str(folder), "data.pattern": "{low}_{high}_{take}.wav"} | {
+        "data.factors": "low,high"
+    }
+
+
+def loaded(path, factors="shape,color", column=None, **data):
+    keys = {"path": str(path), "factors": factors, **data}
+    settings = settings_from({f"data.{key}": value for key, value in keys.items()})
+    return load_dataset(settings.data, column, Path())
+
+
+def label_names(samples):
+    return [tuple(samples.schema.names_of(row)) for row in samples.labels]
+
+
+def generated(overrides):
+    return next(generate_repeats(settings_from(overrides), Path()))
+
+
+def plan_for(samples, overrides=(), seed=0):
+    planner = Planner(settings_from({**QUICK, **dict(overrides)}), samples)
+    variant = planner.variants()[0]
+    return planner.plan(variant, *planner.start(variant), seed)
+
+
+@contextmanager
+def refused(*words):
+    """The block must raise recombo's own error, with each of the words in its message."""
+    with pytest.raises(RecomboError) as caught:
+        yield
+    for word in words:
+        assert word in str(caught.value)
+
+
+def command(*arguments, cwd, status=0, scripts=SCRIPTS):
+    """Runs a command as a user of an active environment would, and returns all that it printed."""
+    done = subprocess.run(
+        list(map(str, arguments)),
+        cwd=cwd,
+        env={**os.environ, "PATH": f"{scripts}:{os.environ['PATH']}", "DVC_NO_ANALYTICS": "1"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == status, done.stdout
+    assert "Traceback" not in done.stdout
+    return done.stdout
+
+
+def set_options(overrides):
+    return [word for key, value in overrides.items() for word in ("-S", f"{key}={value}")]
