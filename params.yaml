@@ -21,7 +21,7 @@ split:                          # for your own data
   combinations: []              # list: [[a, b], ...]
   column: null                  # column: says train, val or test
 model:
-  recipe: full                  # full has the additions
+  recipe: auto                  # full has the additions
   seen_softmax: auto
   level_prior: auto
   replay: auto
@@ -57,7 +57,7 @@ search:                         # validation chooses each auto
   steps: auto
   weight: auto                  # of the memory or prior term
   learning_rate: 0.2
-  seen_penalty: auto            # price of losing seen accuracy
+  stride: auto                  # share of the way from g(X) to the search's end
 infer:
   actors: auto
   gpus: auto                    # shared by the actors

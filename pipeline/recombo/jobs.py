@@ -9,7 +9,7 @@ import torch
 from recombo.calibration import trial_scores
 from recombo.data.schema import Samples
 from recombo.models.slot_model import SlotModel, Weights
-from recombo.search import SearchSpec, predict
+from recombo.search import predict
 from recombo.training.loop import DivergedError, Fit, fit_model
 from recombo.training.plan import FitPlan
 
@@ -73,4 +73,4 @@ def fit_and_predict(
     plan: FitPlan, training: Samples, tests: Sequence[np.ndarray], device: str
 ) -> list[np.ndarray]:
     model = fit_model(plan, training.inputs, training.labels, device)
-    return [predict(model, inputs, SearchSpec()).labels[0] for inputs in tests]
+    return [predict(model, inputs).labels[0] for inputs in tests]

@@ -42,7 +42,7 @@ class Predictor:
         contents, PIL images or words.
         """
         ids, stored = convert_inputs(inputs, self._bundle.schema.input)
-        answers = predict(self._model, stored, self._bundle.search)
+        answers = predict(self._model, stored, [self._bundle.search])
         labels, confidence = answers.labels[0], answers.confidence[0]
         columns: dict[str, Any] = {"id": ids}
         for k, (factor, levels) in enumerate(self.factors.items()):

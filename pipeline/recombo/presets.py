@@ -18,6 +18,7 @@ from recombo.models.spec import ModelSpec
 from recombo.training.plan import FitPlan, LossSpec
 
 LEARNING_RATE = 8e-3
+PREDICTION_WEIGHT = 10.0
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ _PRESETS = {
     "text": Preset("mlp", 128, 16, 64, 1000, 400, 15),
     "table": Preset("mlp", 128, 16, 64, 800, 400, 3),
 }
-# Without replay, g only starts the search, so the time is better spent on more steps for h.
-_PAPER_IMAGE_PRESET = Preset("mlp", 256, 24, 128, 5000, 700, 10)
+# Without replay a step costs half as much, and the search needs a well-trained h.
+_PAPER_IMAGE_PRESET = replace(_PRESETS["image"], steps=3500, trial_steps=700)
 _PAPER_FIDELITY = 10
 
 
@@ -80,7 +81,7 @@ class Planner:
     def variants(self) -> list[Variant]:
         """The first is the default."""
         model, spec = self._settings.model, self._schema.input
-        recipes = ["full", "paper"] if model.recipe == "auto" else [model.recipe]
+        recipe = chosen(model.recipe, "full")
         compositions = [model.composition]
         if model.composition == "auto":
             fitting = fitting_compositions(spec.kind, spec.shape, len(self._schema.factors))
@@ -89,13 +90,17 @@ class Planner:
         if augment is True and spec.kind != "audio":
             raise RecomboError("train.augment is for audio. Make it auto or false.")
         augments = [True, False] if (augment, spec.kind) == ("auto", "audio") else [augment is True]
-        return [Variant(r, c, a) for r, a, c in product(recipes, augments, compositions)]
+        variants = [Variant(recipe, c, a) for a, c in product(augments, compositions)]
+        # The full recipe is known to win on the built-in tasks, which name their composition.
+        if model.recipe == "auto" and not self._schema.composition:
+            variants.append(replace(variants[0], recipe="paper"))
+        return variants
 
     def start(self, variant: Variant) -> tuple[float, float]:
         """The λ and α that tuning starts from."""
         defaults = (self._preset.norm_weight, 0.3)
         if variant.recipe == "paper":
-            defaults = (0.05, 1.0) if variant.composition == "mask_color" else (0.1, 0.3)
+            defaults = (0.05, 1.0) if variant.composition == "mask_color" else (0.2, 0.3)
         model = self._settings.model
         return chosen(model.norm_weight, defaults[0]), chosen(model.alpha, defaults[1])
 
@@ -118,7 +123,7 @@ class Planner:
             alpha,
             norm_weight,
             chosen(model.reconstruction_weight, round(fidelity / self._deviation, 4)),
-            chosen(model.prediction_weight, 10.0 if is_full else 4.0),
+            chosen(model.prediction_weight, PREDICTION_WEIGHT),
             chosen(model.seen_softmax, is_full),
             chosen(model.replay, is_full),
         )

@@ -1,7 +1,9 @@
 """Latent search: start at H = g(X), and move H until h(H) explains X."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 import torch
@@ -25,12 +27,16 @@ class SearchSpec:
     weight: float = 0.2
     reconstruction_weight: float = 1.0
     learning_rate: float = 0.1
+    # The share of the way from g(X) to the last iterate that is taken. Stopping short keeps
+    # the answers that g was sure of, and still overturns those that h contradicts firmly.
+    stride: float = 1.0
 
     def __str__(self) -> str:
         term = (
             "" if self.objective == "reconstruction" else f", {self.objective} × {self.weight:.3g}"
         )
-        return f"{self.steps} search steps{term}" if self.steps else "no search"
+        stride = f", stride {self.stride:g}" * (self.stride != 1)
+        return f"{self.steps} search steps{term}{stride}" if self.steps else "no search"
 
 
 def memory_term(slots: Tensor, memory: Tensor) -> Tensor:
@@ -61,31 +67,46 @@ def search_objective(
     return value
 
 
-def latent_search(
-    model: SlotModel, inputs: Tensor, spec: SearchSpec, stops: Sequence[int], bf16: bool = False
+def _descend(
+    model: SlotModel, start: Tensor, inputs: Tensor, spec: SearchSpec, bf16: bool
 ) -> Iterator[Tensor]:
-    """Yields the slots after each number of steps in `stops`, which must ascend."""
-    slots = model.g(inputs).detach().requires_grad_()
+    """Yields the slots after each step of Adam, without end."""
+    slots = start.clone().requires_grad_()
     mean, square = torch.zeros_like(slots), torch.zeros_like(slots)
-    step = 0
-    for stop in stops:
-        while step < stop:
-            step += 1
-            with torch.enable_grad():
-                # A sum, not a mean: a row's gradient must not depend on its batch mates.
-                total = search_objective(model, slots, inputs, spec, bf16).sum()
-                (gradient,) = torch.autograd.grad(total, slots)
-            # Adam, written out: importing torch.optim's machinery costs an actor seconds.
-            mean.lerp_(gradient, 0.1)
-            square.lerp_(gradient.square(), 0.001)
-            spread = (square / (1 - 0.999**step)).sqrt() + 1e-8
-            slots.data.addcdiv_(mean, spread, value=-spec.learning_rate / (1 - 0.9**step))
-        yield slots.detach().clone()
+    for step in count(1):
+        with torch.enable_grad():
+            # A sum, not a mean: a row's gradient must not depend on its batch mates.
+            total = search_objective(model, slots, inputs, spec, bf16).sum()
+            (gradient,) = torch.autograd.grad(total, slots)
+        # Written out, because importing torch.optim's machinery costs an actor seconds.
+        mean.lerp_(gradient, 0.1)
+        square.lerp_(gradient.square(), 0.001)
+        spread = (square / (1 - 0.999**step)).sqrt() + 1e-8
+        slots.data.addcdiv_(mean, spread, value=-spec.learning_rate / (1 - 0.9**step))
+        yield slots.detach()
+
+
+def latent_search(
+    model: SlotModel, inputs: Tensor, specs: Sequence[SearchSpec], bf16: bool = False
+) -> list[Tensor]:
+    """The slots that each spec ends at. Specs that differ only in steps and stride share a path."""
+    start = model.g(inputs).detach()
+    paths = defaultdict(list)
+    for spec in specs:
+        paths[replace(spec, steps=0, stride=1.0)].append(spec)
+    ends = {}
+    for shared, own in paths.items():
+        path, slots, step = _descend(model, start, inputs, shared, bf16), start, 0
+        for spec in sorted(own, key=lambda spec: spec.steps):
+            while step < spec.steps:
+                slots, step = next(path), step + 1
+            ends[spec] = start.lerp(slots, spec.stride)
+    return [ends[spec] for spec in specs]
 
 
 @dataclass(frozen=True)
 class Answers:
-    """Level indices and their probabilities, each of shape (stops, rows, factors)."""
+    """Level indices and their probabilities, each of shape (specs, rows, factors)."""
 
     labels: np.ndarray
     confidence: np.ndarray
@@ -106,21 +127,19 @@ def chunks_of(stored: np.ndarray) -> list[np.ndarray]:
 def predict(
     model: SlotModel,
     stored: np.ndarray,
-    spec: SearchSpec,
-    stops: Sequence[int] | None = None,
+    specs: Sequence[SearchSpec] = (SearchSpec(),),
     bf16: bool = False,
 ) -> Answers:
     """f(H) after the search. Each factor is predicted on its own, with no combination masked."""
-    stops = stops or [spec.steps]
     if not len(stored):
-        shape = (len(stops), 0, model.spec.slots)
+        shape = (len(specs), 0, model.spec.slots)
         return Answers(np.zeros(shape, np.int64), np.zeros(shape, np.float32))
     answers = []
     for chunk in chunks_of(stored):
-        path = latent_search(model, model.scaled(chunk), spec, stops, bf16)
-        best = [[z.softmax(1).max(1) for z in model.f(slots)] for slots in path]
-        labels = torch.stack([torch.stack([top.indices for top in stop], 1) for stop in best])
-        confidence = torch.stack([torch.stack([top.values for top in stop], 1) for stop in best])
+        ends = latent_search(model, model.scaled(chunk), specs, bf16)
+        best = [[z.softmax(1).max(1) for z in model.f(slots)] for slots in ends]
+        labels = torch.stack([torch.stack([top.indices for top in end], 1) for end in best])
+        confidence = torch.stack([torch.stack([top.values for top in end], 1) for end in best])
         answers.append(Answers(labels.cpu().numpy(), confidence.cpu().numpy()))
     return Answers.joined(answers)
 

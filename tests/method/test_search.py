@@ -24,7 +24,7 @@ def test_each_slot_finds_its_own_neighbour():
 def test_the_search_is_adam_on_the_slots_alone(model, objective):
     spec, inputs = SearchSpec(10, objective, learning_rate=0.02), model.scaled(SAMPLES.inputs[:9])
     weights = model.weights()
-    start, found = latent_search(model, inputs, spec, [0, 10])
+    start, found = latent_search(model, inputs, [SearchSpec(), spec])
     slots = model.g(inputs).requires_grad_()
     adam = torch.optim.Adam([slots], spec.learning_rate)
     for _ in range(10):
@@ -37,14 +37,23 @@ def test_the_search_is_adam_on_the_slots_alone(model, objective):
     np.testing.assert_equal(model.weights(), weights)
 
 
+def test_searches_that_share_a_path_end_as_they_would_alone(model):
+    inputs = model.scaled(SAMPLES.inputs[:9])
+    specs = [SearchSpec(6), SearchSpec(6, "prior"), SearchSpec(2), SearchSpec(6, stride=0.5)]
+    ends = latent_search(model, inputs, specs)
+    for spec, end in zip(specs, ends, strict=True):
+        assert torch.equal(end, *latent_search(model, inputs, [spec]))
+    torch.testing.assert_close(ends[3], (model.g(inputs) + ends[0]) / 2)
+
+
 def test_an_answer_does_not_depend_on_its_batch_mates(model):
-    together = predict(model, SAMPLES.inputs, SearchSpec(5))
-    alone = predict(model, SAMPLES.inputs[-1:], SearchSpec(5))
+    together = predict(model, SAMPLES.inputs, [SearchSpec(5)])
+    alone = predict(model, SAMPLES.inputs[-1:], [SearchSpec(5)])
     np.testing.assert_allclose(alone.confidence, together.confidence[:, -1:], atol=1e-4)
 
 
 def test_bf16_rounds_differently_and_answers_the_same(model):
-    full, half = (predict(model, SAMPLES.inputs, SearchSpec(5), bf16=b) for b in (False, True))
+    full, half = (predict(model, SAMPLES.inputs, [SearchSpec(5)], bf16=b) for b in (False, True))
     assert (full.labels == half.labels).mean() > 0.99
     assert (full.confidence != half.confidence).any()
 
@@ -62,4 +71,4 @@ def test_bf16_rounds_differently_and_answers_the_same(model):
 def test_validation_chooses_the_steps(short, long, steps):
     pairs = {0: (0.6, 0.9), 5: short, 25: long}
     scores = [Scored(SearchSpec(count), *pair) for count, pair in pairs.items()]
-    assert choose(scores, seen_penalty=5, may_skip=True).steps == steps
+    assert choose(scores, may_skip=True).steps == steps

@@ -60,5 +60,5 @@ def test_a_diverged_loss_stops_with_advice():
 def test_a_gpu_learns_and_searches():
     model = fit_model(replace(PLAN, steps=200), SAMPLES.inputs, SAMPLES.labels, "cuda")
     assert model.memory.is_cuda
-    found = predict(model, SAMPLES.inputs, SearchSpec(5), bf16=True).labels[0]
+    found = predict(model, SAMPLES.inputs, [SearchSpec(5)], bf16=True).labels[0]
     assert accuracy(found, SAMPLES.labels) > 0.98

@@ -97,9 +97,9 @@ def test_ray_tune_makes_the_choices_of_a_serial_search(study_with):
 def test_one_actor_and_two_give_identical_answers(table_study):
     bundle = load_bundle(table_study / "outputs/model")
     inputs = np.random.default_rng(0).normal(size=(900, 12)).astype(np.float32)
-    expected = predict(bundle.model(), inputs, SearchSpec(5), [0, 5])
+    expected = predict(bundle.model(), inputs, [SearchSpec(5)])
     for actors in (1, 2):
         pool = SearchPool(actors, 0, "fp32")
-        found = pool.searcher(bundle.plan.model, bundle.weights)(inputs, SearchSpec(5), [0, 5])
+        found = pool.searcher(bundle.plan.model, bundle.weights)(inputs, [SearchSpec(5)])
         pool.close()
         np.testing.assert_equal(vars(found), vars(expected))

@@ -20,14 +20,12 @@ class _SearchActor:
         self._bf16 = wants_bf16(precision, self._device)
         self._loaded: Any = None
 
-    def search(
-        self, model: list[Any], stored: np.ndarray, spec: SearchSpec, stops: Sequence[int]
-    ) -> Answers:
+    def search(self, model: list[Any], stored: np.ndarray, specs: Sequence[SearchSpec]) -> Answers:
         """`model` wraps a reference, so that the weights are fetched once, not with each chunk."""
         if self._loaded != model[0]:
             self._model = SlotModel.frozen(*ray.get(model[0])).to(self._device)
             self._loaded = model[0]
-        return predict(self._model, stored, spec, stops, self._bf16)
+        return predict(self._model, stored, specs, self._bf16)
 
 
 class SearchPool:
@@ -41,9 +39,9 @@ class SearchPool:
     def searcher(self, model_spec: ModelSpec, weights: Weights) -> Any:
         model = [ray.put((model_spec, weights))]
 
-        def search(stored: np.ndarray, spec: SearchSpec, stops: Sequence[int]) -> Answers:
+        def search(stored: np.ndarray, specs: Sequence[SearchSpec]) -> Answers:
             answers = ActorPool(self._actors).map(
-                lambda actor, chunk: actor.search.remote(model, chunk, spec, stops),
+                lambda actor, chunk: actor.search.remote(model, chunk, specs),
                 chunks_of(stored),
             )
             return Answers.joined(list(answers))

@@ -106,7 +106,7 @@ class Split(Section):
 
 
 class Model(Section):
-    recipe: Literal["auto", "full", "paper"] = Field("full", description="full has the additions")
+    recipe: Literal["auto", "full", "paper"] = Field("auto", description="full has the additions")
     seen_softmax: Auto | bool = "auto"
     level_prior: Auto | bool = "auto"
     replay: Auto | bool = "auto"
@@ -154,7 +154,9 @@ class Search(Section):
     steps: Auto | Annotated[int, Field(ge=0)] = "auto"
     weight: Auto | NonNegative = Field("auto", description="of the memory or prior term")
     learning_rate: Positive = 0.2
-    seen_penalty: Auto | NonNegative = Field("auto", description="price of losing seen accuracy")
+    stride: Auto | Annotated[float, Field(gt=0, le=1)] = Field(
+        "auto", description="share of the way from g(X) to the search's end"
+    )
 
 
 class Infer(Section):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from recombo.bundle import Bundle
 from recombo.data.schema import InputSpec, Samples
-from recombo.search import latent_search
+from recombo.search import SearchSpec, latent_search
 
 _EXAMPLES = 8
 _STRIP_FEATURES = 128
@@ -21,7 +21,7 @@ def reconstructions(bundle: Bundle, unseen: Samples) -> list[dict[str, Any]]:
     assert model.h is not None
     examples = unseen.at_most(_EXAMPLES)
     inputs = model.scaled(examples.inputs)
-    encoded, searched = latent_search(model, inputs, bundle.search, [0, bundle.search.steps])
+    encoded, searched = latent_search(model, inputs, [SearchSpec(), bundle.search])
     views = {"input X": inputs, "h(g(X))": model.h(encoded)}
     if bundle.search.steps:
         views["h(H) after search"] = model.h(searched)

@@ -76,14 +76,16 @@ def _prediction_table(tests: dict[tuple[int, str], Samples], predictions: Predic
 def _write_plots(outputs: Path, metrics: dict[str, dict[str, Any]]) -> None:
     """Of the first repeat, but for the methods' means."""
     search = read_json(outputs / "infer/searches.json")[0]["model"]
-    same = {key: value for key, value in search["chosen"].items() if key != "steps"}
+    searched = [tried["spec"] for tried in search["tried"] if tried["spec"]["steps"]]
+    shown = search["chosen"] if search["chosen"]["steps"] or not searched else searched[0]
+    same = {key: value for key, value in shown.items() if key != "steps"}
     tables = {
         "methods": [(method, scores["unseen"]) for method, scores in metrics.items()],
         "loss": [(p["step"], p["loss"]) for p in read_json(outputs / "train/curves.json")[0]],
         "search": [
             (tried["spec"]["steps"], tried["unseen"])
             for tried in search["tried"]
-            if same.items() <= tried["spec"].items()
+            if same.items() <= tried["spec"].items() or not tried["spec"]["steps"]
         ],
     }
     headers = {

@@ -42,7 +42,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
             searches[repeat][method] = {"chosen": asdict(spec), "tried": list(map(asdict, scores))}
             searcher = backend.searcher(bundle.plan.model, bundle.weights)
             for split, inputs in zip(TESTS, tests, strict=True):
-                encoded, searched = searcher(inputs, spec, [0, spec.steps]).labels
+                encoded, searched = searcher(inputs, [SearchSpec(), spec]).labels
                 predictions[method, repeat, split] = searched
                 if method == "model":
                     predictions["encoder_only", repeat, split] = encoded
