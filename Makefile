@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup run test lint results
+.PHONY: setup run test lint results bench
 
 setup: .venv/installed
 
@@ -26,3 +26,6 @@ lint: setup
 # The figures of docs/results.md. STUDIES="default words" picks some.
 results: setup
 	$(BIN)/python benchmarks/results.py $(STUDIES)
+
+bench: setup
+	$(BIN)/python benchmarks/speed.py

@@ -6,6 +6,16 @@ from recombo.config.settings import Settings
 from recombo.errors import RecomboError
 
 
+def asks_for_more_than_a_core(settings: Settings) -> bool:
+    """If not, any machine will do, and nothing need wait seconds for PyTorch to count GPUs."""
+    train, infer = settings.train, settings.infer
+    return (
+        train.workers * train.threads > 1
+        or infer.actors not in ("auto", 1)
+        or not {train.gpus, infer.gpus} <= {"auto", 0}
+    )
+
+
 @dataclass(frozen=True)
 class Resources:
     cpus: int

@@ -15,7 +15,8 @@ STAGES = ("generate", "tune", "train", "infer", "baselines", "evaluate")
 _CHECKOUT_CODE = "pipeline/recombo"
 # A link to the installed package: an upgrade reruns what it affects, and dvc.lock holds no
 # path of any one machine.
-_LINKED_CODE = ".recombo/code"
+# Git tracks the link, because queued experiments run in a copy of the tracked files.
+LINKED_CODE = ".recombo/code"
 
 _SPLITS = ["data/splits", "data/repeats"]
 _FITTING = ["models", "training", "jobs.py", "data/parquet.py"]
@@ -139,9 +140,9 @@ def refresh_graph(study: Study) -> None:
 def _code_folder(folder: Path) -> str:
     if (folder / _CHECKOUT_CODE).resolve() == PACKAGE.resolve():
         return _CHECKOUT_CODE
-    link = folder / _LINKED_CODE
+    link = folder / LINKED_CODE
     if link.resolve() != PACKAGE.resolve():
         link.parent.mkdir(exist_ok=True)
         remove(link)
         link.symlink_to(PACKAGE, target_is_directory=True)
-    return _LINKED_CODE
+    return LINKED_CODE

@@ -13,7 +13,7 @@ from recombo.config.params import save_settings
 from recombo.errors import RecomboError
 from recombo.files import read_json, remove
 from recombo.report.verdict import result_table, verdict
-from recombo.resources import Resources
+from recombo.resources import Resources, asks_for_more_than_a_core
 from recombo.study import Study
 from recombo_stages.console import aligned
 from recombo_stages.runner import STATUS_FILE
@@ -21,7 +21,8 @@ from recombo_stages.scaffold import prepare_repository
 
 
 def reproduce(study: Study, console: Console) -> int:
-    Resources.detect().check(study.settings)
+    if asks_for_more_than_a_core(study.settings):
+        Resources.detect().check(study.settings)
     data = study.settings.data
     for given in (data.path, data.labels, None if data.source == "mnist" else data.source):
         if given and not (study.folder / Path(given).expanduser()).exists():

@@ -10,13 +10,13 @@ from recombo.config.params import save_settings, settings_from
 from recombo.errors import RecomboError
 from recombo.files import write_text
 from recombo.study import Study
-from recombo_stages.graph import refresh_graph
+from recombo_stages.graph import LINKED_CODE, refresh_graph
 
 _DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 _IGNORED = {
     ".gitignore": [
         *("/data/splits", "/data/repeats", "/data/audit.json", "/outputs"),
-        *("/.recombo", "/mlflow.db", "/mlruns", "/dvc_plots", "__pycache__"),
+        *("/.recombo/*", f"!/{LINKED_CODE}", "/mlflow.db", "/mlruns", "/dvc_plots", "__pycache__"),
     ],
     ".dvcignore": ["__pycache__", ".DS_Store"],
     ".dvc/.gitignore": ["/config.local", "/tmp", "/cache"],
@@ -57,7 +57,7 @@ def prepare_repository(study: Study) -> None:
     if has_git and _git(folder, "check-ignore", "-q", "params.yaml") != 1:
         # `dvc exp run` needs a first commit, even where git has no identity yet.
         _git(folder, "init")
-        _git(folder, "add", "params.yaml", "dvc.yaml", ".dvc/config", *_IGNORED)
+        _git(folder, "add", "params.yaml", "dvc.yaml", ".dvc/config", LINKED_CODE, *_IGNORED)
         nameless = ("-c", "user.name=recombo", "-c", "user.email=recombo@localhost")
         identity = nameless if _git(folder, "config", "user.email") else ()
         _git(folder, *identity, "commit", "-m", "Start a recombo study")

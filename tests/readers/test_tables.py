@@ -117,6 +117,15 @@ def test_an_unlabelled_row_is_never_dropped_silently(csv):
 
 def test_levels_that_differ_by_case_draw_a_warning(csv):
     assert "only by case: Box and box" in loaded(csv(CLEAN + "Box,red,1,2\n")).notes[0]
+    assert "are written: box and box." in loaded(csv(CLEAN + "box.,red,1,2\n")).notes[0]
+
+
+def test_an_id_column_names_the_rows_and_is_no_feature(csv):
+    dataset = loaded(csv("ID,shape,color,x\n7,a,x,1\n9,b,y,2\n"))
+    assert list(dataset.samples.ids) == ["7", "9"] and "not features: ID" in dataset.notes[0]
+    assert dataset.samples.inputs.tolist() == [[1], [2]]
+    repeated = loaded(csv("ID,shape,color,x\n7,a,x,1\n7,b,y,2\n"))
+    assert list(repeated.samples.ids) == ["row-1", "row-2"]
 
 
 def test_a_feature_that_gives_a_factor_away_draws_a_warning(csv):

@@ -16,6 +16,8 @@ from recombo.data.readers.tables import Table, folded
 from recombo.data.schema import InputSpec
 from recombo.errors import RecomboError
 
+_ROW_COUNTERS = {"id", "index", "rowid", "row_id", "rownames", "unnamed: 0"}
+
 
 def matching(names: list[str], globs: list[str], where: str) -> list[str]:
     chosen: set[str] = set()
@@ -39,7 +41,9 @@ def learn_features(
     if globs:
         names = matching(names, globs, table.name)
     else:
-        cells = table.columns
+        if counters := [name for name in names if folded(name) in _ROW_COUNTERS]:
+            notes.append(f"Row names, so not features: {', '.join(counters)}.")
+        cells, names = table.columns, [name for name in names if name not in counters]
         usable = [n for n in names if is_list_column(cells[n]) or is_numeric_column(cells[n])]
         if others := [name for name in names if name not in set(usable)]:
             notes.append(f"Not numeric, so not features: {', '.join(others)}.")

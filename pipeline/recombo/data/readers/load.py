@@ -1,6 +1,7 @@
 """Converts a user's data to samples: finds its inputs, its labels and its groups."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from recombo.data.schema import InputSpec, Samples, Schema, sorted_levels
 from recombo.errors import RecomboError
 
 _RESERVED = {"id", "sources", "input", "split", "repeat", "seen_combination"}
-_FILE_COLUMNS = ("file_name", "filename", "file", "path")
+_FILE_COLUMNS = ("file_name", "file name", "filename", "file", "path")
 _UNMATCHED = "(unmatched)"
 _SIDES = {"training": "train", "valid": "val", "validation": "val", "dev": "val", "testing": "test"}
 
@@ -51,7 +52,7 @@ def load_dataset(data: Data, split_column: str | None, study: Path) -> Dataset:
     labels = np.array(
         [[indices[f][texts[f][row] or ""] for f in factors] for row in kept], np.int64
     )
-    ids = np.array(origin.ids or [f"row-{row + 1}" for row in range(len(table))], object)[kept]
+    ids = np.array(origin.ids or _row_ids(table), object)[kept]
     groups = _groups(origin, data.group, kept, notes) if data.group else ids
     sides = _sides(origin, split_column, kept) if split_column else None
     spec, inputs = origin.convert()
@@ -201,6 +202,13 @@ def _texts(table: Table, column: str) -> list[str | None]:
     return [label_text(cell) for cell in table.columns[column]]
 
 
+def _row_ids(table: Table) -> list[str]:
+    """The table's own `id` column, if it tells every row apart."""
+    column = table.find("id")
+    own = list(filter(None, _texts(table, column))) if column else []
+    return own if len(set(own)) == len(table) else [f"row-{n + 1}" for n in range(len(table))]
+
+
 def _labelled_rows(
     origin: _Origin, texts: dict[str, list[str | None]], unlabelled: str, notes: list[str]
 ) -> list[int]:
@@ -228,10 +236,11 @@ def _levels(factor: str, labels: list[str], notes: list[str]) -> tuple[str, ...]
     spellings = defaultdict(list)
     for level in levels:
         is_number = re.fullmatch(r"\d{1,12}([.,]\d+)?", level)
-        spellings[float(level.replace(",", ".")) if is_number else level.casefold()].append(level)
-    for key, alike in spellings.items():
+        plain = unicodedata.normalize("NFKC", level).casefold().rstrip(".")
+        spellings[float(level.replace(",", ".")) if is_number else plain].append(level)
+    for alike in spellings.values():
         if len(alike) > 1:
-            how = "case" if isinstance(key, str) else "how a number is written"
+            how = "case" if len(set(map(str.casefold, alike))) == 1 else "how they are written"
             notes.append(
                 f"{factor} has levels that differ only by {how}: {' and '.join(alike)}. "
                 "They count as different levels."

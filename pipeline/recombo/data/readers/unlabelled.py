@@ -9,6 +9,7 @@ from PIL import Image
 
 from recombo.data import parquet
 from recombo.data.readers import arrays, images, media
+from recombo.data.readers.cells import label_text
 from recombo.data.readers.features import apply_features
 from recombo.data.readers.tables import TABLE_SUFFIXES, Table, read_table
 from recombo.data.schema import InputSpec
@@ -112,7 +113,7 @@ def _from_table(table: Table, spec: InputSpec, folder: Path) -> Converted:
         cells = table.columns[only or table.require(wanted, f"the model's {spec.kind} inputs")]
         ids, inputs = _from_items(cells, spec, folder)
     own_ids = table.find("id")
-    return [str(cell).strip() for cell in table.columns[own_ids]] if own_ids else ids, inputs
+    return [label_text(cell) or "" for cell in table.columns[own_ids]] if own_ids else ids, inputs
 
 
 def _from_items(items: list[Any], spec: InputSpec, folder: Path) -> Converted:

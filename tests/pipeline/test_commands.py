@@ -1,0 +1,69 @@
+"""What the command line says, and its exit status."""
+
+import sys
+
+import pytest
+
+from recombo_stages.cli import main
+from support import command, write_table
+
+
+@pytest.fixture
+def recombo(tmp_path, monkeypatch, capsys):
+    """Runs the command line in this process, in a new study of a table."""
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["recombo", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed = "".join(capsys.readouterr())
+        assert ended.value.code == status, printed
+        return printed
+
+    write_table(tmp_path / "rows.csv")
+    monkeypatch.chdir(tmp_path)
+    run("init study --data rows.csv --factors shape,color")
+    monkeypatch.chdir(tmp_path / "study")
+    return run
+
+
+def test_check_shows_the_grid_and_saves_nothing(recombo, tmp_path):
+    printed = recombo("check")
+    assert (printed.count("20*"), printed.count("20v")) == (4, 2)
+    for words in ("compound divergence 1.000", "Duplicates: 0", "are connected", "Leaks: none"):
+        assert words in printed
+    assert not (tmp_path / "study/data").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("run -S train.wrokers=2", "train.workers"),
+        ("run -S train.steps=many", "'many'"),
+        ("run -S model.alpha=-1", "model.alpha"),
+        ("run -S train.workers=9999", "9999 CPU core"),
+        ("run -S infer.actors=9999", "infer.actors"),
+        ("run -S infer.gpus=99", "99 GPU"),
+        ("run -S data.path=gone.csv", "gone.csv"),
+        ("run -S data.path=.", "overlaps"),
+        ("check -S model.composition=mask_color", "cannot produce table"),
+        ("init . --task colored-digits", "already holds a pipeline"),
+        ("init other --task digits", "overlapping-digits"),
+        ("init other --data ../rows.csv", "--factors"),
+        ("predict nowhere ../rows.csv -o out.csv", "not a recombo model"),
+        ("predict nowhere ../rows.csv -o ../rows.csv", "would be lost"),
+    ],
+)
+def test_a_mistake_exits_with_2_and_changes_nothing(recombo, tmp_path, line, words):
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.[cy]*") if path.is_file()}
+    assert words in recombo(line, status=2)
+    assert before == {path: path.read_bytes() for path in before}
+    assert not (tmp_path / "study/other").exists()
+
+
+def test_a_damaged_parquet_file_stops_the_run_with_2(tmp_path):
+    (tmp_path / "rows.parquet").write_bytes(b"PAR1 cut short")
+    command("recombo", "init", "study", "--data", "rows.parquet", "--factors", "a,b", cwd=tmp_path)
+    printed = command("recombo", "run", cwd=tmp_path / "study", status=2)
+    assert "rows.parquet is damaged" in printed
+    assert not list((tmp_path / "study/data").iterdir())

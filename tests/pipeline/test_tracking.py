@@ -1,0 +1,107 @@
+import base64
+import io
+import json
+import shutil
+import socket
+import subprocess
+import time
+import urllib.request
+
+import pandas as pd
+import psutil
+import pytest
+from PIL import Image
+
+import recombo
+from recombo.config.params import load_settings
+from recombo.data.parquet import read_inputs
+from recombo.files import file_hash
+from recombo.record import Record
+from recombo.study import Study
+from recombo.tracking.runs import StageRun, mlflow
+from recombo_stages.graph import STAGES
+from support import SCRIPTS, refused
+
+
+def tracked(folder):
+    client = mlflow.MlflowClient(f"sqlite:///{folder}/mlflow.db")
+    experiment = client.get_experiment_by_name("recombo").experiment_id
+    return client, client.search_runs([experiment], order_by=["start_time"])
+
+
+def test_a_study_is_one_parent_with_a_child_for_each_stage_and_trial(finished):
+    client, (parent, *others) = tracked(finished.folder)
+    children = {
+        run.info.run_name: run
+        for run in others
+        if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id
+    }
+    assert set(children) == {*STAGES, "trial 0.0", "trial 0.1"}
+    assert {run.info.status for run in (parent, *others)} == {"FINISHED"}
+    metrics = json.loads((finished.folder / "outputs/metrics.json").read_text())
+    assert parent.data.metrics["model.unseen"] == metrics["model"]["unseen"]
+    assert parent.data.params["data.task"] == "colored-digits"
+    tags = parent.data.tags
+    assert tags["split_hash.0.train"] == file_hash(finished.folder / "data/splits/train.parquet")
+    assert tags["mlflow.source.git.commit"] == finished.command("git", "rev-parse", "HEAD").strip()
+    assert "report.html" in [item.path for item in client.list_artifacts(parent.info.run_id)]
+    curve = client.get_metric_history(children["train"].info.run_id, "repeat0.loss")
+    assert len({point.step for point in curve}) == len(curve) == 25
+    assert {"lambda", "alpha"} <= set(children["trial 0.1"].data.params)
+
+
+@pytest.fixture
+def served(finished, tmp_path, monkeypatch):
+    """The URL of the study's model, registered and then served by MLflow."""
+    client, (parent, *_) = tracked(finished.folder)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", client.tracking_uri)
+    client.create_registered_model("digits")
+    client.create_model_version("digits", parent.data.tags["recombo.model_uri"])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve = f"models serve -m models:/digits/1 --env-manager local -h 127.0.0.1 -p {port}"
+    environment = {"MLFLOW_TRACKING_URI": client.tracking_uri, "MLFLOW_DISABLE_TELEMETRY": "true"}
+    environment["PATH"] = f"{SCRIPTS}:/usr/bin:/bin"
+    server = subprocess.Popen([SCRIPTS / "mlflow", *serve.split()], env=environment, cwd=tmp_path)
+    try:
+        deadline = time.monotonic() + 300
+        while server.poll() is None and time.monotonic() < deadline:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            time.sleep(0.2)
+        yield f"http://127.0.0.1:{port}/invocations"
+    finally:
+        for process in psutil.Process(server.pid).children(recursive=True):
+            process.kill()
+        server.kill()
+        server.wait()
+
+
+def test_the_served_model_agrees_with_recombo_load(finished, served):
+    files = []
+    for pixels in read_inputs(finished.folder / "data/splits/test_unseen.parquet")[1][:20]:
+        Image.fromarray(pixels.transpose(1, 2, 0)).save(stream := io.BytesIO(), "PNG")
+        files.append(stream.getvalue())
+    records = [{"base64": base64.b64encode(content).decode()} for content in files]
+    body = json.dumps({"dataframe_records": records}).encode()
+    request = urllib.request.Request(served, body, {"Content-Type": "application/json"})
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+        found = pd.DataFrame(json.load(response)["predictions"])
+    expected = recombo.load(finished.folder / "outputs/model").predict(files)
+    pd.testing.assert_frame_equal(found, expected, atol=1e-4)
+
+
+def test_the_next_run_closes_a_run_that_was_killed(table_study, tmp_path):
+    folder = shutil.copytree(table_study, tmp_path / "study")
+    study = Study(folder, load_settings(folder / "params.yaml"))
+    StageRun(study, "tune")
+    StageRun(study, "tune").finish(Record())
+    assert [run.info.status for run in tracked(folder)[1]] == ["FINISHED", "KILLED", "FINISHED"]
+
+
+def test_a_bad_tracking_uri_is_named_without_its_password(table_study):
+    uri = "nosuchstore://name:secret@127.0.0.1/runs"
+    study = Study(table_study, load_settings(table_study / "params.yaml", {"tracking.uri": uri}))
+    with refused("Cannot track to nosuchstore://127.0.0.1/runs", "tracking.uri"):
+        StageRun(study, "tune")

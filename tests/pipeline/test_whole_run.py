@@ -1,0 +1,112 @@
+"""A study run from an installed wheel, outside the checkout, through DVC, Ray and MLflow."""
+
+import json
+import re
+from contextlib import contextmanager
+
+import pandas as pd
+import pytest
+from ruamel.yaml import YAML
+
+import recombo
+from recombo.config.params import load_settings, save_settings, settings_from
+from recombo.data.schema import SPLITS
+from recombo.study import Study
+from recombo_stages.graph import STAGES, stage_definitions
+from support import CHECKOUT
+
+
+@contextmanager
+def restored(path):
+    content = path.read_bytes()
+    try:
+        yield path
+    finally:
+        path.write_bytes(content)
+
+
+def stale_stages(finished):
+    return set(json.loads(finished.dvc("status", "--json")))
+
+
+def test_the_run_leaves_every_output_and_a_short_summary(finished):
+    assert {path.stem for path in (finished.folder / "data/splits").iterdir()} == set(SPLITS)
+    outputs = finished.folder / "outputs"
+    metrics = json.loads((outputs / "metrics.json").read_text())
+    assert list(metrics) == ["model", "encoder_only", "plain", "linear", "ceiling"]
+    assert {path.suffix for path in (outputs / "model").iterdir()} == {".json", ".safetensors"}
+    columns = ["id", "split", "repeat", "digit", "digit_pred", "color", "color_pred"]
+    assert list(pd.read_parquet(outputs / "predictions.parquet")) == columns
+    assert not re.search(r"""(src|href)=["'](?!data:|#)""", (outputs / "report.html").read_text())
+    lines = [line for line in finished.printed.splitlines() if "% after" not in line]
+    assert len(lines) < 25 and "outputs/report.html" in finished.printed
+    assert re.search(rf"^model +{100 * metrics['model']['unseen']:.1f}", finished.printed, re.M)
+
+
+def test_the_run_stays_on_loopback(finished):
+    calls = finished.network_calls.read_text() if finished.network_calls.exists() else ""
+    if not calls:
+        pytest.skip("needs strace, ip and a network namespace")
+    listeners = set(re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?(.+?)\]?:\d+\]>", calls))
+    loopback = {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    assert listeners and listeners <= loopback
+    contacts = [line for line in calls.splitlines() if " bind(" not in line]
+    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', "\n".join(contacts))
+    assert addresses and set(addresses) <= loopback
+
+
+def test_a_second_repro_does_nothing(finished):
+    assert stale_stages(finished) == set()
+    assert "Running stage" not in finished.dvc("repro")
+    assert str(finished.package) not in (finished.folder / "dvc.lock").read_text()
+
+
+def test_dvc_shows_the_metrics_and_the_plots(finished):
+    assert "model.unseen" in finished.dvc("metrics", "show")
+    finished.dvc("plots", "show")
+    assert (finished.folder / "dvc_plots/index.html").read_text().count("vegaEmbed(") == 3
+
+
+@pytest.mark.parametrize(
+    ("setting", "stale"),
+    [
+        ({"search.steps": 3}, {"infer", "evaluate"}),
+        ({"model.alpha": 0.5}, {"tune"}),
+        ({"train.checkpoint_every": 9}, {"train"}),
+        ({"data.rows": 2000}, {"generate"}),
+    ],
+)
+def test_a_setting_touches_only_the_stages_that_use_it(finished, setting, stale):
+    with restored(finished.folder / "params.yaml") as params:
+        save_settings(params, load_settings(params, setting))
+        assert stale_stages(finished) == stale
+
+
+def test_new_model_code_retrains_and_does_not_regenerate(finished):
+    with restored(finished.package / "models/encoders.py") as module:
+        module.write_text(module.read_text() + "# A later version.\n")
+        assert stale_stages(finished) == {"tune", "train", "infer", "baselines"}
+
+
+def test_predict_repeats_the_studys_own_predictions(finished):
+    split = "data/splits/test_unseen.parquet"
+    finished.command("recombo", "predict", "outputs/model", split, "-o", "new.csv")
+    found = pd.read_csv(finished.folder / "new.csv", dtype=str).set_index("id")
+    own = pd.read_parquet(finished.folder / "outputs/predictions.parquet").set_index("id")
+    columns = ["digit_pred", "color_pred"]
+    # The infer stage may have used bf16.
+    assert (found[columns] == own.loc[found.index, columns]).all(axis=1).mean() > 0.97
+    loaded = recombo.load(finished.folder / "outputs/model").predict(finished.folder / split)
+    assert list(loaded.digit_pred) == list(found.digit_pred)
+
+
+def test_an_experiment_on_the_search_reruns_infer_and_evaluate_alone(finished):
+    printed = finished.dvc("exp", "run", "--temp", "-S", "search.steps=3")
+    assert re.findall(r"Running stage '(\w+)'", printed) == ["infer", "evaluate"]
+    assert "3 search steps" in printed
+
+
+def test_the_checkouts_pipeline_is_up_to_date():
+    stages = YAML(typ="safe").load(CHECKOUT / "dvc.yaml")["stages"]
+    assert tuple(stages) == STAGES
+    assert stages == stage_definitions(Study(CHECKOUT, settings_from({})), "pipeline/recombo")
