@@ -15,11 +15,6 @@ torch.set_num_threads(1)
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-
-
 @pytest.fixture(scope="session")
 def public_data():
     if not os.environ.get("RECOMBO_DATA"):

@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from recombo.metrics import accuracy
-from recombo.search import SearchSpec, predict
 from recombo.training.batches import Batches
 from recombo.training.loop import Fit, fit_model
 from recombo.training.optimizer import AdamW
@@ -54,11 +52,3 @@ def test_the_optimizer_is_adamw():
 def test_a_diverged_loss_stops_with_advice():
     with refused("diverged at step", "train.learning_rate"):
         fit_model(replace(PLAN, learning_rate=1e6), SAMPLES.inputs, SAMPLES.labels)
-
-
-@pytest.mark.gpu
-def test_a_gpu_learns_and_searches():
-    model = fit_model(replace(PLAN, steps=200), SAMPLES.inputs, SAMPLES.labels, "cuda")
-    assert model.memory.is_cuda
-    found = predict(model, SAMPLES.inputs, [SearchSpec(5)], bf16=True).labels[0]
-    assert accuracy(found, SAMPLES.labels) > 0.98

@@ -57,9 +57,12 @@ def finished(wheel_environment, tmp_path_factory):
     parent = tmp_path_factory.mktemp("outside")
     init = ["recombo", "init", "my study", "--task", "colored-digits"]
     command(*init, cwd=parent, scripts=scripts)
+    shutil.copytree(CHECKOUT / "examples", parent / "my study/plugins")
+    command("git", "add", "plugins", cwd=parent / "my study")
     watch = [*ISOLATED, *TRACED, parent / "network.log"]
     can_watch = shutil.which("unshare") and not subprocess.run([*watch, "true"]).returncode
     settings = {**QUICK, "data.rows": 1000, "train.workers": min(2, Resources.detect().cpus)}
+    settings["model.encoder"] = "gain_decoder:LogEncoder"
     run = [*(watch if can_watch else []), "recombo", "run", *set_options(settings)]
     printed = command(*run, cwd=parent / "my study", scripts=scripts)
     return FinishedStudy(parent / "my study", scripts, package, printed, parent / "network.log")

@@ -55,6 +55,16 @@ def test_two_ddp_workers_match_one(study_with):
         np.testing.assert_allclose(two.weights[name], weight, atol=1e-3, err_msg=name)
 
 
+def test_repeats_train_side_by_side(study_with):
+    samples = additive_samples()
+    jobs = [TrainJob(f"s{n}", plan_for(samples, seed=n), lambda: samples) for n in range(2)]
+    with RayBackend(study_with({})) as backend:
+        results = backend.train(jobs, quietly)
+    for job, result in zip(jobs, results, strict=True):
+        alone = fit_model(job.plan, samples.inputs, samples.labels)
+        np.testing.assert_equal(result.weights, alone.weights())
+
+
 def test_a_checkpoint_is_resumed_under_its_own_settings_alone(study_with):
     def trained(overrides):
         study = study_with({"train.checkpoint_every": 50, **overrides})

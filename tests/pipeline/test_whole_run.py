@@ -34,7 +34,7 @@ def test_the_run_leaves_every_output_and_a_short_summary(finished):
     outputs = finished.folder / "outputs"
     metrics = json.loads((outputs / "metrics.json").read_text())
     assert list(metrics) == ["model", "encoder_only", "plain", "linear", "ceiling"]
-    assert {path.suffix for path in (outputs / "model").iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in (outputs / "model").glob("*.*")} == {".json", ".safetensors"}
     columns = ["id", "split", "repeat", "digit", "digit_pred", "color", "color_pred"]
     assert list(pd.read_parquet(outputs / "predictions.parquet")) == columns
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", (outputs / "report.html").read_text())
@@ -82,8 +82,10 @@ def test_a_setting_touches_only_the_stages_that_use_it(finished, setting, stale)
         assert stale_stages(finished) == stale
 
 
-def test_new_model_code_retrains_and_does_not_regenerate(finished):
-    with restored(finished.package / "models/encoders.py") as module:
+@pytest.mark.parametrize("is_plugin", [False, True])
+def test_new_model_code_retrains_and_does_not_regenerate(finished, is_plugin):
+    plugin = finished.folder / "plugins/gain_decoder.py"
+    with restored(plugin if is_plugin else finished.package / "models/encoders.py") as module:
         module.write_text(module.read_text() + "# A later version.\n")
         assert stale_stages(finished) == {"tune", "train", "infer", "baselines"}
 

@@ -28,7 +28,7 @@ def verdict(metrics: Metrics) -> str:
 
 
 def percent(value: float | None, sign: str = "") -> str:
-    return "" if value is None else f"{100 * value:{sign}.1f}"
+    return "" if value is None else f"{100 * value:{sign}z.1f}"
 
 
 def result_rows(metrics: Metrics) -> list[tuple[str, ...]]:

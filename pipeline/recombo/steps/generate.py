@@ -14,6 +14,8 @@ from recombo.study import Study
 def generate(study: Study, progress: Progress) -> Record:
     folder = study.splits.folder
     folder.mkdir(exist_ok=True)
+    for leftover in folder.glob(".partial-*"):
+        remove(leftover)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as partial:
         store = SplitStore(Path(partial))
         facts = []
