@@ -43,24 +43,33 @@ def create_study(folder: Path, options: dict[str, Any]) -> None:
 
 
 def prepare_repository(study: Study) -> None:
-    """Adds whatever DVC needs and the folder lacks."""
+    """Adds whatever DVC needs and the folder lacks. A copy or an archive may have lost its .git."""
     folder = study.folder
     refresh_graph(study)
-    if (folder / ".dvc/config").exists():
-        return
-    for name, patterns in _IGNORED.items():
-        lines = (folder / name).read_text().splitlines() if (folder / name).exists() else []
-        write_text(folder / name, "\n".join(lines + [p for p in patterns if p not in lines]) + "\n")
-    has_git = shutil.which("git") is not None
-    write_text(folder / ".dvc/config", _DVC_CONFIG + "    no_scm = true\n" * (not has_git))
+    if not (folder / ".dvc/config").exists():
+        for name, patterns in _IGNORED.items():
+            _append_missing(folder / name, patterns)
+        write_text(folder / ".dvc/config", _DVC_CONFIG)
+    if not shutil.which("git"):
+        if not (folder / ".dvc/config.local").exists():
+            write_text(folder / ".dvc/config.local", "[core]\n    no_scm = true\n")
     # Status 1 means that a repository holds the folder and does not ignore it.
-    if has_git and _git(folder, "check-ignore", "-q", "params.yaml") != 1:
+    elif not (folder / ".git").exists() and _git(folder, "check-ignore", "-q", "params.yaml") != 1:
         # `dvc exp run` needs a first commit, even where git has no identity yet.
         _git(folder, "init")
-        _git(folder, "add", "params.yaml", "dvc.yaml", ".dvc/config", LINKED_CODE, *_IGNORED)
+        tracked = ["params.yaml", "dvc.yaml", ".dvc/config", LINKED_CODE, *_IGNORED]
+        _git(folder, "add", *(name for name in tracked if (folder / name).exists()))
         nameless = ("-c", "user.name=recombo", "-c", "user.email=recombo@localhost")
         identity = nameless if _git(folder, "config", "user.email") else ()
         _git(folder, *identity, "commit", "-m", "Start a recombo study")
+
+
+def _append_missing(path: Path, patterns: list[str]) -> None:
+    present = path.read_bytes().splitlines() if path.exists() else []
+    path.parent.mkdir(exist_ok=True)
+    with path.open("a") as file:
+        file.write("\n" * bool(present))
+        file.writelines(f"{pattern}\n" for pattern in patterns if pattern.encode() not in present)
 
 
 def _git(folder: Path, *arguments: str) -> int:

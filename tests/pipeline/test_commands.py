@@ -1,10 +1,14 @@
 """What the command line says, and its exit status."""
 
+import shutil
 import sys
 
 import pytest
 
+from recombo.config.params import settings_from
+from recombo.study import Study
 from recombo_stages.cli import main
+from recombo_stages.scaffold import prepare_repository
 from support import command, write_table
 
 
@@ -67,3 +71,18 @@ def test_a_damaged_parquet_file_stops_the_run_with_2(tmp_path):
     printed = command("recombo", "run", cwd=tmp_path / "study", status=2)
     assert "rows.parquet is damaged" in printed
     assert not list((tmp_path / "study/data").iterdir())
+
+
+@pytest.mark.parametrize("place", ["inside a repository", "copied without .git", "without git"])
+def test_dvc_opens_a_study_wherever_it_lies(tmp_path, monkeypatch, place):
+    study = Study(tmp_path / "study", settings_from({}))
+    if place == "inside a repository":
+        command("git", "init", cwd=tmp_path)
+    elif place == "without git":
+        monkeypatch.setenv("PATH", "")
+    command("recombo", "init", "study", cwd=tmp_path)
+    assert (study.folder / ".git").exists() == (place == "copied without .git")
+    if place == "copied without .git":
+        shutil.rmtree(study.folder / ".git")
+        prepare_repository(study)
+    assert "recombo stage" in command("dvc", "repro", "--dry", "generate", cwd=study.folder)

@@ -9,7 +9,7 @@ from recombo.files import replacing, write_json
 from recombo.jobs import fit_and_predict, score_plan
 from recombo.predictions import Predictions, save_predictions
 from recombo.presets import Planner
-from recombo.record import Progress, Record
+from recombo.record import Progress, Record, phase_of
 from recombo.steps.shared import tuning_data, unlabelled_tests
 from recombo.study import Study
 from recombo.training.plan import FitPlan, LossSpec
@@ -18,7 +18,7 @@ from recombo.training.plan import FitPlan, LossSpec
 def baselines(study: Study, backend: Backend, progress: Progress) -> Record:
     calls: dict[tuple[str, int], Call] = {}
     choices = []
-    tuned = _tune_plain(study, backend, lambda done, total: progress(done / total, 3))
+    tuned = _tune_plain(study, backend, phase_of(progress, 0, 2))
     for repeat, (for_unseen, for_seen) in enumerate(tuned):
         training, tests = study.splits.read(repeat, FINAL_FIT), unlabelled_tests(study, repeat)
         fits = {"plain": (for_unseen, training)}
@@ -39,7 +39,7 @@ def baselines(study: Study, backend: Backend, progress: Progress) -> Record:
                 for key in ("steps", "learning_rate", "weight_decay", "augment")
             }
         )
-    found = backend.run(list(calls.values()), lambda done, total: progress(1 + 2 * done / total, 3))
+    found = backend.run(list(calls.values()), phase_of(progress, 1, 2))
     predictions: Predictions = {
         (*key, split): labels
         for key, both in zip(calls, found, strict=True)

@@ -15,7 +15,7 @@ from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples
 from recombo.files import content_hash, file_hash, read_json, replacing, write_json
 from recombo.jobs import fit_weights
 from recombo.presets import Planner, Variant
-from recombo.record import Progress, Record
+from recombo.record import Progress, Record, phase_of
 from recombo.steps.shared import tuning_data
 from recombo.study import Study
 from recombo.training.plan import FitPlan
@@ -30,7 +30,9 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
         fits.append((0, "deploy", (*SPLITS, *EXTRAS, *unused)))
     jobs = [_job(study, repeat, plans[repeat], splits) for repeat, _, splits in fits]
     cells = [_cells(study, repeat, splits) for repeat, _, splits in fits]
-    results = backend.train(jobs, progress)
+    # Each repeat's ablations count as much as the final fits.
+    phases = 1 + len(plans) * any(name in TRAINED_ABLATIONS for name in study.settings.ablations)
+    results = backend.train(jobs, phase_of(progress, 0, phases))
     record, schema = Record(), study.splits.schema()
     with replacing(study.outputs / "train") as folder:
         for (repeat, name, _), job, result, seen in zip(fits, jobs, results, cells, strict=True):
@@ -38,7 +40,8 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
             record.curves[f"repeat{repeat}." if name == "model" else f"{name}."] = result.curve
         write_json(folder / "curves.json", [result.curve for result in results[: len(plans)]])
         for repeat in study.repeats:
-            _train_ablations(study, repeat, plans[repeat], folder / str(repeat), backend, progress)
+            own = phase_of(progress, 1 + repeat, phases)
+            _train_ablations(study, repeat, plans[repeat], folder / str(repeat), backend, own)
     plan = asdict(plans[0])
     record.params = {**plan.pop("model"), **plan.pop("loss"), **plan}
     losses = ", ".join(f"{result.curve[-1]['loss']:.3g}" for result in results)

@@ -24,7 +24,7 @@ def tune(study: Study, backend: Backend, progress: Progress) -> Record:
     tunable = {repeat: job for repeat, job in enumerate(jobs) if len(job.data.val_unseen)}
     found = backend.tune(list(tunable.values()), progress) if tunable else []
     trials = dict(zip(tunable, found, strict=True))
-    record, choices = Record(), []
+    record, choices, summaries = Record(), [], []
     with replacing(study.outputs / "tune") as folder:
         for repeat, job in enumerate(jobs):
             variant = job.planner.variants()[0]
@@ -39,6 +39,7 @@ def tune(study: Study, backend: Backend, progress: Progress) -> Record:
                 )
                 save_bundle(folder / str(repeat), probe)
             choice = {**asdict(variant), "lambda": norm_weight, "alpha": alpha}
+            summaries.append(f"λ {norm_weight:.3g}, α {alpha:.3g}, {variant}")
             record.params |= {f"repeat{repeat}.{key}": value for key, value in choice.items()}
             tried = [_describe(trial) for trial in trials.get(repeat, [])]
             plan = job.planner.plan(variant, norm_weight, alpha, job.seed)
@@ -49,10 +50,7 @@ def tune(study: Study, backend: Backend, progress: Progress) -> Record:
                     params=params, curves={"": trial.curve}
                 )
         write_json(folder / "choices.json", choices)
-    record.summary = "; ".join(
-        f"λ {c['lambda']:.3g}, α {c['alpha']:.3g}, {c['recipe']}, {c['composition']}"
-        for c in choices
-    )
+    record.summary = "; ".join(summaries)
     return record
 
 
