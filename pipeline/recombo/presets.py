@@ -37,7 +37,7 @@ class Preset:
 _PRESETS = {
     "small image": Preset("mlp", 256, 16, 128, 1200, 400, 30, 0.2),
     "image": Preset("conv", 256, 24, 128, 3000, 400, 12, 0.2),
-    "audio": Preset("conv", 128, 16, 64, 1500, 400, 3),
+    "audio": Preset("conv", 128, 16, 64, 1500, 400, 0.5),
     "text": Preset("mlp", 128, 16, 64, 1000, 400, 15),
     "table": Preset("mlp", 128, 16, 64, 800, 400, 3),
 }
