@@ -28,6 +28,10 @@ STUDIES = {
     "colored": (COLORED, "repeats=3"),
     "mnist": ([*OVERLAPPING, *MNIST], "repeats=3 ablations=plain_seen_softmax"),
     "mnist-paper": ([*OVERLAPPING, *MNIST], "repeats=3 model.recipe=paper tune.trials=2"),
+    "mnist-paper-whole-stride": (
+        [*OVERLAPPING, *MNIST],
+        "repeats=3 model.recipe=paper tune.trials=2 search.stride=1",
+    ),
     "mnist-colored": ([*COLORED, *MNIST], "repeats=3 train.steps=1500 tune.trials=2"),
     "words": (["--task", "compound-words"], "repeats=5"),
     "spoken": ([*SPOKEN, "--factors", "digit,speaker"], "repeats=5"),
