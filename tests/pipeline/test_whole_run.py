@@ -55,6 +55,11 @@ def test_the_run_stays_on_loopback(finished):
     assert addresses and set(addresses) <= loopback
 
 
+def test_training_never_waits_for_the_dashboard(finished):
+    log = (finished.folder / ".recombo/logs/train.log").read_text()
+    assert "Started training worker group" in log and "PlacementGroupCleaner" not in log
+
+
 def test_a_second_repro_does_nothing(finished):
     assert stale_stages(finished) == set()
     assert "Running stage" not in finished.dvc("repro")

@@ -1,4 +1,4 @@
-"""All use of Ray's private API: the two places where no setting keeps Ray on this machine."""
+"""All use of Ray's private API: what it takes to keep Ray on this machine."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +20,20 @@ def without_dashboard() -> Iterator[None]:
         yield
     finally:
         Node.start_api_server = original
+
+
+def without_cleaner(trainer: Any) -> Any:
+    """Train's placement group cleaner polls the absent dashboard, and stalls the end of each fit.
+
+    A private Ray needs no cleaning: it ends with its stage.
+    """
+    defaults = trainer._create_default_callbacks
+    trainer._create_default_callbacks = lambda: [
+        callback
+        for callback in defaults()
+        if type(callback).__name__ != "PlacementGroupCleanerCallback"
+    ]
+    return trainer
 
 
 def file_rendezvous(folder: Path, backend: str) -> Any:

@@ -16,7 +16,7 @@ import safetensors.torch
 from ray.train.torch import TorchTrainer, get_device
 
 from recombo.backend import TrainJob
-from recombo.cluster.loopback import file_rendezvous
+from recombo.cluster.loopback import file_rendezvous, without_cleaner
 from recombo.config.settings import Train
 from recombo.errors import RecomboError
 from recombo.files import remove, write_text
@@ -95,7 +95,7 @@ def _fit(job: TrainJob, settings: Train, use_gpu: bool, storage: Path) -> Traine
             ),
         )
         try:
-            result = trainer.fit()
+            result = without_cleaner(trainer).fit()
         except ray.train.WorkerGroupError as error:
             causes = error.worker_failures.values()
             known = next((cause for cause in causes if isinstance(cause, RecomboError)), None)
