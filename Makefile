@@ -1,21 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: setup run test lint results bench
+.PHONY: setup run test test-all tools lint results bench
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@
 
 run: setup
 	$(BIN)/recombo run
 
 test: setup
-	$(BIN)/pytest
+	tests/offline $(BIN)/pytest -m 'not slow'
+
+# Adds the cluster, the killed drivers and the installs. See CONTRIBUTING.md.
+test-all: setup
+	$(INSTALL) '.[dev,cluster]'
+	tests/offline $(BIN)/pytest
+
+# The S3 server and the linters of infra/. Their tests skip without them.
+tools:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge \
+		seaweedfs docker-compose shellcheck actionlint
 
 lint: setup
 	$(BIN)/ruff check .
@@ -27,5 +38,6 @@ lint: setup
 results: setup
 	$(BIN)/python benchmarks/results.py $(STUDIES)
 
+# The figures of docs/performance.md. PARTS="kernels study" picks some.
 bench: setup
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py $(PARTS)

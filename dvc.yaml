@@ -19,6 +19,8 @@ stages:
       - train.learning_rate
       - train.weight_decay
       - train.augment
+      - train.precision
+      - train.memory_mib
     deps:
       - data/splits
       - data/repeats
@@ -27,7 +29,11 @@ stages:
       - pipeline/recombo/training
       - pipeline/recombo/jobs.py
       - pipeline/recombo/data/parquet.py
+      - pipeline/recombo/data/shards.py
+      - pipeline/recombo/objective.py
+      - pipeline/recombo/kernels.py
       - pipeline/recombo/search.py
+      - pipeline/recombo/inference.py
       - pipeline/recombo/calibration.py
       - pipeline/recombo/presets.py
       - pipeline/recombo/cluster/waves.py
@@ -46,10 +52,11 @@ stages:
       - pipeline/recombo/training
       - pipeline/recombo/jobs.py
       - pipeline/recombo/data/parquet.py
+      - pipeline/recombo/data/shards.py
       - pipeline/recombo/presets.py
       - pipeline/recombo/ablations.py
       - pipeline/recombo/bundle.py
-      - pipeline/recombo/cluster/training.py
+      - pipeline/recombo/checkpoints.py
     outs: [outputs/train]
   infer:
     cmd: recombo stage infer
@@ -61,18 +68,24 @@ stages:
       - outputs/train
       - pipeline/recombo/steps/infer.py
       - pipeline/recombo/models
+      - pipeline/recombo/objective.py
+      - pipeline/recombo/kernels.py
       - pipeline/recombo/search.py
+      - pipeline/recombo/inference.py
       - pipeline/recombo/calibration.py
+      - pipeline/recombo/stopping.py
       - pipeline/recombo/bundle.py
-      - pipeline/recombo/cluster/actors.py
+      - pipeline/recombo/steps/handover.py
     outs: [outputs/infer, outputs/model, outputs/deploy]
   baselines:
     cmd: recombo stage baselines
     params:
       - seed
       - repeats
+      - model.target
       - model.recipe
       - model.encoder
+      - model.decoder
       - model.slot_size
       - model.hidden
       - tune.trials
@@ -82,6 +95,8 @@ stages:
       - train.learning_rate
       - train.weight_decay
       - train.augment
+      - train.precision
+      - train.memory_mib
       - ablations
     deps:
       - data/splits
@@ -91,7 +106,11 @@ stages:
       - pipeline/recombo/training
       - pipeline/recombo/jobs.py
       - pipeline/recombo/data/parquet.py
+      - pipeline/recombo/data/shards.py
+      - pipeline/recombo/objective.py
+      - pipeline/recombo/kernels.py
       - pipeline/recombo/search.py
+      - pipeline/recombo/inference.py
       - pipeline/recombo/calibration.py
       - pipeline/recombo/presets.py
       - pipeline/recombo/baselines.py
@@ -111,6 +130,7 @@ stages:
       - pipeline/recombo/steps/evaluate.py
       - pipeline/recombo/metrics.py
       - pipeline/recombo/scoring.py
+      - pipeline/recombo/information.py
       - pipeline/recombo/report
     outs: [outputs/predictions.parquet, outputs/report.html, outputs/plots]
     metrics: [outputs/metrics.json]

@@ -4,7 +4,7 @@ repeats: 1                      # repeat r uses seed + r
 data:
   task: overlapping-digits      # null for your own data
   source: null                  # digit tasks: mnist, or a folder of IDX files
-  rows: 60000                   # digit tasks: training rows to compose
+  rows: 60000                   # image tasks: training rows to compose
   path: null                    # your table, array file or folder
   factors: []
   pattern: null                 # labels in file names: {digit}_{speaker}.wav
@@ -15,12 +15,15 @@ data:
   decimal: auto
   sheet: null
   image_size: auto
+  train: null                   # your sequence pairs to train on
+  test: null                    # and those to test on
 split:                          # for your own data
   holdout: random
   share: 0.25                   # random, corner: share of the combinations
   combinations: []              # list: [[a, b], ...]
   column: null                  # column: says train, val or test
 model:
+  target: auto                  # input: Y = X, no labels
   recipe: auto                  # full has the additions
   seen_softmax: auto
   level_prior: auto
@@ -41,6 +44,8 @@ tune:
   wave: 2                       # trials of a repeat that run at once
   lambda_range: auto
   alpha_range: auto
+  workers: 1                    # DDP workers of one trial
+  gpu_share: 1.0                # of a GPU, for a one-worker trial
 train:
   steps: auto
   batch_size: auto              # over all workers
@@ -50,18 +55,26 @@ train:
   workers: 1
   gpus: auto                    # 0, or one a worker
   threads: 1                    # CPU cores a worker
+  precision: auto
+  memory_mib: 256               # larger data is streamed
   checkpoint_every: 500
   refit: false                  # also fit on all the data, into outputs/deploy
 search:                         # validation chooses each auto
   objective: auto
   steps: auto
   weight: auto                  # of the memory or prior term
-  learning_rate: 0.2
+  learning_rate: auto
   stride: auto                  # share of the way from g(X) to the search's end
+  early_stop: auto              # each row stops when it has converged
 infer:
   actors: auto
   gpus: auto                    # shared by the actors
   precision: auto
+cluster:
+  address: null                 # auto, or HOST:PORT; null starts a private Ray
+  storage: null                 # a path or s3:// URI that every node can reach
+  code: upload                  # how workers get recombo
+  wait: 600                     # seconds to wait for an autoscaler
 ablations: []                   # all, or a list such as [no_noise, no_h]
 tracking:
   uri: null                     # null: MLFLOW_TRACKING_URI, or else mlflow.db

@@ -9,7 +9,10 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
+
+from recombo.report.verdict import percent
 
 DATA = Path(os.environ.get("RECOMBO_DATA", "."))
 FOLDER = Path(os.environ.get("RECOMBO_RESULTS", "build/results"))
@@ -21,9 +24,14 @@ SPOKEN = ["--data", f"{DATA}/fsdd/recordings", "--pattern", "{digit}_{speaker}_{
 MICE = ["--data", f"{DATA}/tables/mice.csv", "--features", "*_N", "--group", r"MouseID:^(\d+)_"]
 PENGUINS = ["--data", f"{DATA}/tables/penguins.csv"]
 
+ABLATIONS = (
+    "no_noise,no_norm,no_h,no_search,no_memory,paper,only_seen_softmax,only_level_prior,"
+    "only_replay,plain_seen_softmax"
+)
+
 # Each study's arguments to `recombo init`, and its settings.
 STUDIES = {
-    "default": (OVERLAPPING, "repeats=3 ablations=all"),
+    "default": (OVERLAPPING, f"repeats=3 ablations={ABLATIONS}"),
     "default-paper": (OVERLAPPING, "repeats=3 model.recipe=paper"),
     "colored": (COLORED, "repeats=3"),
     "mnist": ([*OVERLAPPING, *MNIST], "repeats=3 ablations=plain_seen_softmax"),
@@ -33,6 +41,17 @@ STUDIES = {
         "repeats=3 model.recipe=paper tune.trials=2 search.stride=1",
     ),
     "mnist-colored": ([*COLORED, *MNIST], "repeats=3 train.steps=1500 tune.trials=2"),
+    "colored-unlabelled": (COLORED, "repeats=3 model.target=input"),
+    "mnist-colored-unlabelled": (
+        [*COLORED, *MNIST],
+        "repeats=3 model.target=input train.steps=1000 tune.trials=2 tune.steps=200",
+    ),
+    "shapes": (["--task", "colored-shapes"], "repeats=3 tune.trials=2"),
+    "scan-jump": (["--task", "scan-jump"], "repeats=3 tune.trials=0 ablations=no_entropy"),
+    **{
+        f"scan-{split}": (["--task", f"scan-{split}"], "repeats=3 tune.trials=0")
+        for split in ("turn-left", "around-right", "simple", "length")
+    },
     "words": (["--task", "compound-words"], "repeats=5"),
     "spoken": ([*SPOKEN, "--factors", "digit,speaker"], "repeats=5"),
     "mice": ([*MICE, "--factors", "Genotype,Treatment,Behavior"], "repeats=3"),
@@ -53,8 +72,8 @@ def run(name: str) -> Path:
     return folder
 
 
-def percent(*values: float | None) -> str:
-    return ", ".join("" if value is None else f"{100 * value:.1f}" for value in values)
+def percents(values: Iterable[float | None], between: str = ", ") -> str:
+    return between.join(map(percent, values))
 
 
 def main() -> None:
@@ -67,12 +86,17 @@ def main() -> None:
         for method, scores in metrics.items():
             lead = percent(scores.get("model_lead"))
             if scores.get("model_lead_interval"):
-                lead += f" ({percent(*scores['model_lead_interval']).replace(', ', ' to ')})"
-            cells = [percent(scores["unseen"]), percent(*scores["unseen_by_repeat"].values())]
+                lead += f" ({percents(scores['model_lead_interval'], ' to ')})"
+            cells = [percent(scores["unseen"]), percents(scores["unseen_by_repeat"].values())]
             print(
                 f"| {method} | {' | '.join(cells)} | {percent(scores['seen'])} | {lead} |",
                 flush=True,
             )
+        for method, scores in metrics.items():
+            if "unseen_error" in scores:
+                each = ", ".join(f"{e:.3g}" for e in scores["unseen_error_by_repeat"].values())
+                print(f"{method}: error {scores['seen_error']:.3g} seen, ", end="")
+                print(f"{scores['unseen_error']:.3g} unseen ({each})")
 
 
 if __name__ == "__main__":

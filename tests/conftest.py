@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 
 import recombo
-from support import QUICK, write_table
+from support import QUICK, write_pairs, write_table
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -29,3 +29,11 @@ def table_study(tmp_path_factory):
     write_table(folder / "rows.csv")
     recombo.run(folder, {**QUICK, "data.path": "rows.csv", "data.factors": "shape,color"})
     return folder
+
+
+@pytest.fixture(scope="session")
+def sequence_study(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sequences")
+    settings = {"tune.trials": 0, "train.steps": 500, "train.batch_size": 64}
+    recombo.run(folder / "study", {**write_pairs(folder), **settings, "ablations": "no_entropy"})
+    return folder / "study"

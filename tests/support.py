@@ -14,11 +14,17 @@ import soundfile
 from PIL import Image
 
 from recombo import RecomboError
-from recombo.config.params import settings_from
+from recombo.config.params import load_settings, settings_from
 from recombo.data.generation import generate_repeats
+from recombo.data.parquet import write_samples
 from recombo.data.readers.load import load_dataset
 from recombo.data.schema import InputSpec, Samples, Schema
+from recombo.data.shards import Shards
+from recombo.files import file_hash
 from recombo.presets import Planner
+from recombo.study import Study
+from recombo.training.examples import Examples
+from recombo.training.loop import fit_model
 
 CHECKOUT = Path(__file__).parent.parent
 SCRIPTS = Path(sys.executable).parent
@@ -98,6 +104,40 @@ def generated(overrides):
     return next(generate_repeats(settings_from(overrides), Path()))
 
 
+def study_in(folder, overrides=None):
+    return Study(folder, load_settings(folder / "params.yaml", overrides))
+
+
+def fitted(plan, samples):
+    return fit_model(plan, Examples.of(samples, plan.model.target))
+
+
+def as_shards(path, samples, memory_mib=256):
+    write_samples(path, samples)
+    return Shards((path,), (file_hash(path),), memory_mib)
+
+
+def write_pairs(folder):
+    """A small language in which `dax` is trained alone and tested in company."""
+    verbs = {word: word.upper() for word in ("hop", "sit", "nod", "spin", "clap", "wave", "dax")}
+    clauses = {
+        verb + adverb: [action] * times
+        for verb, action in verbs.items()
+        for adverb, times in (("", 1), (" twice", 2))
+    }
+    commands = clauses | {
+        f"{first} {link} {second}": one + other if link == "then" else other + one
+        for (first, one), (second, other), link in product(
+            clauses.items(), clauses.items(), ("then", "after")
+        )
+    }
+    lines = {text: f"IN: {text} OUT: {' '.join(actions)}\n" for text, actions in commands.items()}
+    train = [line for text, line in lines.items() if "dax" not in text] + [lines.pop("dax")] * 30
+    (folder / "train.txt").write_text("".join(train))
+    (folder / "test.txt").write_text("".join(line for t, line in lines.items() if "dax" in t))
+    return {"data.train": str(folder / "train.txt"), "data.test": str(folder / "test.txt")}
+
+
 def plan_for(samples, overrides=(), seed=0):
     planner = Planner(settings_from({**QUICK, **dict(overrides)}), samples)
     variant = planner.variants()[0]
@@ -113,12 +153,16 @@ def refused(*words):
         assert word in str(caught.value)
 
 
+def environment(scripts=SCRIPTS):
+    return {**os.environ, "PATH": f"{scripts}:{os.environ['PATH']}", "DVC_NO_ANALYTICS": "1"}
+
+
 def command(*arguments, cwd, status=0, scripts=SCRIPTS):
     """Runs a command as a user of an active environment would, and returns all that it printed."""
     done = subprocess.run(
         list(map(str, arguments)),
         cwd=cwd,
-        env={**os.environ, "PATH": f"{scripts}:{os.environ['PATH']}", "DVC_NO_ANALYTICS": "1"},
+        env=environment(scripts),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -1,20 +1,30 @@
-"""Files that format version 1 wrote. Never regenerate them: every release must open them as is."""
+"""Files that earlier releases wrote. Never regenerate them: every release must open them as is."""
 
 from pathlib import Path
 
 import pandas as pd
 import pytest
+from ruamel.yaml import YAML
 
 import recombo
-from recombo.config.params import load_settings
+from recombo.config.params import flattened, load_settings
 from recombo.data.parquet import read_samples
+from recombo.data.readers.pairs import read_pairs
+from recombo.data.tokens import decode
+from support import CHECKOUT
 
 FIXTURES = Path(__file__).parent / "fixtures/format-1"
 
 
-@pytest.mark.parametrize("kind", ["table", "image", "audio", "text"])
-def test_a_stored_model_still_gives_its_answers(kind):
-    folder = FIXTURES / kind
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"format-1/{kind}" for kind in ("table", "image", "audio", "text")),
+        *(f"format-2/{kind}" for kind in ("sequence", "unlabelled")),
+    ],
+)
+def test_a_stored_model_still_gives_its_answers(name):
+    folder = FIXTURES.parent / name
     (raw,) = folder.glob("input.*")
     found = recombo.load(folder / "model").predict(raw).drop(columns="id")
     labels = {name: str for name in found if name.endswith("_pred")}
@@ -30,6 +40,20 @@ def test_a_stored_split_opens_whole():
         list(map(samples.schema.names_of, samples.labels))
         == raw[["shape", "color"]].values.tolist()
     )
+
+
+def test_a_stored_split_of_sequences_opens_whole():
+    samples = read_samples(FIXTURES.parent / "format-2/sequence/test_unseen.parquet")
+    pairs = read_pairs(FIXTURES.parent / "format-2/sequence/input.txt")
+    assert decode(samples.inputs, samples.schema.input) == [pair.text for pair in pairs]
+    assert list(samples.targets) == [pair.target for pair in pairs]
+
+
+def test_a_stored_pipeline_still_finds_its_code_and_its_settings():
+    params = load_settings(FIXTURES / "table/params.yaml").to_params()
+    for stage in YAML(typ="safe").load(FIXTURES / "pipeline.yaml")["stages"].values():
+        assert set(stage["params"]) <= {*params, *flattened(params)}
+        assert all((CHECKOUT / dep).exists() for dep in stage["deps"] if dep.startswith("pipeline"))
 
 
 def test_stored_settings_keep_their_values():

@@ -30,6 +30,8 @@ def test_params_read_the_same_however_they_were_saved(tmp_path, encoding, ending
         ("split.share=0.5", ["built-in task"]),
         ("ablations=no_nose", ["no_noise"]),
         ("model.encoder=resnet", ["module:Class"]),
+        ("data.train=a.txt", ["train and test together"]),
+        ("tune.gpu_share=2", ["tune.gpu_share", "less than or equal to 1"]),
         ("seed", ["KEY=VALUE"]),
     ],
 )

@@ -2,13 +2,26 @@
 
 from dataclasses import replace
 
+from recombo.config.settings import Settings
 from recombo.presets import prior_scale
 from recombo.training.plan import FitPlan
 
 # These start from the paper's recipe, with the λ and α that tuning would start from.
 PAPER_ABLATIONS = ("paper", "only_seen_softmax", "only_level_prior", "only_replay")
 # The others need no fit of g, h and f: they change the search, or the plain network.
-TRAINED_ABLATIONS = ("no_noise", "no_norm", "no_h", *PAPER_ABLATIONS)
+TRAINED_ABLATIONS = ("no_noise", "no_norm", "no_entropy", "no_h", *PAPER_ABLATIONS)
+_EVERYWHERE = ("no_noise", "no_norm", "no_entropy", "paper")
+# What each kind of output has to take away. Labels have every part.
+_APPLYING = {
+    "sequence": _EVERYWHERE,
+    "input": (*_EVERYWHERE, "no_search", "no_memory"),
+    "image": (*_EVERYWHERE, "no_search", "no_memory", "no_h"),
+}
+
+
+def applying(settings: Settings) -> list[str]:
+    known = _APPLYING.get(settings.target, settings.ablations)
+    return [name for name in settings.ablations if name in known]
 
 
 def ablated(name: str, winner: FitPlan, paper: FitPlan) -> FitPlan:
@@ -22,6 +35,8 @@ def ablated(name: str, winner: FitPlan, paper: FitPlan) -> FitPlan:
         loss = replace(loss, alpha=0.0)
     elif name == "no_norm":
         loss = replace(loss, norm_weight=0.0)
+    elif name == "no_entropy":
+        loss = replace(loss, alpha=0.0, norm_weight=0.0)
     elif name == "no_h":
         model = replace(model, composition=None)
         loss = replace(loss, reconstruction_weight=0.0, replay=False)

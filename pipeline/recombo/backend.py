@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from recombo.calibration import Searcher
-from recombo.data.schema import Samples
-from recombo.jobs import Curve, Trained, TuningData
-from recombo.models.slot_model import Weights
+from recombo.checkpoints import TrainJob
+from recombo.inference import Searcher
+from recombo.jobs import Curve, TuningData
+from recombo.journal import Piece
+from recombo.models.network import Weights
 from recombo.models.spec import ModelSpec
 from recombo.presets import Planner, Variant
 from recombo.record import Progress
@@ -33,26 +34,22 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class TrainJob:
-    # A hash of the plan, the data and the code. Checkpoints resume only under the same name.
-    name: str
-    plan: FitPlan
-    samples: Callable[[], Samples]
-
-
-@dataclass(frozen=True)
 class Call:
-    """function(*arguments, device). Arguments that several calls share are sent once."""
+    """function(*arguments, device)."""
 
-    function: Callable[..., Any]
+    function: Callable[..., Piece]
     arguments: tuple[Any, ...]
 
 
 class Backend(Protocol):
     def tune(self, jobs: Sequence[TuneJob], progress: Progress) -> list[list[Trial]]: ...
 
-    def train(self, jobs: Sequence[TrainJob], progress: Progress) -> list[Trained]: ...
+    def train(self, jobs: Sequence[TrainJob], progress: Progress) -> list[Piece]:
+        """Each fit's weights, with its curve as notes."""
 
     def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher: ...
 
-    def run(self, calls: Sequence[Call], progress: Progress) -> list[Any]: ...
+    def run(self, calls: Sequence[Call], progress: Progress) -> list[Piece]: ...
+
+    def once(self, kind: str, inputs: object, compute: Callable[[], Piece]) -> Piece:
+        """Computes a piece, unless a stopped run has already done so from the same inputs."""

@@ -1,22 +1,28 @@
-"""The rivals: a linear classifier, and the plain network with a tuning budget of its own."""
+"""The rivals: a linear model, and the plain network with a tuning budget of its own."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import torch
 
-from recombo.data.schema import Samples
+from recombo.data.shards import Shards
+from recombo.journal import Piece
 from recombo.models.scaler import Scaler
+from recombo.training.examples import targets_of
 from recombo.training.plan import FitPlan, LossSpec
 
-# Beyond this, LDA's covariance is too slow to invert, so the features are projected first.
-_LDA_FEATURES = 3072
-_LDA_ROWS = 20_000
+# Beyond this, a covariance is too slow to invert, so the features are projected first.
+_LINEAR_FEATURES = 3072
+_LINEAR_ROWS = 20_000
+
+Predict = Callable[[np.ndarray], np.ndarray]
 
 
 def plain_plan(plan: FitPlan) -> FitPlan:
-    """The same encoders, data and steps, with cross-entropy alone."""
-    model = replace(plan.model, composition=None, prior_scale=None)
+    """The same encoders, data and steps, with the prediction loss alone and no structure in f."""
+    target = "labels" if plan.model.target == "input" else plan.model.target
+    model = replace(plan.model, composition=None, prior_scale=None, structure=None, target=target)
     return replace(plan, model=model, loss=LossSpec(), memory=1)
 
 
@@ -35,27 +41,45 @@ def plain_candidates(plan: FitPlan, trials: int, augments: list[bool]) -> list[F
     return (starts + drawn)[: max(trials, 1)]
 
 
-def linear_predictions(
-    training: Samples, tests: list[np.ndarray], _device: str
-) -> list[np.ndarray]:
-    """Shrinkage LDA for each factor, with the Ledoit-Wolf shrinkage, which needs no tuning."""
+def linear_predictions(target: str, rows: Shards, tests: dict[str, Shards], _device: str) -> Piece:
     from sklearn.decomposition import PCA
+
+    spec, training = rows.schema.input, rows.sample()
+    scaler = Scaler(spec.kind, spec.shape).fit(training.inputs)
+    training = training.at_most(max(_LINEAR_ROWS, 40 * max(rows.schema.level_counts)))
+    projection = None
+
+    def features(inputs: np.ndarray) -> np.ndarray:
+        flat = scaler(torch.tensor(inputs)).flatten(1).double().numpy()
+        return flat if projection is None else projection.transform(flat)
+
+    if np.prod(spec.shape) > _LINEAR_FEATURES:
+        projection = PCA(min(512, len(training)), random_state=0).fit(features(training.inputs))
+    wanted = targets_of(training, target)
+    predict = (_ridge if target == "image" else _lda)(features(training.inputs), wanted)
+
+    def answers(shards: Shards) -> np.ndarray:
+        parts = (shard.read() for shard in shards.input_shards())
+        return np.concatenate([wanted[:0], *(predict(features(p)) for p in parts if len(p))])
+
+    return Piece({split: answers(shards) for split, shards in tests.items()})
+
+
+def _lda(features: np.ndarray, labels: np.ndarray) -> Predict:
+    """One for each factor, with the Ledoit-Wolf shrinkage, which needs no tuning."""
     from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-    spec = training.schema.input
-    scaler = Scaler(spec.kind, spec.shape).fit(training.inputs)
-    training = training.at_most(max(_LDA_ROWS, 40 * max(training.schema.level_counts)))
-    flat = [
-        scaler(torch.tensor(inputs)).flatten(1).double().numpy()
-        for inputs in (training.inputs, np.concatenate(tests))
-    ]
-    if flat[0].shape[1] > _LDA_FEATURES:
-        projection = PCA(min(512, len(training)), random_state=0).fit(flat[0])
-        flat = [projection.transform(rows) for rows in flat]
-    columns = []
-    for labels in training.labels.T:
+    fitted = []
+    for levels in labels.T:
         # LDA needs more rows than levels. Doubling the rows changes no mean.
-        rows = np.tile(np.arange(len(labels)), 1 + (len(labels) <= len(set(labels))))
+        rows = np.tile(np.arange(len(levels)), 1 + (len(levels) <= len(set(levels))))
         lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")
-        columns.append(lda.fit(flat[0][rows], labels[rows]).predict(flat[1]))
-    return np.split(np.stack(columns, 1), np.cumsum([len(inputs) for inputs in tests])[:-1])
+        fitted.append(lda.fit(features[rows], levels[rows]))
+    return lambda rows: np.stack([lda.predict(rows) for lda in fitted], 1)
+
+
+def _ridge(features: np.ndarray, pixels: np.ndarray) -> Predict:
+    from sklearn.linear_model import Ridge
+
+    ridge = Ridge().fit(features, pixels.astype(float))
+    return lambda rows: ridge.predict(rows).round().clip(0, 255).astype(np.uint8)

@@ -8,14 +8,18 @@ import numpy as np
 import safetensors.numpy
 
 from recombo import __version__
+from recombo.data.grid import count_cells
 from recombo.data.schema import Schema
+from recombo.data.shards import Shards
+from recombo.data.tokens import token_count
 from recombo.errors import RecomboError
 from recombo.files import file_hash, read_json, replacing, write_json
-from recombo.models.slot_model import SlotModel, Weights
-from recombo.search import SearchSpec
+from recombo.models.build import Model, frozen
+from recombo.models.network import Weights
+from recombo.objective import SearchSpec
 from recombo.training.plan import FitPlan
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _WEIGHTS, _DESCRIPTION = "weights.safetensors", "model.json"
 _MEND = "Copy the model's whole folder again, or run its study."
 
@@ -28,8 +32,18 @@ class Bundle:
     training_cells: np.ndarray
     search: SearchSpec = SearchSpec()  # noqa: RUF009 (frozen)
 
-    def model(self) -> SlotModel:
-        return SlotModel.frozen(self.plan.model, self.weights)
+    def model(self) -> Model:
+        return frozen(self.plan.model, self.weights)
+
+
+def bundle_of(plan: FitPlan, weights: Weights, rows: Shards) -> Bundle:
+    cells = sorted(count_cells(rows.label_blocks())) if rows.schema.factors else []
+    return Bundle(rows.schema, plan, weights, np.array(cells, np.int64))
+
+
+def bundle_hash(folder: Path) -> str:
+    """The description holds the checksum of the weights."""
+    return file_hash(folder / _DESCRIPTION)
 
 
 def save_bundle(folder: Path, bundle: Bundle) -> None:
@@ -72,7 +86,10 @@ def _decode(folder: Path, stored: dict[str, Any]) -> Bundle:
     if not weights.is_file() or file_hash(weights) != stored["weights_sha256"]:
         raise RecomboError(f"{weights} is missing or damaged: its checksum differs. {_MEND}")
     schema, plan = Schema.from_json(stored["schema"]), FitPlan.from_json(stored["plan"])
-    if (schema.level_counts, schema.input.shape) != (plan.model.levels, plan.model.shape):
+    levels = schema.level_counts
+    if schema.target and schema.target.kind == "sequence":
+        levels = (token_count(schema.input), token_count(schema.target))
+    if (levels, schema.input.shape) != (plan.model.levels, plan.model.shape):
         raise ValueError("the schema does not fit the networks")
     return Bundle(
         schema,

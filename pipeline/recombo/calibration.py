@@ -1,26 +1,28 @@
-"""Chooses the latent search's objective, weight, steps and stride on validation rows."""
+"""Chooses the latent search's objective, weight, steps, stride and rate on validation rows."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from recombo.config.settings import Search
 from recombo.data.schema import Samples
-from recombo.metrics import accuracy
-from recombo.models.slot_model import SlotModel
-from recombo.search import Answers, SearchSpec, predict
+from recombo.inference import LocalSearcher, Searcher
+from recombo.models.build import Model
+from recombo.models.scaler import total_variance
+from recombo.models.spec import ModelSpec
+from recombo.objective import SearchSpec
+from recombo.training.examples import Examples
 from recombo.training.plan import FitPlan
 
 STEPS = (2, 5, 10, 25)
 STRIDES = (1.0, 0.8, 0.7, 0.6, 0.5)
+LEARNING_RATES = (0.2, 0.4)
 # A search may cost this much accuracy on seen combinations, against g(X) alone. Each point
 # beyond that counts as several lost on unseen ones.
 SEEN_TOLERANCE, SEEN_PENALTY = 0.02, 5
 UNSEEN_ROWS, SEEN_ROWS = 1250, 1000
 _TRIAL_ROWS, _TRIAL_STEPS = 1000, 8
-
-Searcher = Callable[[np.ndarray, Sequence[SearchSpec]], Answers]
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,24 @@ class Scored:
     seen: float | None
 
 
+def scores_of(
+    search: Searcher, model: ModelSpec, specs: list[SearchSpec], examples: Examples
+) -> list[float]:
+    """Each spec's accuracy. For an image, or Y = X, the share of Y's variance that it explains."""
+    found = search(examples.inputs, specs, with_errors=model.target == "input")
+    if model.target == "input":
+        errors, variance = found.errors.mean(1), total_variance(model.kind, examples.inputs)
+    elif model.target == "image":
+        wanted = examples.targets.astype(np.float32)
+        errors = np.array([np.square(own - wanted).mean() for own in found.outputs])
+        variance = float(wanted.var(0).mean())
+    else:
+        return list((found.outputs == examples.targets).all(2).mean(1).tolist())
+    return list((1 - errors / (variance or 1.0)).tolist())
+
+
 def candidates(settings: Search, plan: FitPlan) -> list[SearchSpec]:
-    """The searches to try. The first is the default."""
+    """The searches to try first. The first is the default."""
     has_prior = plan.model.prior_scale is not None
     # A weight of λ matches the pull that the slots felt in training.
     pull = plan.loss.norm_weight or 0.1
@@ -44,12 +62,14 @@ def candidates(settings: Search, plan: FitPlan) -> list[SearchSpec]:
     # A recipe or an ablation without the level prior falls back on the memory.
     if settings.objective != "auto" and (has_prior or settings.objective != "prior"):
         objectives = [settings.objective]
-    fixed = (plan.loss.reconstruction_weight, settings.learning_rate)
+    rate = LEARNING_RATES[0] if settings.learning_rate == "auto" else settings.learning_rate
+    # A short stride guards answers that f was sure of, which only labels can show.
+    strides = STRIDES if plan.model.target == "labels" else STRIDES[:1]
     return [
-        SearchSpec(steps, objective, weight, *fixed, stride)
+        SearchSpec(steps, objective, weight, plan.loss.reconstruction_weight, rate, stride)
         for objective in objectives
         for weight in (weights[objective] if settings.weight == "auto" else [settings.weight])
-        for stride in (STRIDES if settings.stride == "auto" else [settings.stride])
+        for stride in (strides if settings.stride == "auto" else [settings.stride])
         for steps in (STEPS if settings.steps == "auto" else [settings.steps])
     ]
 
@@ -62,20 +82,20 @@ def unvalidated(settings: Search, plan: FitPlan) -> SearchSpec:
 
 
 def calibrate(
-    search: Searcher, settings: Search, plan: FitPlan, unseen: Samples, seen: Samples
+    search: Searcher, settings: Search, plan: FitPlan, unseen: Examples, seen: Examples
 ) -> tuple[SearchSpec, list[Scored]]:
     """`search` must run a model that was trained without the validation combinations."""
-    unseen, seen = unseen.at_most(UNSEEN_ROWS), seen.at_most(SEEN_ROWS)
-    specs = [SearchSpec(), *candidates(settings, plan)]
-    found = search(np.concatenate([unseen.inputs, seen.inputs]), specs).labels
-    scores = [
-        Scored(
-            spec,
-            accuracy(labels[: len(unseen)], unseen.labels) or 0.0,
-            accuracy(labels[len(unseen) :], seen.labels),
-        )
-        for spec, labels in zip(specs, found, strict=True)
-    ]
+
+    def scored(specs: list[SearchSpec]) -> list[Scored]:
+        on_seen = scores_of(search, plan.model, specs, seen) if len(seen) else [None] * len(specs)
+        return list(map(Scored, specs, scores_of(search, plan.model, specs, unseen), on_seen))
+
+    first = candidates(settings, plan)
+    scores = scored([SearchSpec(), *first])
+    if settings.learning_rate == "auto":
+        leader = choose(scores, may_skip=False)
+        same = [s for s in first if (s.objective, s.weight) == (leader.objective, leader.weight)]
+        scores += scored([replace(s, learning_rate=r) for r in LEARNING_RATES[1:] for s in same])
     return choose(scores, may_skip=settings.steps == "auto"), scores
 
 
@@ -89,20 +109,25 @@ def choose(scores: list[Scored], may_skip: bool) -> SearchSpec:
     return max(scores[not may_skip :], key=merit).spec
 
 
-def trial_scores(
-    model: SlotModel, plan: FitPlan, unseen: Samples, seen: Samples
-) -> dict[str, float]:
+def by_steps(scores: list[Scored]) -> list[dict[str, Any]]:
+    """The best search's scores at each number of steps that was tried, and at none."""
+    best = choose(scores, may_skip=False)
+    own = [s for s in scores if not s.spec.steps or replace(s.spec, steps=best.steps) == best]
+    return [{"steps": s.spec.steps, "unseen": s.unseen, "seen": s.seen} for s in own]
+
+
+def trial_scores(model: Model, plan: FitPlan, unseen: Samples, seen: Samples) -> dict[str, float]:
     """How a tuning trial is judged: the better of no search and one short, fixed search.
 
     It reads no search setting, so that changing one never retrains.
     """
-    unseen, seen = unseen.at_most(_TRIAL_ROWS), seen.at_most(_TRIAL_ROWS)
     specs = [SearchSpec()]
-    if model.h is not None:
+    if plan.model.composition is not None:
         specs.append(candidates(Search.model_validate({"steps": _TRIAL_STEPS}), plan)[0])
-    found = predict(model, unseen.inputs, specs).labels
-    encoded = predict(model, seen.inputs).labels[0]
-    return {
-        "val_unseen": max(accuracy(labels, unseen.labels) or 0.0 for labels in found),
-        "val_seen": accuracy(encoded, seen.labels) or 0.0,
-    }
+
+    def best(samples: Samples, specs: list[SearchSpec]) -> float:
+        examples = Examples.of(samples.at_most(_TRIAL_ROWS), plan.model.target)
+        return max(scores_of(search, plan.model, specs, examples)) if len(examples) else 0.0
+
+    search = LocalSearcher(model)
+    return {"val_unseen": best(unseen, specs), "val_seen": best(seen, specs[:1])}

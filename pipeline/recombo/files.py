@@ -11,12 +11,15 @@ from typing import Any
 
 from recombo.errors import RecomboError
 
+PACKAGE = Path(__file__).parent
+
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
     """Yields a path to make a file or folder at, which becomes `target` only on success."""
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    remove(partial)
     try:
         yield partial
         if partial.is_dir():
@@ -54,6 +57,11 @@ def read_json(path: Path, mend: str = "Run `recombo run` to make it.") -> Any:
 def file_hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def code_hash(roots: list[Path]) -> str:
+    files = [f for root in roots for f in sorted(root.rglob("*.py") if root.is_dir() else [root])]
+    return content_hash([file_hash(file) for file in files if file.is_file()])
 
 
 def content_hash(*content: Any) -> str:

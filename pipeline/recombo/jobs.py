@@ -1,15 +1,16 @@
 """Units of work that run the same in this process or on a Ray worker."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from recombo.calibration import trial_scores
-from recombo.data.schema import Samples
-from recombo.models.slot_model import SlotModel, Weights
-from recombo.search import predict
+from recombo.data.shards import Shards
+from recombo.inference import LocalSearcher
+from recombo.journal import Piece
+from recombo.models.build import Model
 from recombo.training.loop import DivergedError, Fit, fit_model
 from recombo.training.plan import FitPlan
 
@@ -20,57 +21,58 @@ Curve = list[dict[str, float]]
 
 @dataclass(frozen=True)
 class TuningData:
-    train: Samples
-    val_unseen: Samples
-    val_seen: Samples
+    train: Shards
+    val_unseen: Shards
+    val_seen: Shards
+
+    def scores(self, model: Model, plan: FitPlan) -> dict[str, float]:
+        return trial_scores(model, plan, self.val_unseen.sample(), self.val_seen.sample())
 
 
-@dataclass(frozen=True)
-class Trained:
-    weights: Weights
-    curve: Curve
-
-
-def prepare_process(threads: int = 1) -> str:
-    """Sets up a worker for repeatable, fast arithmetic, and names the device that it was given."""
+def prepare_process(use_gpu: bool, threads: int = 1) -> str:
+    """Sets up a worker for repeatable, fast arithmetic, and names its device."""
     torch.set_num_threads(threads)
     torch.set_flush_denormal(True)
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    return "cuda" if use_gpu else "cpu"
 
 
-def curve_steps(plan: FitPlan) -> list[int]:
-    """The steps at which a final fit notes its losses. The last is the end."""
-    return sorted(
-        {-(-plan.steps * point // _CURVE_POINTS) for point in range(1, _CURVE_POINTS + 1)}
-    )
+def curve_steps(plan: FitPlan, points: int = _CURVE_POINTS) -> list[int]:
+    """The steps at which a fit notes how it is doing. The last is the end."""
+    return sorted({-(-plan.steps * point // points) for point in range(1, points + 1)})
+
+
+def trial_point(fit: Fit, losses: dict[str, float], data: TuningData) -> dict[str, float]:
+    stage = TRIAL_STAGES * fit.step // fit.plan.steps
+    return {"stage": stage, "step": fit.step, **losses, **data.scores(fit.snapshot(), fit.plan)}
 
 
 def trial_stages(
     plan: FitPlan, data: TuningData, device: str
-) -> Iterator[tuple[dict[str, float], SlotModel]]:
-    """Trains in TRIAL_STAGES equal stages, and scores each on the validation rows."""
-    fit = Fit(plan, data.train.inputs, data.train.labels, device)
-    for stage in range(1, TRIAL_STAGES + 1):
-        losses = fit.run_until(-(-plan.steps * stage // TRIAL_STAGES))
-        model = fit.snapshot()
-        scores = trial_scores(model, plan, data.val_unseen, data.val_seen)
-        yield {"stage": stage, "step": fit.step, **losses, **scores}, model
+) -> Iterator[tuple[dict[str, float], Fit]]:
+    """Trains in equal stages, and scores each on the validation rows."""
+    fit = Fit(plan, data.train, device)
+    for step in curve_steps(plan, TRIAL_STAGES):
+        yield trial_point(fit, fit.run_until(step), data), fit
 
 
-def score_plan(plan: FitPlan, data: TuningData, device: str) -> dict[str, float]:
+def score_plan(plan: FitPlan, data: TuningData, device: str) -> Piece:
     try:
-        model = fit_model(plan, data.train.inputs, data.train.labels, device)
+        return Piece(notes=data.scores(fit_model(plan, data.train, device), plan))
     except DivergedError:
-        return {"val_unseen": -1.0, "val_seen": -1.0}
-    return trial_scores(model, plan, data.val_unseen, data.val_seen)
+        return Piece(notes={"val_unseen": -1.0, "val_seen": -1.0})
 
 
-def fit_weights(plan: FitPlan, training: Samples, device: str) -> Weights:
-    return fit_model(plan, training.inputs, training.labels, device).weights()
+def fit_weights(plan: FitPlan, training: Shards, device: str) -> Piece:
+    return Piece(fit_model(plan, training, device).weights())
 
 
 def fit_and_predict(
-    plan: FitPlan, training: Samples, tests: Sequence[np.ndarray], device: str
-) -> list[np.ndarray]:
-    model = fit_model(plan, training.inputs, training.labels, device)
-    return [predict(model, inputs).labels[0] for inputs in tests]
+    plan: FitPlan, training: Shards, tests: dict[str, Shards], device: str
+) -> Piece:
+    search = LocalSearcher(fit_model(plan, training, device))
+    return Piece(
+        {
+            split: np.concatenate([search(shard.read()).outputs[0] for shard in own.input_shards()])
+            for split, own in tests.items()
+        }
+    )

@@ -1,10 +1,13 @@
-"""Accuracy, and how sure its mean over repeats is."""
+"""Accuracy, and how sure it is."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from recombo.data.grid import is_among
+
+_Z = 1.959964
 
 
 def accuracy(predicted: np.ndarray, labels: np.ndarray) -> float | None:
@@ -33,3 +36,19 @@ def t_interval(values: Sequence[float], lowest: float = 0.0) -> list[float] | No
         return None
     half = stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) / np.sqrt(len(values))
     return [max(lowest, float(np.mean(values) - half)), min(1.0, float(np.mean(values) + half))]
+
+
+def wilson_interval(share: float, rows: float) -> list[float]:
+    """The 95% interval of an accuracy that was measured on so many independent rows."""
+    padded = rows + _Z**2
+    middle = (share * rows + _Z**2 / 2) / padded
+    half = _Z * math.sqrt(rows * share * (1 - share) + _Z**2 / 4) / padded
+    return [max(0.0, middle - half), min(1.0, middle + half)]
+
+
+def lead_interval(won: float, lost: float, rows: float) -> list[float]:
+    """The same for a lead, from the shares that one method alone gets right (Agresti and Min)."""
+    padded = rows + 2
+    won, lost = ((share * rows + 0.5) / padded for share in (won, lost))
+    half = _Z * math.sqrt((won + lost - (won - lost) ** 2) / padded)
+    return [max(-1.0, won - lost - half), min(1.0, won - lost + half)]

@@ -1,4 +1,4 @@
-"""The predicted levels that pass from infer and baselines to evaluate."""
+"""The answers that pass from infer and baselines to evaluate."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 
 from recombo.data.parquet import opened
 
-# (method, repeat, split) to level indices (rows, factors), in the order of the split's file.
+# (method, repeat, split) to a row of levels, pixels or tokens for each row of the split's file.
 Predictions = dict[tuple[str, int, str], np.ndarray]
 
 
@@ -19,7 +19,7 @@ def save_predictions(path: Path, predictions: Predictions) -> None:
             "repeat": repeat,
             "split": split,
             "factors": found.shape[1],
-            "levels": found.ravel(),
+            "levels": found.ravel().astype(np.int32),
         }
         for (method, repeat, split), found in predictions.items()
     ]
@@ -28,9 +28,9 @@ def save_predictions(path: Path, predictions: Predictions) -> None:
 
 def load_predictions(path: Path) -> Predictions:
     with opened(path) as file:
+        table = file.read()
+        rows = zip(table.drop(["levels"]).to_pylist(), table["levels"].to_numpy(), strict=True)
         return {
-            (row["method"], row["repeat"], row["split"]): np.array(row["levels"], np.int64).reshape(
-                -1, row["factors"]
-            )
-            for row in file.read().to_pylist()
+            (row["method"], row["repeat"], row["split"]): values.reshape(-1, row["factors"])
+            for row, values in rows
         }

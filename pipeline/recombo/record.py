@@ -9,6 +9,10 @@ from typing import Any
 Progress = Callable[[float, float], None]
 
 
+def quietly(done: float, total: float) -> None:
+    pass
+
+
 def phase_of(progress: Progress, number: int, phases: int) -> Progress:
     """Reports one of several equal phases as a part of the whole."""
     return lambda done, total: progress(number + done / total, phases)

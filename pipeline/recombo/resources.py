@@ -1,19 +1,17 @@
-"""What this machine offers, and what the settings ask of it."""
+"""What a machine or a cluster offers, and what the settings ask of it."""
 
+import os
 from dataclasses import dataclass
 
 from recombo.config.settings import Settings
 from recombo.errors import RecomboError
 
 
-def asks_for_more_than_a_core(settings: Settings) -> bool:
-    """If not, any machine will do, and nothing need wait seconds for PyTorch to count GPUs."""
-    train, infer = settings.train, settings.infer
-    return (
-        train.workers * train.threads > 1
-        or infer.actors not in ("auto", 1)
-        or not {train.gpus, infer.gpus} <= {"auto", 0}
-    )
+def cluster_address(settings: Settings) -> str | None:
+    """None for a private Ray. RAY_ADDRESS counts only for `auto`, which a Ray job implies."""
+    in_job = "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+    address = settings.cluster.address or ("auto" if in_job else None)
+    return os.environ.get("RAY_ADDRESS", "auto") if address == "auto" else address
 
 
 @dataclass(frozen=True)
@@ -26,19 +24,25 @@ class Resources:
         import joblib
         import torch
 
-        # joblib honours CPU affinity and cgroup quotas; os.cpu_count does not.
-        return cls(joblib.cpu_count(), torch.cuda.device_count())
+        # joblib honours CPU affinity and cgroup quotas. Slurm may enforce neither.
+        granted = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE", "")
+        cpus = min(joblib.cpu_count(), int(granted)) if granted.isdigit() else joblib.cpu_count()
+        return cls(cpus, torch.cuda.device_count())
 
     def check(self, settings: Settings) -> None:
         train, infer = settings.train, settings.infer
         threads = f" × train.threads {train.threads}" * (train.threads > 1)
-        requests = (
-            (f"train.workers{threads}", train.workers * train.threads, self.cpus, "CPU core"),
+        requests = [
             ("infer.actors", infer.actors, self.cpus, "CPU core"),
             ("train.gpus", train.gpus, self.gpus, "GPU"),
             ("infer.gpus", infer.gpus, self.gpus, "GPU"),
-            ("train.workers", train.workers * self.trains_on_gpus(settings), self.gpus, "GPU"),
-        )
+        ]
+        for key, workers in (
+            ("train.workers", train.workers),
+            ("tune.workers", settings.tune.workers),
+        ):
+            requests.append((key + threads, workers * train.threads, self.cpus, "CPU core"))
+            requests.append((key, workers * self.trains_on_gpus(settings), self.gpus, "GPU"))
         for key, wanted, present, unit in requests:
             if isinstance(wanted, int) and wanted > present:
                 raise RecomboError(
@@ -52,6 +56,6 @@ class Resources:
         """The number of search actors, and each one's share of a GPU."""
         infer = settings.infer
         gpus = self.gpus if infer.gpus == "auto" else infer.gpus
-        actors = min(gpus or 4, self.cpus) if infer.actors == "auto" else infer.actors
+        actors = min(gpus or 4, self.cpus or 1) if infer.actors == "auto" else infer.actors
         # Rounded down, because Ray adds shares exactly.
         return actors, (100 // -(-actors // gpus)) / 100 if gpus else 0.0

@@ -1,16 +1,21 @@
 """A study: a folder, its settings, and where each stage keeps its outputs."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from filelock import FileLock, Timeout
 
 from recombo.config.settings import Settings
 from recombo.data.store import SplitStore
 from recombo.errors import RecomboError
-from recombo.files import content_hash, file_hash
-
-PACKAGE = Path(__file__).parent
+from recombo.files import PACKAGE, code_hash, content_hash, remove, write_text
+from recombo.storage import Storage, without_password
 
 
 @dataclass(frozen=True)
@@ -19,13 +24,12 @@ class Study:
     settings: Settings
 
     def __post_init__(self) -> None:
-        data = self.settings.data
         made = [
             self.outputs,
             *(self.splits.folder / name for name in ("splits", "repeats")),
         ]
-        for key, given in (("path", data.path), ("labels", data.labels), ("source", data.source)):
-            path = (self.folder / Path(given or "mnist").expanduser()).resolve()
+        for key, given in self.settings.data.files.items():
+            path = (self.folder / Path(given).expanduser()).resolve()
             for output in (place.resolve() for place in made):
                 if path.is_relative_to(output) or output.is_relative_to(path):
                     raise RecomboError(
@@ -74,10 +78,43 @@ class Study:
         """Checkpoints and logs. DVC deletes a stage's outputs before a rerun, but not these."""
         return self.folder / ".recombo"
 
-    def code_hash(self, *parts: str) -> str:
-        """Of the given parts of the package (or all of it), and of the study's plug-ins."""
-        roots = [PACKAGE / part for part in parts or ("",)] + self.plugin_sources()
-        files = [
-            f for root in roots for f in sorted(root.rglob("*.py") if root.is_dir() else [root])
-        ]
-        return content_hash([file_hash(file) for file in files if file.is_file()])
+    @property
+    def id(self) -> str:
+        """Tells this study from others in a shared storage, and on a shared tracking server."""
+        path = self.scratch / "id"
+        if not path.exists():
+            write_text(path, uuid4().hex[:16])
+        # A copy of a study is another study.
+        return content_hash(path.read_text(), str(self.folder.resolve()))
+
+    @property
+    def storage(self) -> Storage:
+        """Checkpoints and other finished pieces of work, and on a cluster the splits."""
+        shared = self.settings.cluster.storage
+        if not shared:
+            return Storage(str(self.scratch / "work"))
+        root = shared if "://" in shared else str(self.folder / Path(shared).expanduser())
+        return Storage(root) / f"study-{self.id}"
+
+    def shown_params(self) -> dict[str, Any]:
+        """The settings, without any password that a URI holds."""
+        params = self.settings.to_params()
+        for section, key in (("tracking", "uri"), ("cluster", "storage")):
+            params[section][key] = params[section][key] and without_password(params[section][key])
+        return params
+
+    def code_hash(self) -> str:
+        return code_hash([PACKAGE, *self.plugin_sources()])
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One run at a time. The system frees the lock when its process ends, however it ends."""
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.scratch / "run.lock").acquire(timeout=0)
+        except Timeout:
+            raise RecomboError(f"Another run is at work in {self.folder}. Let it end.") from None
+        with held:
+            for leftover in self.outputs.glob(".*.partial"):
+                remove(leftover)
+            yield

@@ -2,6 +2,8 @@
 
 import os
 
+STAGES = ("generate", "tune", "train", "infer", "baselines", "evaluate")
+
 # Set before any library is imported, and inherited by every stage and worker.
 os.environ["DVC_NO_ANALYTICS"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

@@ -1,11 +1,12 @@
 """The baselines stage: Ray tasks fit the rivals."""
 
-from recombo.cluster.on_ray import RayBackend
+from recombo.cluster.on_ray import ray_backend
+from recombo.cluster.runtime import Cluster
 from recombo.record import Progress, Record
 from recombo.steps.baselines import baselines
 from recombo.study import Study
 
 
-def run(study: Study, progress: Progress) -> Record:
-    with RayBackend(study) as backend:
+def run(study: Study, cluster: Cluster, progress: Progress) -> Record:
+    with ray_backend(study, cluster, "baselines") as backend:
         return baselines(study, backend, progress)

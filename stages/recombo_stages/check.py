@@ -2,15 +2,16 @@
 
 import math
 from collections import Counter
+from typing import Any
 
 from rich.console import Console
 
 from recombo.data.generation import Generated, generate_repeats
-from recombo.data.schema import SPLITS
+from recombo.data.schema import SPLITS, Schema
 from recombo.models.plugins import importable_from
 from recombo.presets import Planner
 from recombo.report.grid import lay_out
-from recombo.resources import Resources
+from recombo.resources import Resources, cluster_address
 from recombo.study import Study
 from recombo_stages.console import aligned
 
@@ -18,8 +19,7 @@ _MARKS = {"training": " ", "validation": "v", "held out": "*"}
 
 
 def check_study(study: Study, console: Console) -> None:
-    resources = Resources.detect()
-    resources.check(study.settings)
+    resources = _resources(study)
     for repeat, generated in enumerate(generate_repeats(study.settings, study.folder)):
         if repeat == 0:
             _describe(generated, console)
@@ -28,11 +28,51 @@ def check_study(study: Study, console: Console) -> None:
                 planner.check()
             console.print("Variants to try: " + "; ".join(map(str, planner.variants())) + ".")
     console.print(f"Leaks: none, in {study.settings.repeats} repeat(s).")
-    console.print(f"Resources: {resources.cpus} CPU core(s) and {resources.gpus} GPU(s); enough.")
+    console.print(f"Resources: {resources}")
+
+
+def _resources(study: Study) -> str:
+    if not cluster_address(study.settings):
+        (found := Resources.detect()).check(study.settings)
+        return f"{found.cpus} CPU core(s) and {found.gpus} GPU(s); enough."
+    from recombo.cluster.runtime import Cluster
+
+    with Cluster(study) as cluster:
+        found = cluster.start()
+    return (
+        f"the cluster now has {found.cpus} CPU core(s) and {found.gpus} GPU(s). Every node runs "
+        f"this recombo and sees {study.storage}."
+    )
 
 
 def _describe(generated: Generated, console: Console) -> None:
     schema, facts = generated.splits["train"].schema, generated.facts
+    (_describe_grid if schema.factors else _describe_sequences)(schema, facts, console)
+    console.print("Rows: " + ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS) + ".")
+    console.print(
+        f"Atom divergence {facts['atom_divergence']:.3f}, compound divergence "
+        f"{facts['compound_divergence']:.3f}, between training and unseen test rows."
+    )
+    console.print(f"Duplicates: {facts['duplicates']} row(s), each kept with its original.")
+    for note in facts["notes"]:
+        console.print(f"Note: {note}")
+
+
+def _describe_sequences(schema: Schema, facts: dict[str, Any], console: Console) -> None:
+    assert schema.target is not None
+    for name, spec in (("Inputs", schema.input), ("Outputs", schema.target)):
+        console.print(
+            f"{name}: {len(spec.options['words'])} words, up to {spec.shape[0] - 1} long."
+        )
+    for name, key in (
+        ("new in the test file", "new_pairs"),
+        ("for validation", "validation_pairs"),
+    ):
+        shown = ", ".join(facts[key][:12]) + ", …" * (len(facts[key]) > 12)
+        console.print(f"Word pairs {name}: {shown or 'none'}.")
+
+
+def _describe_grid(schema: Schema, facts: dict[str, Any], console: Console) -> None:
     factors = " × ".join(f"{name} ({len(levels)})" for name, levels in schema.factors.items())
     console.print(f"{factors}; {schema.input.kind} inputs of shape {schema.input.shape}.")
     grid = lay_out(schema, facts["cells"], most_rows=60, most_columns=12)
@@ -48,17 +88,9 @@ def _describe(generated: Generated, console: Console) -> None:
         f"and {roles['training'] + roles['validation']} are for training, of which "
         f"{roles['validation']} also serve for validation (v)."
     )
-    console.print("Rows: " + ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS) + ".")
-    console.print(
-        f"Atom divergence {facts['atom_divergence']:.3f}, compound divergence "
-        f"{facts['compound_divergence']:.3f}, between training and unseen test rows."
-    )
-    console.print(f"Duplicates: {facts['duplicates']} row(s), each kept with its original.")
     console.print(
         "The training combinations are connected."
         if facts["blocks"] == 1
         else f"The training combinations are not connected: they form {facts['blocks']} blocks, "
         "and only the decoder's structure can bridge them."
     )
-    for note in facts["notes"]:
-        console.print(f"Note: {note}")

@@ -8,6 +8,8 @@ import typer
 from typer import Argument, Option
 
 from recombo import RecomboError, __version__
+from recombo.errors import explained
+from recombo_stages import STAGES
 from recombo_stages.console import plain_console
 
 if TYPE_CHECKING:
@@ -43,7 +45,11 @@ def _options(
 def init(
     folder: Annotated[Path, Argument(metavar="DIR")],
     task: Annotated[
-        str | None, Option(help="overlapping-digits, colored-digits or compound-words.")
+        str | None,
+        Option(
+            help="overlapping-digits, colored-digits, compound-words, colored-shapes, scan-jump, "
+            "scan-turn-left, scan-around-right, scan-length or scan-simple."
+        ),
     ] = None,
     source: Annotated[
         str | None, Option(help="For digit tasks: mnist, or a folder of IDX files.")
@@ -67,9 +73,13 @@ def init(
     decimal: Annotated[
         str | None, Option(help="'.' or ',', where the numbers do not tell.")
     ] = None,
+    train: Annotated[
+        str | None, Option(help="Sequence pairs, as `IN: … OUT: …` lines or TSV.")
+    ] = None,
+    test: Annotated[str | None, Option(help="The sequence pairs to test on.")] = None,
     assignments: Assignments = None,
 ) -> None:
-    """Make a study of a built-in task or of your own data."""
+    """Make a study of a built-in task, of your own data, or of sequence pairs."""
     from recombo.config.params import parse_assignments
     from recombo_stages.scaffold import create_study
 
@@ -80,13 +90,16 @@ def init(
         "features": features,
         "group": group,
     }
-    if task and data:
-        raise RecomboError("Give --task or --data, not both.")
+    if sum(map(bool, (task, data, train or test))) > 1:
+        raise RecomboError("Give only one of --task, --data, or --train with --test.")
+    if bool(train) != bool(test):
+        raise RecomboError("--train and --test go together. Give both files.")
     if data and not factors:
         raise RecomboError("--data needs --factors, as in --factors digit,speaker.")
     if not data and (stray := next((name for name, value in of_data.items() if value), None)):
         raise RecomboError(f"--{stray} needs --data.")
     given = {"task": task, "source": source, "path": data, "decimal": decimal, **of_data}
+    given |= {"train": train, "test": test}
     options = {f"data.{key}": value for key, value in given.items() if value is not None}
     create_study(folder, options | parse_assignments(assignments or []))
     print(f"Made {folder}. Next:\n  cd {folder}\n  recombo check\n  recombo run")
@@ -126,7 +139,7 @@ def predict(
         Path, Option("-o", "--output", help="A .csv, .tsv, .jsonl or .parquet file.")
     ],
 ) -> None:
-    """Predict each factor of new, unlabelled inputs."""
+    """Predict the factors, image or sequence of new, unlabelled inputs."""
     import recombo
     from recombo.export import check_destination, write_predictions
 
@@ -139,12 +152,16 @@ def predict(
 @app.command(hidden=True)
 def stage(name: str) -> None:
     """Run one stage. DVC calls this."""
-    from recombo_stages.graph import STAGES
-    from recombo_stages.runner import run_stage
+    from recombo_stages.relay import relayed
 
     if name not in STAGES:
         raise RecomboError(f"{name} is not a stage. The stages are {', '.join(STAGES)}.")
-    raise typer.Exit(run_stage(name, Path.cwd()))
+    if (status := relayed(name)) is None:
+        from recombo_stages.runner import stage_runner
+
+        with _study_here([]).locked(), stage_runner(Path.cwd()) as runner:
+            status = runner.run(name)
+    raise typer.Exit(status)
 
 
 def main() -> None:
@@ -153,5 +170,5 @@ def main() -> None:
     try:
         app()
     except (RecomboError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {explained(error)}", file=sys.stderr)
         sys.exit(2)

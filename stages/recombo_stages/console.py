@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -37,14 +37,31 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def divert_output(log: Path) -> Console:
-    """Sends this process's output, and its children's, to `log`. Returns the real terminal."""
+@contextmanager
+def diverted_output() -> Iterator[Console]:
+    """Yields the real terminal, and gives it back afterwards, wherever output was sent since."""
+    with (
+        os.fdopen(os.dup(1), "w") as output,
+        os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace") as terminal,
+    ):
+        try:
+            yield plain_console(file=terminal)
+        finally:
+            _point_output_at(output.fileno(), terminal.fileno())
+
+
+def send_output_to(log: Path) -> None:
+    """That of this process, and of those that it starts from now on."""
     log.parent.mkdir(parents=True, exist_ok=True)
-    terminal = os.fdopen(os.dup(2), "w", encoding=sys.stderr.encoding, errors="replace")
     with log.open("w") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
-    return plain_console(file=terminal)
+        _point_output_at(file.fileno(), file.fileno())
+
+
+def _point_output_at(output: int, errors: int) -> None:
+    with suppress(OSError):
+        sys.stdout.flush()
+    os.dup2(output, 1)
+    os.dup2(errors, 2)
 
 
 @contextmanager

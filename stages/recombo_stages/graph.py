@@ -8,10 +8,10 @@ from ruamel.yaml.comments import CommentedSeq
 
 from recombo.config.params import dump_yaml
 from recombo.errors import RecomboError
-from recombo.files import remove, write_text
-from recombo.study import PACKAGE, Study
+from recombo.files import PACKAGE, remove, write_text
+from recombo.study import Study
+from recombo_stages import STAGES
 
-STAGES = ("generate", "tune", "train", "infer", "baselines", "evaluate")
 _CHECKOUT_CODE = "pipeline/recombo"
 # A link to the installed package: an upgrade reruns what it affects, and dvc.lock holds no
 # path of any one machine.
@@ -19,11 +19,12 @@ _CHECKOUT_CODE = "pipeline/recombo"
 LINKED_CODE = ".recombo/code"
 
 _SPLITS = ["data/splits", "data/repeats"]
-_FITTING = ["models", "training", "jobs.py", "data/parquet.py"]
-_SEARCHING = ["search.py", "calibration.py"]
+_FITTING = ["models", "training", "jobs.py", "data/parquet.py", "data/shards.py"]
+_SEARCHING = ["objective.py", "kernels.py", "search.py", "inference.py", "calibration.py"]
 _TUNING = ["cluster/waves.py", "cluster/tuning.py", "cluster/trial.py"]
 _SCHEDULE = [
-    f"train.{key}" for key in ("steps", "batch_size", "learning_rate", "weight_decay", "augment")
+    *(f"train.{key}" for key in ("steps", "batch_size", "learning_rate", "weight_decay")),
+    *(f"train.{key}" for key in ("augment", "precision", "memory_mib")),
 ]
 
 
@@ -35,9 +36,7 @@ def _flow(items: list[str]) -> CommentedSeq:
 
 
 def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
-    data = study.settings.data
-    given = (data.path, data.labels, None if data.source == "mnist" else data.source)
-    raw = [str(Path(path).expanduser()) for path in given if path]
+    raw = [str(Path(path).expanduser()) for path in study.settings.data.files.values()]
     plugins = [
         str(path.relative_to(study.folder) if path.is_relative_to(study.folder) else path)
         for path in study.plugin_sources()
@@ -54,7 +53,9 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
             "outs": _flow(outputs),
         }
 
-    architecture = [f"model.{key}" for key in ("recipe", "encoder", "slot_size", "hidden")]
+    architecture = [
+        f"model.{key}" for key in ("target", "recipe", "encoder", "decoder", "slot_size", "hidden")
+    ]
     definitions = [
         stage(
             "generate",
@@ -74,14 +75,14 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
             "train",
             ["repeats", "train", "ablations"],
             [*_SPLITS, "outputs/tune"],
-            [*_FITTING, "presets.py", "ablations.py", "bundle.py", "cluster/training.py"],
+            [*_FITTING, "presets.py", "ablations.py", "bundle.py", "checkpoints.py"],
             ["outputs/train"],
         ),
         stage(
             "infer",
             ["search", "infer", "ablations"],
             [*_SPLITS, "outputs/tune", "outputs/train"],
-            ["models", *_SEARCHING, "bundle.py", "cluster/actors.py"],
+            ["models", *_SEARCHING, "stopping.py", "bundle.py", "steps/handover.py"],
             ["outputs/infer", "outputs/model", "outputs/deploy"],
         ),
         stage(
@@ -107,7 +108,7 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
                 "data/audit.json",
                 *(f"outputs/{n}" for n in ("tune", "train", "infer", "model", "baselines")),
             ],
-            ["metrics.py", "scoring.py", "report"],
+            ["metrics.py", "scoring.py", "information.py", "report"],
             ["outputs/predictions.parquet", "outputs/report.html", "outputs/plots"],
         )
         | {"metrics": _flow(["outputs/metrics.json"])},

@@ -1,11 +1,12 @@
 """The infer stage: Ray actors run the latent search."""
 
-from recombo.cluster.on_ray import RayBackend
+from recombo.cluster.on_ray import ray_backend
+from recombo.cluster.runtime import Cluster
 from recombo.record import Progress, Record
 from recombo.steps.infer import infer
 from recombo.study import Study
 
 
-def run(study: Study, progress: Progress) -> Record:
-    with RayBackend(study) as backend:
+def run(study: Study, cluster: Cluster, progress: Progress) -> Record:
+    with ray_backend(study, cluster, "infer") as backend:
         return infer(study, backend, progress)

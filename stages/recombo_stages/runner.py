@@ -1,58 +1,87 @@
-"""Runs one stage as DVC calls it: with progress, a log file, tracking and a clear failure."""
+"""Runs stages in this process: with progress, a log file each, tracking and a clear failure."""
 
 import importlib
 import signal
 import sys
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
 
 from recombo.config.params import load_settings
-from recombo.errors import RecomboError
-from recombo.files import write_text
+from recombo.errors import RecomboError, explained
 from recombo.record import Progress, Record
 from recombo.study import Study
-from recombo_stages.console import divert_output, showing_progress
+from recombo_stages.console import diverted_output, send_output_to, showing_progress
 
-# DVC exits with 255 whatever a stage did, so the stage leaves its own status here.
-STATUS_FILE = ".recombo/status"
+if TYPE_CHECKING:
+    from recombo.cluster.runtime import Cluster
+
+MISTAKE, STOPPED = 2, 130
 
 
-def run_stage(name: str, folder: Path) -> int:
-    log = Path(".recombo/logs", f"{name}.log")
-    console, started = divert_output(folder / log), time.monotonic()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with showing_progress(console, name) as progress:
-            record = _tracked(name, Study(folder, load_settings(folder / "params.yaml")), progress)
-    except (RecomboError, OSError) as error:
-        traceback.print_exc()
-        status, message = 2, f"Error in {name}: {error}"
-    except KeyboardInterrupt:
-        status, message = 130, f"Stopped in {name}. Run again to go on from there."
-    except Exception as error:
-        traceback.print_exc()
-        cause = (str(error).strip().splitlines() or [""])[-1]
-        status, message = 1, f"{name} failed: {type(error).__name__}: {cause}\nSee {log}."
-    else:
-        console.print(f"{name} ({time.monotonic() - started:.0f} s): {record.summary}")
+class Runner:
+    """Its stages share one Ray, and one import of PyTorch and MLflow."""
+
+    def __init__(self, folder: Path, console: Console, stack: ExitStack) -> None:
+        self._folder, self._console, self._stack = folder, console, stack
+        self._cluster: Cluster | None = None
+
+    def run(self, name: str) -> int:
+        """The exit status."""
+        log, started = Path(".recombo/logs", f"{name}.log"), time.monotonic()
+        try:
+            send_output_to(self._folder / log)
+            with showing_progress(self._console, name) as progress:
+                record = self._tracked(name, progress)
+        except KeyboardInterrupt:
+            self._console.print(f"Stopped in {name}. Run again to go on from there.")
+            return STOPPED
+        except Exception as error:
+            with suppress(OSError):
+                traceback.print_exc()
+                # Ray keeps its logs when it hears of the error.
+                self._stack.__exit__(type(error), error, None)
+            if isinstance(error, RecomboError | OSError):
+                self._console.print(f"Error in {name}: {explained(error)}")
+                return MISTAKE
+            cause = (str(error).strip().splitlines() or [""])[-1]
+            self._console.print(f"{name} failed: {type(error).__name__}: {cause}\nSee {log}.")
+            return 1
+        self._console.print(f"{name} ({time.monotonic() - started:.0f} s): {record.summary}")
         for note in record.notes:
-            console.print(f"  Note: {note}")
+            self._console.print(f"  Note: {note}")
         return 0
-    console.print(message)
-    write_text(folder / STATUS_FILE, str(status))
-    return status
+
+    def _tracked(self, name: str, progress: Progress) -> Record:
+        from recombo.cluster.runtime import Cluster
+        from recombo.tracking.runs import StageRun
+
+        study = Study(self._folder, load_settings(self._folder / "params.yaml"))
+        if self._cluster is None:
+            sys.path[:0] = map(str, study.plugin_folders)
+            self._cluster = self._stack.enter_context(Cluster(study))
+        run = StageRun(study, name)
+        try:
+            stage = importlib.import_module(f"recombo_stages.{name}")
+            record: Record = stage.run(study, self._cluster, progress)
+            run.finish(record)
+        except BaseException as error:
+            run.fail("FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+        return record
 
 
-def _tracked(name: str, study: Study, progress: Progress) -> Record:
-    from recombo.tracking.runs import StageRun
-
-    sys.path[:0] = map(str, study.plugin_folders)
-    run = StageRun(study, name)
+@contextmanager
+def stage_runner(folder: Path) -> Iterator[Runner]:
+    """While it lasts, SIGTERM stops the work as Ctrl-C does."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        record: Record = importlib.import_module(f"recombo_stages.{name}").run(study, progress)
-        run.finish(record)
-    except BaseException as error:
-        run.fail("FAILED" if isinstance(error, Exception) else "KILLED")
-        raise
-    return record
+        with diverted_output() as console, ExitStack() as stack:
+            yield Runner(folder, console, stack)
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -34,9 +34,8 @@ def create_study(folder: Path, options: dict[str, Any]) -> None:
             raise RecomboError(
                 f"{folder / name} exists, and a run would write there. Move it first."
             )
-    for key in ("data.path", "data.labels", "data.source"):
-        if key in options and (key, options[key]) != ("data.source", "mnist"):
-            options[key] = _located(Path(options[key]), folder)
+    for key, given in settings_from(options).data.files.items():
+        options[f"data.{key}"] = _located(Path(given), folder)
     study = Study(folder, settings_from(options))
     save_settings(folder / "params.yaml", study.settings)
     prepare_repository(study)

@@ -1,11 +1,12 @@
 """The train stage: Ray Train fits g, h and f."""
 
-from recombo.cluster.on_ray import RayBackend
+from recombo.cluster.on_ray import ray_backend
+from recombo.cluster.runtime import Cluster
 from recombo.record import Progress, Record
 from recombo.steps.train import train
 from recombo.study import Study
 
 
-def run(study: Study, progress: Progress) -> Record:
-    with RayBackend(study) as backend:
+def run(study: Study, cluster: Cluster, progress: Progress) -> Record:
+    with ray_backend(study, cluster, "train") as backend:
         return train(study, backend, progress)

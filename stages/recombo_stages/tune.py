@@ -1,11 +1,12 @@
 """The tune stage: Ray Tune searches λ and α."""
 
-from recombo.cluster.on_ray import RayBackend
+from recombo.cluster.on_ray import ray_backend
+from recombo.cluster.runtime import Cluster
 from recombo.record import Progress, Record
 from recombo.steps.tune import tune
 from recombo.study import Study
 
 
-def run(study: Study, progress: Progress) -> Record:
-    with RayBackend(study) as backend:
+def run(study: Study, cluster: Cluster, progress: Progress) -> Record:
+    with ray_backend(study, cluster, "tune") as backend:
         return tune(study, backend, progress)

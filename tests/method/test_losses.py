@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from recombo.ablations import ablated
+from recombo.data.grid import count_cells
 from recombo.models.slot_model import SlotModel
 from recombo.training.losses import TrainingLoss, factor_cross_entropy, seen_combination_softmax
 from recombo.training.plan import LossSpec
@@ -35,7 +36,7 @@ def test_the_paper_recipe_is_the_papers_three_terms():
         "norm": spec.norm_weight * (slots**2).sum(),
         "reconstruction": spec.reconstruction_weight * ((model.h(noisy) - inputs) ** 2).sum(),
     }
-    terms = TrainingLoss(model, spec, LABELS)(inputs, LABELS, noise, None)
+    terms = TrainingLoss(model, spec, {})(inputs, LABELS, noise, None)
     torch.testing.assert_close(terms, expected)
 
 
@@ -59,7 +60,7 @@ def test_replay_trains_g_and_leaves_h_alone():
     model, rows = SlotModel(plan.model), torch.arange(len(LABELS))
     donors = torch.stack([rows, rows.flip(0), rows], 1)
     noise = torch.zeros(len(rows), 3, plan.model.slot_size)
-    loss = TrainingLoss(model, plan.loss, LABELS)
+    loss = TrainingLoss(model, plan.loss, count_cells([SAMPLES.labels]))
     loss(torch.tensor(SAMPLES.inputs), LABELS, noise, donors)["replay"].backward()
     assert all(weight.grad.any() for weight in model.encoders.parameters())
     assert all(weight.grad is None for weight in model.h.parameters())

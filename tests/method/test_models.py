@@ -12,6 +12,7 @@ SPECS = [
     ModelSpec("table", (5,), (2, 3, 4), hidden=8),
     ModelSpec("image", (1, 28, 28), (3, 3), "conv", "conv", "bounded_sum", hidden=8),
     ModelSpec("image", (3, 9, 30), (3, 3), "conv", "conv", "mask_color", hidden=8),
+    ModelSpec("image", (3, 8, 8), (3, 3), composition="mask_tint", hidden=8),
     ModelSpec("audio", (40, 32), (3, 3), "conv", hidden=8),
     ModelSpec("text", (26, 18), (3, 3, 2), composition="concatenation", hidden=8),
 ]

@@ -1,23 +1,24 @@
 import numpy as np
 import pytest
-from scipy.stats import ttest_rel
+from scipy.stats import binomtest, ttest_rel
 
-from recombo.metrics import accuracy, transfer_error_rate
+from recombo.metrics import accuracy, lead_interval, transfer_error_rate, wilson_interval
 from recombo.report.verdict import verdict
 from recombo.scoring import score_methods
+from support import samples_of
 
 
-def scored(**right_of_ten):
-    """Metrics of methods that get the given number of ten rows right in each repeat."""
-    labels = np.zeros((10, 2), int)
+def scored(rows=10, **right_of_ten):
+    """Metrics of methods that get the given number of every ten rows right in each repeat."""
+    labels = np.zeros((rows, 2), int)
     predictions = {
-        (method, repeat, split): labels + [0, 1] * (np.arange(10)[:, None] >= right)
+        (method, repeat, split): labels + [0, 1] * (np.arange(rows)[:, None] % 10 >= right)
         for method, counts in right_of_ten.items()
         for repeat, right in enumerate(counts)
         for split in ("test_seen", "test_unseen")
     }
-    truth = {key[1:]: labels for key in predictions}
-    return score_methods(predictions, truth, [labels] * len(right_of_ten["model"]), ["a", "b"])
+    tests = {key[1:]: samples_of(labels, labels, (2, 2)) for key in predictions}
+    return score_methods(predictions, tests, [labels] * len(right_of_ten["model"]))
 
 
 def test_a_row_is_right_only_if_every_factor_is():
@@ -30,18 +31,28 @@ def test_repeats_give_a_mean_and_a_paired_interval():
     metrics = scored(model=[9, 6, 8], plain=[5, 3, 3])
     assert metrics["model"]["unseen"] == pytest.approx(23 / 30)
     assert metrics["model"]["unseen_by_repeat"] == {"0": 0.9, "1": 0.6, "2": 0.8}
-    assert metrics["model"]["unseen_by_factor"] == pytest.approx({"a": 1, "b": 23 / 30})
+    assert metrics["model"]["unseen_by_factor"] == pytest.approx({"f0": 1, "f1": 23 / 30})
     paired = ttest_rel([0.9, 0.6, 0.8], [0.5, 0.3, 0.3]).confidence_interval()
     assert metrics["plain"]["model_lead_interval"] == pytest.approx(list(paired))
 
 
+def test_intervals_over_rows_match_known_answers():
+    wilson = binomtest(17, 20).proportion_ci(method="wilson")
+    assert wilson_interval(17 / 20, 20) == pytest.approx(list(wilson), abs=1e-6)
+    # 30 rows won and 10 lost of 198: (30.5 − 10.5) / 200 ± 1.96·√(0.205 − 0.01) / √200.
+    assert lead_interval(30 / 198, 10 / 198, 198) == pytest.approx([0.0388, 0.1612], abs=1e-4)
+
+
 @pytest.mark.parametrize(
-    ("linear", "opening"),
+    ("rows", "model", "linear", "opening"),
     [
-        ([9, 9, 9], "The method does not beat the best baseline, linear"),
-        ([9, 2, 8], "The lead over the best baseline, linear (63.3%), is within the noise"),
-        ([1, 1, 1], "The model gets 76.7% of unseen combinations right, 40.0 points more"),
+        (1000, [6, 6, 6], [9, 9, 9], "The method does not beat the best baseline, linear (90.0%)"),
+        (1000, [9, 6, 8], [9, 2, 8], "No detectable benefit: the model is within chance of"),
+        (1000, [7], [7], "No detectable benefit: the model does not beat"),
+        (10, [9, 9, 9], [8, 8, 8], "Too few rows to tell"),
+        (1000, [9], [8], "The model gets 90.0% of unseen combinations right (95% interval 88.0 to"),
     ],
 )
-def test_the_verdict_gives_bad_news_first(linear, opening):
-    assert verdict(scored(model=[9, 6, 8], plain=[5, 3, 3], linear=linear)).startswith(opening)
+def test_the_verdict_gives_bad_news_first(rows, model, linear, opening):
+    metrics = scored(rows, model=model, plain=[1] * len(model), linear=linear)
+    assert verdict(metrics).startswith(opening)

@@ -3,16 +3,31 @@ import pytest
 import torch
 
 from recombo.calibration import Scored, choose
-from recombo.search import SearchSpec, latent_search, memory_term, predict, search_objective
-from recombo.training.loop import fit_model
-from support import additive_samples, plan_for
+from recombo.inference import LocalSearcher
+from recombo.kernels import Kernel, StackedKernel, kernel_for
+from recombo.models.slot_model import SlotModel
+from recombo.models.spec import ModelSpec
+from recombo.objective import SearchSpec, memory_term, search_objective
+from recombo.search import latent_search
+from recombo.stopping import ALLOWED_LOSS, choose_stopping
+from recombo.training.examples import Examples
+from support import additive_samples, fitted, plan_for
 
 SAMPLES = additive_samples()
+_noise = (
+    np.random.default_rng(0).normal(size=SAMPLES.inputs.shape) * np.linspace(0, 2, 320)[:, None]
+)
+NOISY = (SAMPLES.inputs + _noise).astype(np.float32)
+EARLY = SearchSpec(6, stride=0.7, skip_below=1.5, tolerance=0.0, confidence=0.999)
 
 
 @pytest.fixture(scope="module")
 def model():
-    return fit_model(plan_for(SAMPLES), SAMPLES.inputs, SAMPLES.labels)
+    return fitted(plan_for(SAMPLES), SAMPLES)
+
+
+def ends_of(model, inputs, specs):
+    return [end.slots for end in latent_search(kernel_for(model), inputs, specs)]
 
 
 def test_each_slot_finds_its_own_neighbour():
@@ -24,7 +39,7 @@ def test_each_slot_finds_its_own_neighbour():
 def test_the_search_is_adam_on_the_slots_alone(model, objective):
     spec, inputs = SearchSpec(10, objective, learning_rate=0.02), model.scaled(SAMPLES.inputs[:9])
     weights = model.weights()
-    start, found = latent_search(model, inputs, [SearchSpec(), spec])
+    start, found = ends_of(model, inputs, [SearchSpec(), spec])
     slots = model.g(inputs).requires_grad_()
     adam = torch.optim.Adam([slots], spec.learning_rate)
     for _ in range(10):
@@ -40,21 +55,71 @@ def test_the_search_is_adam_on_the_slots_alone(model, objective):
 def test_searches_that_share_a_path_end_as_they_would_alone(model):
     inputs = model.scaled(SAMPLES.inputs[:9])
     specs = [SearchSpec(6), SearchSpec(6, "prior"), SearchSpec(2), SearchSpec(6, stride=0.5)]
-    ends = latent_search(model, inputs, specs)
+    ends = ends_of(model, inputs, specs)
     for spec, end in zip(specs, ends, strict=True):
-        assert torch.equal(end, *latent_search(model, inputs, [spec]))
+        assert torch.equal(end, *ends_of(model, inputs, [spec]))
     torch.testing.assert_close(ends[3], (model.g(inputs) + ends[0]) / 2)
 
 
-def test_an_answer_does_not_depend_on_its_batch_mates(model):
-    together = predict(model, SAMPLES.inputs, [SearchSpec(5)])
-    alone = predict(model, SAMPLES.inputs[-1:], [SearchSpec(5)])
-    np.testing.assert_allclose(alone.confidence, together.confidence[:, -1:], atol=1e-4)
+@pytest.mark.parametrize("objective", ["memory", "prior", "reconstruction"])
+@pytest.mark.parametrize(
+    ("composition", "decoder", "slots", "kind"),
+    [
+        ("sum", "mlp", 3, StackedKernel),
+        ("bounded_sum", "mlp", 3, StackedKernel),
+        ("bounded_sum", "conv", 2, Kernel),
+        ("mask_color", "mlp", 2, Kernel),
+    ],
+)
+def test_each_kernel_gives_the_plain_gradient(objective, composition, decoder, slots, kind):
+    torch.manual_seed(0)
+    spec = ModelSpec("image", (3, 6, 5), (4,) * slots, "mlp", decoder, composition, 5, 8, 0.4)
+    model = SlotModel(spec).requires_grad_(False)
+    for weight in model.parameters():
+        weight += 0.3 * torch.randn_like(weight)
+    model.memory, search = torch.randn(20, slots, 5), SearchSpec(1, objective, 0.7, 1.9)
+    at, inputs = torch.randn(6, slots, 5).requires_grad_(), torch.rand(6, 3, 6, 5)
+    search_objective(model, at, inputs, search).sum().backward()
+    kernel = kernel_for(model)
+    errors, gradient = kernel.gradient(at.detach(), inputs, search)
+    assert type(kernel) is kind
+    torch.testing.assert_close(gradient, at.grad, atol=1e-3, rtol=1e-4)
+    torch.testing.assert_close(errors, model.h.error(at.detach(), inputs))
+
+
+@pytest.mark.parametrize("spec", [SearchSpec(5), EARLY])
+def test_an_answer_does_not_depend_on_its_batch_mates(model, spec):
+    together = LocalSearcher(model)(NOISY, [spec])
+    for row in range(0, len(NOISY), 37):
+        alone = LocalSearcher(model)(NOISY[row : row + 1], [spec])
+        assert alone.steps[0, 0] == together.steps[0, row]
+        np.testing.assert_allclose(alone.confidence[0, 0], together.confidence[0, row], atol=1e-4)
+
+
+def test_a_row_that_stops_early_ends_where_a_search_of_its_own_length_does(model):
+    search = LocalSearcher(model)
+    early = search(NOISY, [EARLY])
+    fixed = search(NOISY, [SearchSpec(n, stride=0.7) for n in range(EARLY.steps + 1)], True)
+    steps = early.steps[0]
+    assert {0, 2, EARLY.steps} < set(steps)
+    np.testing.assert_equal(steps == 0, fixed.errors[0] < EARLY.skip_below)
+    expected = fixed.confidence[steps, np.arange(len(NOISY))]
+    np.testing.assert_allclose(early.confidence[0], expected, atol=1e-4)
+
+
+def test_the_chosen_stopping_rule_saves_steps_and_keeps_the_accuracy(model):
+    search, spec = LocalSearcher(model), SearchSpec(25)
+    unseen, seen = Examples(NOISY, SAMPLES.labels), Examples.of(SAMPLES, "labels")
+    stopping, curve = choose_stopping(search, spec, unseen, seen)
+    found = search(NOISY, [spec, stopping.spec_for(search, seen.inputs)])
+    whole, early = (found.outputs == SAMPLES.labels).all(2).mean(1)
+    assert whole == pytest.approx(curve[-1]["unseen"]) and early >= whole - ALLOWED_LOSS
+    assert found.steps[1].mean() < 15
 
 
 def test_bf16_rounds_differently_and_answers_the_same(model):
-    full, half = (predict(model, SAMPLES.inputs, [SearchSpec(5)], bf16=b) for b in (False, True))
-    assert (full.labels == half.labels).mean() > 0.99
+    full, half = (LocalSearcher(model, b)(SAMPLES.inputs, [SearchSpec(5)]) for b in (False, True))
+    assert (full.outputs == half.outputs).mean() > 0.99
     assert (full.confidence != half.confidence).any()
 
 

@@ -4,39 +4,39 @@ import numpy as np
 import pytest
 import torch
 
-from recombo.training.batches import Batches
-from recombo.training.loop import Fit, fit_model
+from recombo.training.batches import draw
+from recombo.training.examples import Examples, Stream
+from recombo.training.loop import Fit
 from recombo.training.optimizer import AdamW
-from support import additive_samples, plan_for, refused
+from support import additive_samples, fitted, plan_for, refused
 
 SAMPLES = additive_samples()
 PLAN = plan_for(SAMPLES, {"train.steps": 40})
 
 
 def test_the_seed_fixes_the_weights():
-    first, again, other = (
-        fit_model(replace(PLAN, seed=seed), SAMPLES.inputs, SAMPLES.labels) for seed in (0, 0, 1)
-    )
+    first, again, other = (fitted(replace(PLAN, seed=seed), SAMPLES) for seed in (0, 0, 1))
     np.testing.assert_equal(first.weights(), again.weights())
     assert not torch.equal(first.memory, other.memory)
 
 
 def test_a_restored_fit_ends_as_an_uninterrupted_one():
-    stopped, resumed = (Fit(PLAN, SAMPLES.inputs, SAMPLES.labels) for _ in range(2))
+    stopped, resumed = (Fit(PLAN, Examples.of(SAMPLES, "labels")) for _ in range(2))
     stopped.run_until(17)
     resumed.restore(stopped.state())
     resumed.run_until(PLAN.steps)
-    whole = fit_model(PLAN, SAMPLES.inputs, SAMPLES.labels)
+    whole = fitted(PLAN, SAMPLES)
     np.testing.assert_equal(resumed.snapshot().weights(), whole.weights())
 
 
 @pytest.mark.parametrize("workers", [2, 3, 5])
 def test_workers_share_out_one_global_batch(workers):
-    whole = Batches(PLAN, 50).draw(7)
-    shares = [Batches(PLAN, 50, rank, workers).draw(7) for rank in range(workers)]
+    stream = Stream(Examples(np.arange(50), np.arange(50)), "labels", 0, PLAN.batch_size)
+    whole = draw(PLAN, stream, 7)
+    shares = [draw(PLAN, stream, 7, rank, workers) for rank in range(workers)]
     np.testing.assert_equal(np.concatenate([share.noise for share in shares]), whole.noise)
-    donated = np.concatenate([share.rows[share.donors] for share in shares])
-    np.testing.assert_equal(donated, whole.rows[whole.donors])
+    donated = np.concatenate([share.examples.inputs[share.donors] for share in shares])
+    np.testing.assert_equal(donated, whole.examples.inputs[whole.donors])
 
 
 def test_the_optimizer_is_adamw():
@@ -51,4 +51,13 @@ def test_the_optimizer_is_adamw():
 
 def test_a_diverged_loss_stops_with_advice():
     with refused("diverged at step", "train.learning_rate"):
-        fit_model(replace(PLAN, learning_rate=1e6), SAMPLES.inputs, SAMPLES.labels)
+        fitted(replace(PLAN, learning_rate=1e6), SAMPLES)
+
+
+def test_mixed_precision_rounds_differently_and_learns_the_same():
+    full, mixed = (
+        Fit(replace(PLAN, precision=p), Examples.of(SAMPLES, "labels")) for p in ("fp32", "bf16")
+    )
+    losses = [fit.run_until(PLAN.steps)["loss"] for fit in (full, mixed)]
+    assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.03)
+    assert {weight.dtype for weight in mixed.model.parameters()} == {torch.float32}

@@ -6,10 +6,11 @@ import sys
 import pytest
 
 from recombo.config.params import settings_from
+from recombo.steps.notebook import run_in_process
 from recombo.study import Study
 from recombo_stages.cli import main
 from recombo_stages.scaffold import prepare_repository
-from support import command, write_table
+from support import SCRIPTS, command, refused, study_in, write_table
 
 
 @pytest.fixture
@@ -54,6 +55,10 @@ def test_check_shows_the_grid_and_saves_nothing(recombo, tmp_path):
         ("init . --task colored-digits", "already holds a pipeline"),
         ("init other --task digits", "overlapping-digits"),
         ("init other --data ../rows.csv", "--factors"),
+        ("init other --train ../rows.csv", "--test"),
+        ("init other --task scan-jump -S model.encoder=conv", "does not apply to sequences"),
+        ("check -S model.target=input -S model.level_prior=true", "without labels"),
+        ("check -S cluster.address=ray://127.0.0.1:1", "ray job submit"),
         ("predict nowhere ../rows.csv -o out.csv", "not a recombo model"),
         ("predict nowhere ../rows.csv -o ../rows.csv", "would be lost"),
     ],
@@ -63,6 +68,29 @@ def test_a_mistake_exits_with_2_and_changes_nothing(recombo, tmp_path, line, wor
     assert words in recombo(line, status=2)
     assert before == {path: path.read_bytes() for path in before}
     assert not (tmp_path / "study/other").exists()
+
+
+def test_slurms_allocation_bounds_the_cores(recombo, monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    assert "this machine has 1." in recombo("run -S train.workers=2", status=2)
+
+
+def test_a_second_run_in_one_study_is_refused(recombo, tmp_path):
+    study = study_in(tmp_path / "study")
+    with study.locked():
+        for line in ("run -S seed=5", "stage generate"):
+            assert "Another run is at work" in recombo(line, status=2)
+        with refused("Another run is at work"):
+            run_in_process(study.folder, {"seed": 5})
+    assert study_in(study.folder).settings.seed == 0 and not study.splits.folder.exists()
+
+
+def test_help_imports_nothing_heavy(tmp_path):
+    printed = command(
+        sys.executable, "-X", "importtime", SCRIPTS / "recombo", "--help", cwd=tmp_path
+    )
+    imported = {line.rpartition("|")[2].strip() for line in printed.splitlines()}
+    assert "typer" in imported and not imported & {"torch", "ray", "mlflow", "numpy", "pydantic"}
 
 
 def test_a_damaged_parquet_file_stops_the_run_with_2(tmp_path):

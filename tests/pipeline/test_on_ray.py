@@ -1,115 +1,162 @@
-"""Tune, Train and the actors, on one shared Ray."""
+"""Tune, Train and the actors, on one shared Ray. Some of their processes are killed on the way."""
 
+import os
 import shutil
+import threading
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 
-from recombo.backend import TrainJob, TuneJob
+from processes import wait_for
+from recombo.backend import TuneJob
 from recombo.bundle import load_bundle
+from recombo.checkpoints import TrainJob
 from recombo.cluster.actors import SearchPool
 from recombo.cluster.in_process import InProcessBackend
-from recombo.cluster.on_ray import RayBackend
-from recombo.cluster.runtime import local_ray
-from recombo.config.params import load_settings
-from recombo.data.schema import FINAL_FIT
-from recombo.presets import Planner
+from recombo.cluster.on_ray import ray_backend
+from recombo.cluster.runtime import Cluster
+from recombo.data.shards import Shards
+from recombo.inference import LocalSearcher
+from recombo.objective import SearchSpec
+from recombo.record import quietly
 from recombo.resources import Resources
-from recombo.search import SearchSpec, predict
-from recombo.steps.shared import tuning_data
-from recombo.steps.train import train
-from recombo.steps.tune import tune
-from recombo.study import Study
+from recombo.steps.shared import planner_for, tuning_data
 from recombo.training.loop import fit_model
-from support import additive_samples, plan_for, refused
+from support import additive_samples, as_shards, plan_for, refused, study_in
 
-TWO_CORES = Resources(cpus=2, gpus=0)
-
-
-def quietly(done, total):
-    pass
+SAMPLES = additive_samples()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _ray(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Resources, "detect", lambda: TWO_CORES)
-        with local_ray(TWO_CORES, [], tmp_path_factory.mktemp("logs")):
-            yield
+@pytest.fixture(scope="module")
+def cluster(table_study, tmp_path_factory):
+    study = study_in(shutil.copytree(table_study, tmp_path_factory.mktemp("ray") / "study"))
+    with pytest.MonkeyPatch.context() as patch, Cluster(study) as started:
+        patch.setattr(Resources, "detect", lambda: Resources(cpus=2, gpus=0))
+        started.start()
+        yield started
 
 
 @pytest.fixture
-def study_with(table_study, tmp_path):
-    folder = shutil.copytree(table_study, tmp_path / "study")
-    return lambda overrides: Study(folder, load_settings(folder / "params.yaml", overrides))
+def study(table_study, tmp_path):
+    return study_in(shutil.copytree(table_study, tmp_path / "study"))
 
 
-def test_two_ddp_workers_match_one(study_with):
-    samples = additive_samples()
-    plan = plan_for(samples, {"train.steps": 30, "train.batch_size": 22})
-    with RayBackend(study_with({"train.workers": 2})) as backend:
-        (two,) = backend.train([TrainJob("ddp", plan, lambda: samples)], quietly)
-    one = fit_model(plan, samples.inputs, samples.labels).weights()
-    for name, weight in one.items():
-        np.testing.assert_allclose(two.weights[name], weight, atol=1e-3, err_msg=name)
+@pytest.fixture
+def backend_with(study, cluster):
+    return lambda overrides: ray_backend(study_in(study.folder, overrides), cluster, "stage")
 
 
-def test_repeats_train_side_by_side(study_with):
-    samples = additive_samples()
-    jobs = [TrainJob(f"s{n}", plan_for(samples, seed=n), lambda: samples) for n in range(2)]
-    with RayBackend(study_with({})) as backend:
+@pytest.fixture
+def rows(tmp_path):
+    return as_shards(tmp_path / "rows.parquet", SAMPLES)
+
+
+def own_processes(title):
+    """Of the Ray that these tests started."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        try:
+            found += [child] * child.cmdline()[0].startswith(f"ray::{title}")
+        except (psutil.Error, IndexError):
+            continue
+    return found
+
+
+def kill_when(condition, title):
+    """Returns a list, which holds the process once it has been killed."""
+    killed = []
+
+    def watch():
+        process = wait_for(lambda: condition() and own_processes(title))[0]
+        process.kill()
+        killed.append(process)
+
+    threading.Thread(target=watch, daemon=True).start()
+    return killed
+
+
+def test_two_ddp_workers_on_uneven_streamed_shards_match_one(backend_with, tmp_path):
+    samples = additive_samples(per_cell=600)
+    parts = [
+        as_shards(tmp_path / f"{n}.parquet", samples.take(own))
+        for n, own in enumerate(np.split(np.random.default_rng(0).permutation(9600), [9000, 9003]))
+    ]
+    rows = Shards(*(sum((getattr(p, key) for p in parts), ()) for key in ("files", "hashes")), 1)
+    plan = plan_for(samples, {"train.steps": 20, "train.batch_size": 422})
+    assert rows.window_count == 5
+    with backend_with({"train.workers": 2}) as backend:
+        (two,) = backend.train([TrainJob(plan, rows)], quietly)
+    for name, weight in fit_model(plan, rows).weights().items():
+        np.testing.assert_allclose(two.arrays[name], weight, atol=1e-3, err_msg=name)
+
+
+def test_fits_run_side_by_side_and_outlive_a_killed_worker(backend_with, study, rows):
+    jobs = [TrainJob(plan_for(SAMPLES, {"train.steps": 700}, seed), rows) for seed in range(2)]
+    killed = kill_when(
+        lambda: any(study.scratch.glob("work/stage/*/checkpoint-*0")), "RayTrainWorker"
+    )
+    with backend_with({"train.checkpoint_every": 50}) as backend:
         results = backend.train(jobs, quietly)
+    assert killed
     for job, result in zip(jobs, results, strict=True):
-        alone = fit_model(job.plan, samples.inputs, samples.labels)
-        np.testing.assert_equal(result.weights, alone.weights())
+        np.testing.assert_equal(result.arrays, fit_model(job.plan, rows).weights())
+        assert len({point["step"] for point in result.notes}) == len(result.notes)
 
 
-def test_a_checkpoint_is_resumed_under_its_own_settings_alone(study_with):
-    def trained(overrides):
-        study = study_with({"train.checkpoint_every": 50, **overrides})
-        tune(study, InProcessBackend(study.settings), quietly)
-        with RayBackend(study) as backend:
-            train(study, backend, quietly)
-        saved = study.scratch.glob("checkpoints/*/checkpoint_*/state.safetensors")
-        return study, load_bundle(study.outputs / "train/0/model"), set(saved)
-
-    _, first, checkpoints = trained({})
-    _, again, same_checkpoints = trained({})
-    assert checkpoints and same_checkpoints == checkpoints
-    np.testing.assert_equal(again.weights, first.weights)
-    study, changed, new_checkpoints = trained({"train.learning_rate": 0.001})
-    assert changed.plan.learning_rate == 0.001 and not new_checkpoints & checkpoints
-    samples = study.splits.read(0, FINAL_FIT)
-    fresh = fit_model(changed.plan, samples.inputs, samples.labels)
-    np.testing.assert_equal(changed.weights, fresh.weights())
-
-
-def test_a_diverged_worker_gives_the_advice(study_with):
-    samples = additive_samples()
-    job = TrainJob("wild", replace(plan_for(samples), learning_rate=1e6), lambda: samples)
-    with refused("diverged", "train.learning_rate"), RayBackend(study_with({})) as backend:
+@pytest.mark.slow
+def test_a_diverged_worker_gives_the_advice(backend_with, rows):
+    job = TrainJob(replace(plan_for(SAMPLES), learning_rate=1e6), rows)
+    with refused("diverged", "train.learning_rate"), backend_with({}) as backend:
         backend.train([job], quietly)
 
 
-def test_ray_tune_makes_the_choices_of_a_serial_search(study_with):
-    study = study_with({"tune.trials": 6})
-    data = tuning_data(study, 0)
-    jobs = [TuneJob(Planner(study.settings, data.train), seed, data, 6) for seed in (0, 1)]
-    with RayBackend(study) as backend:
-        parallel = backend.tune(jobs, quietly)
-    serial = InProcessBackend(study.settings).tune(jobs, quietly)
+def test_more_workers_than_will_ever_come_are_refused_after_the_wait(backend_with, rows):
+    words = ("train.workers asks for 3 worker(s)", "After 1 s", "has 2 core(s)", "cluster.wait")
+    with refused(*words), backend_with({"train.workers": 3, "cluster.wait": 1}) as backend:
+        backend.train([TrainJob(plan_for(SAMPLES), rows)], quietly)
+
+
+def test_ray_tune_makes_the_choices_of_a_serial_search_and_resumes(backend_with, study):
+    def jobs(trials):
+        return [TuneJob(planner_for(study, 0), s, tuning_data(study, 0), trials) for s in (0, 1)]
+
+    def outcomes():
+        return {
+            (path, os.stat(path).st_mtime_ns) for path in study.scratch.glob("work/*/*/outcome")
+        }
+
+    with backend_with({}) as backend:
+        backend.tune(jobs(3), quietly)
+        earlier = outcomes()
+        killed = kill_when(lambda: len(outcomes()) > 6, "ImplicitFunc.train")
+        parallel = backend.tune(jobs(7), quietly)
+    assert killed and len(earlier) == 6 and earlier < outcomes()
+    serial = InProcessBackend(study.settings).tune(jobs(7), quietly)
     for ours, theirs in zip(parallel, serial, strict=True):
-        assert len({trial.plan.loss for trial in ours}) == 6
+        assert len({trial.plan.loss for trial in ours}) == 7
         np.testing.assert_equal(list(map(vars, ours)), list(map(vars, theirs)))
 
 
-def test_one_actor_and_two_give_identical_answers(table_study):
-    bundle = load_bundle(table_study / "outputs/model")
-    inputs = np.random.default_rng(0).normal(size=(900, 12)).astype(np.float32)
-    expected = predict(bundle.model(), inputs, [SearchSpec(5)])
-    for actors in (1, 2):
-        pool = SearchPool(actors, 0, "fp32")
-        found = pool.searcher(bundle.plan.model, bundle.weights)(inputs, [SearchSpec(5)])
-        pool.close()
-        np.testing.assert_equal(vars(found), vars(expected))
+@pytest.mark.slow
+def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
+    job = TuneJob(planner_for(study, 0), 0, tuning_data(study, 0), 1)
+    with backend_with({"tune.workers": 2}) as backend:
+        ((shared,),) = backend.tune([job], quietly)
+    ((alone,),) = InProcessBackend(study.settings).tune([job], quietly)
+    assert [point["stage"] for point in shared.curve] == [1, 2, 3, 4]
+    for name, weight in alone.weights.items():
+        np.testing.assert_allclose(shared.weights[name], weight, atol=1e-2, err_msg=name)
+
+
+@pytest.mark.parametrize("actors", [1, 2])
+def test_actors_answer_each_row_once_though_one_is_killed(cluster, table_study, actors):
+    bundle, specs = load_bundle(table_study / "outputs/model"), [SearchSpec(150)]
+    inputs = np.random.default_rng(0).normal(size=(2900, 12)).astype(np.float32)
+    pool = SearchPool(actors, 0, "fp32", 0)
+    killed = kill_when(lambda: True, "SearchActor.search")
+    found = pool.searcher(bundle.plan.model, bundle.weights)(inputs, specs)
+    pool.close()
+    assert killed
+    np.testing.assert_equal(vars(found), vars(LocalSearcher(bundle.model())(inputs, specs)))

@@ -14,13 +14,13 @@ from recombo.cluster.in_process import InProcessBackend
 from recombo.config.params import load_settings
 from recombo.data.parquet import write_samples
 from recombo.data.schema import FINAL_FIT, TESTS
+from recombo.record import quietly
 from recombo.steps.baselines import baselines
 from recombo.steps.evaluate import evaluate
 from recombo.steps.infer import infer
 from recombo.steps.train import train
 from recombo.steps.tune import tune
-from recombo.study import Study
-from support import QUICK, SHAPES, write_table
+from support import QUICK, SHAPES, study_in, write_table
 
 CHOSEN = [
     "tune/choices.json",
@@ -31,20 +31,16 @@ CHOSEN = [
 ]
 
 
-def opened(folder):
-    return Study(folder, load_settings(folder / "params.yaml"))
-
-
 def rerun_with_scrambled(folder, splits):
-    study, random = opened(folder), np.random.default_rng(0)
+    study, random = study_in(folder), np.random.default_rng(0)
     for split in splits:
         samples = study.splits.read(0, [split])
         noise = 50 * random.normal(size=samples.inputs.shape).astype(np.float32)
         scrambled = replace(samples, inputs=noise, labels=random.permutation(samples.labels))
         write_samples(study.splits.path(0, split), scrambled)
     for step in (tune, train, infer, baselines):
-        step(study, InProcessBackend(study.settings), lambda done, total: None)
-    evaluate(study)
+        step(study, InProcessBackend(study.settings), quietly)
+    evaluate(study, None)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +68,7 @@ def test_the_same_seed_gives_the_same_metrics(table_study, tmp_path):
 
 
 def test_the_scaler_and_the_memory_come_from_training_rows(table_study):
-    training = opened(table_study).splits.read(0, FINAL_FIT)
+    training = study_in(table_study).splits.read(0, FINAL_FIT)
     model = load_bundle(table_study / "outputs/model").model()
     np.testing.assert_allclose(model.scaler.offset, training.inputs.mean(0), atol=1e-5)
     np.testing.assert_allclose(model.memory, model.g(model.scaled(training.inputs)), atol=1e-5)

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 import urllib.request
+from dataclasses import replace
 
 import pandas as pd
 import psutil
@@ -13,14 +14,12 @@ import pytest
 from PIL import Image
 
 import recombo
-from recombo.config.params import load_settings
 from recombo.data.parquet import read_inputs
 from recombo.files import file_hash
 from recombo.record import Record
-from recombo.study import Study
 from recombo.tracking.runs import StageRun, mlflow
-from recombo_stages.graph import STAGES
-from support import SCRIPTS, refused
+from recombo_stages import STAGES
+from support import SCRIPTS, refused, study_in
 
 
 def tracked(folder):
@@ -78,9 +77,10 @@ def served(finished, tmp_path, monkeypatch):
         server.wait()
 
 
+@pytest.mark.slow
 def test_the_served_model_agrees_with_recombo_load(finished, served):
     files = []
-    for pixels in read_inputs(finished.folder / "data/splits/test_unseen.parquet")[1][:20]:
+    for pixels in read_inputs(finished.folder / "data/splits/test_unseen.parquet")[:20]:
         Image.fromarray(pixels.transpose(1, 2, 0)).save(stream := io.BytesIO(), "PNG")
         files.append(stream.getvalue())
     records = [{"base64": base64.b64encode(content).decode()} for content in files]
@@ -94,14 +94,26 @@ def test_the_served_model_agrees_with_recombo_load(finished, served):
 
 def test_the_next_run_closes_a_run_that_was_killed(table_study, tmp_path):
     folder = shutil.copytree(table_study, tmp_path / "study")
-    study = Study(folder, load_settings(folder / "params.yaml"))
+    study = study_in(folder)
     StageRun(study, "tune")
     StageRun(study, "tune").finish(Record())
     assert [run.info.status for run in tracked(folder)[1]] == ["FINISHED", "KILLED", "FINISHED"]
 
 
+def test_a_stage_that_dies_while_it_logs_leaves_no_point_twice(table_study, tmp_path):
+    study = study_in(shutil.copytree(table_study, tmp_path / "study"))
+    trials = {"trial 0.0": Record(curves={"": [{"step": 1, "loss": 2.0}]})}
+    record = Record(trials=trials, study_metrics={"unseen": 0.5})
+    with pytest.raises(OSError):
+        StageRun(study, "tune").finish(replace(record, artifacts=[tmp_path / "gone"]))
+    StageRun(study, "tune").finish(record)
+    client, runs = tracked(study.folder)
+    assert [run.info.run_name for run in runs] == ["study", "tune", "trial 0.0"]
+    assert len(client.get_metric_history(runs[0].info.run_id, "unseen")) == 1
+
+
 def test_a_bad_tracking_uri_is_named_without_its_password(table_study):
     uri = "nosuchstore://name:secret@127.0.0.1/runs"
-    study = Study(table_study, load_settings(table_study / "params.yaml", {"tracking.uri": uri}))
+    study = study_in(table_study, {"tracking.uri": uri})
     with refused("Cannot track to nosuchstore://127.0.0.1/runs", "tracking.uri"):
         StageRun(study, "tune")

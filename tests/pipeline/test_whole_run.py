@@ -12,7 +12,8 @@ import recombo
 from recombo.config.params import load_settings, save_settings, settings_from
 from recombo.data.schema import SPLITS
 from recombo.study import Study
-from recombo_stages.graph import STAGES, stage_definitions
+from recombo_stages import STAGES
+from recombo_stages.graph import stage_definitions
 from support import CHECKOUT
 
 
@@ -36,7 +37,7 @@ def test_the_run_leaves_every_output_and_a_short_summary(finished):
     assert list(metrics) == ["model", "encoder_only", "plain", "linear", "ceiling"]
     assert {path.suffix for path in (outputs / "model").glob("*.*")} == {".json", ".safetensors"}
     columns = ["id", "split", "repeat", "digit", "digit_pred", "color", "color_pred"]
-    assert list(pd.read_parquet(outputs / "predictions.parquet")) == columns
+    assert list(pd.read_parquet(outputs / "predictions.parquet")) == [*columns, "search_steps"]
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", (outputs / "report.html").read_text())
     lines = [line for line in finished.printed.splitlines() if "% after" not in line]
     assert len(lines) < 25 and "outputs/report.html" in finished.printed
@@ -58,6 +59,11 @@ def test_the_run_stays_on_loopback(finished):
 def test_training_never_waits_for_the_dashboard(finished):
     log = (finished.folder / ".recombo/logs/train.log").read_text()
     assert "Started training worker group" in log and "PlacementGroupCleaner" not in log
+
+
+def test_ray_starts_once_for_all_the_stages(finished):
+    logs = "".join(log.read_text() for log in (finished.folder / ".recombo/logs").glob("*.log"))
+    assert logs.count("Started a local Ray instance") == 1
 
 
 def test_a_second_repro_does_nothing(finished):
@@ -107,6 +113,7 @@ def test_predict_repeats_the_studys_own_predictions(finished):
     assert list(loaded.digit_pred) == list(found.digit_pred)
 
 
+@pytest.mark.slow
 def test_an_experiment_on_the_search_reruns_infer_and_evaluate_alone(finished):
     printed = finished.dvc("exp", "run", "--temp", "-S", "search.steps=3")
     assert re.findall(r"Running stage '(\w+)'", printed) == ["infer", "evaluate"]

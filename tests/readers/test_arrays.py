@@ -77,11 +77,11 @@ def test_pickles_are_refused(tmp_path, name):
 
 def test_a_huge_array_is_refused_from_its_header(tmp_path):
     header = io.BytesIO()
-    described = {"descr": "<f4", "fortran_order": False, "shape": (1 << 25, 1024)}
+    described = {"descr": "<f4", "fortran_order": False, "shape": (1 << 45, 1024)}
     np.lib.format.write_array_header_1_0(header, described)
     with zipfile.ZipFile(tmp_path / "huge.npz", "w") as archive:
         archive.writestr("x.npy", header.getvalue())
-    with refused("128.0 GiB", "limit"):
+    with refused("134217728.0 GiB", "TMPDIR"):
         loaded(tmp_path / "huge.npz")
 
 

@@ -1,21 +1,22 @@
 """The backend of `recombo.run`: the same work, one piece after another, with no Ray start-up."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
-from recombo.backend import Call, TrainJob, Trial, TuneJob
-from recombo.calibration import Searcher
+from recombo.backend import Call, Trial, TuneJob
+from recombo.checkpoints import TrainJob
 from recombo.cluster.waves import Waves
 from recombo.config.settings import Settings
-from recombo.jobs import TRIAL_STAGES, Trained, curve_steps, trial_stages
-from recombo.models.slot_model import SlotModel, Weights
+from recombo.inference import LocalSearcher, Searcher
+from recombo.jobs import curve_steps, trial_stages
+from recombo.journal import Piece
+from recombo.models.build import frozen
+from recombo.models.network import Weights
+from recombo.models.precision import wants_bf16
 from recombo.models.spec import ModelSpec
 from recombo.record import Progress
 from recombo.resources import Resources
-from recombo.search import predict, wants_bf16
 from recombo.training.loop import DivergedError, Fit
 
 
@@ -35,9 +36,9 @@ class InProcessBackend:
         while (number := waves.propose()) is not None:
             trial = waves.trials[number]
             try:
-                for point, model in trial_stages(trial.plan, job.data, self._device):
-                    if point["stage"] == TRIAL_STAGES:
-                        trial.weights = model.weights()
+                for point, fit in trial_stages(trial.plan, job.data, self._device):
+                    if fit.step == trial.plan.steps:
+                        trial.weights = fit.snapshot().weights()
                     if not waves.should_continue(number, point):
                         break
             except DivergedError as error:
@@ -45,19 +46,21 @@ class InProcessBackend:
             waves.finish(number)
         return waves.trials
 
-    def train(self, jobs: Sequence[TrainJob], progress: Progress) -> list[Trained]:
+    def train(self, jobs: Sequence[TrainJob], progress: Progress) -> list[Piece]:
         trained = []
         for job in jobs:
-            samples = job.samples()
-            fit = Fit(job.plan, samples.inputs, samples.labels, self._device)
+            fit = Fit(job.plan, job.rows, self._device)
             curve = [{"step": step, **fit.run_until(step)} for step in curve_steps(job.plan)]
-            trained.append(Trained(fit.snapshot().weights(), curve))
+            trained.append(Piece(fit.snapshot().weights(), curve))
         return trained
 
     def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
-        model = SlotModel.frozen(spec, weights).to(self._search_device)
+        model = frozen(spec, weights).to(self._search_device)
         bf16 = wants_bf16(self._settings.infer.precision, self._search_device)
-        return partial(predict, model, bf16=bf16)
+        return LocalSearcher(model, bf16)
 
-    def run(self, calls: Sequence[Call], progress: Progress) -> list[Any]:
+    def run(self, calls: Sequence[Call], progress: Progress) -> list[Piece]:
         return [call.function(*call.arguments, self._device) for call in calls]
+
+    def once(self, kind: str, inputs: object, compute: Callable[[], Piece]) -> Piece:
+        return compute()

@@ -1,5 +1,6 @@
 """All use of Ray's private API: what it takes to keep Ray on this machine."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,25 +9,35 @@ from typing import Any
 from uuid import uuid4
 
 import ray
+from ray._private import ray_constants, utils, worker
 from ray._private.node import Node
+
+
+def use_loopback_address() -> None:
+    """Ray would look for this machine's address by way of a public one, and listen there."""
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False
 
 
 @contextmanager
 def without_dashboard() -> Iterator[None]:
-    """The dashboard process asks cloud metadata addresses, even with include_dashboard=False."""
-    original = Node.start_api_server
+    """The dashboard process asks cloud metadata addresses, even with include_dashboard=False.
+
+    Where ray[default] is installed, each node's agent would also open ports for it.
+    """
+    originals = Node.start_api_server, utils.get_dashboard_dependency_error
     Node.start_api_server = lambda *_, **__: None
+    utils.get_dashboard_dependency_error = ImportError
     try:
         yield
     finally:
-        Node.start_api_server = original
+        Node.start_api_server, utils.get_dashboard_dependency_error = originals
 
 
-def without_cleaner(trainer: Any) -> Any:
-    """Train's placement group cleaner polls the absent dashboard, and stalls the end of each fit.
-
-    A private Ray needs no cleaning: it ends with its stage.
-    """
+def without_idle_cleaner(trainer: Any) -> Any:
+    """Train's placement group cleaner polls the dashboard. Without one it stalls each fit."""
+    if worker.global_worker.node.webui_url:
+        return trainer
     defaults = trainer._create_default_callbacks
     trainer._create_default_callbacks = lambda: [
         callback

@@ -1,66 +1,93 @@
-"""Starts and stops a private Ray on this machine."""
+"""The Ray that a run uses: a private one, or a cluster. It starts at its first use."""
 
 import os
-import shutil
-import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import signal
+import threading
+import time
+from contextlib import ExitStack
 
 import ray
+from ray.util.placement_group import placement_group, remove_placement_group
 
-from recombo.cluster.loopback import without_dashboard
-from recombo.resources import Resources
+from recombo.cluster.attached import attached_ray
+from recombo.cluster.private import private_ray
+from recombo.errors import RecomboError
+from recombo.resources import Resources, cluster_address
+from recombo.study import Study
 
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# How often a piece of work is tried again after its process or its node has died.
+RETRIES = 3
 _ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
-    # A worker without a GPU of its own must not see any.
-    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
-    # Each of these costs seconds a run, and tells a local run nothing.
-    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
-    "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    # Four start-ups on two busy cores can pass the default of a minute.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "3600",
-    # Four start-ups on two busy cores can pass the default of a minute.
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
 }
-# Ray's socket paths add some 70 bytes, and must stay under 107.
-_LONGEST_TEMP_FOLDER = 24
 
 
-@contextmanager
-def local_ray(resources: Resources, plugins: list[Path], logs: Path) -> Iterator[None]:
-    """Leaves a Ray that is already running alone. After a failure, Ray's logs are in `logs`."""
-    if ray.is_initialized():
-        yield
-        return
-    os.environ.update(_ENVIRONMENT)
-    paths = [*map(str, plugins), *filter(None, [os.environ.get("PYTHONPATH")])]
-    if plugins:
-        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
-    is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
-    temporary = Path(tempfile.mkdtemp(prefix="rc", dir=None if is_short else "/tmp"))
-    try:
-        with without_dashboard():
-            ray.init(
-                address="local",
-                num_cpus=resources.cpus,
-                num_gpus=resources.gpus,
-                include_dashboard=False,
-                _node_ip_address="127.0.0.1",
-                _temp_dir=str(temporary),
-            )
-        yield
-    except Exception:
-        if (temporary / "session_latest/logs").is_dir():
-            shutil.rmtree(logs, ignore_errors=True)
-            shutil.copytree(temporary / "session_latest/logs", logs, ignore_dangling_symlinks=True)
-        raise
-    finally:
-        ray.shutdown()
-        shutil.rmtree(temporary, ignore_errors=True)
+class Cluster(ExitStack):
+    def __init__(self, study: Study) -> None:
+        super().__init__()
+        self._study, self._address = study, cluster_address(study.settings)
+        self._is_started = False
+
+    @property
+    def is_private(self) -> bool:
+        return self._address is None
+
+    def start(self) -> Resources:
+        """What there is now. An autoscaler may add to it."""
+        if not self._is_started:
+            os.environ.update(_ENVIRONMENT)
+            study, on_term = self._study, signal.getsignal(signal.SIGTERM)
+            if self._address:
+                self.enter_context(attached_ray(self._address, study))
+            else:
+                resources = Resources.detect()
+                resources.check(study.settings)
+                logs = study.scratch / "logs/ray"
+                self.enter_context(private_ray(resources, study.plugin_folders, logs))
+            # Ray's own handler would exit without ending the stage's MLflow run.
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_term)
+            self._is_started = True
+        total = ray.cluster_resources()
+        return Resources(int(total.get("CPU", 0)), int(total.get("GPU", 0)))
+
+
+def room_for(cpus: float, gpus: float) -> int:
+    """How many such workers the live nodes could hold, were they idle."""
+    needs = {name: need for name, need in (("CPU", cpus), ("GPU", gpus)) if need}
+    return sum(
+        min(int(node["Resources"].get(name, 0) / need + 1e-9) for name, need in needs.items())
+        for node in ray.nodes()
+        if node["Alive"]
+    )
+
+
+def require(what: str, workers: int, cpus: float, gpus: float, wait: float) -> int:
+    """The room for such workers, once there is enough. Ray alone would wait for ever."""
+    if room_for(cpus, gpus) < workers:
+        deadline = time.monotonic() + wait
+        # A pending placement group is what tells an autoscaler to add nodes.
+        demand = placement_group([{"CPU": cpus, "GPU": gpus}] * workers)
+        try:
+            while room_for(cpus, gpus) < workers:
+                if time.monotonic() >= deadline:
+                    raise RecomboError(_shortage(what, workers, cpus, gpus, wait))
+                time.sleep(0.5)
+        finally:
+            remove_placement_group(demand)
+    return room_for(cpus, gpus)
+
+
+def _shortage(what: str, workers: int, cpus: float, gpus: float, wait: float) -> str:
+    total, nodes = ray.cluster_resources(), sum(node["Alive"] for node in ray.nodes())
+    return (
+        f"{what} asks for {workers} worker(s), each with {cpus:g} CPU core(s) and {gpus:g} "
+        f"GPU(s). After {wait:g} s the cluster has {total.get('CPU', 0):g} core(s) and "
+        f"{total.get('GPU', 0):g} GPU(s) on {nodes} node(s). Ask for less, add nodes, or raise "
+        "cluster.wait."
+    )

@@ -1,31 +1,55 @@
 """What a Tune actor runs. It is apart from the searcher, so that actors never import Optuna."""
 
-import tempfile
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-import ray
-import safetensors.numpy
 from ray import tune
 
-from recombo.jobs import TRIAL_STAGES, prepare_process, trial_stages
+from recombo.checkpoints import TrainJob, finished_fit, newest_checkpoint, save_finished
+from recombo.jobs import TRIAL_STAGES, TuningData, curve_steps, prepare_process, trial_stages
+from recombo.storage import Storage
 from recombo.training.loop import DivergedError
 from recombo.training.plan import FitPlan
 
 POINT = "point/"
-WEIGHTS_FILE = "weights.safetensors"
+# ASHA decides once, halfway. Replay starts at 30% of a fit, so the first stage says little.
+DECIDING_STAGE = 2
 
 
-def run_trial(config: dict[str, Any], data: list[Any]) -> None:
-    plan = FitPlan.from_json(config["plan"])
+def run_trial(
+    config: dict[str, Any], data: list[TuningData], storage: Storage, use_gpu: bool, team: Any
+) -> None:
+    plan, own = FitPlan.from_json(config["plan"]), data[config["repeat"]]
+    place = storage / config["name"]
+    points = _on_team(plan, own, place, team) if team else _here(plan, own, place, use_gpu)
     try:
-        for point, model in trial_stages(plan, ray.get(data[config["repeat"]]), prepare_process()):
-            with tempfile.TemporaryDirectory() as folder:
-                named = {POINT + name: value for name, value in point.items()}
-                checkpoint = None
-                if point["stage"] == TRIAL_STAGES:
-                    safetensors.numpy.save_file(model.weights(), Path(folder) / WEIGHTS_FILE)
-                    checkpoint = tune.Checkpoint.from_directory(folder)
-                tune.report({"val_unseen": point["val_unseen"], **named}, checkpoint=checkpoint)
+        for point in points:
+            named = {POINT + name: value for name, value in point.items()}
+            tune.report({"val_unseen": point["val_unseen"], **named})
     except DivergedError as error:
         tune.report({"val_unseen": 0.0, "failure": str(error)})
+
+
+def _here(
+    plan: FitPlan, data: TuningData, place: Storage, use_gpu: bool
+) -> Iterator[dict[str, float]]:
+    for point, fit in trial_stages(plan, data, prepare_process(use_gpu)):
+        if fit.step == plan.steps:
+            save_finished(place, fit, [])
+        yield point
+
+
+def _on_team(
+    plan: FitPlan, data: TuningData, place: Storage, team: Any
+) -> Iterator[dict[str, float]]:
+    """One Ray Train run up to ASHA's decision, and another if the trial goes on."""
+    from recombo.cluster.training import fit_on_ray
+
+    reported = 0
+    for until in sorted({*curve_steps(plan, TRIAL_STAGES)[DECIDING_STAGE - 1 :][:1], plan.steps}):
+        if not finished_fit(place):
+            fit_on_ray(TrainJob(plan, data.train, data), place, until, team)
+        reached = finished_fit(place) or newest_checkpoint(place)
+        assert reached is not None
+        yield from reached.notes[reported:]
+        reported = len(reached.notes)

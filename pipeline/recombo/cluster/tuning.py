@@ -1,27 +1,28 @@
 """Ray Tune runs the trials of every repeat in one experiment, on reused actors."""
 
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-import ray
-import safetensors.numpy
 from ray import tune
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from recombo.backend import Trial, TuneJob
-from recombo.cluster.trial import POINT, WEIGHTS_FILE, run_trial
+from recombo.checkpoints import finished_fit
+from recombo.cluster.runtime import RETRIES, require
+from recombo.cluster.trial import POINT, run_trial
 from recombo.cluster.waves import METRIC, Waves
-from recombo.config.settings import Tune
-from recombo.jobs import TRIAL_STAGES
+from recombo.config.settings import Settings
+from recombo.journal import Journal, Piece, load_piece, save_piece
 from recombo.record import Progress
+from recombo.storage import Storage
+
+_OUTCOME = "outcome"
 
 
 class _Unsaved:
-    """Tune snapshots its searcher and scheduler. These are rebuilt from the settings instead."""
+    """Tune snapshots its searcher and scheduler. These are rebuilt from the journal instead."""
 
     def save(self, checkpoint_path: str) -> None:
         pass
@@ -31,28 +32,50 @@ class _Unsaved:
 
 
 class _WaveSearcher(_Unsaved, Searcher):
-    def __init__(self, waves: list[Waves], total: int, progress: Progress) -> None:
-        super().__init__(metric=METRIC, mode="max")
-        self._waves, self._total, self._progress = waves, total, progress
-        self._places: dict[str, tuple[int, int]] = {}
-        self._finished = 0
+    """Proposals repeat from run to run, so a trial that the journal holds is not run again."""
 
-    def suggest(self, trial_id: str) -> dict[str, Any] | None:
+    def __init__(
+        self, waves: list[Waves], journal: Journal, lanes: int, progress: Progress
+    ) -> None:
+        super().__init__(metric=METRIC, mode="max")
+        self._waves, self._journal, self._lanes, self._progress = waves, journal, lanes, progress
+        self._running: dict[str, tuple[Waves, int, Storage]] = {}
+        self._finished, self._has_failed = 0, False
+
+    def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
+        if self._has_failed:
+            return str(Searcher.FINISHED)
+        if len(self._running) >= self._lanes:
+            return None
         for repeat, waves in enumerate(self._waves):
-            if (number := waves.propose()) is not None:
-                self._places[trial_id] = repeat, number
-                return {
-                    "repeat": repeat,
-                    "number": number,
-                    "plan": asdict(waves.trials[number].plan),
-                }
-        return None
+            while (number := waves.propose()) is not None:
+                place = self._journal.place("trial", *waves.history(number))
+                if outcome := load_piece(place / _OUTCOME):
+                    self._settle(waves, number, outcome)
+                    continue
+                self._running[trial_id] = waves, number, place
+                plan = asdict(waves.trials[number].plan)
+                return {"repeat": repeat, "number": number, "name": place.name, "plan": plan}
+        return str(Searcher.FINISHED) if all(w.is_exhausted for w in self._waves) else None
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        repeat, number = self._places[trial_id]
-        self._waves[repeat].finish(number)
+        waves, number, place = self._running.pop(trial_id)
+        self._has_failed |= error
+        if error:
+            return
+        trial, fit = waves.trials[number], finished_fit(place)
+        outcome = Piece(fit.arrays if fit else {}, {"curve": trial.curve, "failure": trial.failure})
+        save_piece(place / _OUTCOME, outcome)
+        place.keep_only({_OUTCOME})
+        self._settle(waves, number, outcome)
+
+    def _settle(self, waves: Waves, number: int, outcome: Piece) -> None:
+        trial = waves.trials[number]
+        trial.curve, trial.failure = outcome.notes["curve"], outcome.notes["failure"]
+        trial.weights = outcome.arrays or None
+        waves.finish(number)
         self._finished += 1
-        self._progress(self._finished, self._total)
+        self._progress(self._finished, sum(own.total for own in self._waves))
 
 
 class _WaveScheduler(_Unsaved, FIFOScheduler):
@@ -72,28 +95,49 @@ class _WaveScheduler(_Unsaved, FIFOScheduler):
 
 
 def tune_on_ray(
-    jobs: Sequence[TuneJob], settings: Tune, gpus: float, scratch: Path, progress: Progress
+    jobs: Sequence[TuneJob],
+    settings: Settings,
+    use_gpu: bool,
+    team: Any,
+    journal: Journal,
+    progress: Progress,
 ) -> list[list[Trial]]:
-    waves = [Waves(job, settings) for job in jobs]
-    total = sum(max(job.trials, 1) for job in jobs)
-    trainable = tune.with_parameters(run_trial, data=[ray.put(job.data) for job in jobs])
-    with tempfile.TemporaryDirectory(dir=scratch, prefix="tune-") as storage:
+    """`team` is given for trials of several workers."""
+    waves = [Waves(job, settings.tune) for job in jobs]
+    needs: dict[str, float]
+    if team:
+        # The trial itself only waits for its workers, and must not take a core from them.
+        lanes, needs = team.fits_at_once(), {"cpu": 0, "memory": 1 << 20}
+    else:
+        needs = {"cpu": 1, "gpu": settings.tune.gpu_share * use_gpu}
+        require("A tuning trial", 1, 1, needs["gpu"], settings.cluster.wait)
+        lanes = sum(own.total for own in waves)
+    trainable = tune.with_parameters(
+        run_trial,
+        data=[job.data for job in jobs],
+        storage=journal.storage,
+        use_gpu=use_gpu,
+        team=team,
+    )
+    (journal.storage / "ray").remove()
+    with journal.storage.opened() as (filesystem, path):
         results = tune.Tuner(
-            tune.with_resources(trainable, {"cpu": 1, "gpu": gpus}),
+            tune.with_resources(trainable, needs),
             tune_config=tune.TuneConfig(
-                search_alg=_WaveSearcher(waves, total, progress),
+                search_alg=_WaveSearcher(waves, journal, lanes, progress),
                 scheduler=_WaveScheduler(waves),
-                num_samples=total,
+                num_samples=-1,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
             ),
-            run_config=tune.RunConfig(name="tune", storage_path=storage, verbose=0),
+            run_config=tune.RunConfig(
+                name="ray",
+                storage_path=path,
+                storage_filesystem=filesystem,
+                failure_config=tune.FailureConfig(max_failures=RETRIES),
+                verbose=0,
+            ),
         ).fit()
-        if results.errors:
-            raise results.errors[0]
-        for result in results:
-            trial = waves[result.config["repeat"]].trials[result.config["number"]]
-            if len(trial.curve) == TRIAL_STAGES:
-                with result.checkpoint.as_directory() as folder:
-                    trial.weights = safetensors.numpy.load_file(Path(folder) / WEIGHTS_FILE)
+    if results.errors:
+        raise results.errors[0]
     return [own.trials for own in waves]

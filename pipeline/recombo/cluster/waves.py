@@ -12,13 +12,12 @@ from ray.tune.schedulers import ASHAScheduler, TrialScheduler
 from ray.tune.search.optuna import OptunaSearch
 
 from recombo.backend import Trial, TuneJob
+from recombo.cluster.trial import DECIDING_STAGE
 from recombo.config.settings import Tune
 from recombo.jobs import TRIAL_STAGES
 from recombo.presets import Variant
 
 METRIC = "val_unseen"
-# Without a given range, tuning looks this many times below and above the start.
-_REACH = 3.0
 
 
 @dataclass(frozen=True)
@@ -47,19 +46,28 @@ class Waves:
         )
 
     @property
+    def total(self) -> int:
+        return max(self._job.trials, 1)
+
+    @property
     def is_exhausted(self) -> bool:
-        return len(self.trials) >= max(self._job.trials, 1)
+        return len(self.trials) >= self.total
+
+    def history(self, number: int) -> tuple[object, ...]:
+        """All that decides how a trial goes."""
+        plans = [trial.plan for trial in self.trials[: number + 1]]
+        return plans, self._job.data, self._settings.wave, self._settings.workers
 
     def _bounds(self, variant: Variant) -> dict[str, tuple[float, float]]:
         given = {"lambda": self._settings.lambda_range, "alpha": self._settings.alpha_range}
         starts = self._job.planner.start(variant)
-        bounds = {}
+        bounds, reach = {}, self._job.planner.reach
         for (name, span), start in zip(given.items(), starts, strict=True):
             if not self._job.trials:
                 bounds[name] = (start, start)
             else:
                 bounds[name] = (
-                    (start / _REACH, start * _REACH) if span == "auto" else (span[0], span[1])
+                    (start / reach, start * reach) if span == "auto" else (span[0], span[1])
                 )
         return bounds
 
@@ -99,10 +107,16 @@ class Waves:
 
     def should_continue(self, number: int, point: dict[str, float]) -> bool:
         """Records a stage's scores, and asks ASHA whether the trial has earned the next."""
-        self.trials[number].curve.append(point)
-        # Replay starts at 30% of a fit, so the first stage says little.
+        # A trial whose process died starts again.
+        earlier = [own for own in self.trials[number].curve if own["step"] < point["step"]]
+        self.trials[number].curve = [*earlier, point]
         asha = ASHAScheduler(
-            "stage", METRIC, "max", max_t=TRIAL_STAGES, grace_period=2, reduction_factor=2
+            "stage",
+            METRIC,
+            "max",
+            max_t=TRIAL_STAGES,
+            grace_period=DECIDING_STAGE,
+            reduction_factor=2,
         )
         controller: Any = None
         decision = TrialScheduler.CONTINUE

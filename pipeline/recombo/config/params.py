@@ -106,7 +106,9 @@ def _section(key: object) -> type[BaseModel] | None:
 
 def _overridden(params: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     # Naming data of one's own replaces the task, without a second setting to say so.
-    implied = {"data.task": None} if overrides.get("data.path") else {}
+    implied = (
+        {"data.task": None} if overrides.get("data.path") or overrides.get("data.train") else {}
+    )
     for key, value in {**implied, **overrides}.items():
         section, dot, name = key.partition(".")
         if dot and _section(section) and isinstance(params.get(section) or {}, dict):
@@ -132,10 +134,10 @@ def _merge(document: CommentedMap, wanted: dict[str, Any], model: type[BaseModel
             document.yaml_add_eol_comment(field.description, key, column=32)
 
 
-def _all_keys() -> list[str]:
-    params = Settings.model_validate({}).to_params()
-    nested = [f"{key}.{name}" for key in params if _section(key) for name in params[key]]
-    return [*params, *nested]
+def flattened(params: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, as -S names them."""
+    flat = {key: value for key, value in params.items() if not _section(key)}
+    return flat | {f"{s}.{k}": v for s in params if _section(s) for k, v in params[s].items()}
 
 
 def _complaints(error: ValidationError) -> list[str]:
@@ -159,7 +161,8 @@ def _complaints(error: ValidationError) -> list[str]:
 
 
 def _suggestion(key: str) -> str:
-    known = _all_keys()
+    params = Settings.model_validate({}).to_params()
+    known = list({**params, **flattened(params)})
     same_name = [other for other in known if other.split(".")[-1] == key.split(".")[-1].lower()]
     close = same_name or difflib.get_close_matches(key.lower(), known, 1)
     return f"Use {' or '.join(close)}" if close else "Remove it"

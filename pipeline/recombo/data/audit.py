@@ -1,6 +1,6 @@
 """The audit that every set of splits must pass before it is written."""
 
-from collections.abc import Callable, Hashable, Iterable
+from itertools import combinations
 
 import numpy as np
 
@@ -18,14 +18,15 @@ def audit(splits: dict[str, Samples], one_input_a_combination: bool = False) -> 
 
     Where a combination has a single possible input, test_seen must repeat training rows.
     """
-    leaks = _combination_leaks(splits)
-    leaks += _crossings(splits, "source or group", lambda samples: samples.sources.ravel())
-    distinct = {
-        split: samples
+    leaks = _combination_leaks(splits) if splits["train"].schema.factors else []
+    sources = {split: samples.sources.ravel() for split, samples in splits.items()}
+    leaks += _crossings(splits, "source or group", sources)
+    digests = {
+        split: row_digests(samples.inputs)
         for split, samples in splits.items()
         if not (one_input_a_combination and split == "test_seen")
     }
-    leaks += _crossings(distinct, "duplicate row", lambda samples: row_digests(samples.inputs))
+    leaks += _crossings(splits, "duplicate row", digests)
     if leaks:
         raise RecomboError("The splits fail their audit:\n" + "\n".join(leaks))
 
@@ -51,16 +52,15 @@ def _combination_leaks(splits: dict[str, Samples]) -> list[str]:
     return leaks + [f"{split} is empty." for split in ("test_unseen",) if not len(splits[split])]
 
 
-def _crossings(
-    splits: dict[str, Samples], what: str, keys_of: Callable[[Samples], Iterable[Hashable]]
-) -> list[str]:
-    homes: dict[Hashable, str] = {}
-    leaks: dict[tuple[str, str], str] = {}
-    for split, samples in splits.items():
-        side = _SIDE.get(split, split)
-        for position, key in enumerate(keys_of(samples)):
-            home = homes.setdefault(key, side)
-            if home != side and (home, split) not in leaks:
-                name = key if isinstance(key, str) else samples.ids[position]
-                leaks[home, split] = f"The {what} {name} is in {home} and in {split}."
-    return list(leaks.values())
+def _crossings(splits: dict[str, Samples], what: str, keys: dict[str, np.ndarray]) -> list[str]:
+    """`keys` holds, for each split, values that no split of another side may share."""
+    leaks = []
+    for one, other in combinations(keys, 2):
+        if _SIDE.get(one, one) == _SIDE.get(other, other):
+            continue
+        if keys[one].dtype == object:
+            shared = sorted(set(keys[one]).intersection(keys[other]))
+        else:
+            shared = list(splits[other].ids[np.isin(keys[other], keys[one])])
+        leaks += [f"The {what} {name} is in {one} and in {other}." for name in shared[:1]]
+    return leaks

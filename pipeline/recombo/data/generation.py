@@ -11,9 +11,13 @@ from recombo.config.settings import Settings
 from recombo.data.audit import audit
 from recombo.data.inspection import describe_splits, duplicate_count, oddities
 from recombo.data.readers.load import load_dataset
+from recombo.data.readers.pairs import Pair, read_pairs
 from recombo.data.schema import Samples
+from recombo.data.sequence_splits import split_pairs
 from recombo.data.splitter import split_dataset
 from recombo.data.tasks.digits import colored_digits, overlapping_digits
+from recombo.data.tasks.scan import scan_files
+from recombo.data.tasks.shapes import colored_shapes
 from recombo.data.tasks.sources import load_source
 from recombo.data.tasks.words import compound_words
 
@@ -30,7 +34,15 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[Generated]:
     """Reads the data once, and splits it anew with each repeat's seed."""
     data = settings.data
     randoms = (np.random.default_rng(settings.seed + r) for r in range(settings.repeats))
-    if data.task == "compound-words":
+    if data.train and data.test:
+        files = [read_pairs(study / Path(name).expanduser()) for name in (data.train, data.test)]
+        yield from (_sequences(files[0], files[1], random) for random in randoms)
+    elif data.task and data.task.startswith("scan-"):
+        for random in randoms:
+            yield _sequences(*scan_files(data.task.removeprefix("scan-"), random), random)
+    elif data.task == "colored-shapes":
+        yield from (_audited(colored_shapes(data.rows, random), []) for random in randoms)
+    elif data.task == "compound-words":
         note = "Each combination is one string, so test_seen repeats the training rows."
         for random in randoms:
             yield _audited(compound_words(random), [note], one_input_a_combination=True)
@@ -52,6 +64,12 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[Generated]:
             generated.splits["unused"] = dealt.unused
             generated.facts["duplicates"] = duplicates
             yield generated
+
+
+def _sequences(train: list[Pair], test: list[Pair], random: np.random.Generator) -> Generated:
+    splits, facts = split_pairs(train, test, random)
+    audit({name: samples for name, samples in splits.items() if name != "unused"})
+    return Generated(splits, facts)
 
 
 def _audited(

@@ -4,15 +4,25 @@ Nothing here enumerates the full grid.
 """
 
 from collections import Counter
-from itertools import combinations as subsets
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
+from recombo.data.lazy import blocks
+
 
 def cells_of(labels: np.ndarray) -> np.ndarray:
     """The distinct combinations, sorted."""
-    return np.unique(labels, axis=0)
+    return np.array(sorted(count_cells([labels])), np.int64).reshape(-1, labels.shape[1])
+
+
+def count_cells(parts: Iterable[np.ndarray]) -> Counter[tuple[int, ...]]:
+    """The rows of each combination, over any number of blocks of labels."""
+    return Counter(
+        tuple(row) for part in parts for block in blocks(part, 4096) for row in block.tolist()
+    )
 
 
 def is_among(labels: np.ndarray, cells: np.ndarray) -> np.ndarray:
@@ -59,25 +69,20 @@ def missing_levels(kept: np.ndarray, cells: np.ndarray) -> list[tuple[int, int]]
     ]
 
 
-def divergence(train: np.ndarray, test: np.ndarray, order: int, alpha: float) -> float:
-    """1 − Σ pᵅ·q¹⁻ᵅ over groups of `order` levels, as Keysers et al. (2020) define it."""
-
-    def shares(labels: np.ndarray) -> dict[tuple[object, ...], float]:
-        counts = Counter(
-            (factors, *row)
-            for factors in subsets(range(labels.shape[1]), order)
-            for row in labels[:, factors].tolist()
-        )
-        total = counts.total()
-        return {key: count / total for key, count in counts.items()}
-
-    p, q = shares(train), shares(test)
-    return max(0.0, 1 - sum(p[key] ** alpha * q[key] ** (1 - alpha) for key in p if key in q))
+def divergence(train: Mapping[Any, int], test: Mapping[Any, int], alpha: float) -> float:
+    """1 − Σ pᵅ·q¹⁻ᵅ between two sets of counts, as Keysers et al. (2020) define it."""
+    overlap = sum(train[key] ** alpha * test[key] ** (1 - alpha) for key in train if key in test)
+    scale = sum(train.values()) ** alpha * sum(test.values()) ** (1 - alpha)
+    return float(max(0.0, 1 - overlap / (scale or 1)))
 
 
 def atom_divergence(train: np.ndarray, test: np.ndarray) -> float:
-    return divergence(train, test, 1, 0.5)
+    def levels(labels: np.ndarray) -> dict[tuple[int, int], int]:
+        counts = (np.bincount(column).tolist() for column in labels.T)
+        return {(k, level): n for k, own in enumerate(counts) for level, n in enumerate(own)}
+
+    return divergence(levels(train), levels(test), 0.5)
 
 
 def compound_divergence(train: np.ndarray, test: np.ndarray) -> float:
-    return divergence(train, test, train.shape[1], 0.1)
+    return divergence(count_cells([train]), count_cells([test]), 0.1)

@@ -1,12 +1,18 @@
 """What a user should know about a set of splits: its grid, its divergence and its oddities."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from recombo.data.duplicates import first_occurrence
-from recombo.data.grid import atom_divergence, block_count, cells_of, compound_divergence
+from recombo.data.grid import (
+    atom_divergence,
+    block_count,
+    cells_of,
+    compound_divergence,
+    count_cells,
+)
+from recombo.data.lazy import blocks
 from recombo.data.schema import FINAL_FIT, Samples
 
 _GIVEAWAY_ROWS = 5000
@@ -15,7 +21,7 @@ _GIVEAWAY_ROWS = 5000
 def describe_splits(splits: dict[str, Samples]) -> dict[str, Any]:
     training = np.concatenate([splits[name].labels for name in FINAL_FIT])
     unseen = splits["test_unseen"].labels
-    counts = Counter(tuple(row) for part in splits.values() for row in part.labels.tolist())
+    counts = count_cells(part.labels for part in splits.values())
     roles = {
         tuple(cell): role
         for role, labels in (
@@ -46,7 +52,7 @@ def oddities(samples: Samples) -> list[str]:
     if clashes := (samples.labels[first_occurrence(samples.inputs)] != samples.labels).any(1).sum():
         notes.append(f"{clashes} row(s) repeat another row's input under different labels.")
     if samples.schema.input.kind == "table":
-        if gaps := np.isnan(samples.inputs).sum():
+        if gaps := sum(np.isnan(block).sum() for block in blocks(samples.inputs)):
             notes.append(f"{gaps} empty feature cell(s) take the mean of the training rows.")
         notes += _giveaways(samples.at_most(_GIVEAWAY_ROWS))
     return notes

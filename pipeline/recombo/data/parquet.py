@@ -2,59 +2,85 @@
 
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from recombo.data.schema import Samples, Schema
+from recombo.data.lazy import AnyRows, collect
+from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.errors import RecomboError
 from recombo.files import replacing
+from recombo.storage import Storage
 
-FORMAT_VERSION = 1
+# Version 2 adds the column `target`. A split without one is still written as version 1.
+FORMAT_VERSION = 2
 _METADATA_KEY = b"recombo"
-_ROW_GROUP_VALUES = 1 << 23
+# Small row groups let a stream mix many of them in little memory.
+_GROUP_VALUES, _GROUP_ROWS = 1 << 20, 4096
+
+Source = Path | Storage
 
 
 def write_samples(path: Path, samples: Samples) -> None:
     schema = samples.schema
-    width = math.prod(schema.input.shape)
-    sources = pa.FixedSizeListArray.from_arrays(
-        pa.array(samples.sources.ravel(), pa.string()), samples.sources.shape[1]
+    size = min(_GROUP_ROWS, max(1, _GROUP_VALUES // math.prod(schema.input.shape)))
+    stored = {"format_version": FORMAT_VERSION if schema.target else 1, "schema": schema.to_json()}
+    layout = _table(samples.take(slice(0))).schema.with_metadata(
+        {_METADATA_KEY: json.dumps(stored)}
     )
-    columns = {"id": pa.array(samples.ids, pa.string()), "sources": sources}
-    for k, (factor, levels) in enumerate(schema.factors.items()):
+    with (
+        replacing(path) as partial,
+        pq.ParquetWriter(partial, layout, compression="zstd", write_page_checksum=True) as writer,
+    ):
+        for at in range(0, max(len(samples), 1), size):
+            writer.write_table(_table(samples.take(slice(at, at + size))))
+
+
+def _table(samples: Samples) -> pa.Table:
+    def lists(rows: AnyRows, kind: Any = None) -> pa.Array:
+        values = pa.array(np.asarray(rows).ravel(), kind)
+        return pa.FixedSizeListArray.from_arrays(values, math.prod(rows.shape[1:]))
+
+    columns = {"id": pa.array(samples.ids, pa.string())}
+    columns["sources"] = lists(samples.sources, pa.string())
+    for k, (factor, levels) in enumerate(samples.schema.factors.items()):
         columns[factor] = pa.array(levels, pa.string()).take(samples.labels[:, k])
-    columns["input"] = pa.FixedSizeListArray.from_arrays(pa.array(samples.inputs.ravel()), width)
-    metadata = json.dumps({"format_version": FORMAT_VERSION, "schema": schema.to_json()})
-    with replacing(path) as partial:
-        pq.write_table(
-            pa.table(columns, metadata={_METADATA_KEY: metadata}),
-            partial,
-            row_group_size=max(1, _ROW_GROUP_VALUES // width),
-            compression="zstd",
-            write_page_checksum=True,
+    columns["input"] = lists(samples.inputs)
+    if target := samples.schema.target:
+        is_text = target.kind == "sequence"
+        columns["target"] = (
+            pa.array(samples.targets, pa.string()) if is_text else lists(samples.targets)
         )
+    return pa.table(columns)
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[pq.ParquetFile]:
+def opened(path: Source) -> Iterator[pq.ParquetFile]:
     """Any Parquet file. Damage met while it is open becomes a clear error."""
-    if not path.is_file():
+    if not path.exists():
         raise RecomboError(f"{path} is missing. If it is a split, `recombo run` makes it.")
-    try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            yield file
-    except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise RecomboError(
-            f"{path} is damaged or not a Parquet file ({cause}). "
-            "Restore it; if it is a split, `recombo run` does that."
-        ) from error
+    with ExitStack() as stack:
+        filesystem: Any = None
+        place: Source | str = path
+        if isinstance(path, Storage):
+            filesystem, place = stack.enter_context(path.opened())
+        try:
+            with pq.ParquetFile(
+                place, filesystem=filesystem, page_checksum_verification=True
+            ) as file:
+                yield file
+        except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise RecomboError(
+                f"{path} is damaged or not a Parquet file ({cause}). "
+                "Restore it; if it is a split, `recombo run` does that."
+            ) from error
 
 
 def is_split_file(path: Path) -> bool:
@@ -62,9 +88,13 @@ def is_split_file(path: Path) -> bool:
         return _METADATA_KEY in (file.schema_arrow.metadata or {})
 
 
-def read_schema(path: Path) -> Schema:
+def read_schema(path: Source) -> Schema:
     with opened(path) as file:
-        text = (file.schema_arrow.metadata or {}).get(_METADATA_KEY)
+        return _schema(file, path)
+
+
+def _schema(file: pq.ParquetFile, path: Source) -> Schema:
+    text = (file.schema_arrow.metadata or {}).get(_METADATA_KEY)
     if text is None:
         raise RecomboError(f"{path} lacks recombo's metadata. `recombo run` makes the splits.")
     try:
@@ -79,46 +109,76 @@ def read_schema(path: Path) -> Schema:
         raise RecomboError(f"{path} has damaged metadata ({error!r}). Restore it.") from error
 
 
-def read_inputs(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The ids and inputs of a split, whether or not it still has its labels."""
-    spec = read_schema(path).input
+def group_sizes(path: Source) -> list[int]:
     with opened(path) as file:
-        _require(file, ["id", "input"], path)
-        inputs = np.empty((file.metadata.num_rows, *spec.shape), spec.dtype)
-        filled = 0
-        # A row group at a time: Arrow's decoding needs many times the size of the values.
+        return [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+
+
+def read_inputs(path: Source, groups: Sequence[int] | None = None) -> AnyRows:
+    """The inputs of some row groups or all, whether or not the split still has its labels."""
+    with opened(path) as file:
+        return collect(_arrays(file, "input", _schema(file, path).input, groups, path))
+
+
+def read_ids(path: Source) -> np.ndarray:
+    with opened(path) as file:
+        return np.asarray(_columns(file, ["id"], None, path)["id"].to_numpy())
+
+
+def read_samples(
+    path: Source, groups: Sequence[int] | None = None, with_inputs: bool = True
+) -> Samples:
+    with opened(path) as file:
+        schema = _schema(file, path)
+        table = _columns(file, ["id", "sources", *schema.factors], groups, path)
+        rows = table.num_rows
+        sources = pc.list_flatten(table["sources"]).to_numpy().reshape(rows, -1 if rows else 1)
+        inputs = np.zeros((rows, 0))
+        if with_inputs:
+            inputs = np.concatenate([*_arrays(file, "input", schema.input, groups, path)])
+        targets = None
+        if schema.target and schema.target.kind == "sequence":
+            targets = _columns(file, ["target"], groups, path)["target"].to_numpy()
+        elif schema.target:
+            targets = np.concatenate([*_arrays(file, "target", schema.target, groups, path)])
+        labels = _labels(table, schema, path)
+        return Samples(schema, table["id"].to_numpy(), sources, labels, inputs, targets)
+
+
+def label_blocks(path: Source) -> Iterator[np.ndarray]:
+    with opened(path) as file:
+        schema = _schema(file, path)
         for group in range(file.num_row_groups):
-            column = file.read_row_group(group, ["input"])["input"]
-            values = pc.list_flatten(column).to_numpy()
-            if values.size != len(column) * math.prod(spec.shape):
-                raise RecomboError(f"{path} is damaged: its inputs are not of shape {spec.shape}.")
-            inputs[filled : filled + len(column)] = values.reshape(-1, *spec.shape)
-            filled += len(column)
-        return file.read(["id"])["id"].to_numpy(), inputs
+            yield _labels(_columns(file, list(schema.factors), [group], path), schema, path)
 
 
-def read_labels(path: Path) -> np.ndarray:
-    factors = read_schema(path).factors
-    with opened(path) as file:
-        _require(file, list(factors), path)
-        table = file.read(list(factors))
-        columns = [pc.index_in(table[name], pa.array(factors[name])) for name in factors]
-    for name, column in zip(factors, columns, strict=True):
+def _labels(table: pa.Table, schema: Schema, path: Source) -> np.ndarray:
+    labels = np.zeros((table.num_rows, len(schema.factors)), np.int64)
+    for k, (name, levels) in enumerate(schema.factors.items()):
+        column = pc.index_in(table[name], pa.array(levels))
         if column.null_count:
             raise RecomboError(f"{path} is damaged: {name} holds a level that its schema lacks.")
-    return np.stack([column.to_numpy() for column in columns], 1).astype(np.int64)
+        labels[:, k] = column.to_numpy()
+    return labels
 
 
-def read_samples(path: Path) -> Samples:
-    ids, inputs = read_inputs(path)
-    with opened(path) as file:
-        _require(file, ["sources"], path)
-        flat = pc.list_flatten(file.read(["sources"])["sources"]).to_numpy()
-    sources = flat.reshape(len(ids), -1 if len(ids) else 1)
-    return Samples(read_schema(path), ids, sources, read_labels(path), inputs)
+def _arrays(
+    file: pq.ParquetFile, name: str, spec: InputSpec, groups: Sequence[int] | None, path: Source
+) -> Iterator[np.ndarray]:
+    """A row group at a time: Arrow's decoding needs many times the size of the values."""
+    yield np.zeros((0, *spec.shape), spec.dtype)
+    for group in range(file.num_row_groups) if groups is None else groups:
+        column = _columns(file, [name], [group], path)[name]
+        values = pc.list_flatten(column).to_numpy()
+        if values.size != len(column) * math.prod(spec.shape):
+            raise RecomboError(f"{path} is damaged: its {name}s are not of shape {spec.shape}.")
+        yield values.reshape(-1, *spec.shape).astype(spec.dtype)
 
 
-def _require(file: pq.ParquetFile, columns: list[str], path: Path) -> None:
-    missing = [name for name in columns if name not in file.schema_arrow.names]
-    if missing:
+def _columns(
+    file: pq.ParquetFile, names: list[str], groups: Sequence[int] | None, path: Source
+) -> pa.Table:
+    if missing := [name for name in names if name not in file.schema_arrow.names]:
         raise RecomboError(f"{path} is damaged: it lacks the column {', '.join(missing)}.")
+    chosen = range(file.num_row_groups) if groups is None else groups
+    return file.read_row_groups(chosen, names, use_threads=False)

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from recombo.data.lazy import AnyRows
+
 # The five splits of the protocol. No source or duplicate row is in two of them.
 SPLITS = ("train", "val_seen", "val_unseen", "test_seen", "test_unseen")
 # Further rows from the training side: of the validation combinations, for the final fit,
@@ -21,17 +23,24 @@ class InputSpec:
     """How raw files become rows.
 
     An image is uint8 (channels, height, width), audio float32 (mel bands, frames),
-    text uint8 one-hot (alphabet, positions), and a table float32 (features,) with NaN for gaps.
+    text uint8 one-hot (alphabet, positions), a sequence int32 tokens (positions,), and a table
+    float32 (features,) with NaN for gaps.
     """
 
     kind: str
     shape: tuple[int, ...]
-    # Kind-specific facts that prediction must repeat: columns, sample rate, alphabet.
+    # Kind-specific facts that prediction must repeat: columns, sample rate, alphabet, words.
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
     def dtype(self) -> type[np.generic]:
+        if self.kind == "sequence":
+            return np.int32
         return np.uint8 if self.kind in ("image", "text") else np.float32
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "InputSpec":
+        return cls(stored["kind"], tuple(stored["shape"]), stored["options"])
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,8 @@ class Schema:
     input: InputSpec
     # Set by a built-in task, which knows how its parts compose.
     composition: str | None = None
+    # An entangled output, where the data has one: an image or a sequence.
+    target: InputSpec | None = None
 
     @property
     def level_counts(self) -> tuple[int, ...]:
@@ -54,17 +65,14 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         factors = [{"name": name, "levels": list(levels)} for name, levels in self.factors.items()]
-        return {"factors": factors, "input": asdict(self.input), "composition": self.composition}
+        stored = {"factors": factors, "input": asdict(self.input), "composition": self.composition}
+        return stored | ({"target": asdict(self.target)} if self.target else {})
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
         factors = {factor["name"]: tuple(factor["levels"]) for factor in stored["factors"]}
-        spec = stored["input"]
-        return cls(
-            factors,
-            InputSpec(spec["kind"], tuple(spec["shape"]), spec["options"]),
-            stored["composition"],
-        )
+        target = InputSpec.from_json(stored["target"]) if "target" in stored else None
+        return cls(factors, InputSpec.from_json(stored["input"]), stored["composition"], target)
 
 
 @dataclass(frozen=True)
@@ -73,28 +81,35 @@ class Samples:
     ids: np.ndarray  # (rows,) of str
     sources: np.ndarray  # (rows, n) of str: the source images or the group behind each row
     labels: np.ndarray  # (rows, factors) of level indices
-    inputs: np.ndarray  # (rows, *shape)
+    inputs: AnyRows  # (rows, *shape)
+    targets: AnyRows = None  # (rows, *shape) of an image, or (rows,) of str for a sequence
+
+    def _columns(self) -> list[AnyRows]:
+        columns = [self.ids, self.sources, self.labels, self.inputs]
+        return columns if self.targets is None else [*columns, self.targets]
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def take(self, rows: np.ndarray | slice) -> "Samples":
-        return Samples(
-            self.schema, self.ids[rows], self.sources[rows], self.labels[rows], self.inputs[rows]
-        )
+        return Samples(self.schema, *(column[rows] for column in self._columns()))
 
     def at_most(self, count: int) -> "Samples":
-        """Evenly spaced rows."""
-        if len(self) <= count:
-            return self
-        return self.take(np.linspace(0, len(self) - 1, count).astype(np.int64))
+        """Evenly spaced rows, in memory."""
+        chosen = self.take(evenly_spaced(len(self), count))
+        return Samples(self.schema, *map(np.asarray, chosen._columns()))
 
     @staticmethod
     def joined(parts: Sequence["Samples"]) -> "Samples":
         filled = [part for part in parts if len(part)] or parts[:1]
-        columns = ("ids", "sources", "labels", "inputs")
-        merged = [np.concatenate([getattr(part, name) for part in filled]) for name in columns]
-        return Samples(filled[0].schema, *merged)
+        if len(filled) == 1:
+            return filled[0]
+        columns = zip(*(part._columns() for part in filled), strict=True)
+        return Samples(filled[0].schema, *map(np.concatenate, columns))
+
+
+def evenly_spaced(rows: int, count: int) -> np.ndarray | slice:
+    return slice(None) if rows <= count else np.linspace(0, rows - 1, count).astype(np.int64)
 
 
 def sorted_levels(levels: Iterable[str]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 The unit that is dealt is a set of rows chained by a shared group or by identical inputs.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -43,6 +44,8 @@ _MIXED_SHARES = {
     "val_seen": 0.07,
 }
 _ATTEMPTS = 20
+# Larger data is shuffled. Sorted by label, it would give a stream few combinations at a time.
+_STREAMED_ROWS, _STREAMED_VALUES = 50_000, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -
             places = _follow_column(dataset.sides, samples.labels, kinds, units, random)
         if _is_workable(samples.labels, places, cells, len(validation) > 0):
             rows = {name: np.flatnonzero(places == name) for name in (*SPLITS, *EXTRAS)}
+            if len(samples) > _STREAMED_ROWS or math.prod(samples.inputs.shape) > _STREAMED_VALUES:
+                rows = {name: random.permutation(own) for name, own in rows.items()}
             splits = {name: samples.take(own) for name, own in rows.items()}
             return Dealt(splits, samples.take(places == UNUSED))
     raise RecomboError(

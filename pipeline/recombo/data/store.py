@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from recombo.data.parquet import read_samples, read_schema, write_samples
+from recombo.data.parquet import read_schema, write_samples
 from recombo.data.schema import SPLITS, Samples, Schema
+from recombo.data.shards import MEMORY_MIB, Shards
 from recombo.files import file_hash, read_json
 
 
@@ -28,8 +29,15 @@ class SplitStore:
             write_samples(self.path(repeat, split), samples)
         return {split: file_hash(self.path(repeat, split)) for split in splits}
 
+    def shards(self, repeat: int, splits: Sequence[str], memory_mib: int = MEMORY_MIB) -> Shards:
+        paths = tuple(self.path(repeat, split) for split in splits)
+        for path in paths:
+            read_schema(path)
+        return Shards(paths, tuple(map(file_hash, paths)), memory_mib)
+
     def read(self, repeat: int, splits: Sequence[str]) -> Samples:
-        return Samples.joined([read_samples(self.path(repeat, split)) for split in splits])
+        """All the rows, or a window of them if they are many."""
+        return self.shards(repeat, splits).sample()
 
     def schema(self) -> Schema:
         return read_schema(self.path(0, "train"))

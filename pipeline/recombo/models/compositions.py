@@ -1,5 +1,7 @@
 """The decoder h. Its structure is the prior knowledge of how components make an input."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +10,9 @@ from recombo.models.entropy import squared_norm
 from recombo.models.painters import build_painter
 from recombo.models.plugins import build_plugin, is_plugin
 from recombo.models.spec import ModelSpec
+
+# Taken from a part before its sigmoid, so that a picture starts out mostly blank.
+INK_BIAS = 2
 
 
 class Composition(nn.Module):
@@ -49,7 +54,7 @@ class BoundedSum(Sum):
     """h(H) = meanₖ sigmoid(partₖ(Hₖ) − 2): a part can add ink but never erase another's."""
 
     def parts(self, slots: Tensor) -> Tensor:
-        return torch.sigmoid(super().parts(slots) - 2) / len(self.painters)
+        return torch.sigmoid(super().parts(slots) - INK_BIAS) / len(self.painters)
 
     def recombine(self, inputs: Tensor, slots: Tensor, donors: Tensor) -> Tensor:
         """Shares each pixel's real ink among the parts, so that a moved part stays sharp."""
@@ -69,12 +74,40 @@ class MaskColor(Composition):
     def colors(self, slots: Tensor) -> Tensor:
         return self.color(slots[:, 1]).softmax(1)[:, :, None, None]
 
+    def masks(self, slots: Tensor) -> Tensor:
+        return torch.sigmoid(self.mask(slots[:, 0]) - INK_BIAS)
+
     def forward(self, slots: Tensor) -> Tensor:
-        return torch.sigmoid(self.mask(slots[:, 0]) - 2) * self.colors(slots)
+        return self.masks(slots) * self.colors(slots)
 
     def recombine(self, inputs: Tensor, slots: Tensor, donors: Tensor) -> Tensor:
         """The colours sum to one, so the sum over channels is the real mask."""
         return inputs.sum(1, keepdim=True)[donors[:, 0]] * self.colors(slots)[donors[:, 1]]
+
+
+class MaskTint(MaskColor):
+    """h(H) = mask(H₁) · sigmoid(Linear(H₂)): channels may be lit together, as in yellow."""
+
+    def colors(self, slots: Tensor) -> Tensor:
+        return self.color(slots[:, 1]).sigmoid()[:, :, None, None]
+
+    def recombine(self, inputs: Tensor, slots: Tensor, donors: Tensor) -> Tensor:
+        """The real mask is the input's projection on its colour."""
+        colors = self.colors(slots)
+        masks = (inputs * colors).sum(1, True) / (colors.square().sum(1, True) + 1e-6)
+        return (masks[donors[:, 0]] * colors[donors[:, 1]]).clamp(0, 1)
+
+
+class Unstructured(Composition):
+    """One network paints an image from all the slots together: the plain network's f."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        joined = replace(spec, slot_size=spec.slots * spec.slot_size)
+        self.painter = build_painter(joined, spec.shape)
+
+    def forward(self, slots: Tensor) -> Tensor:
+        return torch.sigmoid(self.painter(slots.flatten(1)) - INK_BIAS)
 
 
 class Concatenation(Composition):
@@ -129,6 +162,7 @@ _BUILT_IN = {
     "sum": Sum,
     "bounded_sum": BoundedSum,
     "mask_color": MaskColor,
+    "mask_tint": MaskTint,
     "concatenation": Concatenation,
 }
 
@@ -136,7 +170,7 @@ _BUILT_IN = {
 def fitting_compositions(kind: str, shape: tuple[int, ...], slots: int) -> list[str]:
     """The built-in compositions that can produce inputs of this kind."""
     if kind == "image":
-        return ["sum", "bounded_sum"] + ["mask_color"] * (slots == 2 and shape[0] > 1)
+        return ["sum", "bounded_sum"] + ["mask_color", "mask_tint"] * (slots == 2 and shape[0] > 1)
     return ["concatenation", "sum"] if kind == "text" else ["sum"]
 
 

@@ -1,8 +1,9 @@
-"""The predictor f. Factor k is reachable from slot k alone."""
+"""The predictor f. Each factor is reachable from one slot alone."""
 
 import torch
 from torch import Tensor, nn
 
+from recombo.models.encoders import mlp
 from recombo.models.spec import ModelSpec
 
 
@@ -33,6 +34,21 @@ class LevelPrior(nn.Module):
 
     def centres_of(self, labels: Tensor) -> Tensor:
         return torch.stack([centres[labels[:, k]] for k, centres in enumerate(self.centres)], 1)
+
+
+class Probes(nn.Module):
+    """Where Y = X: a small network a factor. Without labels, any slot may have taken any factor."""
+
+    slot_of: Tensor
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(mlp(spec.slot_size, 128, count) for count in spec.levels)
+        self.register_buffer("slot_of", torch.arange(spec.slots))
+
+    def forward(self, slots: Tensor) -> list[Tensor]:
+        ordered = slots[:, self.slot_of]
+        return [head(ordered[:, k]) for k, head in enumerate(self.heads)]
 
 
 def squared_distances(rows: Tensor, points: Tensor) -> Tensor:

@@ -61,4 +61,4 @@ def total_variance(kind: str, training_inputs: np.ndarray) -> float:
 
 def _evenly_spaced(inputs: np.ndarray) -> Tensor:
     stride = -(-len(inputs) // _STATISTICS_ROWS)
-    return torch.from_numpy(inputs[::stride].copy())
+    return torch.from_numpy(np.array(inputs[::stride]))

@@ -18,18 +18,31 @@ class GridView:
 def lay_out(
     schema: Schema, cells: list[dict[str, Any]], most_rows: int, most_columns: int
 ) -> GridView:
-    """The last factor runs across; all the others run down, as far as they occur together."""
-    *down, across = schema.factors
+    """The first factors run down and the last across, parted so that the table is not too tall."""
     by_levels = {tuple(cell["levels"]): cell for cell in cells}
-    heads = sorted({levels[:-1] for levels in by_levels})
-    columns = schema.factors[across]
+
+    def parted(at: int) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+        return sorted({key[:at] for key in by_levels}), sorted({key[at:] for key in by_levels})
+
+    def bulk(at: int) -> int:
+        heads, tails = parted(at)
+        return max(len(heads), 3 * len(tails))
+
+    names, levels = list(schema.factors), list(schema.factors.values())
+    at = min(range(len(names) - 1, 0, -1), key=bulk)
+    heads, tails = parted(at)
+
+    def title(key: tuple[int, ...], first: int) -> str:
+        return " / ".join(levels[k][level] for k, level in enumerate(key, first))
+
     rows = [
-        (
-            " / ".join(schema.names_of((*head, 0))[:-1]),
-            [by_levels.get((*head, last)) for last in range(min(len(columns), most_columns))],
-        )
+        (title(head, 0), [by_levels.get(head + tail) for tail in tails[:most_columns]])
         for head in heads[:most_rows]
     ]
-    is_cut = len(heads) > most_rows or len(columns) > most_columns
-    caveat = f"Only a corner of the {len(heads)} × {len(columns)} table is shown." * is_cut
-    return GridView(f"{' / '.join(down)} ↓  {across} →", list(columns[:most_columns]), rows, caveat)
+    is_cut = len(heads) > most_rows or len(tails) > most_columns
+    return GridView(
+        f"{' / '.join(names[:at])} ↓  {' / '.join(names[at:])} →",
+        [title(tail, at) for tail in tails[:most_columns]],
+        rows,
+        f"Only a corner of the {len(heads)} × {len(tails)} table is shown." * is_cut,
+    )

@@ -1,55 +1,91 @@
 """Fills the template of report.html."""
 
-from collections import defaultdict
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from recombo import __version__
-from recombo.bundle import load_bundle
+from recombo.bundle import Bundle, load_bundle
 from recombo.config.params import dump_yaml
-from recombo.data.schema import TESTS, Samples
+from recombo.data.schema import TESTS
 from recombo.files import read_json
+from recombo.models.plugins import importable_from
+from recombo.models.slot_model import SlotModel
+from recombo.objective import SearchSpec
 from recombo.predictions import Predictions
-from recombo.report.grid import lay_out
-from recombo.report.reconstructions import reconstructions
-from recombo.report.verdict import Metrics, percent, result_table, verdict
-from recombo.search import SearchSpec
+from recombo.report import breakdown, charts, claims, pictures, provenance
+from recombo.report.verdict import RIVALS, Metrics, factor_table, percent, result_table, verdict
+from recombo.scoring import Tests
 from recombo.study import Study
+
+_MEASURES = {"labels": "accuracy", "sequence": "exact match"}
 
 
 def render_report(
-    study: Study, metrics: Metrics, tests: dict[tuple[int, str], Samples], predictions: Predictions
+    study: Study,
+    metrics: Metrics,
+    tests: Tests,
+    predictions: Predictions,
+    steps: Predictions,
+    tracked_run: str | None,
 ) -> str:
-    bundle, facts = load_bundle(study.outputs / "model"), study.splits.facts()[0]
-    outcomes: dict[tuple[int, ...], list[bool]] = defaultdict(list)
-    for split in TESTS:
-        pairs = zip(
-            tests[0, split].labels.tolist(), predictions["model", 0, split].tolist(), strict=True
-        )
-        for truth, found in pairs:
-            outcomes[tuple(truth)].append(truth == found)
-    cells: list[dict[str, Any]] = []
-    for cell in facts["cells"]:
-        own = outcomes[tuple(cell["levels"])]
-        cells.append({**cell, "tested": len(own), "accuracy": sum(own) / len(own) if own else None})
-    searches = read_json(study.outputs / "infer/searches.json")
+    settings, facts = study.settings, study.splits.facts()
+    bundle = load_bundle(study.outputs / "model")
+    choices = read_json(study.outputs / "tune/choices.json")
+    searches = [own["model"] for own in read_json(study.outputs / "infer/searches.json")]
+    measure = _MEASURES.get(settings.target, "variance explained")
+    with importable_from(study.plugin_folders):
+        trials = claims.measured_trials(study, choices[0]["trials"])
+        details = _details(study, bundle, tests, predictions)
+    if steps:
+        curve = searches[0]["curve"]
+        details["effects"] = breakdown.search_effects(tests, predictions, steps)
+        details["steps_chart"] = charts.steps_chart(curve, measure) if len(curve) > 1 else None
+        details["cost"] = read_json(study.outputs / "infer/cost.json")
     environment = Environment(
         loader=PackageLoader("recombo.report", "."), autoescape=True, undefined=StrictUndefined
     )
     environment.filters["percent"] = percent
     return environment.get_template("report.html.jinja").render(
-        title=study.settings.data.task or " × ".join(bundle.schema.factors),
-        verdict=verdict(metrics).replace("`", ""),
-        results=result_table(metrics),
-        metrics=metrics,
-        seed=study.settings.seed,
-        choices=read_json(study.outputs / "tune/choices.json"),
-        searches=[SearchSpec(**search["model"]["chosen"]) for search in searches],
-        grid=lay_out(bundle.schema, cells, most_rows=120, most_columns=40),
-        examples=reconstructions(bundle, tests[0, "test_unseen"]),
+        title=settings.data.task or " × ".join(bundle.schema.factors) or "sequence pairs",
+        target=settings.target,
         kind=bundle.schema.input.kind,
+        measure=measure,
+        verdict=verdict(metrics),
+        results=result_table(metrics),
+        by_factor=factor_table(metrics),
+        metrics=metrics,
+        compared=[name for name in ("model", *RIVALS[:2]) if name in metrics],
+        seed=settings.seed,
+        choices=choices,
+        searches=[SearchSpec(**search["chosen"]) for search in searches],
+        trials=trials,
+        tuning_chart=charts.tuning_chart(trials) if len(trials) > 1 else None,
         facts=facts,
-        settings=dump_yaml(study.settings.to_params()),
-        version=__version__,
+        command=provenance.repeating_command(study),
+        versions=provenance.versions(),
+        tracked_run=tracked_run,
+        settings=dump_yaml(study.shown_params()),
+        **details,
     )
+
+
+def _details(
+    study: Study, bundle: Bundle, tests: Tests, predictions: Predictions
+) -> dict[str, Any]:
+    model, facts = bundle.model(), study.splits.facts()[0]
+    unseen = study.splits.read(0, ["test_unseen"])
+    if not isinstance(model, SlotModel):
+        return {
+            "sequences": breakdown.sequences(facts["new_pairs"], tests, predictions),
+            "maps": pictures.attention_maps(bundle, model, unseen),
+        }
+    shares = claims.information_of(bundle, study.splits.read(0, TESTS))
+    familiar = study.splits.read(0, ["test_seen" if len(tests[0, "test_seen"]) > 1 else "train"])
+    return {
+        "combinations": breakdown.combinations(facts["cells"], tests, predictions),
+        "factors": list(bundle.schema.factors)[: claims.MOST_FACTORS],
+        "information": [[None if np.isnan(v) else v for v in row] for row in shares.tolist()],
+        "examples": pictures.reconstructions(bundle, model, unseen),
+        "swaps": pictures.slot_swaps(bundle, model, familiar.at_most(500)),
+    }

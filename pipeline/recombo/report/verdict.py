@@ -5,25 +5,41 @@ from typing import Any
 Metrics = dict[str, dict[str, Any]]
 RIVALS = ("plain", "linear", "plain_seen_softmax")
 HEADER = ("method", "unseen %", "95% interval", "seen %", "model's lead", "95% interval")
+HEADER_OF_ERRORS = ("unseen error", "seen error")
+# A test that cannot place the lead within this span has too few rows.
+_WIDEST_USEFUL = 0.2
+
+
+def interval_of(scores: dict[str, Any], name: str) -> list[float] | None:
+    """Wide enough for both kinds of luck: of the seeds, and of the test rows."""
+    found = [scores.get(f"{name}_{kind}") for kind in ("interval", "row_interval")]
+    bounds = [bound for interval in found if interval for bound in interval]
+    return [min(bounds), max(bounds)] if bounds else None
 
 
 def verdict(metrics: Metrics) -> str:
     """Bad news comes first."""
-    ours = metrics["model"]["unseen"]
+    model = metrics["model"]
     name = max((name for name in RIVALS if name in metrics), key=lambda n: metrics[n]["unseen"])
-    rival = f"the best baseline, {name} ({metrics[name]['unseen']:.1%})"
-    lead, interval = metrics[name]["model_lead"], metrics[name]["model_lead_interval"]
-    score = f"gets {ours:.1%} of unseen combinations right"
-    if lead <= 0:
-        text = f"The method does not beat {rival}. The model {score}."
-    elif interval and interval[0] <= 0:
-        text = f"The lead over {rival}, is within the noise between repeats. The model {score}."
+    best, (low, high) = metrics[name], interval_of(metrics[name], "model_lead") or (-1, 1)
+    rival = f"the best baseline, {name} ({best['unseen']:.1%})"
+    score = (
+        f"gets {model['unseen']:.1%} of unseen combinations right "
+        f"(95% interval {span(interval_of(model, 'unseen'))})"
+    )
+    by_rows, points = best["model_lead_row_interval"], percent(abs(best["model_lead"]))
+    if low > 0:
+        text = f"The model {score}, {points} points more than {rival}."
+    elif high < 0:
+        text = f"The method does not beat {rival}: the model {score}, {points} points less."
     else:
-        text = f"The model {score}, {100 * lead:.1f} points more than {rival}."
+        is_scant = by_rows[0] <= 0 <= by_rows[1] and by_rows[1] - by_rows[0] > _WIDEST_USEFUL
+        opening = "Too few rows to tell" if is_scant else "No detectable benefit"
+        relation = "does not beat" if best["model_lead"] <= 0 else "is within chance of"
+        text = f"{opening}: the model {relation} {rival}, and {score}."
     if "ceiling" in metrics:
-        text += f" A plain network that has seen them gets {metrics['ceiling']['unseen']:.1%}."
-    if interval is None:
-        text += " This is one repeat; set `repeats` for an interval."
+        ceiling = metrics["ceiling"]["unseen"]
+        text += f" The ceiling, a plain network that has seen them, gets {ceiling:.1%}."
     return text
 
 
@@ -31,24 +47,45 @@ def percent(value: float | None, sign: str = "") -> str:
     return "" if value is None else f"{100 * value:{sign}z.1f}"
 
 
-def result_rows(metrics: Metrics) -> list[tuple[str, ...]]:
-    def span(bounds: list[float] | None, sign: str = "") -> str:
-        return " to ".join(percent(bound, sign) for bound in bounds or [])
-
-    return [
-        (
-            method,
-            percent(scores["unseen"]),
-            span(scores["unseen_interval"]),
-            percent(scores["seen"]),
-            percent(scores.get("model_lead"), "+"),
-            span(scores.get("model_lead_interval"), "+"),
-        )
-        for method, scores in metrics.items()
-    ]
+def span(bounds: list[float] | None, sign: str = "") -> str:
+    return " to ".join(percent(bound, sign) for bound in bounds or [])
 
 
 def result_table(metrics: Metrics) -> list[tuple[str, ...]]:
-    """The header and the rows, without the columns that are empty."""
-    columns = zip(HEADER, *result_rows(metrics), strict=True)
-    return list(zip(*(column for column in columns if any(column[1:])), strict=True))
+    rows = [
+        (
+            method,
+            percent(scores["unseen"]),
+            span(interval_of(scores, "unseen")),
+            percent(scores["seen"]),
+            percent(scores.get("model_lead"), "+"),
+            span(interval_of(scores, "model_lead"), "+"),
+            *(
+                f"{scores[key]:.2g}" if key in scores else ""
+                for key in ("unseen_error", "seen_error")
+            ),
+        )
+        for method, scores in metrics.items()
+    ]
+    return _without_empty_columns([(*HEADER, *HEADER_OF_ERRORS), *rows])
+
+
+def factor_table(metrics: Metrics) -> list[tuple[str, ...]]:
+    """Each factor on its own, as unseen / seen, and the transfer error rate."""
+    factors = list(metrics["model"]["unseen_by_factor"])
+
+    def both(scores: dict[str, Any], factor: str) -> str:
+        values = (scores[f"{side}_by_factor"][factor] for side in ("unseen", "seen"))
+        return " / ".join(percent(value) or "–" for value in values)
+
+    rows = [
+        (method, *(both(own, factor) for factor in factors), percent(own["transfer_error_rate"]))
+        for method, own in metrics.items()
+    ]
+    return _without_empty_columns([("method", *factors, "transfer error %"), *rows])
+
+
+def _without_empty_columns(rows: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    return list(
+        zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True)
+    )

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from recombo.ablations import applying
 from recombo.backend import Backend, Call
 from recombo.baselines import linear_predictions, plain_candidates, plain_plan
-from recombo.data.schema import FINAL_FIT, TESTS, Samples
+from recombo.data.schema import FINAL_FIT, TESTS
 from recombo.files import replacing, write_json
 from recombo.jobs import fit_and_predict, score_plan
 from recombo.predictions import Predictions, save_predictions
-from recombo.presets import Planner
 from recombo.record import Progress, Record, phase_of
-from recombo.steps.shared import tuning_data, unlabelled_tests
+from recombo.steps.shared import for_workers, planner_for, tests_for_workers, tuning_data
 from recombo.study import Study
 from recombo.training.plan import FitPlan, LossSpec
 
@@ -20,18 +20,19 @@ def baselines(study: Study, backend: Backend, progress: Progress) -> Record:
     choices = []
     tuned = _tune_plain(study, backend, phase_of(progress, 0, 2))
     for repeat, (for_unseen, for_seen) in enumerate(tuned):
-        training, tests = study.splits.read(repeat, FINAL_FIT), unlabelled_tests(study, repeat)
+        training, tests = for_workers(study, repeat, FINAL_FIT), tests_for_workers(study, repeat)
         fits = {"plain": (for_unseen, training)}
-        if len(others := study.splits.read(repeat, ["ceiling"])):
+        if len(study.splits.shards(repeat, ["ceiling"])):
             # Every combination is seen by the ceiling, so its settings are chosen on seen ones.
-            fits["ceiling"] = (for_seen, Samples.joined([training, others]))
-        if "plain_seen_softmax" in study.settings.ablations:
+            fits["ceiling"] = (for_seen, for_workers(study, repeat, (*FINAL_FIT, "ceiling")))
+        if "plain_seen_softmax" in applying(study.settings):
             rival = replace(for_unseen, loss=LossSpec(seen_softmax=True))
             fits["plain_seen_softmax"] = (rival, training)
         calls |= {
             (name, repeat): Call(fit_and_predict, (*fit, tests)) for name, fit in fits.items()
         }
-        calls["linear", repeat] = Call(linear_predictions, (training, tests))
+        if (target := for_unseen.model.target) != "sequence":
+            calls["linear", repeat] = Call(linear_predictions, (target, training, tests))
         choices.append(
             {
                 f"{name}.{key}": getattr(plan, key)
@@ -41,9 +42,9 @@ def baselines(study: Study, backend: Backend, progress: Progress) -> Record:
         )
     found = backend.run(list(calls.values()), phase_of(progress, 1, 2))
     predictions: Predictions = {
-        (*key, split): labels
-        for key, both in zip(calls, found, strict=True)
-        for split, labels in zip(TESTS, both, strict=True)
+        (*key, split): piece.arrays[split]
+        for key, piece in zip(calls, found, strict=True)
+        for split in TESTS
     }
     with replacing(study.outputs / "baselines") as folder:
         write_json(folder / "choices.json", choices)
@@ -61,7 +62,7 @@ def _tune_plain(
     calls, candidates = [], []
     for repeat in study.repeats:
         data = tuning_data(study, repeat)
-        planner = Planner(study.settings, data.train)
+        planner = planner_for(study, repeat)
         variants = planner.variants()
         start = plain_plan(planner.plan(variants[0], 0.0, 0.0, study.seed(repeat)))
         trials = study.settings.tune.trials if len(data.val_unseen) else 0
@@ -72,7 +73,7 @@ def _tune_plain(
     scores = iter(backend.run(calls, progress))
     winners = []
     for plans in candidates:
-        scored = [(plan, next(scores) if len(plans) > 1 else {}) for plan in plans]
+        scored = [(plan, next(scores).notes if len(plans) > 1 else {}) for plan in plans]
         for_unseen = max(scored, key=lambda pair: pair[1].get("val_unseen", 0))[0]
         for_seen = max(scored, key=lambda pair: pair[1].get("val_seen", 0))[0]
         winners.append((for_unseen, for_seen))

@@ -28,6 +28,9 @@ def generate(study: Study, progress: Progress) -> Record:
         for name in ("splits", "repeats", store.audit_path.name):
             remove(folder / name)
             (store.folder / name).rename(folder / name)
+    if study.settings.cluster.storage:
+        current = {f"{digest}.parquet" for own in facts for digest in own["hashes"].values()}
+        (study.storage / "splits").keep_only(current)
     rows = facts[0]["rows"]
     return Record(
         summary="audit passed; rows: " + ", ".join(f"{split} {rows[split]}" for split in SPLITS),

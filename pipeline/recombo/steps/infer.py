@@ -1,101 +1,127 @@
 """infer: chooses the search on validation rows, then runs it on the test inputs."""
 
-import shutil
-from dataclasses import asdict, replace
+import time
+from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from recombo.ablations import TRAINED_ABLATIONS
+import numpy as np
+
+from recombo.ablations import TRAINED_ABLATIONS, applying
 from recombo.backend import Backend
-from recombo.bundle import Bundle, load_bundle, save_bundle
-from recombo.calibration import Scored, calibrate, unvalidated
+from recombo.bundle import bundle_hash, load_bundle
+from recombo.calibration import SEEN_ROWS, UNSEEN_ROWS, by_steps, calibrate, unvalidated
 from recombo.config.settings import Search
 from recombo.data.schema import TESTS
-from recombo.files import replacing, write_json, write_text
+from recombo.data.shards import InputShard
+from recombo.files import replacing, write_json
+from recombo.inference import Searcher
+from recombo.journal import Piece
+from recombo.objective import SearchSpec
 from recombo.predictions import Predictions, save_predictions
-from recombo.record import Progress, Record
-from recombo.search import SearchSpec
-from recombo.steps.shared import probe_folder, unlabelled_tests
+from recombo.record import Progress, Record, phase_of
+from recombo.steps.handover import hand_over
+from recombo.steps.shared import rehearsal_folder
+from recombo.stopping import choose_stopping
 from recombo.study import Study
+from recombo.training.examples import Examples
 
 
 def infer(study: Study, backend: Backend, progress: Progress) -> Record:
-    settings = study.settings
-    # Each method's trained model and search settings.
-    methods = {"model": ("model", settings.search)}
-    methods |= {
-        name: (name, settings.search) for name in settings.ablations if name in TRAINED_ABLATIONS
-    }
-    if "no_memory" in settings.ablations:
-        methods["no_memory"] = (
-            "model",
-            settings.search.model_copy(update={"objective": "reconstruction"}),
-        )
+    methods = _methods(study)
     predictions: Predictions = {}
+    steps: Predictions = {}
     searches: list[dict[str, Any]] = [{} for _ in study.repeats]
-    for repeat in study.repeats:
-        tests = unlabelled_tests(study, repeat)
-        for number, (method, (name, search)) in enumerate(methods.items()):
-            progress(repeat * len(methods) + number, settings.repeats * len(methods))
-            bundle = load_bundle(study.outputs / "train" / str(repeat) / name)
-            spec, scores = _choose(study, repeat, name, bundle, search, backend)
-            searches[repeat][method] = {"chosen": asdict(spec), "tried": list(map(asdict, scores))}
-            searcher = backend.searcher(bundle.plan.model, bundle.weights)
-            for split, inputs in zip(TESTS, tests, strict=True):
-                encoded, searched = searcher(inputs, [SearchSpec(), spec]).labels
-                predictions[method, repeat, split] = searched
-                if method == "model":
-                    predictions["encoder_only", repeat, split] = encoded
-                    if "no_search" in settings.ablations:
-                        predictions["no_search", repeat, split] = encoded
+    seconds = 0.0
+    for number, (repeat, method) in enumerate((r, m) for r in study.repeats for m in methods):
+        name, settings = methods[method]
+        folder = study.outputs / "train" / str(repeat) / name
+        searches[repeat][method] = _choice(study, repeat, folder, settings, backend)
+        spec = SearchSpec(**searches[repeat][method]["chosen"])
+        own = phase_of(progress, number, len(study.repeats) * len(methods))
+        for split, pieces in _search_tests(study, repeat, folder, spec, backend, own).items():
+            encoded, searched = np.concatenate([piece.arrays["outputs"] for piece in pieces], 1)
+            predictions[method, repeat, split] = searched
+            if method == "model" and study.settings.target != "sequence":
+                predictions["encoder_only", repeat, split] = encoded
+                if "no_search" in study.settings.ablations:
+                    predictions["no_search", repeat, split] = encoded
+                steps[method, repeat, split] = np.concatenate([p.arrays["steps"] for p in pieces])
+                seconds += sum(piece.notes["seconds"] for piece in pieces)
     chosen = [search["model"]["chosen"] for search in searches]
-    _hand_over(study, SearchSpec(**chosen[0]))
+    hand_over(study, SearchSpec(**chosen[0]))
     with replacing(study.outputs / "infer") as folder:
         write_json(folder / "searches.json", searches)
         save_predictions(folder / "predictions.parquet", predictions)
+        if steps:
+            save_predictions(folder / "steps.parquet", steps)
+            write_json(
+                folder / "cost.json", {"rows": sum(map(len, steps.values())), "seconds": seconds}
+            )
     return Record(
         summary="; ".join(str(SearchSpec(**spec)) for spec in chosen),
         params={f"repeat{r}.{k}": v for r, spec in enumerate(chosen) for k, v in spec.items()},
     )
 
 
-def _choose(
-    study: Study, repeat: int, name: str, bundle: Bundle, settings: Search, backend: Backend
-) -> tuple[SearchSpec, list[Scored]]:
-    unseen, seen = (study.splits.read(repeat, [split]) for split in ("val_unseen", "val_seen"))
-    if not len(unseen) or settings.steps == 0 or bundle.plan.model.composition is None:
-        return unvalidated(settings, bundle.plan), []
-    probe = load_bundle(probe_folder(study, repeat, name))
-    searcher = backend.searcher(probe.plan.model, probe.weights)
-    return calibrate(searcher, settings, bundle.plan, unseen, seen)
+def _methods(study: Study) -> dict[str, tuple[str, Search]]:
+    """Each method's trained model and search settings."""
+    search, ablations = study.settings.search, applying(study.settings)
+    methods = {name: (name, search) for name in ("model", *ablations)}
+    methods = {name: own for name, own in methods.items() if name in ("model", *TRAINED_ABLATIONS)}
+    if "no_memory" in ablations:
+        methods["no_memory"] = ("model", search.model_copy(update={"objective": "reconstruction"}))
+    return methods
 
 
-def _hand_over(study: Study, search: SearchSpec) -> None:
-    """The first repeat's model, never the best one."""
-    _export(study, "model", search)
-    if study.settings.train.refit:
-        _export(study, "deploy", search)
-    else:
-        with replacing(study.outputs / "deploy") as folder:
-            write_text(
-                folder / "README.txt", "Set train.refit: true to fit a model on all the data.\n"
-            )
+def _searcher(backend: Backend, folder: Path) -> Searcher:
+    bundle = load_bundle(folder)
+    return backend.searcher(bundle.plan.model, bundle.weights)
 
 
-def _export(study: Study, name: str, search: SearchSpec) -> None:
-    with replacing(study.outputs / name) as folder:
-        save_bundle(folder, replace(load_bundle(study.outputs / "train/0" / name), search=search))
-        for source in study.plugin_sources():
-            if source.parent == study.folder:
-                _copy_code(
-                    source, folder / "plugins" / ("" if source.name == "plugins" else source.name)
-                )
+def _choice(study: Study, repeat: int, folder: Path, settings: Search, backend: Backend) -> Any:
+    plan, rehearsal = load_bundle(folder).plan, rehearsal_folder(study, repeat, folder.name)
+    validation = [study.splits.shards(repeat, [split]) for split in ("val_unseen", "val_seen")]
+    if not len(validation[0]) or settings.steps == 0 or plan.model.composition is None:
+        return {"chosen": asdict(unvalidated(settings, plan)), "tried": [], "curve": []}
+
+    def choose() -> Piece:
+        unseen, seen = (
+            Examples.of(shards.sample().at_most(rows), plan.model.target)
+            for shards, rows in zip(validation, (UNSEEN_ROWS, SEEN_ROWS), strict=True)
+        )
+        search = _searcher(backend, rehearsal)
+        spec, scores = calibrate(search, settings, plan, unseen, seen)
+        curve = by_steps(scores)
+        if spec.steps and plan.model.target == "labels":
+            stopping, curve = choose_stopping(search, spec, unseen, seen)
+            if settings.steps == "auto" if settings.early_stop == "auto" else settings.early_stop:
+                spec = stopping.spec_for(_searcher(backend, folder), seen.inputs)
+        tried = list(map(asdict, scores))
+        return Piece(notes={"chosen": asdict(spec), "tried": tried, "curve": curve})
+
+    inputs = (bundle_hash(folder), bundle_hash(rehearsal), validation, settings)
+    return backend.once("choice", inputs, choose).notes
 
 
-def _copy_code(source: Path, target: Path) -> None:
-    target.parent.mkdir(exist_ok=True)
-    if source.is_dir():
-        ignore = shutil.ignore_patterns("__pycache__")
-        shutil.copytree(source, target, ignore=ignore, dirs_exist_ok=True)
-    else:
-        shutil.copyfile(source, target)
+def _search_tests(
+    study: Study, repeat: int, folder: Path, spec: SearchSpec, backend: Backend, progress: Progress
+) -> dict[str, list[Piece]]:
+    """A piece for each shard. No test label is read."""
+    searcher, model = cache(partial(_searcher, backend, folder)), bundle_hash(folder)
+
+    def search(shard: InputShard) -> Piece:
+        started = time.monotonic()
+        found = searcher()(shard.read(), [SearchSpec(), spec])
+        arrays = {"outputs": found.outputs, "steps": found.steps[1, :, None]}
+        return Piece(arrays, {"seconds": time.monotonic() - started})
+
+    pieces: dict[str, list[Piece]] = {split: [] for split in TESTS}
+    shards = [
+        (s, shard) for s in TESTS for shard in study.splits.shards(repeat, [s]).input_shards()
+    ]
+    for number, (split, shard) in enumerate(shards):
+        progress(number, len(shards))
+        pieces[split].append(backend.once("shard", (model, spec, shard), partial(search, shard)))
+    return pieces

@@ -11,6 +11,7 @@ from recombo.cluster.in_process import InProcessBackend
 from recombo.config.params import load_settings, save_settings, settings_from
 from recombo.files import read_json
 from recombo.models.plugins import importable_from
+from recombo.record import quietly
 from recombo.steps.baselines import baselines
 from recombo.steps.evaluate import evaluate
 from recombo.steps.generate import generate
@@ -20,10 +21,6 @@ from recombo.steps.tune import tune
 from recombo.study import Study
 
 
-def _ignore_progress(done: float, total: float) -> None:
-    pass
-
-
 def run_in_process(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]:
     params = folder / "params.yaml"
     plain = {
@@ -31,16 +28,16 @@ def run_in_process(folder: Path, overrides: Mapping[str, Any]) -> dict[str, Any]
     }
     settings = load_settings(params, plain) if params.exists() else settings_from(plain)
     study, backend = Study(folder, settings), InProcessBackend(settings)
-    save_settings(params, settings)
     threads = torch.get_num_threads()
     torch.set_num_threads(settings.train.threads)
     try:
-        with importable_from(study.plugin_folders), torch.random.fork_rng(devices=[]):
-            for note in generate(study, _ignore_progress).notes:
+        with study.locked(), importable_from(study.plugin_folders), torch.random.fork_rng([]):
+            save_settings(params, settings)
+            for note in generate(study, quietly).notes:
                 warn(note, stacklevel=3)
             for step in (tune, train, infer, baselines):
-                step(study, backend, _ignore_progress)
-            evaluate(study)
+                step(study, backend, quietly)
+            evaluate(study, None)
     finally:
         torch.set_num_threads(threads)
     return dict(read_json(study.outputs / "metrics.json"))

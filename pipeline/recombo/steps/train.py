@@ -1,84 +1,93 @@
 """train: fits g, h and f on all the training combinations, with the winning settings."""
 
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 
-import numpy as np
-
-from recombo.ablations import TRAINED_ABLATIONS, ablated
-from recombo.backend import Backend, Call, TrainJob
-from recombo.bundle import Bundle, save_bundle
-from recombo.data.grid import cells_of
-from recombo.data.parquet import read_labels
-from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples
-from recombo.files import content_hash, file_hash, read_json, replacing, write_json
+from recombo.ablations import TRAINED_ABLATIONS, ablated, applying
+from recombo.backend import Backend, Call
+from recombo.bundle import bundle_of, save_bundle
+from recombo.checkpoints import TrainJob
+from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS
+from recombo.data.shards import Shards
+from recombo.errors import RecomboError
+from recombo.files import read_json, replacing, write_json
 from recombo.jobs import fit_weights
-from recombo.presets import Planner, Variant
+from recombo.models.build import frozen
+from recombo.models.network import Weights
+from recombo.models.slot_model import SlotModel
+from recombo.presets import Variant
 from recombo.record import Progress, Record, phase_of
-from recombo.steps.shared import tuning_data
+from recombo.steps.shared import for_workers, planner_for, tuning_data
 from recombo.study import Study
+from recombo.training.examples import targets_of
 from recombo.training.plan import FitPlan
 
 
 def train(study: Study, backend: Backend, progress: Progress) -> Record:
     choices = read_json(study.outputs / "tune/choices.json")
     plans = [FitPlan.from_json(choice["plan"]) for choice in choices]
-    fits: list[tuple[int, str, tuple[str, ...]]] = [(r, "model", FINAL_FIT) for r in study.repeats]
+    jobs = {
+        (r, "model"): TrainJob(plans[r], for_workers(study, r, FINAL_FIT)) for r in study.repeats
+    }
     if study.settings.train.refit:
-        unused = ("unused",) if study.settings.data.path else ()
-        fits.append((0, "deploy", (*SPLITS, *EXTRAS, *unused)))
-    jobs = [_job(study, repeat, plans[repeat], splits) for repeat, _, splits in fits]
-    cells = [_cells(study, repeat, splits) for repeat, _, splits in fits]
+        jobs[0, "deploy"] = TrainJob(plans[0], _all_rows(study))
+    ablations = [name for name in applying(study.settings) if name in TRAINED_ABLATIONS]
     # Each repeat's ablations count as much as the final fits.
-    phases = 1 + len(plans) * any(name in TRAINED_ABLATIONS for name in study.settings.ablations)
-    results = backend.train(jobs, phase_of(progress, 0, phases))
-    record, schema = Record(), study.splits.schema()
+    phases = 1 + len(plans) * bool(ablations)
+    fits = backend.train(list(jobs.values()), phase_of(progress, 0, phases))
+    record = Record()
     with replacing(study.outputs / "train") as folder:
-        for (repeat, name, _), job, result, seen in zip(fits, jobs, results, cells, strict=True):
-            save_bundle(folder / str(repeat) / name, Bundle(schema, job.plan, result.weights, seen))
-            record.curves[f"repeat{repeat}." if name == "model" else f"{name}."] = result.curve
-        write_json(folder / "curves.json", [result.curve for result in results[: len(plans)]])
-        for repeat in study.repeats:
-            own = phase_of(progress, 1 + repeat, phases)
-            _train_ablations(study, repeat, plans[repeat], folder / str(repeat), backend, own)
-    plan = asdict(plans[0])
-    record.params = {**plan.pop("model"), **plan.pop("loss"), **plan}
-    losses = ", ".join(f"{result.curve[-1]['loss']:.3g}" for result in results)
+        for ((repeat, name), job), fit in zip(jobs.items(), fits, strict=True):
+            _save(folder / str(repeat) / name, job.plan, fit.arrays, job.rows)
+            record.curves[f"repeat{repeat}." if name == "model" else f"{name}."] = fit.notes
+        write_json(folder / "curves.json", [fit.notes for fit in fits[: len(plans)]])
+        for repeat in study.repeats if ablations else ():
+            own = _ablation_fits(study, repeat, plans[repeat], ablations)
+            calls = [Call(fit_weights, fit) for fit in own.values()]
+            found = backend.run(calls, phase_of(progress, 1 + repeat, phases))
+            for (name, (plan, rows)), piece in zip(own.items(), found, strict=True):
+                _save(folder / str(repeat) / name, plan, piece.arrays, rows)
+    params = asdict(plans[0])
+    record.params = {**params.pop("model"), **params.pop("loss"), **params}
+    losses = ", ".join(f"{fit.notes[-1]['loss']:.3g}" for fit in fits)
     record.summary = f"{plans[0].steps} steps; final loss {losses}"
+    if idle := [name for name in study.settings.ablations if name not in applying(study.settings)]:
+        record.notes.append(f"This model has no part for these ablations: {', '.join(idle)}.")
     return record
 
 
-def _job(study: Study, repeat: int, plan: FitPlan, splits: tuple[str, ...]) -> TrainJob:
-    name = content_hash(
-        asdict(plan),
-        study.settings.train.model_dump(exclude={"refit"}),
-        [file_hash(study.splits.path(repeat, split)) for split in splits],
-        study.code_hash("models", "training", "jobs.py", "cluster/training.py"),
-    )
-    return TrainJob(name, plan, partial(study.splits.read, repeat, splits))
+def _all_rows(study: Study) -> Shards:
+    unused = ("unused",) if study.settings.data.path else ()
+    is_sequence = study.settings.target == "sequence"
+    if is_sequence and (targets_of(study.splits.read(0, ["test_unseen"]), "sequence") < 0).any():
+        raise RecomboError(
+            "train.refit cannot learn test outputs that the training file's words and lengths do "
+            "not cover. Add such lines to the training file, or set train.refit: false."
+        )
+    return for_workers(study, 0, (*SPLITS, *EXTRAS, *unused))
 
 
-def _cells(study: Study, repeat: int, splits: tuple[str, ...]) -> np.ndarray:
-    return cells_of(np.concatenate([read_labels(study.splits.path(repeat, s)) for s in splits]))
+def _save(folder: Path, plan: FitPlan, weights: Weights, rows: Shards) -> None:
+    if plan.model.target == "input" and folder.suffix != ".rehearsal":
+        from recombo.training.probes import fit_probes
+
+        model = frozen(plan.model, weights)
+        assert isinstance(model, SlotModel)
+        fit_probes(model, rows.sample(), plan.seed)
+        weights = model.weights()
+    save_bundle(folder, bundle_of(plan, weights, rows))
 
 
-def _train_ablations(
-    study: Study, repeat: int, winner: FitPlan, folder: Path, backend: Backend, progress: Progress
-) -> None:
-    names = [name for name in study.settings.ablations if name in TRAINED_ABLATIONS]
-    if not names:
-        return
-    data, training = tuning_data(study, repeat), study.splits.read(repeat, FINAL_FIT)
-    planner = Planner(study.settings, data.train)
+def _ablation_fits(
+    study: Study, repeat: int, winner: FitPlan, names: list[str]
+) -> dict[str, tuple[FitPlan, Shards]]:
+    data, training = tuning_data(study, repeat), for_workers(study, repeat, FINAL_FIT)
+    planner = planner_for(study, repeat)
     variant = Variant("paper", winner.model.composition or "sum", winner.augment)
     paper_loss = planner.plan(variant, *planner.start(variant), winner.seed).loss
     plans = {name: ablated(name, winner, replace(winner, loss=paper_loss)) for name in names}
-    fits: dict[str, tuple[FitPlan, Samples]] = {
-        name: (plan, training) for name, plan in plans.items()
+    return {name: (plan, training) for name, plan in plans.items()} | {
+        f"{name}.rehearsal": (planner.trial_plan(plan), data.train)
+        for name, plan in plans.items()
+        if plan.model.composition and len(data.val_unseen)
     }
-    if len(data.val_unseen):
-        fits |= {f"{n}.probe": (planner.trial_plan(plan), data.train) for n, plan in plans.items()}
-    found = backend.run([Call(fit_weights, fit) for fit in fits.values()], progress)
-    for (name, (plan, samples)), weights in zip(fits.items(), found, strict=True):
-        save_bundle(folder / name, Bundle(samples.schema, plan, weights, cells_of(samples.labels)))

@@ -1,50 +1,48 @@
 """tune: chooses λ, α and the variant on validation combinations."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from recombo.backend import Backend, Trial, TuneJob
-from recombo.bundle import Bundle, save_bundle
-from recombo.data.grid import cells_of
+from recombo.bundle import bundle_of, save_bundle
 from recombo.errors import RecomboError
 from recombo.files import replacing, write_json
-from recombo.presets import Planner
 from recombo.record import Progress, Record
-from recombo.steps.shared import tuning_data
+from recombo.steps.shared import planner_for, tuning_data
 from recombo.study import Study
 
 
 def tune(study: Study, backend: Backend, progress: Progress) -> Record:
-    jobs = []
-    for repeat in study.repeats:
-        data = tuning_data(study, repeat)
-        planner = Planner(study.settings, data.train)
-        jobs.append(TuneJob(planner, study.seed(repeat), data, study.settings.tune.trials))
+    count = study.settings.tune.trials
+    jobs = [
+        TuneJob(planner_for(study, r), study.seed(r), tuning_data(study, r), count)
+        for r in study.repeats
+    ]
     jobs[0].planner.check()
-    tunable = {repeat: job for repeat, job in enumerate(jobs) if len(job.data.val_unseen)}
+    # Without trials, one short fit still runs to judge the search on. Sequences have no search.
+    has_work = count > 0 or study.settings.target != "sequence"
+    tunable = {r: job for r, job in enumerate(jobs) if has_work and len(job.data.val_unseen)}
     found = backend.tune(list(tunable.values()), progress) if tunable else []
     trials = dict(zip(tunable, found, strict=True))
     record, choices, summaries = Record(), [], []
     with replacing(study.outputs / "tune") as folder:
         for repeat, job in enumerate(jobs):
+            own = trials.get(repeat, [])
             variant = job.planner.variants()[0]
             norm_weight, alpha = job.planner.start(variant)
-            if repeat in trials:
-                winner = _winner(trials[repeat])
+            if own:
+                winner = _winner(own)
                 variant, loss = winner.variant, winner.plan.loss
                 norm_weight, alpha = loss.norm_weight, loss.alpha
-                train = job.data.train
-                probe = Bundle(
-                    train.schema, winner.plan, winner.weights or {}, cells_of(train.labels)
-                )
-                save_bundle(folder / str(repeat), probe)
+                _save_trials(folder, repeat, job, own)
             choice = {**asdict(variant), "lambda": norm_weight, "alpha": alpha}
             summaries.append(f"λ {norm_weight:.3g}, α {alpha:.3g}, {variant}")
             record.params |= {f"repeat{repeat}.{key}": value for key, value in choice.items()}
-            tried = [_describe(trial) for trial in trials.get(repeat, [])]
+            tried = [_describe(trial) for trial in own]
             plan = job.planner.plan(variant, norm_weight, alpha, job.seed)
             choices.append({**choice, "plan": asdict(plan), "trials": tried})
-            for number, trial in enumerate(trials.get(repeat, [])):
+            for number, trial in enumerate(own):
                 params = {key: tried[number][key] for key in (*choice, "outcome")}
                 record.trials[f"trial {repeat}.{number}"] = Record(
                     params=params, curves={"": trial.curve}
@@ -59,6 +57,16 @@ def _winner(trials: list[Trial]) -> Trial:
     if not finished:
         raise RecomboError(f"No tuning trial finished. {trials[0].failure}")
     return max(finished, key=lambda trial: trial.curve[-1]["val_unseen"])
+
+
+def _save_trials(folder: Path, repeat: int, job: TuneJob, trials: list[Trial]) -> None:
+    """The winner, for infer. Of the first repeat, also every finished trial, for the report."""
+    kept = {str(repeat): _winner(trials)}
+    if repeat == 0:
+        kept |= {f"trials/{number}": trial for number, trial in enumerate(trials)}
+    for name, trial in kept.items():
+        if trial.weights is not None:
+            save_bundle(folder / name, bundle_of(trial.plan, trial.weights, job.data.train))
 
 
 def _describe(trial: Trial) -> dict[str, Any]:

@@ -1,11 +1,10 @@
 """One parent run for a study, a child for each stage and for each trial."""
 
 import os
-import re
 import shutil
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -17,10 +16,12 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
 from recombo import __version__
+from recombo.config.params import flattened
 from recombo.errors import RecomboError
-from recombo.files import content_hash, read_json, write_json
+from recombo.files import PACKAGE, content_hash, read_json, write_json
 from recombo.record import Record
-from recombo.study import PACKAGE, Study
+from recombo.storage import without_password
+from recombo.study import Study
 
 # What a stored model imports. recombo itself travels with the model as code.
 _MODEL_NEEDS = [
@@ -36,6 +37,11 @@ _MODEL_NEEDS = [
     "openpyxl",
     "mlflow",
 ]
+_STATE, _STUDY_TAG = "mlflow.json", "recombo.study"
+
+
+def parent_run(study: Study) -> str:
+    return str(read_json(study.scratch / _STATE)["parent"])
 
 
 class StageRun:
@@ -46,16 +52,24 @@ class StageRun:
 
     def __init__(self, study: Study, stage: str) -> None:
         self._study, self._stage = study, stage
-        self._state_path = study.scratch / "mlflow.json"
+        self._state_path = study.scratch / _STATE
         given = study.settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
         self._uri = given or f"sqlite:///{study.folder / 'mlflow.db'}"
         with self._explained():
             self._client = mlflow.MlflowClient(self._uri)
             self._experiment = self._find_experiment(None if given else study.folder / "mlruns")
+            # A process that was killed could not end its runs.
+            for run in self._find("attributes.status = 'RUNNING'"):
+                self._client.set_terminated(run.info.run_id, "KILLED")
             self._state = self._join_parent()
+            write_json(self._state_path, self._state)
             self._parent = self._state["parent"]
-            self._run = self._state["running"] = self._start(stage, self._parent)
-        write_json(self._state_path, self._state)
+            self._client.update_run(self._parent, "RUNNING")
+            self._run = self._start(stage, self._parent)
+
+    def _find(self, condition: str) -> list[Any]:
+        ours = f"tags.`{_STUDY_TAG}` = '{self._study.id}' and {condition}"
+        return list(self._client.search_runs([self._experiment], ours, max_results=50_000))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -63,8 +77,10 @@ class StageRun:
             yield
         except (MlflowException, SQLAlchemyError, ImportError) as error:
             cause = f"{self._uri}: {str(error).strip().splitlines()[0][:300]}"
-            shown = re.sub(r"(?<=://)[^/@\s]*@", "", cause)
-            raise RecomboError(f"Cannot track to {shown}. Check tracking.uri.") from None
+            raise RecomboError(
+                f"Cannot track to {without_password(cause)}. Check tracking.uri and its server, "
+                "then run again: finished work is kept."
+            ) from None
 
     def _find_experiment(self, artifacts: Path | None) -> str:
         name = self._study.settings.tracking.experiment
@@ -73,23 +89,19 @@ class StageRun:
         return self._client.create_experiment(name, artifacts.as_uri() if artifacts else None)
 
     def _join_parent(self) -> dict[str, Any]:
-        params = self._study.settings.to_params()
+        params = self._study.shown_params()
         key = content_hash(self._uri, params, self._study.code_hash())
         with suppress(RecomboError, MlflowException):
             state: dict[str, Any] = read_json(self._state_path)
-            if state["running"]:
-                self._client.set_terminated(state["running"], "KILLED")
-                self._client.set_terminated(state["parent"], "KILLED")
             is_live = self._client.get_run(state["parent"]).info.lifecycle_stage == "active"
             if is_live and state["key"] == key and self._stage not in state["finished"]:
                 return state
         parent = self._start(self._study.folder.name, None)
-        params["tracking"].pop("uri")  # It may hold a password.
-        self._log(parent, Record(params=_flattened(params)))
+        self._log(parent, Record(params=flattened(params)))
         return {"key": key, "parent": parent, "finished": []}
 
     def _start(self, name: str, parent: str | None, **tags: str) -> str:
-        tags["recombo.version"] = __version__
+        tags |= {"recombo.version": __version__, _STUDY_TAG: self._study.id}
         if parent:
             tags["mlflow.parentRunId"] = parent
         if commit := _git_commit(self._study.folder):
@@ -111,12 +123,19 @@ class StageRun:
 
     def finish(self, record: Record) -> None:
         with self._explained():
+            # An earlier try that was cut short here has left a part of the same points.
+            for run in self._find(f"tags.`mlflow.parentRunId` = '{self._parent}'"):
+                if run.data.tags.get("stage") == self._stage:
+                    self._client.delete_run(run.info.run_id)
+            self._client.set_tag(self._run, "stage", self._stage)
             self._log(self._run, record)
             for name, trial in record.trials.items():
                 run = self._start(name, self._parent, stage=self._stage)
                 self._log(run, trial)
                 self._client.set_terminated(run)
-            self._log(self._parent, Record(metrics=record.study_metrics))
+            logged = self._client.get_run(self._parent).data.metrics
+            fresh = {name: v for name, v in record.study_metrics.items() if name not in logged}
+            self._log(self._parent, Record(metrics=fresh))
             for repeat, facts in enumerate(self._study.splits.facts()):
                 for split, digest in facts["hashes"].items():
                     self._client.set_tag(self._parent, f"split_hash.{repeat}.{split}", digest)
@@ -125,6 +144,7 @@ class StageRun:
             for name, folder in record.models.items():
                 self._log_model(name, folder)
             self._state["finished"].append(self._stage)
+            write_json(self._state_path, self._state)
             self._end("FINISHED")
 
     def fail(self, status: str) -> None:
@@ -136,7 +156,6 @@ class StageRun:
         # The parent ends with each stage, since DVC may have no further one to run.
         self._client.set_terminated(self._run, status)
         self._client.set_terminated(self._parent, status)
-        write_json(self._state_path, {**self._state, "running": None})
 
     def _log_model(self, name: str, folder: Path) -> None:
         mlflow.set_tracking_uri(self._uri)
@@ -150,15 +169,6 @@ class StageRun:
                 pip_requirements=[f"{n}=={version(n).partition('+')[0]}" for n in _MODEL_NEEDS],
             )
         self._client.set_tag(self._parent, f"recombo.{name}_uri", logged.model_uri)
-
-
-def _flattened(params: Mapping[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in params.items():
-        flat |= (
-            {f"{key}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {key: value}
-        )
-    return flat
 
 
 def _git_commit(folder: Path) -> str:

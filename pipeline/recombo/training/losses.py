@@ -1,10 +1,12 @@
 """The training loss: the paper's three terms, and the additions that the switches turn on."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from recombo.models.compositions import take_from
+from recombo.models.compositions import Composition, take_from
 from recombo.models.entropy import ent_reg, squared_norm
 from recombo.models.predictors import LevelPrior
 from recombo.models.slot_model import SlotModel
@@ -39,43 +41,69 @@ class TrainingLoss(nn.Module):
     combinations: Tensor
     log_shares: Tensor
 
-    def __init__(self, model: SlotModel, spec: LossSpec, training_labels: Tensor) -> None:
+    def __init__(
+        self,
+        model: SlotModel,
+        spec: LossSpec,
+        label_counts: Mapping[tuple[int, ...], int],
+        bf16: bool = False,
+    ) -> None:
         super().__init__()
-        self.model = model
-        self.spec = spec
-        combinations, counts = training_labels.unique(dim=0, return_counts=True)
-        self.register_buffer("combinations", combinations)
+        self.model, self.spec, self._bf16 = model, spec, bf16
+        counts = torch.tensor([label_counts[cell] for cell in sorted(label_counts)])
+        self.register_buffer("combinations", torch.tensor(sorted(label_counts)))
         self.register_buffer("log_shares", (counts / counts.sum()).log())
 
     def forward(
-        self, inputs: Tensor, labels: Tensor, noise: Tensor, donors: Tensor | None
+        self, inputs: Tensor, targets: Tensor, noise: Tensor, donors: Tensor | None
     ) -> dict[str, Tensor]:
         """Each weighted term, summed over the rows. `donors` is None before replay starts."""
-        model, spec = self.model, self.spec
-        slots = model.g(inputs)
+        model, spec, terms = self.model, self.spec, {}
+        if model.spec.target == "image":
+            targets = targets.unflatten(1, model.spec.target_shape) / 255
+        with self._autocast():
+            slots = model.g(inputs)
         noisy = ent_reg(slots, spec.alpha, noise)
-        terms = {"prediction": spec.prediction_weight * self._prediction(model.f(noisy), labels)}
+        if model.spec.target != "input":
+            terms["prediction"] = self._prediction(noisy, targets, spec.seen_softmax)
         if spec.norm_weight:
-            centres = model.f.centres_of(labels) if isinstance(model.f, LevelPrior) else 0
+            centres = model.f.centres_of(targets) if isinstance(model.f, LevelPrior) else 0
             terms["norm"] = spec.norm_weight * squared_norm(slots - centres)
         if model.h is not None:
-            terms["reconstruction"] = spec.reconstruction_weight * model.h.error(noisy, inputs)
+            with self._autocast():
+                terms["reconstruction"] = spec.reconstruction_weight * model.h.error(noisy, inputs)
             if donors is not None:
-                with torch.no_grad():
-                    imagined = model.h.recombine(inputs, slots, donors)
-                terms["replay"] = self._replay(
-                    imagined, take_from(donors, slots.detach()), take_from(donors, labels)
-                )
+                terms["replay"] = self._replay(inputs, targets, slots.detach(), donors)
         return {name: term.sum() for name, term in terms.items()}
 
-    def _prediction(self, logits: list[Tensor], labels: Tensor) -> Tensor:
-        if self.spec.seen_softmax:
-            return seen_combination_softmax(logits, labels, self.combinations, self.log_shares)
-        return factor_cross_entropy(logits, labels)
+    def _autocast(self) -> torch.autocast:
+        """For g and h. Slots, distances and losses stay in fp32."""
+        return torch.autocast(self.log_shares.device.type, torch.bfloat16, self._bf16)
 
-    def _replay(self, imagined: Tensor, slots: Tensor, labels: Tensor) -> Tensor:
+    def _prediction(self, slots: Tensor, targets: Tensor, seen_softmax: bool) -> Tensor:
+        f = self.model.f
+        if isinstance(f, Composition):
+            loss = f.error(slots, targets)
+        elif seen_softmax:
+            loss = seen_combination_softmax(f(slots), targets, self.combinations, self.log_shares)
+        else:
+            loss = factor_cross_entropy(f(slots), targets)
+        return self.spec.prediction_weight * loss
+
+    def _replay(self, inputs: Tensor, targets: Tensor, slots: Tensor, donors: Tensor) -> Tensor:
         """Teaches g the combinations that h imagines."""
-        encoded = self.model.g(imagined)
-        prediction = factor_cross_entropy(self.model.f(encoded), labels)
-        drift = squared_norm(encoded - slots)
-        return self.spec.prediction_weight * prediction + REPLAY_SLOT_WEIGHT * drift
+        model = self.model
+        assert model.h is not None
+        with torch.no_grad(), self._autocast():
+            imagined = model.h.recombine(inputs, slots, donors).float()
+        with self._autocast():
+            encoded = model.g(imagined)
+        drift = squared_norm(encoded - take_from(donors, slots))
+        if model.spec.target == "input":
+            return drift
+        with torch.no_grad():
+            if isinstance(model.f, Composition):
+                targets = model.f.recombine(targets, slots, donors)
+            else:
+                targets = take_from(donors, targets)
+        return self._prediction(encoded, targets, False) + REPLAY_SLOT_WEIGHT * drift

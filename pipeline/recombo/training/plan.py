@@ -16,6 +16,7 @@ class LossSpec:
     prediction_weight: float = 1.0
     seen_softmax: bool = False
     replay: bool = False
+    alignment: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,12 @@ class FitPlan:
     weight_decay: float = 0.01
     memory: int = 1000
     augment: bool = False
+    # The largest norm of a gradient, if there is one.
+    clip: float | None = None
+    precision: str = "fp32"
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "FitPlan":
         """The inverse of `dataclasses.asdict` and a trip through JSON."""
-        model = stored["model"] | {key: tuple(stored["model"][key]) for key in ("shape", "levels")}
+        model: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in stored["model"].items()}
         return cls(**{**stored, "model": ModelSpec(**model), "loss": LossSpec(**stored["loss"])})

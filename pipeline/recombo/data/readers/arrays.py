@@ -1,6 +1,8 @@
 """NumPy and HDF5 files. Nothing is ever unpickled."""
 
 import math
+import shutil
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -10,10 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from recombo.data.limits import check_size
+from recombo.data import lazy
+from recombo.data.lazy import AnyRows, blocks, collect
+from recombo.data.limits import MAX_FACTORS, check_room
 from recombo.data.readers import images
 from recombo.data.readers.features import matching
-from recombo.data.readers.tables import Table
+from recombo.data.readers.table import Table
 from recombo.data.schema import InputSpec
 from recombo.errors import RecomboError
 
@@ -24,8 +28,11 @@ _DSPRITES = ("color", "shape", "scale", "orientation", "posX", "posY")
 _SHAPES3D = ("floor_hue", "wall_hue", "object_hue", "scale", "shape", "orientation")
 
 
-def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """Every array of plain values. dSprites' pickled `metadata` and its like are passed over."""
+def read_arrays(path: Path) -> dict[str, AnyRows]:
+    """Every array of plain values. dSprites' pickled `metadata` and its like are passed over.
+
+    A large one stays on disk, to be read a block at a time.
+    """
     with _damage_explained(path):
         if path.suffix.lower() == ".npy":
             with path.open("rb") as file:
@@ -35,8 +42,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
                     f"{path} holds pickled Python objects, which recombo never loads. "
                     "Save an array of numbers or of str."
                 )
-            check_size(size, path)
-            return {"x": np.load(path, allow_pickle=False)}
+            check_room(size, path)
+            return {"x": np.load(path, "r" if size > lazy.SPILL_BYTES else None)}
         return _read_npz(path) if path.suffix.lower() == ".npz" else _read_hdf5(path)
 
 
@@ -56,14 +63,14 @@ def _plain_size(file: Any) -> int | None:
     return None if dtype.hasobject else math.prod(shape) * dtype.itemsize
 
 
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
+def _read_npz(path: Path) -> dict[str, AnyRows]:
     with zipfile.ZipFile(path) as archive:
         sizes = {}
         for entry in archive.namelist():
             if entry.endswith(".npy"):
                 with archive.open(entry) as file:
                     sizes[entry.removesuffix(".npy")] = _plain_size(file)
-    check_size(sum(size or 0 for size in sizes.values()), path)
+    check_room(sum(size or 0 for size in sizes.values()), path)
     pickled = [name for name, size in sizes.items() if size is None and name != "metadata"]
     if pickled:
         raise RecomboError(
@@ -71,22 +78,37 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
             "Save it as numbers, or as text with .astype(str)."
         )
     with np.load(path, allow_pickle=False) as arrays:
-        return {name: arrays[name] for name, size in sizes.items() if size is not None}
+        return {
+            name: _unpacked(arrays.zip, f"{name}.npy") if size > lazy.SPILL_BYTES else arrays[name]
+            for name, size in sizes.items()
+            if size is not None
+        }
 
 
-def _read_hdf5(path: Path) -> dict[str, np.ndarray]:
+def _unpacked(archive: zipfile.ZipFile, entry: str) -> np.ndarray:
+    """The mapping outlives its temporary file."""
+    with tempfile.NamedTemporaryFile() as copy, archive.open(entry) as packed:
+        shutil.copyfileobj(packed, copy)
+        copy.flush()
+        return np.asarray(np.load(copy.name, "r"))
+
+
+def _read_hdf5(path: Path) -> dict[str, AnyRows]:
     import h5py
 
     with h5py.File(path, "r") as file:
         names: list[str] = []
         file.visit(names.append)
         sets = {name: file[name] for name in names if isinstance(file[name], h5py.Dataset)}
-        check_size(sum(dataset.nbytes for dataset in sets.values()), path)
-        return {name: np.asarray(dataset[()]) for name, dataset in sets.items()}
+        check_room(sum(dataset.nbytes for dataset in sets.values()), path)
+        return {
+            name: collect(blocks(own)) if own.nbytes > lazy.SPILL_BYTES else np.asarray(own[()])
+            for name, own in sets.items()
+        }
 
 
 def input_name(arrays: dict[str, np.ndarray], globs: list[str] | None, path: Path) -> str:
-    names = [name for name, array in arrays.items() if array.ndim > 1]
+    names = [name for name, array in arrays.items() if len(array.shape) > 1]
     if globs and len(arrays) > 1:
         names = matching(names, globs, str(path))
     elif len(names) > 1:
@@ -103,9 +125,10 @@ def input_name(arrays: dict[str, np.ndarray], globs: list[str] | None, path: Pat
 def label_table(arrays: dict[str, np.ndarray], rows: int, factors: list[str], name: str) -> Table:
     """Each flat array is a column. A matrix of labels takes its layout's names, or the factors'."""
     columns: dict[str, list[Any]] = {}
-    for key, array in arrays.items():
-        if array.shape[:1] != (rows,):
+    for key, stored in arrays.items():
+        if stored.shape[:1] != (rows,) or math.prod(stored.shape[1:]) > MAX_FACTORS:
             continue
+        array = np.asarray(stored)
         if array.dtype.names:
             columns |= {field: list(array[field]) for field in array.dtype.names}
         elif array.size == rows:
@@ -122,43 +145,57 @@ def label_table(arrays: dict[str, np.ndarray], rows: int, factors: list[str], na
     return Table(name, columns, range(1, rows + 1), "row")
 
 
-def learn_array(array: np.ndarray, side: int | str, name: str) -> tuple[InputSpec, np.ndarray]:
+def learn_array(array: AnyRows, side: int | str, name: str) -> tuple[InputSpec, AnyRows]:
     """Images if the shape and the values are those of images, and otherwise flat features."""
     _require_numbers(array, name)
-    pixels = images.channels_last(array)
-    white = None if pixels is None else images.white_level(pixels)
+    pixels = images.channels_last(np.asarray(array[:1]))
+    white = None if pixels is None else images.white_level(array)
     if pixels is not None and white is not None:
         spec = images.image_spec([pixels.shape[1:3]], side, min(pixels.shape[3], 3))
         spec = InputSpec("image", spec.shape, {"white": white})
-        return images.without_idle_color(spec, images.from_pixels(pixels, white, spec))
+        return images.without_idle_color(spec, apply_array(array, spec, name))
     width = math.prod(array.shape[1:])
     options = {"columns": [{"name": "x", "width": width}], "decimal": "auto"}
     spec = InputSpec("table", (width,), options)
     return spec, apply_array(array, spec, name)
 
 
-def apply_array(array: np.ndarray, spec: InputSpec, name: str) -> np.ndarray:
+def apply_array(array: AnyRows, spec: InputSpec, name: str) -> AnyRows:
     _require_numbers(array, name)
-    if spec.kind == "image" and (pixels := images.channels_last(array)) is not None:
-        # The scale must not depend on which rows happen to come together.
-        white = spec.options.get("white", 1.0 if array.dtype.kind in "fb" else 255.0)
-        if not 0 <= array.min() <= array.max() <= white:
-            raise RecomboError(f"{name}: pixels of type {array.dtype} must be 0 to {white:g}.")
-        return images.from_pixels(pixels, white, spec)
-    if spec.kind != "table" or array.ndim < 2 or array[0].size != spec.shape[0]:
-        wanted = {"table": f"{spec.shape[0]} features a row", "image": "a stack of images"}
-        raise RecomboError(
-            f"{name} has shape {array.shape}, and the model takes "
-            f"{wanted.get(spec.kind, f'{spec.kind}, not arrays')}."
-        )
-    with np.errstate(over="ignore"):
-        values = array.reshape(len(array), -1).astype(np.float32)
-    if np.isinf(values).any():
-        row = np.isinf(values).any(1).argmax() + 1
-        raise RecomboError(f"{name}, row {row}: a value is infinite. Use NaN for a gap.")
-    return values
+    if len(array.shape) > 1:
+        if spec.kind == "image" and images.channels_last(np.asarray(array[:1])) is not None:
+            return collect(_pixels(block, spec, name) for block in blocks(array))
+        if spec.kind == "table" and math.prod(array.shape[1:]) == spec.shape[0]:
+            return collect(_features(array, name))
+    wanted = {"table": f"{spec.shape[0]} features a row", "image": "a stack of images"}
+    raise RecomboError(
+        f"{name} has shape {array.shape}, and the model takes "
+        f"{wanted.get(spec.kind, f'{spec.kind}, not arrays')}."
+    )
 
 
-def _require_numbers(array: np.ndarray, name: str) -> None:
-    if array.dtype.kind not in "biuf" or not array.size:
+def _pixels(block: np.ndarray, spec: InputSpec, name: str) -> np.ndarray:
+    # The scale must not depend on which rows happen to come together.
+    white = spec.options.get("white", 1.0 if block.dtype.kind in "fb" else 255.0)
+    if not 0 <= block.min() <= block.max() <= white:
+        raise RecomboError(f"{name}: pixels of type {block.dtype} must be 0 to {white:g}.")
+    pixels = images.channels_last(block)
+    assert pixels is not None
+    return images.from_pixels(pixels, white, spec)
+
+
+def _features(array: AnyRows, name: str) -> Iterator[np.ndarray]:
+    before = 0
+    for block in blocks(array):
+        with np.errstate(over="ignore"):
+            values = block.reshape(len(block), -1).astype(np.float32)
+        if np.isinf(values).any():
+            row = before + np.isinf(values).any(1).argmax() + 1
+            raise RecomboError(f"{name}, row {row}: a value is infinite. Use NaN for a gap.")
+        before += len(block)
+        yield values
+
+
+def _require_numbers(array: AnyRows, name: str) -> None:
+    if array.dtype.kind not in "biuf" or not math.prod(array.shape):
         raise RecomboError(f"{name} should hold numbers, but is {array.dtype} {array.shape}.")

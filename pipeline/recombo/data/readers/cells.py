@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from recombo.data.readers.tables import Table
+from recombo.data.readers.table import Table
 from recombo.errors import RecomboError
 
 # "None" and "na" are not here: they are real levels, such as no treatment, or sodium.
@@ -36,6 +36,17 @@ def label_text(cell: Any) -> str | None:
         cell = cell.date()
     text = "" if cell is None else unicodedata.normalize("NFC", " ".join(str(cell).split()))
     return None if text in _NO_LABEL else text
+
+
+def row_ids(table: Table) -> list[str]:
+    """The table's own `id` column, if it tells every row apart."""
+    column = table.find("id")
+    own = list(filter(None, map(label_text, table.columns[column]))) if column else []
+    return own if len(set(own)) == len(table) else numbered_ids(len(table))
+
+
+def numbered_ids(count: int) -> list[str]:
+    return [f"row-{row + 1}" for row in range(count)]
 
 
 def _cleaned(cell: str) -> str:
@@ -81,7 +92,7 @@ def decimal_mark(table: Table, names: list[str], setting: str) -> str:
         return setting
     proofs: dict[str, str] = {}
     doubts: dict[str, str] = {}
-    for name in names:
+    for name in (name for name in names if not isinstance(table.columns[name], np.ndarray)):
         for row, cell in enumerate(table.columns[name]):
             if not isinstance(cell, str) or not (
                 "," in cell or ("." in cell and "." not in proofs)
@@ -108,6 +119,9 @@ def decimal_mark(table: Table, names: list[str], setting: str) -> str:
 
 def numbers(table: Table, name: str, mark: str) -> np.ndarray:
     """One column as float32, with NaN for each gap."""
+    cells = table.columns[name]
+    if isinstance(cells, np.ndarray) and not (np.abs(cells) > _LARGEST).any():
+        return cells.astype(np.float32)
     values = np.empty(len(table), np.float32)
     pattern, separator = _NUMBER[mark], ".,"[mark == "."]
     for row, cell in enumerate(table.columns[name]):

@@ -12,7 +12,7 @@ from recombo.data.readers.cells import (
     numbers,
     vectors,
 )
-from recombo.data.readers.tables import Table, folded
+from recombo.data.readers.table import Table, folded
 from recombo.data.schema import InputSpec
 from recombo.errors import RecomboError
 

@@ -9,6 +9,7 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageOps
 
+from recombo.data.lazy import AnyRows, blocks, collect
 from recombo.data.limits import MAX_PIXELS
 from recombo.data.schema import InputSpec
 from recombo.errors import RecomboError
@@ -74,11 +75,12 @@ def from_picture(image: Image.Image, spec: InputSpec) -> np.ndarray:
     )
 
 
-def without_idle_color(spec: InputSpec, images: np.ndarray) -> tuple[InputSpec, np.ndarray]:
+def without_idle_color(spec: InputSpec, images: AnyRows) -> tuple[InputSpec, AnyRows]:
     """One channel, if every image is grey."""
-    if spec.shape[0] == 1 or any((image != image[:1]).any() for image in images):
+    if spec.shape[0] == 1 or any((block != block[:, :1]).any() for block in blocks(images)):
         return spec, images
-    return InputSpec("image", (1, *spec.shape[1:]), spec.options), images[:, :1].copy()
+    grey = collect(block[:, :1] for block in blocks(images))
+    return InputSpec("image", (1, *spec.shape[1:]), spec.options), grey
 
 
 def channels_last(array: np.ndarray) -> np.ndarray | None:
@@ -90,9 +92,10 @@ def channels_last(array: np.ndarray) -> np.ndarray | None:
     return array.transpose(0, 2, 3, 1) if array.ndim == 4 and array.shape[1] in (1, 3, 4) else None
 
 
-def white_level(array: np.ndarray) -> float | None:
+def white_level(array: AnyRows) -> float | None:
     """The value of a full pixel, or None if these numbers are not pixels."""
-    lowest, highest = array.min(), array.max()
+    bounds = np.array([(block.min(), block.max()) for block in blocks(array)])
+    lowest, highest = bounds.min(), bounds.max()
     if not 0 <= lowest <= highest <= 255:
         return None
     return 1.0 if highest <= 1 else 255.0
@@ -100,12 +103,11 @@ def white_level(array: np.ndarray) -> float | None:
 
 def from_pixels(array: np.ndarray, white: float, spec: InputSpec) -> np.ndarray:
     """`array` is (rows, height, width, channels)."""
+    if array.shape[1:] == (*spec.shape[1:], spec.shape[0]):
+        return (array * (255 / white)).round().astype(np.uint8).transpose(0, 3, 1, 2).copy()
     images = np.empty((len(array), *spec.shape), np.uint8)
     for row, pixels in enumerate(array):
         scaled = (pixels * (255 / white)).round().astype(np.uint8)
-        if scaled.shape == (*spec.shape[1:], spec.shape[0]):
-            images[row] = scaled.transpose(2, 0, 1)
-        else:
-            picture = Image.fromarray(scaled[..., 0] if scaled.shape[2] == 1 else scaled)
-            images[row] = from_picture(picture, spec)
+        picture = Image.fromarray(scaled[..., 0] if scaled.shape[2] == 1 else scaled)
+        images[row] = from_picture(picture, spec)
     return images

@@ -4,15 +4,17 @@ import io
 import math
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from recombo.data.limits import check_size
+from recombo.data.lazy import AnyRows, collect
+from recombo.data.limits import check_room
 from recombo.data.readers import audio, images
-from recombo.data.readers.tables import Table
+from recombo.data.readers.table import Table
 from recombo.data.schema import InputSpec
 from recombo.errors import RecomboError
 
@@ -137,19 +139,23 @@ def sniff_kind(item: Item) -> str:
     return "audio"
 
 
-def learn_media(kind: str, items: list[Item], side: int | str) -> tuple[InputSpec, np.ndarray]:
+def learn_media(kind: str, items: list[Item], side: int | str) -> tuple[InputSpec, AnyRows]:
+    spec = media_spec(kind, items, side)
+    return narrowed(spec, convert(items, spec))
+
+
+def media_spec(kind: str, items: Iterable[Item], side: int | str) -> InputSpec:
     if kind == "audio":
-        spec = audio.audio_spec([audio.sample_rate_of(item.open(), item.name) for item in items])
-        return spec, convert(items, spec)
-    spec = images.image_spec([images.upright_size(item.open(), item.name) for item in items], side)
-    return images.without_idle_color(spec, convert(items, spec))
+        return audio.audio_spec([audio.sample_rate_of(item.open(), item.name) for item in items])
+    return images.image_spec([images.upright_size(item.open(), item.name) for item in items], side)
 
 
-def convert(items: list[Item], spec: InputSpec) -> np.ndarray:
+def narrowed(spec: InputSpec, inputs: AnyRows) -> tuple[InputSpec, AnyRows]:
+    return images.without_idle_color(spec, inputs) if spec.kind == "image" else (spec, inputs)
+
+
+def convert(items: list[Item], spec: InputSpec) -> AnyRows:
     size = len(items) * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
-    check_size(size, f"A set of {len(items)} files")
+    check_room(size, f"A set of {len(items)} files")
     read = audio.read_audio if spec.kind == "audio" else images.read_image
-    inputs = np.empty((len(items), *spec.shape), spec.dtype)
-    for row, item in enumerate(items):
-        inputs[row] = read(item.open(), item.name, spec)
-    return inputs
+    return collect(read(item.open(), item.name, spec).astype(spec.dtype)[None] for item in items)

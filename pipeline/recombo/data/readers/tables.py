@@ -1,70 +1,27 @@
 """Reads a table file into named columns of raw cells. Nothing is typed or dropped here."""
 
 import csv
-import difflib
 import io
 import json
 import zipfile
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from recombo.data.limits import check_size
-from recombo.data.parquet import opened
+from recombo.data.readers.parquet_tables import PARQUET_SUFFIXES, ParquetTables
+from recombo.data.readers.table import Table, folded, refuse_repeated_names
 from recombo.errors import RecomboError
 from recombo.textfile import decode_text
 
 _TEXT_SUFFIXES = {".csv", ".tsv", ".txt", ".tab"}
 _JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
-TABLE_SUFFIXES = _TEXT_SUFFIXES | _JSON_SUFFIXES | {".parquet", ".pq", ".xlsx", ".xlsm"}
+TABLE_SUFFIXES = _TEXT_SUFFIXES | _JSON_SUFFIXES | PARQUET_SUFFIXES | {".xlsx", ".xlsm"}
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_ROWS = 50
 
 NumberedRow = tuple[int, Sequence[Any]]
-
-
-def folded(name: str) -> str:
-    """Headers match whatever their letter case and stray spaces."""
-    return " ".join(name.split()).casefold()
-
-
-@dataclass(frozen=True)
-class Table:
-    name: str
-    columns: dict[str, list[Any]]
-    # The number that a person would look each row up by, and the word for it.
-    numbers: Sequence[int]
-    unit: str = "line"
-    delimiter: str | None = None
-    notes: list[str] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def where(self, row: int) -> str:
-        return f"{self.name}, {self.unit} {self.numbers[row]}"
-
-    def find(self, wanted: str) -> str | None:
-        if wanted in self.columns:
-            return wanted
-        matches = [name for name in self.columns if folded(name) == folded(wanted)]
-        if len(matches) > 1:
-            raise RecomboError(f"{self.name}: {wanted} could be {' or '.join(matches)}. Say which.")
-        return matches[0] if matches else None
-
-    def require(self, wanted: str, purpose: str) -> str:
-        found = self.find(wanted)
-        if found is None:
-            close = difflib.get_close_matches(wanted, self.columns, 1)
-            listed = ", ".join(list(self.columns)[:30]) + ", …" * (len(self.columns) > 30)
-            hint = f"Did you mean {close[0]}?" if close else f"Its columns are {listed}."
-            raise RecomboError(f"{self.name} has no column {wanted} ({purpose}). {hint}")
-        return found
 
 
 def read_table(path: Path, expected: Iterable[str] = (), sheet: str | None = None) -> Table:
@@ -80,7 +37,7 @@ def read_table(path: Path, expected: Iterable[str] = (), sheet: str | None = Non
     elif suffix in (".xlsx", ".xlsm"):
         table = _read_workbook(path, wanted, sheet)
     elif suffix in TABLE_SUFFIXES:
-        table = read_parquet_tables([path], str(path))
+        table = ParquetTables([path], str(path)).whole()
     else:
         raise RecomboError(
             f"{path} is of a kind that recombo cannot read. Save it as CSV, TSV, Parquet, "
@@ -89,43 +46,6 @@ def read_table(path: Path, expected: Iterable[str] = (), sheet: str | None = Non
     if not len(table):
         raise RecomboError(f"{path} has no rows of data.")
     return table
-
-
-def read_parquet_tables(paths: list[Path], name: str) -> Table:
-    parts, size = [], 0
-    for path in paths:
-        with opened(path) as file:
-            groups = range(file.num_row_groups)
-            size += sum(file.metadata.row_group(group).total_byte_size for group in groups)
-            check_size(size, name)
-            _refuse_repeated_names(file.schema_arrow.names, str(path))
-            parts.append(file.read())
-    try:
-        table = pa.concat_tables(parts)
-    except pa.ArrowInvalid:
-        raise RecomboError(f"The Parquet files in {name} differ in their columns.") from None
-    columns = {}
-    for field_, column in zip(table.schema, table.columns, strict=True):
-        # Arrays keep a list column as compact as it is on disk.
-        is_list = hasattr(field_.type, "value_field")
-        columns[field_.name.strip()] = list(column.to_numpy()) if is_list else column.to_pylist()
-    columns.pop("__index_level_0__", None)
-    if class_names := _hugging_face_class_names(table.schema.metadata or {}):
-        for label, names in class_names.items():
-            columns[label] = [names.get(value) for value in columns[label]]
-    return Table(name, columns, range(1, table.num_rows + 1), "row")
-
-
-def _hugging_face_class_names(metadata: dict[bytes, bytes]) -> dict[str, dict[int, str]]:
-    try:
-        features = json.loads(metadata[b"huggingface"])["info"]["features"]
-    except (KeyError, ValueError, TypeError):
-        return {}
-    return {
-        name: dict(enumerate(feature["names"]))
-        for name, feature in features.items()
-        if isinstance(feature, dict) and feature.get("names")
-    }
 
 
 def _read_json(path: Path) -> Table:
@@ -150,7 +70,7 @@ def _read_json(path: Path) -> Table:
     for number, record in records:
         if not isinstance(record, dict):
             raise RecomboError(f"{path}, {unit} {number}: expected an object of named values.")
-        _refuse_repeated_names([folded(key) for key in record], f"{path}, {unit} {number}")
+        refuse_repeated_names([folded(key) for key in record], f"{path}, {unit} {number}")
         rows.append({names.setdefault(folded(k), k.strip()): v for k, v in record.items()})
     columns = {name: [row.get(name) for row in rows] for name in names.values()}
     return Table(str(path), columns, [number for number, _ in records], unit)
@@ -245,12 +165,6 @@ def _header_position(rows: list[NumberedRow], wanted: set[str]) -> int:
     return max(range(len(head)), key=lambda at: (matches[at], full[at], -at))
 
 
-def _refuse_repeated_names(names: Iterable[str], where: str) -> None:
-    repeated = [name for name, count in Counter(names).items() if name and count > 1]
-    if repeated:
-        raise RecomboError(f"{where}: the column {repeated[0]} occurs twice. Rename one.")
-
-
 def _from_rows(
     name: str, rows: list[NumberedRow], wanted: set[str], unit: str, delimiter: str | None
 ) -> Table:
@@ -258,7 +172,7 @@ def _from_rows(
         raise RecomboError(f"{name} is empty.")
     at = _header_position(rows, wanted)
     header = ["" if cell is None else " ".join(str(cell).split()) for cell in rows[at][1]]
-    _refuse_repeated_names(header, f"{name}, {unit} {rows[at][0]}")
+    refuse_repeated_names(header, f"{name}, {unit} {rows[at][0]}")
     notes = [f"{name}: took {unit} {rows[at][0]} as the header, below {at} title row(s)."] * (
         at > 0
     )

@@ -1,6 +1,7 @@
 """Converts new, unlabelled inputs exactly as the training data was converted."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,21 @@ import numpy as np
 from PIL import Image
 
 from recombo.data import parquet
+from recombo.data.lazy import AnyRows, collect
 from recombo.data.readers import arrays, images, media
-from recombo.data.readers.cells import label_text
+from recombo.data.readers.cells import label_text, numbered_ids
 from recombo.data.readers.features import apply_features
-from recombo.data.readers.tables import TABLE_SUFFIXES, Table, read_table
+from recombo.data.readers.pairs import input_of, read_pairs
+from recombo.data.readers.parquet_tables import PARQUET_SUFFIXES, ParquetTables
+from recombo.data.readers.table import Table
+from recombo.data.readers.tables import TABLE_SUFFIXES, read_table
 from recombo.data.schema import InputSpec
 from recombo.data.text import one_hot
+from recombo.data.tokens import encode_inputs
 from recombo.errors import RecomboError
 from recombo.textfile import decode_text
 
-Converted = tuple[list[str], np.ndarray]
+Converted = tuple[list[str], AnyRows]
 
 
 def convert_inputs(given: Any, spec: InputSpec) -> Converted:
@@ -44,11 +50,13 @@ def convert_inputs(given: Any, spec: InputSpec) -> Converted:
 
 
 def _is_word(text: str, spec: InputSpec) -> bool:
+    if spec.kind == "sequence":
+        return not os.path.isfile(text) and not re.fullmatch(r"\S+\.[a-z]{3,7}", text)
     return spec.kind == "text" and text.isalpha()
 
 
-def _numbered(inputs: np.ndarray) -> Converted:
-    return [f"row-{row + 1}" for row in range(len(inputs))], inputs
+def _numbered(inputs: AnyRows) -> Converted:
+    return numbered_ids(len(inputs)), inputs
 
 
 def _frame_table(frame: Any) -> Table:
@@ -85,8 +93,14 @@ def _from_path(path: Path, spec: InputSpec) -> Converted:
                 f"{path} holds {theirs.kind} inputs of shape {theirs.shape}, converted for another "
                 f"study. This model takes {spec.kind} of shape {spec.shape}: give it the raw files."
             )
-        ids, inputs = parquet.read_inputs(path)
-        return list(ids), inputs
+        return list(parquet.read_ids(path)), parquet.read_inputs(path)
+    if suffix in PARQUET_SUFFIXES and (files := ParquetTables([path], str(path))).is_large:
+        inputs = collect(np.asarray(_from_table(p, spec, path.parent)[1]) for p in files.parts())
+        return _own_ids(files.whole(["id"])) or numbered_ids(len(inputs)), inputs
+    if spec.kind == "sequence" and suffix not in TABLE_SUFFIXES - {".txt", ".tsv", ".tab"}:
+        pairs = read_pairs(path, needs_targets=False)
+        texts = [pair.text for pair in pairs]
+        return texts, encode_inputs(texts, [pair.place for pair in pairs], spec)
     if suffix in arrays.ARRAY_SUFFIXES:
         stored = arrays.read_arrays(path)
         return _numbered(
@@ -108,30 +122,44 @@ def _from_table(table: Table, spec: InputSpec, folder: Path) -> Converted:
             media.convert(media.embedded_items(table, embedded[0], folder), spec)
         )
     else:
-        wanted = "text" if spec.kind == "text" else "file_name"
-        only = next(iter(table.columns)) if len(table.columns) == 1 else None
-        cells = table.columns[only or table.require(wanted, f"the model's {spec.kind} inputs")]
-        ids, inputs = _from_items(cells, spec, folder)
-    own_ids = table.find("id")
-    return [label_text(cell) or "" for cell in table.columns[own_ids]] if own_ids else ids, inputs
+        if len(table.columns) == 1:
+            (column,) = table.columns
+        elif spec.kind in ("text", "sequence"):
+            column = table.require("text", "the model's inputs")
+        else:
+            column = table.file_column()
+        ids, inputs = _from_items(table.columns[column], spec, folder)
+    return _own_ids(table) or ids, inputs
+
+
+def _own_ids(table: Table) -> list[str]:
+    """Kept as they are, repeats and all, so that predictions join back to their rows."""
+    column = table.find("id")
+    return [label_text(cell) or "" for cell in table.columns[column]] if column else []
 
 
 def _from_items(items: list[Any], spec: InputSpec, folder: Path) -> Converted:
     if spec.kind == "text":
         words = [str(item) for item in items]
         return words, one_hot(words, spec)
+    if spec.kind == "sequence":
+        texts = [input_of(str(item)) for item in items]
+        return texts, encode_inputs(texts, [f"Input {n + 1}" for n in range(len(texts))], spec)
     if spec.kind == "table":
         raise RecomboError(
             f"The model takes a table of {spec.shape[0]} features, not {str(items[0])[:60]}."
         )
-    ids, rows = [], []
-    for row, item in enumerate(items):
-        ids.append(str(item) if isinstance(item, str | os.PathLike) else f"row-{row + 1}")
-        if isinstance(item, Image.Image) and spec.kind == "image":
-            rows.append(images.from_picture(item, spec))
-            continue
-        content = item if isinstance(item, bytes) else folder / str(item).strip()
-        if isinstance(content, Path) and not content.is_file():
-            raise RecomboError(f"{str(content)[:200]} is not a file. Check the path.")
-        rows.append(media.convert([media.Item(ids[-1], content)], spec)[0])
-    return ids, np.array(rows, spec.dtype).reshape(-1, *spec.shape)
+    ids = [
+        str(item) if isinstance(item, str | os.PathLike) else number
+        for item, number in zip(items, numbered_ids(len(items)), strict=True)
+    ]
+    return ids, collect(_from_item(*entry, spec, folder) for entry in zip(items, ids, strict=True))
+
+
+def _from_item(item: Any, name: str, spec: InputSpec, folder: Path) -> np.ndarray:
+    if isinstance(item, Image.Image) and spec.kind == "image":
+        return images.from_picture(item, spec)[None]
+    content = item if isinstance(item, bytes) else folder / str(item).strip()
+    if isinstance(content, Path) and not content.is_file():
+        raise RecomboError(f"{str(content)[:200]} is not a file. Check the path.")
+    return np.asarray(media.convert([media.Item(name, content)], spec))

@@ -1,12 +1,13 @@
 """Overlapping and colored digits. Source images are dealt to the splits before any is composed."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import numpy as np
 
 from recombo.data.duplicates import first_occurrence
-from recombo.data.limits import check_size
+from recombo.data.lazy import LazyRows
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.tasks.sources import SourceImages
 from recombo.data.validation import cells_by_split, validation_cells
@@ -71,7 +72,7 @@ def _make_splits(
     rows: int,
     random: np.random.Generator,
 ) -> dict[str, Samples]:
-    check_size(2 * rows * int(np.prod(schema.input.shape)), f"data.rows: {rows}")
+    names = np.arange(len(source.images)).astype(str).astype(object)
     training, held_out = cells[is_training], cells[~is_training]
     if not len(held_out) or schema.level_counts[0] < 3:
         raise RecomboError("The source needs at least three classes, some odd and some even.")
@@ -90,11 +91,21 @@ def _make_splits(
         picks = np.concatenate([np.zeros((0, images_a_row), np.int64), *drawn])
         labels = split_cells.repeat([len(part) for part in drawn], 0)
         ids = np.array([f"{split}-{row}" for row in range(len(picks))], object)
-        samples = Samples(
-            schema, ids, picks.astype(str).astype(object), labels, compose(picks, labels)
+        inputs = LazyRows(
+            partial(_composed, compose, picks, labels),
+            np.arange(len(picks)),
+            schema.input.shape,
+            source.images.dtype,
         )
+        samples = Samples(schema, ids, names[picks], labels, inputs)
         splits[split] = samples.take(random.permutation(len(picks)))
     return splits
+
+
+def _composed(
+    compose: Compose, picks: np.ndarray, labels: np.ndarray, rows: np.ndarray
+) -> np.ndarray:
+    return compose(picks[rows], labels[rows])
 
 
 def _pick(pools: list[np.ndarray], count: int, random: np.random.Generator) -> np.ndarray:

@@ -1,0 +1,133 @@
+"""The search and the training loop against plain PyTorch, on one core or one GPU.
+
+It needs no Ray, DVC, MLflow or pydantic: PYTHONPATH=pipeline python benchmarks/kernels.py
+"""
+
+from collections import deque
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import torch
+
+from common import FULL, PAPER, mnist_splits, record, timed
+from plain_loops import autograd_search, eager_fit
+from recombo.inference import CHUNK_ROWS, LocalSearcher, chunks_of
+from recombo.kernels import kernel_for
+from recombo.metrics import accuracy
+from recombo.models.precision import wants_bf16
+from recombo.models.slot_model import SlotModel
+from recombo.objective import SearchSpec
+from recombo.search import latent_search
+from recombo.stopping import choose_stopping
+from recombo.training.examples import Examples
+from recombo.training.loop import fit_model
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BF16 = wants_bf16("auto", torch.device(DEVICE))
+ALLOWED_GAP = 0.003
+
+
+def examples(split: str, rows: int = 100_000) -> Examples:
+    return Examples.of(mnist_splits()[split].at_most(rows), "labels")
+
+
+def best_fixed_search(search: LocalSearcher, validation: list[Examples]) -> SearchSpec:
+    """Both sides get the rate and stride that do best on validation rows."""
+    pull, weight = PAPER.loss.norm_weight, PAPER.loss.reconstruction_weight
+    options = product((0.2, 0.4), (1.0, 0.7, 0.5))
+    specs = [SearchSpec(25, "memory", pull, weight, *option) for option in options]
+    right = [
+        (search(own.inputs, specs).outputs == own.targets).all(2).mean(1) for own in validation
+    ]
+    return specs[int(np.argmax(sum(right)))]
+
+
+def search_ratios() -> None:
+    """The paper's recipe, which depends on its search. Half the test rows are of unseen cells."""
+    model = fit_model(replace(PAPER, precision="auto"), examples("train"), DEVICE)
+    search, validation = LocalSearcher(model, BF16), [examples("val_unseen"), examples("val_seen")]
+    fixed = best_fixed_search(search, validation)
+    ours = choose_stopping(search, fixed, *validation)[0].spec_for(search, validation[1].inputs)
+    tests = [examples("test_unseen", 2000), examples("test_seen", 2000)]
+    inputs, labels = (np.concatenate([vars(own)[key] for own in tests]) for key in vars(tests[0]))
+
+    def baseline(steps: int) -> list[torch.Tensor]:
+        spec = replace(fixed, steps=steps)
+        ends = (deque(autograd_search(model, own, spec), 1)[0] for own in chunks_of(inputs))
+        return [model.answer(slots)[0] for slots in ends]
+
+    seconds, found = timed(lambda: search(inputs, [ours]), 3)
+    slow, answers = timed(lambda: baseline(100))
+    score, wanted = (
+        accuracy(found.outputs[0], labels),
+        accuracy(torch.cat(answers).cpu().numpy(), labels),
+    )
+    kept = "kept" if score >= wanted - ALLOWED_GAP else "NOT KEPT"
+    unseen_steps, seen_steps = (own.mean() for own in np.split(found.steps[0], 2))
+    record(
+        "search",
+        slow / seconds,
+        f"{len(inputs) / seconds:.0f} rows/s against {len(inputs) / slow:.0f} for autograd at 100 "
+        f"steps; accuracy {kept}, {score:.2%} against {wanted:.2%}; {unseen_steps:.1f} steps a row "
+        f"unseen and {seen_steps:.1f} seen; {ours!r}",
+    )
+    record("search_accuracy_gap", 100 * (score - wanted), "points, ours minus the baseline's")
+    # The same arithmetic as the baseline's, so this finds its fewest steps quickly.
+    path = LocalSearcher(model)(inputs, [replace(fixed, steps=n) for n in range(1, 101)]).outputs
+    fewest = 1 + int(np.argmax((path == labels).all(2).mean(1) >= wanted - ALLOWED_GAP))
+    quick = timed(lambda: baseline(fewest), 2)[0]
+    record("search_best_steps", quick / seconds, f"against autograd at {fewest} steps")
+    peak_ratio(model, inputs[:CHUNK_ROWS], fixed)
+
+
+def peak_ratio(model: SlotModel, stored: np.ndarray, spec: SearchSpec) -> None:
+    """Only the matmuls count as arithmetic: h forwards and back, and the memory's distances."""
+    kernel, inputs = kernel_for(model, BF16), model.scaled(stored)
+    long, short = (
+        timed(lambda n=n: latent_search(kernel, inputs, [replace(spec, steps=n)]), 7)[0]
+        for n in (30, 0)
+    )
+    weights = sum(weight.numel() for weight in model.h.parameters() if weight.ndim == 2)
+    rate = 30 * len(inputs) * 2 * (2 * weights + model.memory.numel()) / (long - short)
+    rates = []
+    for side in (256, 512, 1024, 2048, 8192)[: 5 if DEVICE == "cuda" else 4]:
+        square = torch.randn(side, side, device=DEVICE).to(
+            torch.bfloat16 if BF16 else torch.float32
+        )
+        rates.append(2 * side**3 / timed(lambda m=square: m @ m, 10)[0])
+    shown = f"{rate / 1e9:.0f} of {max(rates) / 1e9:.0f} GFLOP/s in {'bf16' if BF16 else 'fp32'}"
+    record("search_peak", rate / max(rates), shown)
+
+
+def train_ratio() -> None:
+    rows, validation = examples("train"), examples("val_seen")
+    fits = (
+        lambda plan: fit_model(replace(plan, precision="auto"), rows, DEVICE),
+        lambda plan: eager_fit(plan, rows, DEVICE),
+    )
+    for fit in fits:
+        fit(replace(FULL, steps=5))
+    (fast, ours), (slow, theirs) = (timed(lambda fit=fit: fit(FULL)) for fit in fits)
+    scores = [
+        accuracy(LocalSearcher(model)(validation.inputs).outputs[0], validation.targets)
+        for model in (ours, theirs)
+    ]
+    samples = FULL.steps * FULL.batch_size
+    record(
+        "train",
+        slow / fast,
+        f"{samples / fast:.0f} samples/s against {samples / slow:.0f} for an eager loop with a "
+        f"DataLoader; validation accuracy {scores[0]:.1%} against {scores[1]:.1%}",
+    )
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    search_ratios()
+    train_ratio()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+# One study on KubeRay. docs/cluster.md says what to change and what must exist first.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: recombo
+spec:
+  # The study is on a volume, so a retry goes on from where the last try stopped.
+  entrypoint: >-
+    env --chdir=/studies/my-study recombo run -S cluster.code=image
+    -S train.workers=2 -S train.gpus=2 -S tune.gpu_share=0.25 -S infer.gpus=2 -S infer.actors=4
+  backoffLimit: 2
+  activeDeadlineSeconds: 14400
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 300
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+      template:
+        spec:
+          securityContext: &unprivileged
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+          containers:
+            - name: ray-head
+              image: recombo:cuda
+              resources:
+                requests: {cpu: "2", memory: 8Gi}
+                limits: {cpu: "2", memory: 8Gi}
+              volumeMounts: &mounts
+                - {name: studies, mountPath: /studies}
+          volumes: &volumes
+            - name: studies
+              persistentVolumeClaim: {claimName: recombo-studies}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 2
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            securityContext: *unprivileged
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray-worker
+                image: recombo:cuda
+                resources:
+                  requests: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
+                  limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
+                volumeMounts: *mounts
+            volumes: *volumes

@@ -1,0 +1,85 @@
+"""Reads sequence pairs: `IN: … OUT: …` lines, or an input and an output with a tab between."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from recombo.data.limits import MAX_WORDS, check_size
+from recombo.errors import RecomboError
+from recombo.textfile import decode_text
+
+_MARKED = re.compile(r"IN\s*:(.*?)(?:(?<!\S)OUT\s*:(.*))?", re.IGNORECASE)
+_INPUT_TITLES = {"in", "input", "inputs", "source", "src", "text", "command", "commands"}
+_OUTPUT_TITLES = {"out", "output", "outputs", "target", "tgt", "action", "actions"}
+
+
+@dataclass(frozen=True)
+class Pair:
+    text: str
+    target: str
+    # The file and line, for messages.
+    place: str
+
+
+def read_pairs(path: Path, needs_targets: bool = True) -> list[Pair]:
+    if not path.is_file():
+        raise RecomboError(f"{path} is not a file. Check the path.")
+    check_size(path.stat().st_size, path)
+    lines = enumerate(decode_text(path.read_bytes(), path).split("\n"), 1)
+    rows = [(f"{path}, line {number}", _cells(line)) for number, line in lines if line.strip()]
+    first, second = _columns(rows[0][1]) if rows else (None, None)
+    if first is not None:
+        header = rows[0][1]
+        rows = [(place, cells) for place, cells in rows if cells != header]
+    elif wide := [place for place, cells in rows if len(cells) > 2]:
+        raise RecomboError(
+            f"{wide[0]} has more than two cells. Keep an input and an output, or name those "
+            "columns `input` and `output` in a header."
+        )
+    pairs = []
+    for place, cells in rows:
+        text, target = (
+            cells[at] if at < len(cells) else ""
+            for at in (first or 0, 1 if second is None else second)
+        )
+        if not text or (needs_targets and not target):
+            raise RecomboError(
+                f"{place} lacks its {'output' if text else 'input'}. Write `IN: jump twice OUT: "
+                "JUMP JUMP`, or the input and the output with a tab between."
+            )
+        if max(text.count(" "), target.count(" ")) >= MAX_WORDS:
+            raise RecomboError(f"{place} has more than the limit of {MAX_WORDS} words. Remove it.")
+        pairs.append(Pair(text, target, place))
+    if not pairs:
+        raise RecomboError(f"{path} holds no sequences.")
+    return pairs
+
+
+def input_of(line: str) -> str:
+    """The input alone, whether or not the line also has an output."""
+    return next(iter(_cells(line)), "")
+
+
+def _cells(line: str) -> list[str]:
+    # Files that were joined end to end keep their byte order marks.
+    line = unicodedata.normalize("NFC", line.replace("\ufeff", "").replace("\u200b", ""))
+    marked = _MARKED.fullmatch(_unquoted(line))
+    cells = [cell or "" for cell in marked.groups()] if marked else line.rstrip().split("\t")
+    return [" ".join(_unquoted(cell).split()) for cell in cells]
+
+
+def _unquoted(cell: str) -> str:
+    """Undoes a spreadsheet's quoting, and leaves quotation marks that are words alone."""
+    quoted = re.fullmatch(r'"((?:[^"]|"")*)"', cell.strip())
+    return quoted[1].replace('""', '"') if quoted else cell.strip()
+
+
+def _columns(cells: list[str]) -> tuple[int | None, int | None]:
+    """Where a header puts the input and the output. None, None if these cells are no header."""
+    first, second = (
+        next((at for at, cell in enumerate(cells) if cell.lower() in titles), None)
+        for titles in (_INPUT_TITLES, _OUTPUT_TITLES)
+    )
+    is_header = first is not None and (second is not None or len(cells) == 1)
+    return (first, second) if is_header else (None, None)

@@ -1,0 +1,96 @@
+"""Where the first repeat's model is right and wrong, and what the search changed."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from recombo.data.grid import count_cells
+from recombo.data.schema import TESTS
+from recombo.data.sequence_splits import word_pairs
+from recombo.predictions import Predictions
+from recombo.report.charts import grid_chart
+from recombo.report.grid import lay_out
+from recombo.report.verdict import percent
+from recombo.scoring import Tests, truth_of
+
+_WORST = 8
+_TABLE_ROWS, _TABLE_COLUMNS, _CHART_SIDE = 40, 14, 200
+Table = list[tuple[str, ...]]
+
+
+def combinations(
+    cells: list[dict[str, Any]], tests: Tests, predictions: Predictions
+) -> dict[str, Any]:
+    schema = tests[0, "test_unseen"].schema
+    labels = np.concatenate([tests[0, split].labels for split in TESTS])
+    found = np.concatenate([predictions["model", 0, split] for split in TESTS])
+    is_right = (labels == found).all(1)
+    tested, right = count_cells([labels]), count_cells([labels[is_right]])
+    scored = []
+    for cell in cells:
+        rows = tested[key := tuple(cell["levels"])]
+        scored.append({**cell, "tested": rows, "accuracy": right[key] / rows if rows else None})
+    grid = lay_out(schema, scored, _CHART_SIDE, _CHART_SIDE)
+    is_large = len(grid.rows) > _TABLE_ROWS or len(grid.columns) > _TABLE_COLUMNS
+    failing = [cell for cell in scored if cell["tested"] and cell["accuracy"] < 1]
+    worst: Table = [("combination", "held out", "test rows", "right %", "most often taken for")]
+    for cell in sorted(failing, key=lambda cell: (cell["accuracy"], -cell["tested"]))[:_WORST]:
+        wrong = found[~is_right & (labels == cell["levels"]).all(1)]
+        names = (
+            schema.names_of(own)
+            for own in (cell["levels"], count_cells([wrong]).most_common(1)[0][0])
+        )
+        truth, mistake = map(" / ".join, names)
+        held_out = "yes" if cell["role"] == "held out" else "no"
+        worst.append((truth, held_out, str(cell["tested"]), percent(cell["accuracy"]), mistake))
+    return {"grid": grid, "chart": grid_chart(grid) if is_large else None, "worst": worst}
+
+
+def sequences(new_pairs: list[str], tests: Tests, predictions: Predictions) -> dict[str, Table]:
+    unseen = tests[0, "test_unseen"]
+    is_right = (predictions["model", 0, "test_unseen"] == truth_of(unseen)).all(1)
+
+    def outcomes(keys: Iterable[Iterable[Any]]) -> dict[Any, list[bool]]:
+        found = defaultdict(list)
+        for own, right in zip(keys, is_right.tolist(), strict=True):
+            for key in own:
+                found[key].append(right)
+        return dict(sorted(found.items()))
+
+    def scores(own: list[bool]) -> tuple[str, str]:
+        return str(len(own)), percent(float(np.mean(own)))
+
+    lengths = [len(target.split()) for target in unseen.targets]
+    width = -(-(max(lengths) - min(lengths) + 1) // _WORST)
+    by_length = outcomes([(n - min(lengths)) // width * width + min(lengths)] for n in lengths)
+    by_pair = outcomes(set(word_pairs(text)) for text in unseen.sources[:, 0])
+    failing = sorted((p for p in by_pair if not all(by_pair[p])), key=lambda p: np.mean(by_pair[p]))
+    return {
+        "lengths": [("output length", "test rows", "right %")]
+        + [
+            (f"{n}" + f" to {n + width - 1}" * (width > 1), *scores(own))
+            for n, own in by_length.items()
+        ],
+        "worst": [("word pair", "held out", "test rows", "right %")]
+        + [(p, "yes" if p in new_pairs else "no", *scores(by_pair[p])) for p in failing[:_WORST]],
+    }
+
+
+def search_effects(tests: Tests, predictions: Predictions, steps: Predictions) -> Table:
+    """Over all repeats."""
+    table: Table = [("combinations", "rows", "fixed", "broke", "steps a row", "not searched %")]
+    for split in TESTS[::-1]:
+        keys = [key for key in tests if key[1] == split]
+        truth = np.concatenate([tests[key].labels for key in keys])
+        before, after = (
+            (np.concatenate([predictions[method, *key] for key in keys]) == truth).all(1)
+            for method in ("encoder_only", "model")
+        )
+        used = np.concatenate([steps["model", *key] for key in keys])
+        if len(truth):
+            counts = (len(truth), (after & ~before).sum(), (before & ~after).sum())
+            costs = (f"{used.mean():.1f}", percent(float((used == 0).mean())))
+            table.append((split.removeprefix("test_"), *(f"{n:,}" for n in counts), *costs))
+    return table

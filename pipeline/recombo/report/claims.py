@@ -1,0 +1,48 @@
+"""The paper's claims about slots, measured on the final model and on each tuning trial."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from recombo.bundle import Bundle, load_bundle
+from recombo.data.lazy import blocks
+from recombo.data.schema import Samples
+from recombo.information import own_and_others, slot_information
+from recombo.models.entropy import ent_reg
+from recombo.models.slot_model import SlotModel
+from recombo.study import Study
+from recombo.training.probes import best_slots
+
+# The probes number the square of the factors.
+MOST_FACTORS, _ROWS = 6, 1600
+
+
+def information_of(bundle: Bundle, samples: Samples, with_noise: bool = False) -> np.ndarray:
+    model, samples = bundle.model(), samples.at_most(_ROWS)
+    assert isinstance(model, SlotModel)
+    slots = torch.cat([model.g(model.scaled(block)) for block in blocks(samples.inputs, 500)])
+    if model.spec.target != "labels":
+        slots = slots[:, best_slots(slots, torch.tensor(samples.labels))]
+    if with_noise:
+        noise = torch.randn(slots.shape, generator=torch.Generator().manual_seed(0))
+        slots = ent_reg(slots, bundle.plan.loss.alpha, noise)
+    return slot_information(slots[:, :MOST_FACTORS].numpy(), samples.labels[:, :MOST_FACTORS])
+
+
+def measured_trials(study: Study, trials: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The first repeat's trials. Those that finished have their information, on validation rows."""
+    finished = [n for n, trial in enumerate(trials) if trial["outcome"] == "finished"]
+    winner = max(finished, key=lambda n: trials[n]["val_unseen"], default=None)
+    rows = study.splits.read(0, ["val_seen", "val_unseen"])
+    described = []
+    for number, trial in enumerate(trials):
+        own = others = noisy = None
+        folder = study.outputs / "tune/trials" / str(number)
+        if rows.schema.factors and folder.is_dir():
+            bundle = load_bundle(folder)
+            own, others = own_and_others(information_of(bundle, rows))
+            noisy = own_and_others(information_of(bundle, rows, with_noise=True))[1]
+        measures = {"own": own, "others": others, "noisy_others": noisy}
+        described.append({**trial, "number": number, "is_winner": number == winner, **measures})
+    return described

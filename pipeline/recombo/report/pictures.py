@@ -1,0 +1,120 @@
+"""What the model makes of some unseen rows: reconstructions, parts, slot swaps and attention."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recombo.bundle import Bundle
+from recombo.data.png import data_uri
+from recombo.data.schema import InputSpec, Samples
+from recombo.data.tokens import PAD, decode
+from recombo.kernels import kernel_for
+from recombo.models.compositions import BoundedSum, MaskColor, Sum
+from recombo.models.sequence import SequenceModel
+from recombo.models.slot_model import SlotModel
+from recombo.objective import SearchSpec
+from recombo.report.charts import attention_chart
+from recombo.search import latent_search
+
+_EXAMPLES, _SWAPPED, _MAPS, _SLOTS_SHOWN = 7, 5, 4, 5
+_STRIP_FEATURES, _LONGEST_MAP = 128, 24
+
+
+def reconstructions(bundle: Bundle, model: SlotModel, unseen: Samples) -> dict[str, Any]:
+    """A row of the table for each view, and a column for each example."""
+    assert model.h is not None
+    schema, examples = bundle.schema, unseen.at_most(_EXAMPLES)
+    inputs = model.scaled(examples.inputs)
+    encoded, searched = (
+        end.slots for end in latent_search(kernel_for(model), inputs, [SearchSpec(), bundle.search])
+    )
+    views = {"input X": inputs, "h(g(X))": model.h(encoded)}
+    if bundle.search.steps:
+        views["h(H) after search"] = model.h(searched)
+    parts = zip(slot_names(bundle, model), _parts(model, searched), strict=True)
+    views |= {f"{name} slot alone": part for name, part in list(parts)[:_SLOTS_SHOWN]}
+    predicted = []
+    if model.spec.target == "image":
+        views |= {"target Y": torch.tensor(examples.targets) / 255, "f(H)": model.f(searched)}
+    else:
+        predicted = [" / ".join(schema.names_of(row)) for row in model.answer(searched)[0].tolist()]
+    return {
+        "truths": [" / ".join(schema.names_of(row)) for row in examples.labels],
+        "views": {name: [_show(row, schema.input) for row in view] for name, view in views.items()},
+        "predicted": predicted,
+    }
+
+
+def slot_names(bundle: Bundle, model: SlotModel) -> list[str]:
+    """The factor that each slot stands for."""
+    factors = list(bundle.schema.factors)
+    if model.spec.target != "input":
+        return factors
+    return [factors[k] for k in model.get_buffer("f.slot_of").argsort()]
+
+
+def _parts(model: SlotModel, slots: Tensor) -> list[Tensor]:
+    h = model.h
+    assert h is not None
+    if isinstance(h, Sum):
+        return list(
+            (h.parts(slots) * (len(h.painters) if isinstance(h, BoundedSum) else 1)).unbind(1)
+        )
+    if isinstance(h, MaskColor):
+        return [part.expand(-1, *model.spec.shape) for part in (h.masks(slots), h.colors(slots))]
+    # Any other h is shown with the remaining slots at their mean.
+    is_kept = torch.eye(model.spec.slots, dtype=torch.bool)[:, :, None]
+    return [h(torch.where(kept, slots, model.memory.mean(0))) for kept in is_kept]
+
+
+def slot_swaps(bundle: Bundle, model: SlotModel, seen: Samples) -> dict[str, Any]:
+    """h of the first slot of one row, with the other slots of another."""
+    assert model.h is not None
+    examples = seen.take(_unlike_rows(seen.labels))
+    inputs, spec = model.scaled(examples.inputs), bundle.schema.input
+    slots = model.g(inputs)
+    mixed = [torch.cat([own[:1].expand_as(slots[:, :1]), slots[:, 1:]], 1) for own in slots]
+    return {
+        "slot": slot_names(bundle, model)[0],
+        "names": [" / ".join(bundle.schema.names_of(row)) for row in examples.labels],
+        "inputs": [_show(row, spec) for row in inputs],
+        "cells": [[_show(cell, spec) for cell in model.h(row)] for row in mixed],
+    }
+
+
+def _unlike_rows(labels: np.ndarray) -> np.ndarray:
+    """Each has as many levels that no earlier one has as possible."""
+    chosen = [0]
+    while len(chosen) < min(_SWAPPED, len(labels)):
+        novelty = (labels[:, None] != labels[chosen]).all(1).sum(1)
+        novelty[chosen] = -1
+        chosen.append(int(novelty.argmax()))
+    return np.array(chosen)
+
+
+def attention_maps(bundle: Bundle, model: SequenceModel, unseen: Samples) -> list[dict[str, Any]]:
+    assert bundle.schema.target is not None
+    lengths = np.array([len(target.split()) for target in unseen.targets])
+    examples = unseen.take(lengths <= max(_LONGEST_MAP // 2, lengths.min())).at_most(_MAPS)
+    tokens, _, attention = model.decode(model.scaled(examples.inputs))
+    maps = []
+    for row, written in enumerate(decode(tokens.numpy(), bundle.schema.target)):
+        text = examples.sources[row, 0]
+        steps = min(int((tokens[row] != PAD).sum()), _LONGEST_MAP)
+        words, symbols = [*text.split(), "(end)"], [*written.split(), "(end)"][:steps]
+        chart = attention_chart(attention[row, :steps, : len(words)].numpy(), words, symbols)
+        maps.append({"text": text, "chart": chart, "is_right": written == examples.targets[row]})
+    return maps
+
+
+def _show(scaled: Tensor, spec: InputSpec) -> dict[str, str]:
+    values = scaled.numpy()
+    if spec.kind == "text":
+        alphabet = spec.options["alphabet"]
+        return {"text": "".join(alphabet[c.argmax()] for c in values.T if c.sum() > 0.5)}
+    if spec.kind != "image":
+        # Standardised values, from −2.5 to 2.5; for audio, low bands at the bottom.
+        values = np.atleast_2d(values[..., :_STRIP_FEATURES])[None, ::-1] / 5 + 0.5
+    return {"image": data_uri((values.clip(0, 1) * 255).round().astype(np.uint8))}

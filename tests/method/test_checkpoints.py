@@ -1,0 +1,48 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from recombo.checkpoints import TrainJob, continue_fit, finished_fit
+from recombo.journal import Journal
+from recombo.storage import Storage
+from recombo.training.loop import fit_model
+from support import additive_samples, as_shards, plan_for, refused
+
+SAMPLES = additive_samples()
+PLAN = plan_for(SAMPLES, {"train.steps": 50})
+
+
+@pytest.mark.parametrize(("damaged", "resumes_after"), [(0, 30), (1, 20), (2, 0)])
+def test_a_truncated_checkpoint_falls_back_to_the_one_before(tmp_path, damaged, resumes_after):
+    job = TrainJob(PLAN, as_shards(tmp_path / "rows.parquet", SAMPLES))
+    place, points = Storage(str(tmp_path / "fit")), []
+    continue_fit(job, place, 34, 10, lambda point: None)
+    checkpoints = sorted((tmp_path / "fit").glob("checkpoint-*"), reverse=True)
+    assert len(checkpoints) == 2
+    for path in checkpoints[:damaged]:
+        path.write_bytes(path.read_bytes()[:-100])
+    continue_fit(job, place, PLAN.steps, 10, points.append)
+    assert points[0]["step"] == resumes_after + 2
+    np.testing.assert_equal(finished_fit(place).arrays, fit_model(PLAN, job.rows).weights())
+    assert [point["step"] for point in finished_fit(place).notes] == list(range(2, 51, 2))
+
+
+def test_work_is_named_by_its_settings_data_and_code_and_not_by_its_place(tmp_path):
+    rows, moved = (as_shards(tmp_path / name, SAMPLES) for name in ("a.parquet", "b.parquet"))
+    other_rows = as_shards(tmp_path / "c.parquet", SAMPLES.take(slice(1, None)))
+
+    def name(plan=PLAN, rows=rows, code="one"):
+        return Journal(Storage(str(tmp_path)), code).place("fit", TrainJob(plan, rows)).name
+
+    changed = {name(replace(PLAN, learning_rate=0.1)), name(rows=other_rows), name(code="two")}
+    assert name(rows=moved) == name() and len(changed - {name()}) == 3
+
+
+def test_a_storage_that_cannot_be_used_is_named_without_its_password(tmp_path):
+    (tmp_path / "file").touch()
+    with refused(f"Cannot use {tmp_path}/file/piece", "finished work is kept"):
+        (Storage(str(tmp_path / "file")) / "piece").write(b"")
+    with pytest.raises(Exception, match="Cannot use nosuchstore://bucket") as caught:
+        Storage("nosuchstore://name:secret@bucket").exists()
+    assert "secret" not in str(caught.value)
