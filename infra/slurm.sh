@@ -12,7 +12,10 @@
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
-head_ip=$(getent ahostsv4 "${nodes[0]}" | awk 'NR == 1 { print $1 }')
+address_of() {
+    python -c 'import socket, sys; print(socket.gethostbyname(sys.argv[1]))' "$1"
+}
+head_ip=$(address_of "${nodes[0]}")
 # Two jobs may share a node.
 port=$((20000 + SLURM_JOB_ID % 10000))
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
@@ -47,17 +50,18 @@ until (: < "/dev/tcp/$head_ip/$port") 2> /dev/null; do
     sleep 1
 done
 for node in "${nodes[@]:1}"; do
-    "${on_node[@]}" --nodelist="$node" ray start --address "$RAY_ADDRESS" "${allocation[@]}" &
+    "${on_node[@]}" --nodelist="$node" ray start --address "$RAY_ADDRESS" \
+        --node-ip-address "$(address_of "$node")" "${allocation[@]}" &
     steps+=($!)
 done
 
-python - "${#nodes[@]}" << 'WAIT_FOR_NODES'
+python - "${#nodes[@]}" "$head_ip" << 'WAIT_FOR_NODES'
 import sys, time, ray
 
 deadline = time.monotonic() + 300
 while True:
     try:
-        ray.init(address="auto", ignore_reinit_error=True, logging_level="error")
+        ray.init(address="auto", _node_ip_address=sys.argv[2], ignore_reinit_error=True)
         if sum(node["Alive"] for node in ray.nodes()) >= int(sys.argv[1]):
             break
     except ConnectionError:

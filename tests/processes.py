@@ -16,10 +16,12 @@ _MARK = "RECOMBO_TEST_MARK"
 
 def wait_for(condition, seconds=400):
     deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
-    return found
+    while (asked := time.monotonic()) < deadline:
+        if found := condition():
+            return found
+        # A costly question is asked less often, to leave the cores to the work.
+        time.sleep(min(1, max(0.05, 10 * (time.monotonic() - asked))))
+    raise TimeoutError("gave up waiting")
 
 
 def free_port():

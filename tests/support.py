@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import sysconfig
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
@@ -171,6 +172,16 @@ def command(*arguments, cwd, status=0, scripts=SCRIPTS):
     assert done.returncode == status, done.stdout
     assert "Traceback" not in done.stdout
     return done.stdout
+
+
+def install(requirement, folder):
+    """recombo alone, into a new environment that borrows its dependencies from this Python."""
+    command(sys.executable, "-m", "venv", "--without-pip", folder, cwd=CHECKOUT)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed"]
+    command(folder / "bin/python", "-m", "pip", "install", *options, requirement, cwd=folder)
+    return folder / "bin", packages / "recombo"
 
 
 def set_options(overrides):

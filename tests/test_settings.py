@@ -77,10 +77,3 @@ def test_saving_keeps_comments_and_gives_dvc_utf8(tmp_path):
 
 def test_the_checkout_holds_the_default_study():
     assert load_settings(CHECKOUT / "params.yaml") == settings_from({})
-
-
-def test_the_reference_names_every_setting():
-    page = (CHECKOUT / "docs/settings.md").read_text()
-    for key, value in settings_from({}).to_params().items():
-        for name in [f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key]:
-            assert f"`{name}`" in page

@@ -13,7 +13,7 @@ from recombo.presets import Planner
 from recombo.report.grid import lay_out
 from recombo.resources import Resources, cluster_address
 from recombo.study import Study
-from recombo_stages.console import aligned
+from recombo_stages.console import aligned, diverted_output, send_output_to
 
 _MARKS = {"training": " ", "validation": "v", "held out": "*"}
 
@@ -37,8 +37,10 @@ def _resources(study: Study) -> str:
         return f"{found.cpus} CPU core(s) and {found.gpus} GPU(s); enough."
     from recombo.cluster.runtime import Cluster
 
-    with Cluster(study) as cluster:
-        found = cluster.start()
+    with diverted_output():
+        send_output_to(study.scratch / "logs/check.log")
+        with Cluster(study) as cluster:
+            found = cluster.start()
     return (
         f"the cluster now has {found.cpus} CPU core(s) and {found.gpus} GPU(s). Every node runs "
         f"this recombo and sees {study.storage}."

@@ -86,8 +86,8 @@ def test_the_slurm_script_starts_ray_requeues_and_resumes(loopback_only, tmp_pat
     settings = {**QUICK, "tune.trials": 0, "train.steps": 600, "train.checkpoint_every": 50}
     options = ["--data", "rows.csv", "--factors", "shape,color", *set_options(settings)]
     command("recombo", "init", "study", *options, cwd=tmp_path)
-    variables = {"SLURM_JOB_ID": "77", "SLURM_JOB_NODELIST": "localhost,localhost"}
-    variables |= {"SLURM_CPUS_PER_TASK": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    variables = {"SLURM_JOB_ID": "77", "SLURM_JOB_NODELIST": "127.0.0.2,127.0.0.2"}
+    variables |= {"SLURM_CPUS_PER_TASK": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     line = (
         f"PATH={tmp_path}/bin:$PATH GLOO_SOCKET_IFNAME=lo exec {INFRA}/slurm.sh -S train.workers=2"
     )

@@ -20,6 +20,8 @@ from support import CHECKOUT, QUICK, command, set_options, write_table
 
 pytestmark = pytest.mark.slow
 
+# Ray would swap 127.0.0.1 for an address that it finds by way of a public one.
+HOST = "127.0.0.2"
 SETTINGS = {
     **QUICK,
     "train.steps": 900,
@@ -63,6 +65,8 @@ class Site:
 
 def own_ports():
     return [
+        "--node-ip-address",
+        HOST,
         "--dashboard-agent-listen-port",
         free_port(),
         "--min-worker-port",
@@ -88,25 +92,25 @@ def site(loopback_only, program, tmp_path_factory):
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "disabled://",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "GLOO_SOCKET_IFNAME": "lo",
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
             "PYTHONUNBUFFERED": "1",
             "HOME": str(logs),
         }
+        patch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", raising=False)
         for name, value in variables.items():
             patch.setenv(name, value)
         # With this file in its home, the dashboard does not ask cloud metadata addresses.
         (logs / "ray_bootstrap_config.yaml").write_text("{}")
         port, dashboard = free_port(), free_port()
-        site = Site(stack, logs, tmp_path_factory.mktemp("driver") / "study", f"127.0.0.1:{port}")
+        site = Site(stack, logs, tmp_path_factory.mktemp("driver") / "study", f"{HOST}:{port}")
         server = [weed, "server", f"-dir={logs}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
         site.start(
             "s3", [*server, "-volume.max=30", "-master.volumeSizeLimitMB=64"], 8333, cwd=logs
         )
         site.s3, site.dashboard = (
             s3fs.S3FileSystem(use_listings_cache=False),
-            f"http://127.0.0.1:{dashboard}",
+            f"http://{HOST}:{dashboard}",
         )
         site.s3.mkdir("recombo")
         short = stack.enter_context(
@@ -124,7 +128,11 @@ def site(loopback_only, program, tmp_path_factory):
             "--temp-dir",
             short,
         ]
-        started = site.start("head", [*head, "--dashboard-port", dashboard, *own_ports()], cwd="/")
+        started = site.start(
+            "head",
+            [*head, "--dashboard-host", HOST, "--dashboard-port", dashboard, *own_ports()],
+            cwd="/",
+        )
         started.wait_until(lambda: "Ray runtime started" in started.log.read_text())
         write_table(site.study.parent / "rows.csv")
         options = ["--data", "rows.csv", "--factors", "shape,color", *set_options(SETTINGS)]

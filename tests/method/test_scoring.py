@@ -47,7 +47,7 @@ def test_intervals_over_rows_match_known_answers():
     ("rows", "model", "linear", "opening"),
     [
         (1000, [6, 6, 6], [9, 9, 9], "The method does not beat the best baseline, linear (90.0%)"),
-        (1000, [9, 6, 8], [9, 2, 8], "No detectable benefit: the model is within chance of"),
+        (1000, [9, 6, 8], [9, 2, 8], "No detectable benefit: the model is not clearly ahead of"),
         (1000, [7], [7], "No detectable benefit: the model does not beat"),
         (10, [9, 9, 9], [8, 8, 8], "Too few rows to tell"),
         (1000, [9], [8], "The model gets 90.0% of unseen combinations right (95% interval 88.0 to"),

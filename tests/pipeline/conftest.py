@@ -1,14 +1,12 @@
 import shutil
 import subprocess
-import sys
-import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from recombo.resources import Resources
-from support import CHECKOUT, QUICK, command, set_options
+from support import CHECKOUT, QUICK, command, install, set_options
 
 # A private network with a second interface and a default route that lead nowhere. Whatever
 # would pick an outside interface on a real machine picks this one.
@@ -39,15 +37,9 @@ class FinishedStudy:
 
 @pytest.fixture(scope="session")
 def wheel_environment(tmp_path_factory):
-    """recombo comes from a built wheel. Only its dependencies are borrowed from this Python."""
     folder = tmp_path_factory.mktemp("wheel")
     command("hatchling", "build", "-t", "wheel", "-d", folder, cwd=CHECKOUT)
-    command(sys.executable, "-m", "venv", "--without-pip", folder, cwd=folder)
-    install = ["install", "--no-deps", "--no-index", *folder.glob("*.whl")]
-    command(sys.executable, "-m", "pip", "--python", folder / "bin/python", *install, cwd=folder)
-    (packages,) = folder.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    return folder / "bin", packages / "recombo"
+    return install(*folder.glob("*.whl"), folder / "environment")
 
 
 @pytest.fixture(scope="session")

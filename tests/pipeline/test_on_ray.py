@@ -92,6 +92,7 @@ def test_two_ddp_workers_on_uneven_streamed_shards_match_one(backend_with, tmp_p
         np.testing.assert_allclose(two.arrays[name], weight, atol=1e-3, err_msg=name)
 
 
+@pytest.mark.slow
 def test_fits_run_side_by_side_and_outlive_a_killed_worker(backend_with, study, rows):
     jobs = [TrainJob(plan_for(SAMPLES, {"train.steps": 700}, seed), rows) for seed in range(2)]
     killed = kill_when(
@@ -150,7 +151,7 @@ def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
         np.testing.assert_allclose(shared.weights[name], weight, atol=1e-2, err_msg=name)
 
 
-@pytest.mark.parametrize("actors", [1, 2])
+@pytest.mark.parametrize("actors", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_actors_answer_each_row_once_though_one_is_killed(cluster, table_study, actors):
     bundle, specs = load_bundle(table_study / "outputs/model"), [SearchSpec(150)]
     inputs = np.random.default_rng(0).normal(size=(2900, 12)).astype(np.float32)

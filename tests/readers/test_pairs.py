@@ -12,7 +12,7 @@ from support import generated, refused, write_pairs
         "IN: hop twice OUT: HOP HOP\nIN: café OUT: CAFÉ\n",
         "\r\n  in:hop   twice\tout: HOP HOP \r\n\r\nIN: cafe\u0301 OUT: CAFÉ",
         "hop twice\tHOP HOP\ncafé\tCAFÉ\t\n",
-        'id\tOutput\tInput\n1\t"HOP HOP"\t"hop twice"\n2\tCAFÉ\tcafé\n',
+        'My pairs\n\nid\tOutput\tInput\n1\t"HOP HOP"\t"hop twice"\n2\tCAFÉ\tcafé\n',
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -28,7 +28,7 @@ def test_pairs_read_the_same_however_they_were_saved(tmp_path, text, encoding):
         ("IN: hop", "lacks its output"),
         ("hop,HOP", "a tab between"),
         ("\tHOP", "lacks its input"),
-        ("hop\tHOP\tnote", "more than two cells"),
+        ("hop\tHOP\tnote", "too many cells"),
         ("IN: fly twice OUT: FLY FLY", "the word 'fly' is in no training input"),
         ("IN: Hop OUT: HOP", "Did you mean 'hop'?"),
         ("IN: " + "hop " * 11 + "OUT: HOP", "11 words. The model takes 1 to 10"),

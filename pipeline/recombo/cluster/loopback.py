@@ -9,7 +9,7 @@ from typing import Any
 from uuid import uuid4
 
 import ray
-from ray._private import ray_constants, utils, worker
+from ray._private import auto_init_hook, ray_constants, utils, worker
 from ray._private.node import Node
 
 
@@ -17,6 +17,11 @@ def use_loopback_address() -> None:
     """Ray would look for this machine's address by way of a public one, and listen there."""
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
+
+
+def forbid_automatic_start() -> None:
+    """A thread that calls Ray after its shutdown would start another, with Ray's own defaults."""
+    auto_init_hook.enable_auto_connect = False
 
 
 @contextmanager

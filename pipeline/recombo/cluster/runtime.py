@@ -10,6 +10,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from recombo.cluster.attached import attached_ray
+from recombo.cluster.loopback import forbid_automatic_start
 from recombo.cluster.private import private_ray
 from recombo.errors import RecomboError
 from recombo.resources import Resources, cluster_address
@@ -41,6 +42,7 @@ class Cluster(ExitStack):
         """What there is now. An autoscaler may add to it."""
         if not self._is_started:
             os.environ.update(_ENVIRONMENT)
+            forbid_automatic_start()
             study, on_term = self._study, signal.getsignal(signal.SIGTERM)
             if self._address:
                 self.enter_context(attached_ray(self._address, study))

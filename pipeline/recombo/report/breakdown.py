@@ -9,6 +9,7 @@ import numpy as np
 from recombo.data.grid import count_cells
 from recombo.data.schema import TESTS
 from recombo.data.sequence_splits import word_pairs
+from recombo.metrics import wilson_interval
 from recombo.predictions import Predictions
 from recombo.report.charts import grid_chart
 from recombo.report.grid import lay_out
@@ -16,7 +17,7 @@ from recombo.report.verdict import percent
 from recombo.scoring import Tests, truth_of
 
 _WORST = 8
-_TABLE_ROWS, _TABLE_COLUMNS, _CHART_SIDE = 40, 14, 200
+_TABLE_ROWS, _TABLE_LETTERS, _CHART_SIDE = 30, 105, 200
 Table = list[tuple[str, ...]]
 
 
@@ -33,10 +34,14 @@ def combinations(
         rows = tested[key := tuple(cell["levels"])]
         scored.append({**cell, "tested": rows, "accuracy": right[key] / rows if rows else None})
     grid = lay_out(schema, scored, _CHART_SIDE, _CHART_SIDE)
-    is_large = len(grid.rows) > _TABLE_ROWS or len(grid.columns) > _TABLE_COLUMNS
+    letters = sum(2 + max(4, *map(len, title.split())) for title in grid.columns)
+    letters += max(len(title) for title, _ in grid.rows)
+    is_large = len(grid.rows) > _TABLE_ROWS or letters > _TABLE_LETTERS
     failing = [cell for cell in scored if cell["tested"] and cell["accuracy"] < 1]
     worst: Table = [("combination", "held out", "test rows", "right %", "most often taken for")]
-    for cell in sorted(failing, key=lambda cell: (cell["accuracy"], -cell["tested"]))[:_WORST]:
+    # One wrong row of one says less than four of five.
+    failing.sort(key=lambda cell: wilson_interval(cell["accuracy"], cell["tested"])[1])
+    for cell in failing[:_WORST]:
         wrong = found[~is_right & (labels == cell["levels"]).all(1)]
         names = (
             schema.names_of(own)
@@ -80,7 +85,7 @@ def sequences(new_pairs: list[str], tests: Tests, predictions: Predictions) -> d
 
 def search_effects(tests: Tests, predictions: Predictions, steps: Predictions) -> Table:
     """Over all repeats."""
-    table: Table = [("combinations", "rows", "fixed", "broke", "steps a row", "not searched %")]
+    table: Table = [("", "rows", "fixed", "broke", "steps a row", "skipped %")]
     for split in TESTS[::-1]:
         keys = [key for key in tests if key[1] == split]
         truth = np.concatenate([tests[key].labels for key in keys])

@@ -35,7 +35,7 @@ def verdict(metrics: Metrics) -> str:
     else:
         is_scant = by_rows[0] <= 0 <= by_rows[1] and by_rows[1] - by_rows[0] > _WIDEST_USEFUL
         opening = "Too few rows to tell" if is_scant else "No detectable benefit"
-        relation = "does not beat" if best["model_lead"] <= 0 else "is within chance of"
+        relation = "does not beat" if best["model_lead"] <= 0 else "is not clearly ahead of"
         text = f"{opening}: the model {relation} {rival}, and {score}."
     if "ceiling" in metrics:
         ceiling = metrics["ceiling"]["unseen"]

@@ -28,21 +28,20 @@ def read_pairs(path: Path, needs_targets: bool = True) -> list[Pair]:
     check_size(path.stat().st_size, path)
     lines = enumerate(decode_text(path.read_bytes(), path).split("\n"), 1)
     rows = [(f"{path}, line {number}", _cells(line)) for number, line in lines if line.strip()]
-    first, second = _columns(rows[0][1]) if rows else (None, None)
-    if first is not None:
-        header = rows[0][1]
-        rows = [(place, cells) for place, cells in rows if cells != header]
-    elif wide := [place for place, cells in rows if len(cells) > 2]:
-        raise RecomboError(
-            f"{wide[0]} has more than two cells. Keep an input and an output, or name those "
-            "columns `input` and `output` in a header."
-        )
+    # Titles of one cell may stand above a header.
+    start = next((at for at, (_, cells) in enumerate(rows) if len(cells) > 1), None)
+    header = rows[start][1] if start is not None and _columns(rows[start][1]) else []
+    first, second = _columns(header) or (0, 1)
+    if header:
+        rows = [(place, cells) for place, cells in rows[start:] if cells != header]
     pairs = []
     for place, cells in rows:
-        text, target = (
-            cells[at] if at < len(cells) else ""
-            for at in (first or 0, 1 if second is None else second)
-        )
+        if len(cells) > max(2, len(header)):
+            raise RecomboError(
+                f"{place} has too many cells. Keep an input and an output with one tab between, "
+                "or name every column in a header that has `input` and `output`."
+            )
+        text, target = (cells[at] if at < len(cells) else "" for at in (first, second))
         if not text or (needs_targets and not target):
             raise RecomboError(
                 f"{place} lacks its {'output' if text else 'input'}. Write `IN: jump twice OUT: "
@@ -75,11 +74,10 @@ def _unquoted(cell: str) -> str:
     return quoted[1].replace('""', '"') if quoted else cell.strip()
 
 
-def _columns(cells: list[str]) -> tuple[int | None, int | None]:
-    """Where a header puts the input and the output. None, None if these cells are no header."""
-    first, second = (
-        next((at for at, cell in enumerate(cells) if cell.lower() in titles), None)
+def _columns(cells: list[str]) -> tuple[int, int] | None:
+    """Where a header puts the input and the output. None if these cells are no header."""
+    inputs, outputs = (
+        [at for at, cell in enumerate(cells) if cell.lower() in titles]
         for titles in (_INPUT_TITLES, _OUTPUT_TITLES)
     )
-    is_header = first is not None and (second is not None or len(cells) == 1)
-    return (first, second) if is_header else (None, None)
+    return (inputs[0], outputs[0]) if inputs and outputs else None

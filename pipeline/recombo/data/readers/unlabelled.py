@@ -99,6 +99,8 @@ def _from_path(path: Path, spec: InputSpec) -> Converted:
         return _own_ids(files.whole(["id"])) or numbered_ids(len(inputs)), inputs
     if spec.kind == "sequence" and suffix not in TABLE_SUFFIXES - {".txt", ".tsv", ".tab"}:
         pairs = read_pairs(path, needs_targets=False)
+        if pairs[0].text == "text" and "text" not in spec.options["words"]:
+            pairs = pairs[1:]
         texts = [pair.text for pair in pairs]
         return texts, encode_inputs(texts, [pair.place for pair in pairs], spec)
     if suffix in arrays.ARRAY_SUFFIXES:

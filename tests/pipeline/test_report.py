@@ -1,0 +1,84 @@
+"""report.html: what it says, and that a browser can lay it out."""
+
+import html
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pandas as pd
+import pytest
+
+import recombo
+from support import QUICK, additive_samples, command, study_in
+
+MEASURE = """<script>
+const boxes = [document.documentElement, ...document.querySelectorAll(".wide")];
+const cut = boxes.filter(box => box.scrollWidth > box.clientWidth + 1).length;
+addEventListener("load", () => {
+  const broken = [...document.images].filter(image => !image.naturalWidth).length;
+  document.title = `cut ${cut}, broken ${broken}`;
+});
+</script></body>"""
+
+
+def page_of(folder):
+    return (folder / "outputs/report.html").read_text()
+
+
+def test_the_report_opens_with_its_verdict_and_agrees_with_the_outputs(table_study):
+    page, outputs = page_of(table_study), table_study / "outputs"
+    metrics = json.loads((outputs / "metrics.json").read_text())
+    assert f"{metrics['model']['unseen']:.1%}" in re.findall(r"<p.*?</p>", page, re.S)[0]
+    assert re.findall(r"<h2>(.*?)</h2>", page) == [
+        *("Methods", "Combinations", "Latent search", "Tuning λ and α"),
+        *("What the slots hold", "Provenance"),
+    ]
+    assert page.count('class="held"') == 4
+    assert study_in(table_study).splits.facts()[0]["hashes"]["train"] in page
+
+
+def test_the_searchs_fixes_and_steps_add_up(table_study, tmp_path):
+    folder = shutil.copytree(table_study, tmp_path / "study")
+    settings = {"train.steps": 12, "search.steps": 20, "search.stride": 1}
+    metrics = recombo.run(folder, settings)
+    (row,) = re.findall(r"<tr><th>unseen</th>(.*?)</tr>", page_of(folder))
+    rows, fixed, broke, steps, _ = map(float, re.findall(r"<td>(.*?)</td>", row))
+    assert fixed + broke > 0
+    assert (fixed - broke) / rows == pytest.approx(metrics["encoder_only"]["model_lead"])
+    assert steps == metrics["model"]["unseen_steps"] == 20
+    assert set(pd.read_parquet(folder / "outputs/predictions.parquet").search_steps) == {20}
+
+
+@pytest.mark.parametrize("name", ["table_study", "sequence_study"])
+def test_the_reports_command_makes_the_same_study(request, tmp_path, name):
+    folder = shutil.copytree(request.getfixturevalue(name), tmp_path / "study")
+    script = html.unescape(re.findall(r"<pre>(.*?)</pre>", page_of(folder), re.S)[0])
+    command("sh", "-c", script.removesuffix("&& recombo run"), cwd=folder)
+    ours, again = (study_in(own).settings.to_params() for own in (folder, folder / "again"))
+    ours["data"]["path"] = ours["data"]["path"] and str(folder / ours["data"]["path"])
+    assert again == ours
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("counts", [(3, 3, 2, 3, 4), (100, 12), None], ids=str)
+def test_a_browser_shows_every_picture_and_cuts_no_table(request, tmp_path, counts):
+    browser = shutil.which("chromium") or pytest.skip("needs chromium")
+    folder = tmp_path if counts else request.getfixturevalue("sequence_study")
+    if counts:
+        samples, factors = (
+            additive_samples(counts, 6, noise=1),
+            [f"factor{k}" for k in range(len(counts))],
+        )
+        frame = pd.DataFrame(samples.inputs).add_prefix("x")
+        frame[factors] = pd.DataFrame(samples.labels).map("level_{}".format)
+        frame.to_csv(tmp_path / "rows.csv", index=False)
+        recombo.run(tmp_path, {**QUICK, "data.path": "rows.csv", "data.factors": factors})
+    (tmp_path / "measured.html").write_text(page_of(folder).replace("</body>", MEASURE))
+    options = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    options += ["--disable-background-networking", "--disable-component-update"]
+    options += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={tmp_path}/profile"]
+    line = [browser, *options, "--window-size=1280,800", "--dump-dom", tmp_path / "measured.html"]
+    shown = subprocess.run(line, capture_output=True, text=True, timeout=200).stdout
+    assert re.findall(r"<title>(.*?)</title>", shown) == ["cut 0, broken 0"]
