@@ -32,6 +32,7 @@ stages:
       - pipeline/recombo/data/shards.py
       - pipeline/recombo/objective.py
       - pipeline/recombo/kernels.py
+      - pipeline/recombo/descent.py
       - pipeline/recombo/search.py
       - pipeline/recombo/inference.py
       - pipeline/recombo/calibration.py
@@ -70,6 +71,7 @@ stages:
       - pipeline/recombo/models
       - pipeline/recombo/objective.py
       - pipeline/recombo/kernels.py
+      - pipeline/recombo/descent.py
       - pipeline/recombo/search.py
       - pipeline/recombo/inference.py
       - pipeline/recombo/calibration.py
@@ -109,6 +111,7 @@ stages:
       - pipeline/recombo/data/shards.py
       - pipeline/recombo/objective.py
       - pipeline/recombo/kernels.py
+      - pipeline/recombo/descent.py
       - pipeline/recombo/search.py
       - pipeline/recombo/inference.py
       - pipeline/recombo/calibration.py

@@ -63,6 +63,7 @@ search:                         # validation chooses each auto
   objective: auto
   steps: auto
   weight: auto                  # of the memory or prior term
+  optimizer: auto
   learning_rate: auto
   stride: auto                  # share of the way from g(X) to the search's end
   early_stop: auto              # each row stops when it has converged

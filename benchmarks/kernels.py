@@ -12,6 +12,7 @@ import torch
 
 from common import FULL, PAPER, mnist_splits, record, timed
 from plain_loops import autograd_search, eager_fit
+from recombo.descent import RATES
 from recombo.inference import CHUNK_ROWS, LocalSearcher, chunks_of
 from recombo.kernels import kernel_for
 from recombo.metrics import accuracy
@@ -32,53 +33,64 @@ def examples(split: str, rows: int = 100_000) -> Examples:
     return Examples.of(mnist_splits()[split].at_most(rows), "labels")
 
 
-def best_fixed_search(search: LocalSearcher, validation: list[Examples]) -> SearchSpec:
-    """Both sides get the rate and stride that do best on validation rows."""
-    pull, weight = PAPER.loss.norm_weight, PAPER.loss.reconstruction_weight
-    options = product((0.2, 0.4), (1.0, 0.7, 0.5))
-    specs = [SearchSpec(25, "memory", pull, weight, *option) for option in options]
-    right = [
-        (search(own.inputs, specs).outputs == own.targets).all(2).mean(1) for own in validation
-    ]
-    return specs[int(np.argmax(sum(right)))]
+def best_search(
+    search: LocalSearcher, validation: list[Examples], optimizer: str, steps: tuple[int, ...]
+) -> tuple[SearchSpec, float]:
+    """Each side gets the rate and stride that do best on validation rows. Also gives that score."""
+    objective = ("memory", PAPER.loss.norm_weight, PAPER.loss.reconstruction_weight)
+    options = product(steps, RATES[optimizer], (1.0, 0.7, 0.5, 0.4))
+    specs = [SearchSpec(n, *objective, *rest, optimizer=optimizer) for n, *rest in options]
+    found = [(search(own.inputs, specs).outputs, own.targets) for own in validation]
+    scores = np.mean([(ours == truth).all(2).mean(1) for ours, truth in found], 0)
+    return specs[int(scores.argmax())], float(scores.max())
 
 
 def search_ratios() -> None:
     """The paper's recipe, which depends on its search. Half the test rows are of unseen cells."""
     model = fit_model(replace(PAPER, precision="auto"), examples("train"), DEVICE)
     search, validation = LocalSearcher(model, BF16), [examples("val_unseen"), examples("val_seen")]
-    fixed = best_fixed_search(search, validation)
-    ours = choose_stopping(search, fixed, *validation)[0].spec_for(search, validation[1].inputs)
+    adam, bar = best_search(search, validation, "adam", (25,))
     tests = [examples("test_unseen", 2000), examples("test_seen", 2000)]
     inputs, labels = (np.concatenate([vars(own)[key] for own in tests]) for key in vars(tests[0]))
 
-    def baseline(steps: int) -> list[torch.Tensor]:
-        spec = replace(fixed, steps=steps)
+    def baseline(steps: int) -> np.ndarray:
+        spec = replace(adam, steps=steps)
         ends = (deque(autograd_search(model, own, spec), 1)[0] for own in chunks_of(inputs))
-        return [model.answer(slots)[0] for slots in ends]
+        return torch.cat([model.answer(slots)[0] for slots in ends]).cpu().numpy()
 
-    seconds, found = timed(lambda: search(inputs, [ours]), 3)
     slow, answers = timed(lambda: baseline(100))
-    score, wanted = (
-        accuracy(found.outputs[0], labels),
-        accuracy(torch.cat(answers).cpu().numpy(), labels),
+    wanted = accuracy(answers, labels)
+
+    def against_baseline(name: str, whole: SearchSpec) -> float:
+        spec = choose_stopping(search, whole, *validation)[0].spec_for(search, validation[1].inputs)
+        seconds, found = timed(lambda: search(inputs, [spec]), 3)
+        score = accuracy(found.outputs[0], labels)
+        unseen_steps, seen_steps = (own.mean() for own in np.split(found.steps[0], 2))
+        record(
+            name,
+            slow / seconds,
+            f"{len(inputs) / seconds:.0f} rows/s against {len(inputs) / slow:.0f} for autograd at "
+            f"100 steps; accuracy {score:.2%} against {wanted:.2%}; {unseen_steps:.1f} steps a row "
+            f"unseen and {seen_steps:.1f} seen; {spec}",
+        )
+        record(f"{name}_accuracy_gap", 100 * (score - wanted), "points, ours minus the baseline's")
+        return seconds
+
+    # The shortest search that matches the baseline on validation rows, and the most accurate one.
+    for steps in range(1, 26):
+        matched, score = best_search(search, validation, "newton", (steps,))
+        if score >= bar - ALLOWED_GAP:
+            break
+    seconds = against_baseline("search", matched)
+    against_baseline(
+        "search_most_accurate", best_search(search, validation, "newton", (5, 10, 25))[0]
     )
-    kept = "kept" if score >= wanted - ALLOWED_GAP else "NOT KEPT"
-    unseen_steps, seen_steps = (own.mean() for own in np.split(found.steps[0], 2))
-    record(
-        "search",
-        slow / seconds,
-        f"{len(inputs) / seconds:.0f} rows/s against {len(inputs) / slow:.0f} for autograd at 100 "
-        f"steps; accuracy {kept}, {score:.2%} against {wanted:.2%}; {unseen_steps:.1f} steps a row "
-        f"unseen and {seen_steps:.1f} seen; {ours!r}",
-    )
-    record("search_accuracy_gap", 100 * (score - wanted), "points, ours minus the baseline's")
     # The same arithmetic as the baseline's, so this finds its fewest steps quickly.
-    path = LocalSearcher(model)(inputs, [replace(fixed, steps=n) for n in range(1, 101)]).outputs
+    path = LocalSearcher(model)(inputs, [replace(adam, steps=n) for n in range(1, 101)]).outputs
     fewest = 1 + int(np.argmax((path == labels).all(2).mean(1) >= wanted - ALLOWED_GAP))
-    quick = timed(lambda: baseline(fewest), 2)[0]
+    quick = timed(lambda: baseline(fewest), 3)[0]
     record("search_best_steps", quick / seconds, f"against autograd at {fewest} steps")
-    peak_ratio(model, inputs[:CHUNK_ROWS], fixed)
+    peak_ratio(model, inputs[:CHUNK_ROWS], matched)
 
 
 def peak_ratio(model: SlotModel, stored: np.ndarray, spec: SearchSpec) -> None:

@@ -36,9 +36,10 @@ STUDIES = {
     "colored": (COLORED, "repeats=3"),
     "mnist": ([*OVERLAPPING, *MNIST], "repeats=3 ablations=plain_seen_softmax"),
     "mnist-paper": ([*OVERLAPPING, *MNIST], "repeats=3 model.recipe=paper tune.trials=2"),
-    "mnist-paper-whole-stride": (
+    "mnist-paper-search": (
         [*OVERLAPPING, *MNIST],
-        "repeats=3 model.recipe=paper tune.trials=2 search.stride=1",
+        "repeats=3 model.recipe=paper tune.trials=2 search.stride=1 "
+        "search.learning_rate=0.2 search.early_stop=false",
     ),
     "mnist-colored": ([*COLORED, *MNIST], "repeats=3 train.steps=1500 tune.trials=2"),
     "colored-unlabelled": (COLORED, "repeats=3 model.target=input"),

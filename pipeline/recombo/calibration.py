@@ -1,4 +1,4 @@
-"""Chooses the latent search's objective, weight, steps, stride and rate on validation rows."""
+"""Chooses the latent search's objective, weight, optimizer, steps and stride on validation rows."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from recombo.config.settings import Search
 from recombo.data.schema import Samples
+from recombo.descent import RATES
 from recombo.inference import LocalSearcher, Searcher
 from recombo.models.build import Model
 from recombo.models.scaler import total_variance
@@ -16,8 +17,9 @@ from recombo.training.examples import Examples
 from recombo.training.plan import FitPlan
 
 STEPS = (2, 5, 10, 25)
-STRIDES = (1.0, 0.8, 0.7, 0.6, 0.5)
-LEARNING_RATES = (0.2, 0.4)
+STRIDES = (1.0, 0.8, 0.7, 0.6, 0.5, 0.4)
+# Beyond so many numbers in a row's slots, the curvature is too slow to measure.
+_MOST_NEWTON_SIZE = 512
 # A search may cost this much accuracy on seen combinations, against g(X) alone. Each point
 # beyond that counts as several lost on unseen ones.
 SEEN_TOLERANCE, SEEN_PENALTY = 0.02, 5
@@ -48,6 +50,16 @@ def scores_of(
     return list((1 - errors / (variance or 1.0)).tolist())
 
 
+def _optimizers(settings: Search, plan: FitPlan) -> list[tuple[str, float]]:
+    """Each with a learning rate. The first is the default."""
+    names = list(RATES) if settings.optimizer == "auto" else [settings.optimizer]
+    if settings.learning_rate != "auto":
+        return [(names[0], settings.learning_rate)]
+    if plan.model.slots * plan.model.slot_size > _MOST_NEWTON_SIZE:
+        names = names[:1]
+    return [(name, rate) for name in names for rate in RATES[name]]
+
+
 def candidates(settings: Search, plan: FitPlan) -> list[SearchSpec]:
     """The searches to try first. The first is the default."""
     has_prior = plan.model.prior_scale is not None
@@ -62,11 +74,12 @@ def candidates(settings: Search, plan: FitPlan) -> list[SearchSpec]:
     # A recipe or an ablation without the level prior falls back on the memory.
     if settings.objective != "auto" and (has_prior or settings.objective != "prior"):
         objectives = [settings.objective]
-    rate = LEARNING_RATES[0] if settings.learning_rate == "auto" else settings.learning_rate
+    optimizer, rate = _optimizers(settings, plan)[0]
+    fixed = SearchSpec(0, "", 0, plan.loss.reconstruction_weight, rate, optimizer=optimizer)
     # A short stride guards answers that f was sure of, which only labels can show.
     strides = STRIDES if plan.model.target == "labels" else STRIDES[:1]
     return [
-        SearchSpec(steps, objective, weight, plan.loss.reconstruction_weight, rate, stride)
+        replace(fixed, steps=steps, objective=objective, weight=weight, stride=stride)
         for objective in objectives
         for weight in (weights[objective] if settings.weight == "auto" else [settings.weight])
         for stride in (strides if settings.stride == "auto" else [settings.stride])
@@ -92,10 +105,12 @@ def calibrate(
 
     first = candidates(settings, plan)
     scores = scored([SearchSpec(), *first])
-    if settings.learning_rate == "auto":
+    if others := _optimizers(settings, plan)[1:]:
         leader = choose(scores, may_skip=False)
         same = [s for s in first if (s.objective, s.weight) == (leader.objective, leader.weight)]
-        scores += scored([replace(s, learning_rate=r) for r in LEARNING_RATES[1:] for s in same])
+        scores += scored(
+            [replace(s, optimizer=o, learning_rate=r) for o, r in others for s in same]
+        )
     return choose(scores, may_skip=settings.steps == "auto"), scores
 
 

@@ -1,7 +1,10 @@
-"""The gradient of the search's objective, worked out by hand where that is faster than autograd."""
+"""The gradient and curvature of the search's objective, by hand where autograd is slower."""
+
+from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from recombo.models.compositions import INK_BIAS, BoundedSum, Sum
 from recombo.models.predictors import LevelPrior
@@ -9,6 +12,7 @@ from recombo.models.slot_model import SlotModel
 from recombo.objective import SearchSpec
 
 _aten = torch.ops.aten
+_CURVATURE_ROWS, _NUDGE = 32, 0.02
 
 
 class Kernel:
@@ -17,8 +21,40 @@ class Kernel:
     def __init__(self, model: SlotModel, bf16: bool) -> None:
         self.model, self._bf16 = model, bf16
         self._memory = model.memory.transpose(0, 1).contiguous()
-        self._half_norms = self._memory.square().sum(2)[:, None] / 2
+        # With a 1 after each slot, one matmul gives ‖m‖²/2 − H·m, which ranks as ‖H − m‖² does.
+        half_norms = self._memory.square().sum(2, keepdim=True) / 2
+        self._ranker = torch.cat([-self._memory, half_norms], 2).mT.contiguous()
         self._own_slot = torch.arange(model.spec.slots, device=model.device)
+        self._inverses: dict[tuple[float, float], Tensor] = {}
+
+    @cached_property
+    def slot_spread(self) -> Tensor:
+        """The root mean square distance between two training rows, in each slot."""
+        return (2 * self.model.memory.var(0, correction=0).sum(1, keepdim=True)).sqrt()
+
+    @cached_property
+    def _gram(self) -> Tensor:
+        """JᵀJ of h by finite differences, as a mean over some of the memory."""
+        assert self.model.h is not None
+        points = self.model.memory[:: -(-len(self.model.memory) // _CURVATURE_ROWS)]
+        nudges = _NUDGE * torch.eye(points[0].numel(), device=points.device)
+        total = torch.zeros_like(nudges)
+        for point in points:
+            outputs = self.model.h(torch.cat([point[None], point + nudges.view(-1, *point.shape)]))
+            slopes = (outputs[1:] - outputs[0]).flatten(1) / _NUDGE
+            total += slopes @ slopes.T
+        return total / len(points)
+
+    def inverse_curvature(self, spec: SearchSpec) -> Tensor:
+        """The inverse of the objective's mean Gauss-Newton matrix, over all slots together."""
+        scales = {"memory": 1.0, "prior": self.model.spec.prior_scale or 0.0, "reconstruction": 0.0}
+        key = weight, pull = spec.reconstruction_weight, spec.weight * scales[spec.objective]
+        if key not in self._inverses:
+            # Without a pull, a direction that h ignores would have no curvature at all.
+            floor = max(pull, 0.05 * weight * float(self._gram.diagonal().mean()), 1e-6)
+            identity = torch.eye(len(self._gram), device=self._gram.device)
+            self._inverses[key] = torch.linalg.inv(2 * (weight * self._gram + floor * identity))
+        return self._inverses[key]
 
     def gradient(self, slots: Tensor, inputs: Tensor, spec: SearchSpec) -> tuple[Tensor, Tensor]:
         """Each row's reconstruction error, and the gradient of its whole objective."""
@@ -43,9 +79,7 @@ class Kernel:
         return errors.detach(), torch.autograd.grad(total, slots)[0]
 
     def _nearest(self, slots: Tensor) -> Tensor:
-        distances = torch.baddbmm(
-            self._half_norms, slots.transpose(0, 1), self._memory.mT, alpha=-1
-        )
+        distances = torch.bmm(pad(slots.transpose(0, 1), (0, 1), value=1), self._ranker)
         # NumPy's argmin is vectorised; PyTorch's is not, on a CPU.
         is_cpu = distances.device.type == "cpu"
         nearest = torch.from_numpy(distances.numpy().argmin(2)) if is_cpu else distances.argmin(2)

@@ -27,6 +27,7 @@ class SearchSpec:
     skip_below: float = 0.0
     tolerance: float | None = None
     confidence: float | None = None
+    optimizer: str = "adam"  # Or "newton".
 
     @property
     def stops_early(self) -> bool:
@@ -36,6 +37,7 @@ class SearchSpec:
         term = f", {self.objective} × {self.weight:.3g}" * (self.objective != "reconstruction")
         stride = f", stride {self.stride:g}" * (self.stride != 1)
         text = f"{'up to ' * self.stops_early}{self.steps} search steps{term}{stride}"
+        text += ", Gauss-Newton" * (self.optimizer == "newton")
         return text if self.steps else "no search"
 
 

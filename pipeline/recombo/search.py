@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from recombo.descent import Descent
 from recombo.kernels import Kernel
 from recombo.objective import SearchSpec
 
-# Adam's first step has a fixed size, so it says nothing of convergence.
+# It takes two errors to see whether they still fall.
 FIRST_STOP = 2
 
 
@@ -29,32 +30,6 @@ def has_converged(spec: SearchSpec, before: Any, after: Any, confidence: Any) ->
     return is_flat | (confidence > (2.0 if spec.confidence is None else spec.confidence))
 
 
-class _Descent:
-    """Adam on the slots. Written out, because importing torch.optim costs an actor seconds."""
-
-    def __init__(self, kernel: Kernel, start: Tensor, inputs: Tensor, spec: SearchSpec) -> None:
-        self._kernel, self._spec, self._inputs = kernel, spec, inputs
-        self.slots, self.step = start, 0
-        self._mean, self._square = torch.zeros_like(start), torch.zeros_like(start)
-
-    def advance(self) -> Tensor:
-        """Takes a step, and returns the reconstruction errors from before it."""
-        errors, gradient = self._kernel.gradient(self.slots, self._inputs, self._spec)
-        self.step += 1
-        self._mean.lerp_(gradient, 0.1)
-        self._square.lerp_(gradient.square_(), 0.001)
-        spread = (self._square / (1 - 0.999**self.step)).sqrt_().add_(1e-8)
-        rate = self._spec.learning_rate / (1 - 0.9**self.step)
-        self.slots = self.slots.addcdiv(self._mean, spread, value=-rate)
-        return errors
-
-    def keep(self, rows: Tensor) -> None:
-        self.slots, self._inputs, self._mean, self._square = (
-            own.index_select(0, rows)
-            for own in (self.slots, self._inputs, self._mean, self._square)
-        )
-
-
 def latent_search(kernel: Kernel, inputs: Tensor, specs: Sequence[SearchSpec]) -> list[Ending]:
     """Where each spec ends. Fixed searches that differ only in steps and stride share a path."""
     start = kernel.model.g(inputs)
@@ -65,7 +40,7 @@ def latent_search(kernel: Kernel, inputs: Tensor, specs: Sequence[SearchSpec]) -
         else:
             paths[replace(spec, steps=0, stride=1.0)].append(spec)
     for shared, own in paths.items():
-        descent = _Descent(kernel, start, inputs, shared)
+        descent = Descent(kernel, start, inputs, shared)
         for spec in sorted(own, key=lambda spec: spec.steps):
             while descent.step < spec.steps:
                 descent.advance()
@@ -78,7 +53,7 @@ def _search_until_converged(
     kernel: Kernel, start: Tensor, inputs: Tensor, spec: SearchSpec
 ) -> Ending:
     """Appendix C: a familiar row needs little search or none, and leaves the batch."""
-    descent = _Descent(kernel, start, inputs, spec)
+    descent = Descent(kernel, start, inputs, spec)
     active = torch.arange(len(start), device=start.device)
     iterate, steps, before = start.clone(), torch.zeros_like(active), None
     while len(active) and descent.step < spec.steps:

@@ -10,8 +10,9 @@ from recombo.objective import SearchSpec
 from recombo.search import FIRST_STOP, has_converged
 from recombo.training.examples import Examples
 
-# Stopping early may cost this much validation accuracy, on either kind of combination.
-ALLOWED_LOSS = 0.002
+# Stopping early may cost this much validation accuracy, as a mean over seen and unseen rows.
+# Neither kind may lose more than twice as much.
+ALLOWED_LOSS = 0.0025
 _SKIPPED_SHARES = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9)
 _TOLERANCES = (None, -0.02, 0.0, 0.01, 0.03)
 _CONFIDENCES = (None, 0.999, 0.99, 0.95, 0.9, 0.8, 0.7)
@@ -62,9 +63,8 @@ def choose_stopping(
         for limit in range(spec.steps, 0, -1):
             used = np.minimum(first_stop, limit)
             right = is_right[used, rows]
-            if any(
-                right[own].mean() < curve[-1][name] - ALLOWED_LOSS for name, own in sides.items()
-            ):
+            losses = [curve[-1][name] - right[own].mean() for name, own in sides.items()]
+            if np.mean(losses) > ALLOWED_LOSS or max(losses) > 2 * ALLOWED_LOSS:
                 break
             # A skipped row still pays for one look at its error.
             if (cost := float(np.maximum(used, 1).mean())) < fewest:

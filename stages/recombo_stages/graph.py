@@ -20,7 +20,10 @@ LINKED_CODE = ".recombo/code"
 
 _SPLITS = ["data/splits", "data/repeats"]
 _FITTING = ["models", "training", "jobs.py", "data/parquet.py", "data/shards.py"]
-_SEARCHING = ["objective.py", "kernels.py", "search.py", "inference.py", "calibration.py"]
+_SEARCHING = [
+    f"{name}.py"
+    for name in ("objective", "kernels", "descent", "search", "inference", "calibration")
+]
 _TUNING = ["cluster/waves.py", "cluster/tuning.py", "cluster/trial.py"]
 _SCHEDULE = [
     *(f"train.{key}" for key in ("steps", "batch_size", "learning_rate", "weight_decay")),

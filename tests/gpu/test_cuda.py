@@ -33,7 +33,10 @@ def test_a_gpu_learns_and_searches_as_the_cpu_does(kind, shape, encoder, precisi
     spec = ModelSpec(kind, shape, (4, 4), encoder, hidden=32, prior_scale=0.5)
     plan = FitPlan(spec, LossSpec(0.3, 0.5, 1, 10, True, True), 0, 300, augment=kind == "audio")
     model = fit_model(replace(plan, precision=precision), Examples(inputs, labels), "cuda")
-    specs = [SearchSpec(5), SearchSpec(5, "prior", tolerance=0.01, confidence=0.9)]
+    specs = [
+        SearchSpec(5),
+        SearchSpec(5, "prior", tolerance=0.01, confidence=0.9, optimizer="newton"),
+    ]
     on_cpu = LocalSearcher(frozen(spec, model.weights()))(inputs, specs).outputs
     assert model.memory.is_cuda and (on_cpu == labels).mean() > 0.95
     for bf16 in (False, True):

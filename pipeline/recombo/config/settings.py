@@ -187,6 +187,7 @@ class Search(Section):
     objective: Literal["auto", "memory", "prior", "reconstruction"] = "auto"
     steps: Auto | Annotated[int, Field(ge=0)] = "auto"
     weight: Auto | NonNegative = Field("auto", description="of the memory or prior term")
+    optimizer: Literal["auto", "adam", "newton"] = "auto"
     learning_rate: Auto | Positive = "auto"
     stride: Auto | Annotated[float, Field(gt=0, le=1)] = Field(
         "auto", description="share of the way from g(X) to the search's end"
