@@ -11,7 +11,7 @@ import numpy as np
 from recombo.ablations import TRAINED_ABLATIONS, applying
 from recombo.backend import Backend
 from recombo.bundle import bundle_hash, load_bundle
-from recombo.calibration import SEEN_ROWS, UNSEEN_ROWS, by_steps, calibrate, unvalidated
+from recombo.calibration import SEEN_ROWS, STEPS, UNSEEN_ROWS, by_steps, calibrate, unvalidated
 from recombo.config.settings import Search
 from recombo.data.schema import TESTS
 from recombo.data.shards import InputShard
@@ -20,6 +20,7 @@ from recombo.inference import Searcher
 from recombo.journal import Piece
 from recombo.objective import SearchSpec
 from recombo.predictions import Predictions, save_predictions
+from recombo.presets import chosen
 from recombo.record import Progress, Record, phase_of
 from recombo.steps.handover import hand_over
 from recombo.steps.shared import rehearsal_folder
@@ -49,8 +50,8 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
                     predictions["no_search", repeat, split] = encoded
                 steps[method, repeat, split] = np.concatenate([p.arrays["steps"] for p in pieces])
                 seconds += sum(piece.notes["seconds"] for piece in pieces)
-    chosen = [search["model"]["chosen"] for search in searches]
-    hand_over(study, SearchSpec(**chosen[0]))
+    specs = [search["model"]["chosen"] for search in searches]
+    hand_over(study, SearchSpec(**specs[0]))
     with replacing(study.outputs / "infer") as folder:
         write_json(folder / "searches.json", searches)
         save_predictions(folder / "predictions.parquet", predictions)
@@ -60,8 +61,8 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
                 folder / "cost.json", {"rows": sum(map(len, steps.values())), "seconds": seconds}
             )
     return Record(
-        summary="; ".join(str(SearchSpec(**spec)) for spec in chosen),
-        params={f"repeat{r}.{k}": v for r, spec in enumerate(chosen) for k, v in spec.items()},
+        summary="; ".join(str(SearchSpec(**spec)) for spec in specs),
+        params={f"repeat{r}.{k}": v for r, spec in enumerate(specs) for k, v in spec.items()},
     )
 
 
@@ -94,9 +95,15 @@ def _choice(study: Study, repeat: int, folder: Path, settings: Search, backend: 
         search = _searcher(backend, rehearsal)
         spec, scores = calibrate(search, settings, plan, unseen, seen)
         curve = by_steps(scores)
-        if spec.steps and plan.model.target == "labels":
+        stops_early = chosen(settings.early_stop, settings.steps == "auto")
+        # A short search is traced in any case, for the report's curve.
+        if (
+            spec.steps
+            and plan.model.target == "labels"
+            and (stops_early or spec.steps <= STEPS[-1])
+        ):
             stopping, curve = choose_stopping(search, spec, unseen, seen)
-            if settings.steps == "auto" if settings.early_stop == "auto" else settings.early_stop:
+            if stops_early:
                 spec = stopping.spec_for(_searcher(backend, folder), seen.inputs)
         tried = list(map(asdict, scores))
         return Piece(notes={"chosen": asdict(spec), "tried": tried, "curve": curve})
