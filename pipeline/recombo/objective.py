@@ -36,7 +36,8 @@ class SearchSpec:
     def __str__(self) -> str:
         term = f", {self.objective} × {self.weight:.3g}" * (self.objective != "reconstruction")
         stride = f", stride {self.stride:g}" * (self.stride != 1)
-        text = f"{'up to ' * self.stops_early}{self.steps} search steps{term}{stride}"
+        count = f"{self.steps} search step" + "s" * (self.steps > 1)
+        text = f"{'up to ' * self.stops_early}{count}{term}{stride}"
         text += ", Gauss-Newton" * (self.optimizer == "newton")
         return text if self.steps else "no search"
 

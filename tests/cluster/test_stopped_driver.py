@@ -25,7 +25,7 @@ SETTINGS = {
     "train.steps": 1500,
     "train.batch_size": 16,
     "train.checkpoint_every": 50,
-    "search.steps": 150,
+    "search.steps": 100,
     "search.weight": 0.2,
     "search.learning_rate": 0.2,
 }
@@ -101,6 +101,7 @@ def test_a_full_disk_is_named_and_loses_no_finished_work(tmp_path):
     write_table(tmp_path / "rows.csv")
     (tmp_path / "disk").mkdir()
     settings = {**QUICK, "model.hidden": 128, "cluster.storage": tmp_path / "disk"}
+    settings["train.checkpoint_every"] = 40
     options = ["--data", "rows.csv", "--factors", "shape,color", *set_options(settings)]
     command("recombo", "init", "study", *options, cwd=tmp_path)
     script = """
@@ -113,7 +114,7 @@ def test_a_full_disk_is_named_and_loses_no_finished_work(tmp_path):
     printed = command(*in_namespace, "sh", "-c", script, cwd=tmp_path / "study")
     first, second = printed.split("status 2")
     assert "No space left on device" in first and "finished work is kept" in first
-    assert "generate (" not in second
+    assert "Error in train" in first and "tune (" not in second
     kept = Counter(line for line in second.splitlines() if line.startswith("kept"))
-    assert 2 in kept.values() and len(kept) == QUICK["tune.trials"]
+    assert list(kept.values()) == [2] * QUICK["tune.trials"]
     assert json.loads((tmp_path / "study/outputs/metrics.json").read_text())["model"]["seen"] > 0.9
