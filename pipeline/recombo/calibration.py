@@ -24,6 +24,8 @@ _MOST_NEWTON_SIZE = 512
 # beyond that counts as several lost on unseen ones.
 SEEN_TOLERANCE, SEEN_PENALTY = 0.02, 5
 UNSEEN_ROWS, SEEN_ROWS = 1250, 1000
+# On fewer rows, one of so many more searches would win by chance.
+_ROWS_FOR_OPTIMIZERS = 200
 _TRIAL_ROWS, _TRIAL_STEPS = 1000, 8
 
 
@@ -105,7 +107,7 @@ def calibrate(
 
     first = candidates(settings, plan)
     scores = scored([SearchSpec(), *first])
-    if others := _optimizers(settings, plan)[1:]:
+    if len(unseen) >= _ROWS_FOR_OPTIMIZERS and (others := _optimizers(settings, plan)[1:]):
         leader = choose(scores, may_skip=False)
         same = [s for s in first if (s.objective, s.weight) == (leader.objective, leader.weight)]
         scores += scored(

@@ -40,7 +40,7 @@ def _image(axes: Any) -> str:
 
 
 def steps_chart(curve: list[dict[str, float]], measure: str) -> str:
-    with _axes(4.6, 2.6) as axes:
+    with _axes(4.2, 2.5) as axes:
         for side, color in (("unseen", ORANGE), ("seen", BLUE)):
             points = [(p["steps"], 100 * p[side]) for p in curve if p.get(side) is not None]
             if points:
