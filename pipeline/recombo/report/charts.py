@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import matplotlib as mpl
@@ -53,26 +53,42 @@ def steps_chart(curve: list[dict[str, float]], measure: str) -> str:
 
 def tuning_chart(trials: list[dict[str, Any]]) -> str:
     with _axes(5.4, 3.2) as axes:
+        _shade_scores(axes, trials)
         spots: dict[tuple[float, float], list[str]] = {}
         for trial in trials:
             at = (trial["lambda"], trial["alpha"])
-            marker, size = ("*", 240) if trial["is_winner"] else ("o", 50)
-            color = ORANGE if trial["is_winner"] else BLUE
-            fill = color if trial["outcome"] == "finished" else "none"
+            marker, size = ("*", 200) if trial["is_winner"] else ("o", 36)
+            color = ORANGE if trial["is_winner"] else "black"
+            fill = color if trial["outcome"] == "finished" else "white"
             axes.scatter(*at, size, marker=marker, edgecolors=color, facecolors=fill, zorder=size)
-            score = "diverged" if trial["val_unseen"] is None else f"{trial['val_unseen']:.1%}"
-            spots.setdefault(at, []).append(f"{trial['number']}: {score}")
-        for at, lines in spots.items():
-            axes.annotate("\n".join(lines), at, (9, 0), textcoords="offset points", va="center")
+            spots.setdefault(at, []).append(str(trial["number"]))
+        for at, numbers in spots.items():
+            axes.annotate(", ".join(numbers), at, (7, 0), textcoords="offset points", va="center")
         for name, axis in (("lambda", axes.xaxis), ("alpha", axes.yaxis)):
             if all(trial[name] > 0 for trial in trials):
                 axes.set(**{f"{axis.axis_name}scale": "log"})
                 axis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
                 axis.set_major_formatter(FormatStrFormatter("%.2g"))
                 axis.set_minor_formatter(NullFormatter())
-        axes.margins(0.25)
+        axes.margins(0.12)
         axes.set(xlabel="norm weight λ", ylabel="noise α")
         return _image(axes)
+
+
+def _shade_scores(axes: Any, trials: list[dict[str, Any]]) -> None:
+    """Between the trials of the winner's variant, if they span an area."""
+    variants = [(t["recipe"], t["composition"], t["augment"]) for t in trials]
+    winners = [own for own, trial in zip(variants, trials, strict=True) if trial["is_winner"]]
+    points = [
+        (trial["lambda"], trial["alpha"], 100 * trial["val_unseen"])
+        for trial, own in zip(trials, variants, strict=True)
+        if own in winners and trial["val_unseen"] is not None
+    ]
+    if len(points) > 2 and len({score for *_, score in points}) > 1:
+        with suppress(RuntimeError, ValueError):
+            shaded = axes.tricontourf(*zip(*points, strict=True), cmap="Blues", alpha=0.6)
+            axes.figure.colorbar(shaded, label="validation score, %")
+            axes.use_sticky_edges = False
 
 
 def grid_chart(grid: GridView) -> str:

@@ -7,10 +7,11 @@ import torch
 
 from recombo.bundle import Bundle, load_bundle
 from recombo.data.lazy import blocks
-from recombo.data.schema import Samples
+from recombo.data.schema import TESTS, Samples
 from recombo.information import own_and_others, slot_information
 from recombo.models.entropy import ent_reg
 from recombo.models.slot_model import SlotModel
+from recombo.report.verdict import percent
 from recombo.study import Study
 from recombo.training.probes import best_slots
 
@@ -30,6 +31,23 @@ def information_of(bundle: Bundle, samples: Samples, with_noise: bool = False) -
     return slot_information(slots[:, :MOST_FACTORS].numpy(), samples.labels[:, :MOST_FACTORS])
 
 
+def measured_fits(study: Study) -> list[tuple[str, ...]]:
+    """The final model beside its ablations of λ and α, on test rows. Empty without any."""
+    names = [n for n in study.settings.ablations if n in ("no_entropy", "no_norm", "no_noise")]
+    table: list[tuple[str, ...]] = [("fit", "λ", "α", "own %", "others %", "others, noisy %")]
+    for name in ["model", *names] if names else []:
+        bundle = load_bundle(study.outputs / "train/0" / name)
+        loss, measures = bundle.plan.loss, _measures(bundle, study.splits.read(0, TESTS))
+        weights = (f"{loss.norm_weight:.3g}", f"{loss.alpha:.3g}")
+        table.append((name, *weights, *map(percent, measures)))
+    return table if names else []
+
+
+def _measures(bundle: Bundle, rows: Samples) -> tuple[float | None, float | None, float | None]:
+    noisy = own_and_others(information_of(bundle, rows, with_noise=True))[1]
+    return *own_and_others(information_of(bundle, rows)), noisy
+
+
 def measured_trials(study: Study, trials: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The first repeat's trials. Those that finished have their information, on validation rows."""
     finished = [n for n, trial in enumerate(trials) if trial["outcome"] == "finished"]
@@ -40,9 +58,7 @@ def measured_trials(study: Study, trials: list[dict[str, Any]]) -> list[dict[str
         own = others = noisy = None
         folder = study.outputs / "tune/trials" / str(number)
         if rows.schema.factors and folder.is_dir():
-            bundle = load_bundle(folder)
-            own, others = own_and_others(information_of(bundle, rows))
-            noisy = own_and_others(information_of(bundle, rows, with_noise=True))[1]
+            own, others, noisy = _measures(load_bundle(folder), rows)
         measures = {"own": own, "others": others, "noisy_others": noisy}
         described.append({**trial, "number": number, "is_winner": number == winner, **measures})
     return described

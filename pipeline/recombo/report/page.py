@@ -86,6 +86,7 @@ def _details(
         "combinations": breakdown.combinations(facts["cells"], tests, predictions),
         "factors": list(bundle.schema.factors)[: claims.MOST_FACTORS],
         "information": [[None if np.isnan(v) else v for v in row] for row in shares.tolist()],
+        "fits": claims.measured_fits(study),
         "examples": pictures.reconstructions(bundle, model, unseen),
         "swaps": pictures.slot_swaps(bundle, model, familiar.at_most(500)),
     }
