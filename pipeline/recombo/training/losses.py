@@ -58,6 +58,13 @@ class TrainingLoss(nn.Module):
         self, inputs: Tensor, targets: Tensor, noise: Tensor, donors: Tensor | None
     ) -> dict[str, Tensor]:
         """Each weighted term, summed over the rows. `donors` is None before replay starts."""
+        # An outer region keeps the weights' bf16 copies from one inner region to the next.
+        with self._autocast(is_on=False):
+            return self._terms(inputs, targets, noise, donors)
+
+    def _terms(
+        self, inputs: Tensor, targets: Tensor, noise: Tensor, donors: Tensor | None
+    ) -> dict[str, Tensor]:
         model, spec, terms = self.model, self.spec, {}
         if model.spec.target == "image":
             targets = targets.unflatten(1, model.spec.target_shape) / 255
@@ -76,9 +83,9 @@ class TrainingLoss(nn.Module):
                 terms["replay"] = self._replay(inputs, targets, slots.detach(), donors)
         return {name: term.sum() for name, term in terms.items()}
 
-    def _autocast(self) -> torch.autocast:
+    def _autocast(self, is_on: bool = True) -> torch.autocast:
         """For g and h. Slots, distances and losses stay in fp32."""
-        return torch.autocast(self.log_shares.device.type, torch.bfloat16, self._bf16)
+        return torch.autocast(self.log_shares.device.type, torch.bfloat16, self._bf16 and is_on)
 
     def _prediction(self, slots: Tensor, targets: Tensor, seen_softmax: bool) -> Tensor:
         f = self.model.f
