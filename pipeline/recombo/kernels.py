@@ -4,11 +4,11 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from recombo.models.compositions import INK_BIAS, BoundedSum, Sum
 from recombo.models.predictors import LevelPrior
 from recombo.models.slot_model import SlotModel
+from recombo.nearest import NearestMemory
 from recombo.objective import SearchSpec
 
 _aten = torch.ops.aten
@@ -20,11 +20,7 @@ class Kernel:
 
     def __init__(self, model: SlotModel, bf16: bool) -> None:
         self.model, self._bf16 = model, bf16
-        self._memory = model.memory.transpose(0, 1).contiguous()
-        # With a 1 after each slot, one matmul gives ‖m‖²/2 − H·m, which ranks as ‖H − m‖² does.
-        half_norms = self._memory.square().sum(2, keepdim=True) / 2
-        self._ranker = torch.cat([-self._memory, half_norms], 2).mT.contiguous()
-        self._own_slot = torch.arange(model.spec.slots, device=model.device)
+        self._nearest = NearestMemory(model.memory, bf16)
         self._inverses: dict[tuple[float, float], Tensor] = {}
 
     @cached_property
@@ -78,13 +74,6 @@ class Kernel:
             total = errors.sum()
         return errors.detach(), torch.autograd.grad(total, slots)[0]
 
-    def _nearest(self, slots: Tensor) -> Tensor:
-        distances = torch.bmm(pad(slots.transpose(0, 1), (0, 1), value=1), self._ranker)
-        # NumPy's argmin is vectorised; PyTorch's is not, on a CPU.
-        is_cpu = distances.device.type == "cpu"
-        nearest = torch.from_numpy(distances.numpy().argmin(2)) if is_cpu else distances.argmin(2)
-        return self._memory[self._own_slot, nearest.T]
-
 
 class StackedKernel(Kernel):
     """For sums of MLP painters: all slots in one batched matmul, in place, and with no graph."""
@@ -114,11 +103,11 @@ class StackedKernel(Kernel):
         share = 1 / len(parts) if self._is_bounded else 1.0
         if self._is_bounded:
             parts.sigmoid_()
-        residual = inputs.flatten(1).sub(parts[0], alpha=share)
+        residual = inputs.flatten(1).to(self._dtype).sub(parts[0], alpha=share)
         for part in parts[1:]:
             residual.sub_(part, alpha=share)
-        errors = torch.linalg.vector_norm(residual, dim=1).square()
-        flow = residual.to(self._dtype).expand_as(parts)
+        errors = torch.linalg.vector_norm(residual.float(), dim=1).square()
+        flow = residual.expand_as(parts)
         if self._is_bounded:
             flow = _aten.sigmoid_backward(flow, parts, grad_input=parts)
         for weight, (before, mean, scale, active) in zip(

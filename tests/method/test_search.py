@@ -10,6 +10,7 @@ from recombo.kernels import Kernel, StackedKernel, kernel_for
 from recombo.models.compositions import Composition
 from recombo.models.slot_model import SlotModel
 from recombo.models.spec import ModelSpec
+from recombo.nearest import NearestMemory
 from recombo.objective import SearchSpec, memory_term, search_objective
 from recombo.search import latent_search
 from recombo.stopping import ALLOWED_LOSS, choose_stopping
@@ -36,6 +37,18 @@ def ends_of(model, inputs, specs):
 def test_each_slot_finds_its_own_neighbour():
     memory = torch.tensor([[[0.0], [0.0]], [[10.0], [10.0]]])
     assert memory_term(torch.tensor([[[1.0], [8.0]]]), memory).tolist() == [1 + 4]
+
+
+@pytest.mark.parametrize(("bf16", "slack"), [(False, 1e-4), (True, 0.05)])
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_the_matmul_finds_the_nearest_memory(bf16, slack, offset):
+    torch.manual_seed(0)
+    memory = offset + torch.randn(300, 3, 8)
+    nearest = NearestMemory(memory, bf16)
+    assert torch.equal(nearest(memory), memory)
+    slots = offset + torch.randn(200, 3, 8)
+    least = (slots[:, None] - memory).norm(dim=3).amin(1)
+    assert ((slots - nearest(slots)).norm(dim=2) <= least + slack).all()
 
 
 @pytest.mark.parametrize("objective", ["memory", "prior", "reconstruction"])
