@@ -38,6 +38,7 @@ _MODEL_NEEDS = [
     "mlflow",
 ]
 _STATE, _STUDY_TAG = "mlflow.json", "recombo.study"
+_EXPORTED = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID")
 
 
 def parent_run(study: Study) -> str:
@@ -158,9 +159,7 @@ class StageRun:
         self._client.set_terminated(self._parent, status)
 
     def _log_model(self, name: str, folder: Path) -> None:
-        mlflow.set_tracking_uri(self._uri)
-        mlflow.set_experiment(experiment_id=self._experiment)
-        with mlflow.start_run(self._parent):
+        with _aimed_at(self._uri, self._experiment), mlflow.start_run(self._parent):
             logged = mlflow.pyfunc.log_model(
                 name=name,
                 python_model=str(Path(__file__).with_name("served_model.py")),
@@ -169,6 +168,22 @@ class StageRun:
                 pip_requirements=[f"{n}=={version(n).partition('+')[0]}" for n in _MODEL_NEEDS],
             )
         self._client.set_tag(self._parent, f"recombo.{name}_uri", logged.model_uri)
+
+
+@contextmanager
+def _aimed_at(uri: str, experiment: str) -> Iterator[None]:
+    """MLflow exports both choices, which a later stage would mistake for the user's own."""
+    before = {name: os.environ.get(name) for name in _EXPORTED}
+    try:
+        mlflow.set_tracking_uri(uri)
+        mlflow.set_experiment(experiment_id=experiment)
+        yield
+    finally:
+        mlflow.set_tracking_uri(None)
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
 
 
 def _git_commit(folder: Path) -> str:
