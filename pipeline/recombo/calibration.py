@@ -23,6 +23,9 @@ _MOST_NEWTON_SIZE = 512
 # A search may cost this much accuracy on seen combinations, against g(X) alone. Each point
 # beyond that counts as several lost on unseen ones.
 SEEN_TOLERANCE, SEEN_PENALTY = 0.02, 5
+# A search can always lower the error of X, by adding detail that training kept out of the slots.
+# For Y = X, it must gain on unseen rows so many times what it changes on seen ones, and then some.
+DETAIL_PENALTY, LEAST_REPAIR = 2, 0.01
 UNSEEN_ROWS, SEEN_ROWS = 1250, 1000
 # On fewer rows, one of so many more searches would win by chance.
 _ROWS_FOR_OPTIMIZERS = 200
@@ -105,30 +108,34 @@ def calibrate(
         on_seen = scores_of(search, plan.model, specs, seen) if len(seen) else [None] * len(specs)
         return list(map(Scored, specs, scores_of(search, plan.model, specs, unseen), on_seen))
 
-    first = candidates(settings, plan)
+    first, target = candidates(settings, plan), plan.model.target
     scores = scored([SearchSpec(), *first])
     if len(unseen) >= _ROWS_FOR_OPTIMIZERS and (others := _optimizers(settings, plan)[1:]):
-        leader = choose(scores, may_skip=False)
+        leader = choose(scores, may_skip=False, target=target)
         same = [s for s in first if (s.objective, s.weight) == (leader.objective, leader.weight)]
         scores += scored(
             [replace(s, optimizer=o, learning_rate=r) for o, r in others for s in same]
         )
-    return choose(scores, may_skip=settings.steps == "auto"), scores
+    return choose(scores, may_skip=settings.steps == "auto", target=target), scores
 
 
-def choose(scores: list[Scored], may_skip: bool) -> SearchSpec:
+def choose(scores: list[Scored], may_skip: bool, target: str = "labels") -> SearchSpec:
     """The best on unseen combinations; among equals, the fewest steps. scores[0] has no steps."""
 
     def merit(score: Scored) -> tuple[float, int]:
         lost = (scores[0].seen or 0.0) - (score.seen or 0.0)
-        return score.unseen - SEEN_PENALTY * max(0.0, lost - SEEN_TOLERANCE), -score.spec.steps
+        if target == "input":
+            penalty = DETAIL_PENALTY * abs(lost) + LEAST_REPAIR * bool(score.spec.steps)
+        else:
+            penalty = SEEN_PENALTY * max(0.0, lost - SEEN_TOLERANCE)
+        return score.unseen - penalty, -score.spec.steps
 
     return max(scores[not may_skip :], key=merit).spec
 
 
-def by_steps(scores: list[Scored]) -> list[dict[str, Any]]:
+def by_steps(scores: list[Scored], target: str) -> list[dict[str, Any]]:
     """The best search's scores at each number of steps that was tried, and at none."""
-    best = choose(scores, may_skip=False)
+    best = choose(scores, may_skip=False, target=target)
     own = [s for s in scores if not s.spec.steps or replace(s.spec, steps=best.steps) == best]
     return [{"steps": s.spec.steps, "unseen": s.unseen, "seen": s.seen} for s in own]
 

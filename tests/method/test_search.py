@@ -177,3 +177,13 @@ def test_validation_chooses_the_steps(short, long, steps):
     pairs = {0: (0.6, 0.9), 5: short, 25: long}
     scores = [Scored(SearchSpec(count), *pair) for count, pair in pairs.items()]
     assert choose(scores, may_skip=True).steps == steps
+
+
+@pytest.mark.parametrize(
+    ("searched", "steps"),
+    [((0.85, 0.91), 5), ((0.85, 0.94), 0), ((0.805, 0.9), 0), ((0.82, 0.88), 0)],
+    ids=["a repair", "detail for all rows", "too small a gain", "seen rows get worse"],
+)
+def test_without_labels_a_search_must_repair_unseen_rows(searched, steps):
+    scores = [Scored(SearchSpec(), 0.8, 0.9), Scored(SearchSpec(5), *searched)]
+    assert choose(scores, may_skip=True, target="input").steps == steps

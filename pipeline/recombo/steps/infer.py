@@ -94,7 +94,7 @@ def _choice(study: Study, repeat: int, folder: Path, settings: Search, backend: 
         )
         search = _searcher(backend, rehearsal)
         spec, scores = calibrate(search, settings, plan, unseen, seen)
-        curve = by_steps(scores)
+        curve = by_steps(scores, plan.model.target)
         stops_early = chosen(settings.early_stop, settings.steps == "auto")
         # A short search is traced in any case, for the report's curve.
         if (
