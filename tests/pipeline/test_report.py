@@ -1,5 +1,6 @@
 """report.html: what it says, and that a browser can lay it out."""
 
+import base64
 import html
 import json
 import os
@@ -11,6 +12,7 @@ import pandas as pd
 import pytest
 
 import recombo
+from recombo.report.charts import tuning_chart
 from support import QUICK, additive_samples, command, study_in
 
 MEASURE = """<script>
@@ -49,6 +51,23 @@ def test_the_searchs_fixes_and_steps_add_up(table_study, tmp_path):
     assert (fixed - broke) / rows == pytest.approx(metrics["encoder_only"]["model_lead"])
     assert steps == metrics["model"]["unseen_steps"] == 20
     assert set(pd.read_parquet(folder / "outputs/predictions.parquet").search_steps) == {20}
+
+
+def test_trials_that_lie_close_together_get_readable_axes():
+    shared = {"recipe": "full", "composition": "sum", "augment": False, "outcome": "finished"}
+    trials = [
+        {
+            **shared,
+            "number": n,
+            "is_winner": not n,
+            "lambda": at,
+            "alpha": 1 + n / 9,
+            "val_unseen": 1,
+        }
+        for n, at in enumerate((0.05, 0.052))
+    ]
+    drawn = base64.b64decode(tuning_chart(trials).partition(",")[2]).decode()
+    assert {"0.05", "0.07", "0.7", "1.5"} <= set(re.findall(r">([\d.]+)</text>", drawn))
 
 
 @pytest.mark.parametrize("name", ["table_study", "sequence_study"])

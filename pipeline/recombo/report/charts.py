@@ -64,13 +64,16 @@ def tuning_chart(trials: list[dict[str, Any]]) -> str:
             spots.setdefault(at, []).append(str(trial["number"]))
         for at, numbers in spots.items():
             axes.annotate(", ".join(numbers), at, (7, 0), textcoords="offset points", va="center")
+        axes.margins(0.12)
         for name, axis in (("lambda", axes.xaxis), ("alpha", axes.yaxis)):
-            if all(trial[name] > 0 for trial in trials):
-                axes.set(**{f"{axis.axis_name}scale": "log"})
+            values = [trial[name] for trial in trials]
+            if min(values) > 0:
+                # Trials that lie close together still get an axis with round numbers on it.
+                limits = (min(values) / 1.5, max(values) * 1.5)
+                axes.set(**{f"{axis.axis_name}scale": "log", f"{axis.axis_name}lim": limits})
                 axis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
                 axis.set_major_formatter(FormatStrFormatter("%.2g"))
                 axis.set_minor_formatter(NullFormatter())
-        axes.margins(0.12)
         axes.set(xlabel="norm weight λ", ylabel="noise α")
         return _image(axes)
 
