@@ -34,6 +34,6 @@ def table_study(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sequence_study(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sequences")
-    settings = {"tune.trials": 0, "train.steps": 500, "train.batch_size": 64}
+    settings = {"tune.trials": 0, "train.steps": 1000, "train.batch_size": 64}
     recombo.run(folder / "study", {**write_pairs(folder), **settings, "ablations": "no_entropy"})
     return folder / "study"

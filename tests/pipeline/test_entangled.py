@@ -39,7 +39,9 @@ def unlabelled(tmp_path_factory):
 def shapes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shapes")
     settings = {"data.task": "colored-shapes", "data.rows": 400, "train.batch_size": 16}
-    return folder, recombo.run(folder, {**settings, **SHORT, "train.steps": 300})
+    # Shorter fits have barely begun to paint, and then rounding decides the comparisons.
+    lengths = {"tune.steps": 150, "train.steps": 700}
+    return folder, recombo.run(folder, {**settings, **SHORT, **lengths})
 
 
 def test_slots_that_saw_no_label_tell_unseen_combinations(unlabelled):
@@ -109,13 +111,16 @@ def test_a_word_seen_alone_is_used_in_company(sequence_study):
     )
 
 
-def test_entropy_regularization_gives_all_verbs_one_function(sequence_study):
-    def spread(name):
+def test_entropy_regularization_merges_like_functions_and_erases_an_unused_one(sequence_study):
+    def functions(name):
         bundle = load_bundle(sequence_study / "outputs/train/0" / name)
         model, verbs = bundle.model(), encode(["hop sit nod clap dax"], bundle.schema.input)
-        return model.parts(model.g(model.scaled(verbs)))[1][0, :5].std(0).mean()
+        return model.parts(model.g(model.scaled(verbs)))[1][0, :5]
 
-    assert spread("model") < spread("no_entropy") / 4
+    ours, free = functions("model"), functions("no_entropy")
+    assert ours[:4].std(0).mean() < free[:4].std(0).mean() / 4
+    # `dax` is only ever alone, so training asks nothing of its function.
+    assert ours[4].norm() < free[4].norm() / 4
 
 
 def test_sequences_are_predicted_from_any_form_and_whatever_their_batch(sequence_study, tmp_path):
