@@ -172,7 +172,9 @@ def job(site, nodes):
 )
 def test_check_finds_what_a_node_lacks(site, nodes, setting, words):
     check = ["recombo", "check", "-S", f"cluster.address={site.address}", "-S", setting]
-    assert words in command(*check, cwd=site.study, status=2)
+    # A check leaves folders that the job must not make. The copy is hidden from the nodes too.
+    copy = shutil.copytree(site.study, site.study.with_name(secrets.token_hex(4)), symlinks=True)
+    assert words in command(*check, cwd=copy, status=2)
 
 
 def test_a_job_outlives_a_node_and_is_tracked_on_the_server(site, job):
