@@ -4,8 +4,8 @@ stages:
     params: [seed, repeats, data, split]
     deps:
       - pipeline/recombo/steps/generate.py
+      - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/textfile.py
     outs: [data/splits, data/repeats, data/audit.json]
   tune:
     cmd: recombo stage tune
@@ -25,21 +25,12 @@ stages:
       - data/splits
       - data/repeats
       - pipeline/recombo/steps/tune.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
       - pipeline/recombo/models
       - pipeline/recombo/training
-      - pipeline/recombo/jobs.py
-      - pipeline/recombo/data/parquet.py
-      - pipeline/recombo/data/shards.py
-      - pipeline/recombo/objective.py
-      - pipeline/recombo/kernels.py
-      - pipeline/recombo/descent.py
-      - pipeline/recombo/search.py
-      - pipeline/recombo/inference.py
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/presets.py
-      - pipeline/recombo/cluster/waves.py
-      - pipeline/recombo/cluster/tuning.py
-      - pipeline/recombo/cluster/trial.py
+      - pipeline/recombo/search
+      - pipeline/recombo/experiment
     outs: [outputs/tune]
   train:
     cmd: recombo stage train
@@ -49,15 +40,12 @@ stages:
       - data/repeats
       - outputs/tune
       - pipeline/recombo/steps/train.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
       - pipeline/recombo/models
       - pipeline/recombo/training
-      - pipeline/recombo/jobs.py
-      - pipeline/recombo/data/parquet.py
-      - pipeline/recombo/data/shards.py
-      - pipeline/recombo/presets.py
-      - pipeline/recombo/ablations.py
-      - pipeline/recombo/bundle.py
-      - pipeline/recombo/checkpoints.py
+      - pipeline/recombo/search
+      - pipeline/recombo/experiment
     outs: [outputs/train]
   infer:
     cmd: recombo stage infer
@@ -68,16 +56,13 @@ stages:
       - outputs/tune
       - outputs/train
       - pipeline/recombo/steps/infer.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
       - pipeline/recombo/models
-      - pipeline/recombo/objective.py
-      - pipeline/recombo/kernels.py
-      - pipeline/recombo/descent.py
-      - pipeline/recombo/search.py
-      - pipeline/recombo/inference.py
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/stopping.py
-      - pipeline/recombo/bundle.py
-      - pipeline/recombo/steps/handover.py
+      - pipeline/recombo/training
+      - pipeline/recombo/search
+      - pipeline/recombo/experiment
+      - pipeline/recombo/serving
     outs: [outputs/infer, outputs/model, outputs/deploy]
   baselines:
     cmd: recombo stage baselines
@@ -104,19 +89,12 @@ stages:
       - data/splits
       - data/repeats
       - pipeline/recombo/steps/baselines.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
       - pipeline/recombo/models
       - pipeline/recombo/training
-      - pipeline/recombo/jobs.py
-      - pipeline/recombo/data/parquet.py
-      - pipeline/recombo/data/shards.py
-      - pipeline/recombo/objective.py
-      - pipeline/recombo/kernels.py
-      - pipeline/recombo/descent.py
-      - pipeline/recombo/search.py
-      - pipeline/recombo/inference.py
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/presets.py
-      - pipeline/recombo/baselines.py
+      - pipeline/recombo/search
+      - pipeline/recombo/experiment
     outs: [outputs/baselines]
   evaluate:
     cmd: recombo stage evaluate
@@ -131,9 +109,7 @@ stages:
       - outputs/model
       - outputs/baselines
       - pipeline/recombo/steps/evaluate.py
-      - pipeline/recombo/metrics.py
-      - pipeline/recombo/scoring.py
-      - pipeline/recombo/information.py
+      - pipeline/recombo/evaluation
       - pipeline/recombo/report
     outs: [outputs/predictions.parquet, outputs/report.html, outputs/plots]
     metrics: [outputs/metrics.json]

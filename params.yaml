@@ -22,6 +22,11 @@ split:                          # for your own data
   share: 0.25                   # random, corner: share of the combinations
   combinations: []              # list: [[a, b], ...]
   column: null                  # column: says train, val or test
+embed:
+  model: auto                   # auto, none, a Hugging Face name or a folder
+methods:
+  compare: []                   # further methods, as module:Class
+  choose: auto                  # the method to hand over
 model:
   target: auto                  # input: Y = X, no labels
   recipe: auto                  # full has the additions
@@ -80,3 +85,5 @@ ablations: []                   # all, or a list such as [no_noise, no_h]
 tracking:
   uri: null                     # null: MLFLOW_TRACKING_URI, or else mlflow.db
   experiment: recombo
+serving:
+  read_paths: false             # whether a client may name the server's files

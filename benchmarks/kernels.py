@@ -12,15 +12,15 @@ import torch
 
 from common import FULL, PAPER, mnist_splits, record, timed
 from plain_loops import autograd_search, eager_fit
-from recombo.descent import RATES
-from recombo.inference import CHUNK_ROWS, LocalSearcher, chunks_of
-from recombo.kernels import kernel_for
-from recombo.metrics import accuracy
+from recombo.evaluation.metrics import accuracy
+from recombo.experiment.stopping_choice import choose_stopping
 from recombo.models.precision import wants_bf16
 from recombo.models.slot_model import SlotModel
-from recombo.objective import SearchSpec
-from recombo.search import latent_search
-from recombo.stopping import choose_stopping
+from recombo.search.answers import CHUNK_ROWS, LocalSearcher, chunks_of
+from recombo.search.descent import RATES
+from recombo.search.kernels import kernel_for
+from recombo.search.latent import latent_search
+from recombo.search.objective import SearchSpec
 from recombo.training.examples import Examples
 from recombo.training.loop import fit_model
 

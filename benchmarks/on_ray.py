@@ -7,17 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from common import FULL, PAPER, mnist_splits, record, timed
-from recombo.backend import TuneJob
-from recombo.checkpoints import TrainJob
 from recombo.cluster.actors import SearchPool
 from recombo.cluster.on_ray import ray_backend
 from recombo.cluster.runtime import Cluster
-from recombo.config.params import settings_from
-from recombo.jobs import prepare_process, score_plan
-from recombo.objective import SearchSpec
-from recombo.record import quietly
-from recombo.steps.shared import planner_for, tuning_data
-from recombo.study import Study
+from recombo.core.params import settings_from
+from recombo.core.record import quietly
+from recombo.experiment.backend import TuneJob
+from recombo.experiment.checkpoints import TrainJob
+from recombo.experiment.jobs import prepare_process, score_plan
+from recombo.experiment.study import Study
+from recombo.experiment.study_data import planner_for, tuning_data
+from recombo.search.objective import SearchSpec
 from recombo.training.loop import Fit, fit_model
 
 # Both lengths are 30% of the defaults, to keep the baseline to minutes.

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, TensorDataset
 
-from recombo.data.grid import count_cells
+from recombo.data.grid import count_combinations
+from recombo.models.optimizer import one_cycle
 from recombo.models.slot_model import SlotModel
-from recombo.objective import SearchSpec, search_objective
+from recombo.search.objective import SearchSpec, search_objective
 from recombo.training.examples import Examples
 from recombo.training.loop import REPLAY_START
 from recombo.training.losses import TrainingLoss
-from recombo.training.optimizer import one_cycle
 from recombo.training.plan import FitPlan
 
 
@@ -35,7 +35,7 @@ def eager_fit(plan: FitPlan, examples: Examples, device: str) -> SlotModel:
     torch.manual_seed(plan.seed)
     model = SlotModel(plan.model)
     model.scaler.fit(examples.inputs)
-    loss = TrainingLoss(model, plan.loss, count_cells([examples.targets])).to(device)
+    loss = TrainingLoss(model, plan.loss, count_combinations([examples.targets])).to(device)
     rows = TensorDataset(torch.tensor(examples.inputs), torch.tensor(examples.targets))
     loader = DataLoader(rows, plan.batch_size, shuffle=True, drop_last=True)
     adam = torch.optim.AdamW(model.parameters(), plan.learning_rate, weight_decay=plan.weight_decay)

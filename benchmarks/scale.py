@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from common import record, timed
-from recombo.config.params import settings_from
+from recombo.core.params import settings_from
+from recombo.core.record import quietly
 from recombo.data.schema import FINAL_FIT, TESTS
-from recombo.inference import LocalSearcher
-from recombo.jobs import prepare_process
-from recombo.objective import SearchSpec
-from recombo.record import quietly
+from recombo.experiment.jobs import prepare_process
+from recombo.experiment.study import Study
+from recombo.experiment.study_data import for_workers, planner_for
+from recombo.search.answers import LocalSearcher
+from recombo.search.objective import SearchSpec
 from recombo.steps.generate import generate
-from recombo.steps.shared import for_workers, planner_for
-from recombo.study import Study
 from recombo.training.loop import fit_model
 from recombo.training.plan import FitPlan
 

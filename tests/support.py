@@ -15,15 +15,15 @@ import soundfile
 from PIL import Image
 
 from recombo import RecomboError
-from recombo.config.params import load_settings, settings_from
+from recombo.core.files import file_hash
+from recombo.core.params import load_settings, settings_from
 from recombo.data.generation import generate_repeats
 from recombo.data.parquet import write_samples
 from recombo.data.readers.load import load_dataset
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.shards import Shards
-from recombo.files import file_hash
-from recombo.presets import Planner
-from recombo.study import Study
+from recombo.experiment.planner import Planner
+from recombo.experiment.study import Study
 from recombo.training.examples import Examples
 from recombo.training.loop import fit_model
 
@@ -34,10 +34,10 @@ SHAPES = ("circle", "heart", "square", "star")
 COLORS = ("blue", "green", "red", "yellow")
 
 
-def additive_samples(counts=(4, 4), per_cell=20, features=12, noise=0.3):
+def additive_samples(counts=(4, 4), rows_each=20, features=12, noise=0.3):
     """Each level adds a vector of its own."""
     random = np.random.default_rng(0)
-    labels = np.array(list(product(*map(range, counts)))).repeat(per_cell, 0)
+    labels = np.array(list(product(*map(range, counts)))).repeat(rows_each, 0)
     inputs = sum(random.normal(size=(n, features))[labels[:, k]] for k, n in enumerate(counts))
     inputs = (inputs + noise * random.normal(size=inputs.shape)).round(4)
     return samples_of(labels, inputs, counts)

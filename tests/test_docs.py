@@ -8,7 +8,7 @@ from itertools import pairwise, takewhile
 import pytest
 import typer
 
-from recombo.config.params import flattened, parse_assignments, settings_from
+from recombo.core.params import flattened, parse_assignments, settings_from
 from recombo_stages.cli import app
 from support import CHECKOUT, command, write_pairs
 

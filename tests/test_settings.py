@@ -1,6 +1,6 @@
 import pytest
 
-from recombo.config.params import load_settings, parse_assignments, save_settings, settings_from
+from recombo.core.params import load_settings, parse_assignments, save_settings, settings_from
 from support import CHECKOUT, refused
 
 PARAMS = "seed: 3\nmodel:\n  alpha: 0.25  # café\ntrain:\n  learning_rate: 1e-05\n"

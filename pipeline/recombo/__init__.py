@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from recombo.errors import RecomboError
+from recombo.core.errors import RecomboError
 
 if TYPE_CHECKING:
-    from recombo.predictor import Predictor
+    from recombo.serving.predictor import Predictor
 
 __version__ = "0.1.0"
 __all__ = ["RecomboError", "load", "run"]
@@ -19,7 +19,7 @@ __all__ = ["RecomboError", "load", "run"]
 
 def load(path: str | os.PathLike[str]) -> "Predictor":
     """Opens a model folder, such as a study's outputs/model."""
-    from recombo.predictor import Predictor
+    from recombo.serving.predictor import Predictor
 
     return Predictor(path)
 
@@ -32,6 +32,6 @@ def run(
     `settings` maps keys such as "train.steps" to values. They apply over the folder's
     params.yaml, if it has one, and are saved there.
     """
-    from recombo.steps.notebook import run_in_process
+    from recombo.steps.in_process import run_in_process
 
     return run_in_process(Path(folder).expanduser().absolute(), settings or {})

@@ -8,43 +8,23 @@ from rich.console import Console
 
 from recombo.data.generation import Generated, generate_repeats
 from recombo.data.schema import SPLITS, Schema
-from recombo.models.plugins import importable_from
-from recombo.presets import Planner
+from recombo.experiment.study import Study
 from recombo.report.grid import lay_out
-from recombo.resources import Resources, cluster_address
-from recombo.study import Study
-from recombo_stages.console import aligned, diverted_output, send_output_to
+from recombo_stages.check_plan import describe_plan
+from recombo_stages.check_resources import describe_resources
+from recombo_stages.console import aligned
 
 _MARKS = {"training": " ", "validation": "v", "held out": "*"}
 
 
 def check_study(study: Study, console: Console) -> None:
-    resources = _resources(study)
+    resources = describe_resources(study)
     for repeat, generated in enumerate(generate_repeats(study.settings, study.folder)):
         if repeat == 0:
             _describe(generated, console)
-            planner = Planner(study.settings, generated.splits["train"])
-            with importable_from(study.plugin_folders):
-                planner.check()
-            console.print("Variants to try: " + "; ".join(map(str, planner.variants())) + ".")
+            describe_plan(study, generated, console)
     console.print(f"Leaks: none, in {study.settings.repeats} repeat(s).")
     console.print(f"Resources: {resources}")
-
-
-def _resources(study: Study) -> str:
-    if not cluster_address(study.settings):
-        (found := Resources.detect()).check(study.settings)
-        return f"{found.cpus} CPU core(s) and {found.gpus} GPU(s); enough."
-    from recombo.cluster.runtime import Cluster
-
-    with diverted_output():
-        send_output_to(study.scratch / "logs/check.log")
-        with Cluster(study) as cluster:
-            found = cluster.start()
-    return (
-        f"the cluster now has {found.cpus} CPU core(s) and {found.gpus} GPU(s). Every node runs "
-        f"this recombo and sees {study.storage}."
-    )
 
 
 def _describe(generated: Generated, console: Console) -> None:
@@ -79,11 +59,11 @@ def _describe_grid(schema: Schema, facts: dict[str, Any], console: Console) -> N
     console.print(f"{factors}; {schema.input.kind} inputs of shape {schema.input.shape}.")
     grid = lay_out(schema, facts["cells"], most_rows=60, most_columns=12)
     rows = [
-        [title, *(f"{c['rows']}{_MARKS[c['role']]}" if c else "- " for c in cells)]
-        for title, cells in grid.rows
+        [title, *(f"{c['rows']}{_MARKS[c['role']]}" if c else "- " for c in combinations)]
+        for title, combinations in grid.rows
     ]
     console.print(aligned([[grid.corner, *(f"{title} " for title in grid.columns)], *rows]))
-    roles = Counter(cell["role"] for cell in facts["cells"])
+    roles = Counter(combination["role"] for combination in facts["cells"])
     console.print(
         f"Rows in each combination. {grid.caveat}\n"
         f"Of {math.prod(schema.level_counts)} combinations, {roles['held out']} are held out (*) "

@@ -8,12 +8,12 @@ import typer
 from typer import Argument, Option
 
 from recombo import RecomboError, __version__
-from recombo.errors import explained
+from recombo.core.errors import explained
 from recombo_stages import STAGES
 from recombo_stages.console import plain_console
 
 if TYPE_CHECKING:
-    from recombo.study import Study
+    from recombo.experiment.study import Study
 
 app = typer.Typer(
     help="How well can a model do on the combinations that your data lacks?",
@@ -80,7 +80,7 @@ def init(
     assignments: Assignments = None,
 ) -> None:
     """Make a study of a built-in task, of your own data, or of sequence pairs."""
-    from recombo.config.params import parse_assignments
+    from recombo.core.params import parse_assignments
     from recombo_stages.scaffold import create_study
 
     of_data = {
@@ -106,8 +106,8 @@ def init(
 
 
 def _study_here(assignments: list[str] | None) -> "Study":
-    from recombo.config.params import load_settings, parse_assignments
-    from recombo.study import Study
+    from recombo.core.params import load_settings, parse_assignments
+    from recombo.experiment.study import Study
 
     return Study(
         Path.cwd(), load_settings(Path("params.yaml"), parse_assignments(assignments or []))
@@ -141,7 +141,7 @@ def predict(
 ) -> None:
     """Predict the factors, image or sequence of new, unlabelled inputs."""
     import recombo
-    from recombo.export import check_destination, write_predictions
+    from recombo.serving.export import check_destination, write_predictions
 
     check_destination(output, inputs)
     predictions = recombo.load(model).predict(inputs)

@@ -18,7 +18,7 @@ from rich.progress import (
 )
 from rich.progress import Progress as ProgressBar
 
-from recombo.record import Progress
+from recombo.core.record import Progress
 
 _SECONDS_BETWEEN_LINES = 20
 

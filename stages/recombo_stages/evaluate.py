@@ -1,9 +1,9 @@
 """The evaluate stage: metrics, plots and the report."""
 
 from recombo.cluster.runtime import Cluster
-from recombo.record import Progress, Record
+from recombo.core.record import Progress, Record
+from recombo.experiment.study import Study
 from recombo.steps.evaluate import evaluate
-from recombo.study import Study
 from recombo.tracking.runs import parent_run
 
 

@@ -1,9 +1,9 @@
 """The generate stage: audited Parquet splits."""
 
 from recombo.cluster.runtime import Cluster
-from recombo.record import Progress, Record
+from recombo.core.record import Progress, Record
+from recombo.experiment.study import Study
 from recombo.steps.generate import generate
-from recombo.study import Study
 
 
 def run(study: Study, cluster: Cluster, progress: Progress) -> Record:

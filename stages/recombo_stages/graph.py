@@ -6,11 +6,12 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedSeq
 
-from recombo.config.params import dump_yaml
-from recombo.errors import RecomboError
-from recombo.files import PACKAGE, remove, write_text
-from recombo.study import Study
+from recombo.core.errors import RecomboError
+from recombo.core.files import PACKAGE, remove, write_text
+from recombo.core.params import dump_yaml
+from recombo.experiment.study import Study
 from recombo_stages import STAGES
+from recombo_stages.user_files import data_dependencies
 
 _CHECKOUT_CODE = "pipeline/recombo"
 # A link to the installed package: an upgrade reruns what it affects, and dvc.lock holds no
@@ -19,12 +20,7 @@ _CHECKOUT_CODE = "pipeline/recombo"
 LINKED_CODE = ".recombo/code"
 
 _SPLITS = ["data/splits", "data/repeats"]
-_FITTING = ["models", "training", "jobs.py", "data/parquet.py", "data/shards.py"]
-_SEARCHING = [
-    f"{name}.py"
-    for name in ("objective", "kernels", "descent", "search", "inference", "calibration")
-]
-_TUNING = ["cluster/waves.py", "cluster/tuning.py", "cluster/trial.py"]
+_FITTING = ["core", "data", "models", "training", "search", "experiment"]
 _SCHEDULE = [
     *(f"train.{key}" for key in ("steps", "batch_size", "learning_rate", "weight_decay")),
     *(f"train.{key}" for key in ("augment", "precision", "memory_mib")),
@@ -39,7 +35,7 @@ def _flow(items: list[str]) -> CommentedSeq:
 
 
 def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
-    raw = [str(Path(path).expanduser()) for path in study.settings.data.files.values()]
+    raw = data_dependencies(study)
     plugins = [
         str(path.relative_to(study.folder) if path.is_relative_to(study.folder) else path)
         for path in study.plugin_sources()
@@ -64,28 +60,28 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
             "generate",
             ["seed", "repeats", "data", "split"],
             raw,
-            ["data", "textfile.py"],
+            ["core", "data"],
             [*_SPLITS, "data/audit.json"],
         ),
         stage(
             "tune",
             ["seed", "repeats", "model", "tune", *_SCHEDULE],
             _SPLITS,
-            [*_FITTING, *_SEARCHING, "presets.py", *_TUNING],
+            _FITTING,
             ["outputs/tune"],
         ),
         stage(
             "train",
             ["repeats", "train", "ablations"],
             [*_SPLITS, "outputs/tune"],
-            [*_FITTING, "presets.py", "ablations.py", "bundle.py", "checkpoints.py"],
+            _FITTING,
             ["outputs/train"],
         ),
         stage(
             "infer",
             ["search", "infer", "ablations"],
             [*_SPLITS, "outputs/tune", "outputs/train"],
-            ["models", *_SEARCHING, "stopping.py", "bundle.py", "steps/handover.py"],
+            [*_FITTING, "serving"],
             ["outputs/infer", "outputs/model", "outputs/deploy"],
         ),
         stage(
@@ -100,7 +96,7 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
                 "ablations",
             ],
             _SPLITS,
-            [*_FITTING, *_SEARCHING, "presets.py", "baselines.py"],
+            _FITTING,
             ["outputs/baselines"],
         ),
         stage(
@@ -111,7 +107,7 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
                 "data/audit.json",
                 *(f"outputs/{n}" for n in ("tune", "train", "infer", "model", "baselines")),
             ],
-            ["metrics.py", "scoring.py", "information.py", "report"],
+            ["evaluation", "report"],
             ["outputs/predictions.parquet", "outputs/report.html", "outputs/plots"],
         )
         | {"metrics": _flow(["outputs/metrics.json"])},

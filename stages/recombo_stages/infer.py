@@ -2,9 +2,9 @@
 
 from recombo.cluster.on_ray import ray_backend
 from recombo.cluster.runtime import Cluster
-from recombo.record import Progress, Record
+from recombo.core.record import Progress, Record
+from recombo.experiment.study import Study
 from recombo.steps.infer import infer
-from recombo.study import Study
 
 
 def run(study: Study, cluster: Cluster, progress: Progress) -> Record:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from rich.console import Console
 
-from recombo.config.params import save_settings
-from recombo.errors import RecomboError
-from recombo.files import read_json
+from recombo.core.errors import RecomboError
+from recombo.core.files import read_json
+from recombo.core.params import save_settings
+from recombo.experiment.resources import Resources, cluster_address
+from recombo.experiment.study import Study
 from recombo.report.verdict import result_table, verdict
-from recombo.resources import Resources, cluster_address
-from recombo.study import Study
 from recombo_stages.console import aligned
 from recombo_stages.relay import serve
 from recombo_stages.runner import stage_runner

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from recombo.config.params import load_settings
-from recombo.errors import RecomboError, explained
-from recombo.record import Progress, Record
-from recombo.study import Study
+from recombo.core.errors import RecomboError, explained
+from recombo.core.params import load_settings
+from recombo.core.record import Progress, Record
+from recombo.experiment.study import Study
 from recombo_stages.console import diverted_output, send_output_to, showing_progress
 
 if TYPE_CHECKING:

@@ -6,10 +6,10 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from recombo.config.params import save_settings, settings_from
-from recombo.errors import RecomboError
-from recombo.files import write_text
-from recombo.study import Study
+from recombo.core.errors import RecomboError
+from recombo.core.files import write_text
+from recombo.core.params import save_settings, settings_from
+from recombo.experiment.study import Study
 from recombo_stages.graph import LINKED_CODE, refresh_graph
 
 _DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"

@@ -11,7 +11,7 @@ import pytest
 from ruamel.yaml import YAML
 
 from processes import running, wait_for
-from recombo.config.params import parse_assignments, settings_from
+from recombo.core.params import parse_assignments, settings_from
 from support import CHECKOUT, QUICK, command, set_options, write_table
 
 INFRA = CHECKOUT / "infra"

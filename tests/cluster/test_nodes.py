@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from processes import free_port, running
-from recombo.files import PACKAGE
+from recombo.core.files import PACKAGE
 from recombo.tracking.runs import mlflow
 from support import CHECKOUT, QUICK, command, set_options, write_table
 

@@ -3,11 +3,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from recombo.config.settings import Split
-from recombo.data.audit import audit
+from recombo.core.settings import Split
 from recombo.data.dataset import Dataset
 from recombo.data.grid import atom_divergence, block_count, compound_divergence
-from recombo.data.splitter import split_dataset
+from recombo.data.splitting.audit import audit
+from recombo.data.splitting.splitter import split_dataset
 from support import additive_samples, refused
 
 

@@ -3,8 +3,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from recombo.core.files import replacing
 from recombo.data.parquet import read_samples, write_samples
-from recombo.files import replacing
 from support import additive_samples, refused
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from recombo.data import lazy
 from recombo.data.readers import parquet_tables
-from recombo.data.readers.unlabelled import convert_inputs
+from recombo.data.readers.new_inputs import convert_inputs
 from recombo.training.examples import Stream
 from support import (
     additive_samples,
@@ -84,7 +84,7 @@ def test_data_that_stays_on_disk_converts_as_it_does_in_memory(tmp_path, shrink,
     assert isinstance(large.inputs, lazy.LazyRows) and large.schema == small.schema
     np.testing.assert_equal(vars(large.at_most(1000)), vars(small))
     np.testing.assert_equal(
-        np.asarray(convert_inputs(given["path"], small.schema.input)[1]), small.inputs
+        np.asarray(convert_inputs(given["path"], small.schema.input).stored), small.inputs
     )
 
 
@@ -99,7 +99,7 @@ def test_a_bad_cell_of_a_large_table_is_named_by_its_own_row(tmp_path, shrink):
 
 def test_a_stream_holds_a_window_and_visits_nearly_every_row_once_an_epoch(tmp_path):
     rows = 16 * 4096
-    labels = additive_samples(per_cell=4096).labels
+    labels = additive_samples(rows_each=4096).labels
     shards = as_shards(
         tmp_path / "x.parquet", samples_of(labels, np.arange(rows)[:, None], (4, 4)), 8
     )

@@ -6,11 +6,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from recombo import RecomboError
-from recombo.config.settings import Split
+from recombo.core.settings import Split
 from recombo.data.dataset import Dataset
-from recombo.data.grid import block_count, cells_of
+from recombo.data.grid import block_count, combinations_of
 from recombo.data.schema import FINAL_FIT, SPLITS
-from recombo.data.splitter import split_dataset
+from recombo.data.splitting.splitter import split_dataset
 from support import additive_samples, label_names, refused, samples_of
 
 
@@ -64,10 +64,10 @@ def test_any_split_keeps_the_protocol(samples, holdout, seed):
 
 @given(st.lists(st.integers(3, 6), min_size=2, max_size=3), st.integers(0, 99))
 def test_a_full_grid_loses_a_quarter_and_stays_connected(counts, seed):
-    samples = additive_samples(counts, per_cell=8, features=3)
+    samples = additive_samples(counts, rows_each=8, features=3)
     dealt = split(samples, seed)
     assert len(combinations(dealt.splits["test_unseen"])) == round(np.prod(counts) / 4)
-    assert block_count(cells_of(dealt.splits["train"].labels)) == 1
+    assert block_count(combinations_of(dealt.splits["train"].labels)) == 1
     assert len(dealt.splits["val_unseen"]) and not len(dealt.unused)
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from recombo.inference import LocalSearcher
 from recombo.models.build import frozen
 from recombo.models.spec import ModelSpec
-from recombo.objective import SearchSpec
+from recombo.search.answers import LocalSearcher
+from recombo.search.objective import SearchSpec
 from recombo.training.examples import Examples
 from recombo.training.loop import fit_model
 from recombo.training.plan import FitPlan, LossSpec
@@ -47,7 +47,9 @@ def test_a_gpu_learns_and_searches_as_the_cpu_does(kind, shape, encoder, precisi
 def test_a_gpu_learns_to_copy_a_sequence(structure):
     tokens = np.random.default_rng(0).integers(2, 8, (400, 4), np.int32)
     tokens[:, -1] = 1
-    spec = ModelSpec("sequence", (4,), (8, 8), composition=None, hidden=32, target="sequence")
+    spec = ModelSpec(
+        "sequence", (4,), (8, 8), "lstm", composition=None, hidden=32, target="sequence"
+    )
     spec = replace(spec, target_shape=(4,), structure=structure)
     plan = FitPlan(spec, LossSpec(0.3, 0.05, alignment=True), 0, 300, 64, 0.01, clip=1.0)
     model = fit_model(plan, Examples(tokens, tokens), "cuda")

@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from recombo.checkpoints import TrainJob, continue_fit, finished_fit
-from recombo.journal import Journal
-from recombo.storage import Storage
+from recombo.core.journal import Journal
+from recombo.core.storage import Storage
+from recombo.experiment.checkpoints import TrainJob, continue_fit, finished_fit
 from recombo.training.loop import fit_model
 from support import additive_samples, as_shards, plan_for, refused
 

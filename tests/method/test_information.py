@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from recombo.information import own_and_others, slot_information
+from recombo.evaluation.information import own_and_others, slot_information
 
 RANDOM = np.random.default_rng(0)
 LABELS = RANDOM.integers(0, 4, (1200, 2))

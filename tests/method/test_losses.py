@@ -4,14 +4,15 @@ from itertools import product
 import pytest
 import torch
 
-from recombo.ablations import ablated
-from recombo.data.grid import count_cells
+from recombo.data.grid import count_combinations
+from recombo.experiment.ablations import ablated
 from recombo.models.slot_model import SlotModel
-from recombo.training.losses import TrainingLoss, factor_cross_entropy, seen_combination_softmax
+from recombo.models.targets.labels import factor_cross_entropy
+from recombo.training.losses import TrainingLoss, seen_combination_softmax
 from recombo.training.plan import LossSpec
 from support import additive_samples, plan_for
 
-SAMPLES = additive_samples((3, 2, 2), per_cell=2)
+SAMPLES = additive_samples((3, 2, 2), rows_each=2)
 LABELS = torch.tensor(SAMPLES.labels)
 
 
@@ -60,7 +61,7 @@ def test_replay_trains_g_and_leaves_h_alone():
     model, rows = SlotModel(plan.model), torch.arange(len(LABELS))
     donors = torch.stack([rows, rows.flip(0), rows], 1)
     noise = torch.zeros(len(rows), 3, plan.model.slot_size)
-    loss = TrainingLoss(model, plan.loss, count_cells([SAMPLES.labels]))
+    loss = TrainingLoss(model, plan.loss, count_combinations([SAMPLES.labels]))
     loss(torch.tensor(SAMPLES.inputs), LABELS, noise, donors)["replay"].backward()
     assert all(weight.grad.any() for weight in model.encoders.parameters())
     assert all(weight.grad is None for weight in model.h.parameters())

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, ttest_rel
 
-from recombo.metrics import accuracy, lead_interval, transfer_error_rate, wilson_interval
+from recombo.evaluation.metrics import accuracy, lead_interval, transfer_error_rate, wilson_interval
+from recombo.evaluation.scoring import score_methods
 from recombo.report.verdict import verdict
-from recombo.scoring import score_methods
 from support import samples_of
 
 

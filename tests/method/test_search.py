@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 import torch
 
-from recombo.calibration import Scored, choose
-from recombo.inference import LocalSearcher
-from recombo.kernels import Kernel, StackedKernel, kernel_for
+from recombo.experiment.search_choice import Scored, choose
+from recombo.experiment.stopping_choice import ALLOWED_LOSS, choose_stopping
 from recombo.models.compositions import Composition
 from recombo.models.slot_model import SlotModel
 from recombo.models.spec import ModelSpec
-from recombo.nearest import NearestMemory
-from recombo.objective import SearchSpec, memory_term, search_objective
-from recombo.search import latent_search
-from recombo.stopping import ALLOWED_LOSS, choose_stopping
+from recombo.search.answers import LocalSearcher
+from recombo.search.kernels import Kernel, StackedKernel, kernel_for
+from recombo.search.latent import latent_search
+from recombo.search.nearest import NearestMemory
+from recombo.search.objective import SearchSpec, memory_term, search_objective
 from recombo.training.examples import Examples
 from support import additive_samples, fitted, plan_for
 

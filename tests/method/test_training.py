@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from recombo.models.optimizer import AdamW
 from recombo.training.batches import draw
 from recombo.training.examples import Examples, Stream
 from recombo.training.loop import Fit
-from recombo.training.optimizer import AdamW
 from support import additive_samples, fitted, plan_for, refused
 
 SAMPLES = additive_samples()

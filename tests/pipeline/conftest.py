@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from recombo.resources import Resources
+from recombo.experiment.resources import Resources
 from support import CHECKOUT, QUICK, command, install, set_options
 
 # A private network with a second interface and a default route that lead nowhere. Whatever

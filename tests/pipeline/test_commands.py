@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from recombo.config.params import settings_from
-from recombo.steps.notebook import run_in_process
-from recombo.study import Study
+from recombo.core.params import settings_from
+from recombo.experiment.study import Study
+from recombo.steps.in_process import run_in_process
 from recombo_stages.cli import main
 from recombo_stages.scaffold import prepare_repository
 from support import SCRIPTS, command, refused, study_in, write_table

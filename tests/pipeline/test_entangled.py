@@ -12,17 +12,17 @@ import pytest
 from PIL import Image
 
 import recombo
-from recombo.bundle import load_bundle
-from recombo.cluster.in_process import InProcessBackend
+from recombo.core.record import quietly
 from recombo.data.parquet import read_samples, write_samples
 from recombo.data.schema import FINAL_FIT
 from recombo.data.tokens import encode
-from recombo.inference import LocalSearcher
-from recombo.record import quietly
+from recombo.experiment.in_process import InProcessBackend
+from recombo.models.probes import fit_probes
+from recombo.search.answers import LocalSearcher
+from recombo.serving.bundle import load_bundle
 from recombo.steps.infer import infer
 from recombo.steps.train import train
 from recombo.steps.tune import tune
-from recombo.training.probes import fit_probes
 from support import QUICK, additive_samples, fitted, plan_for, refused, study_in
 
 SHORT = {"tune.trials": 2, "tune.steps": 20, "model.hidden": 64}

@@ -10,19 +10,19 @@ import psutil
 import pytest
 
 from processes import wait_for
-from recombo.backend import TuneJob
-from recombo.bundle import load_bundle
-from recombo.checkpoints import TrainJob
 from recombo.cluster.actors import SearchPool
-from recombo.cluster.in_process import InProcessBackend
 from recombo.cluster.on_ray import ray_backend
 from recombo.cluster.runtime import Cluster
+from recombo.core.record import quietly
 from recombo.data.shards import Shards
-from recombo.inference import LocalSearcher
-from recombo.objective import SearchSpec
-from recombo.record import quietly
-from recombo.resources import Resources
-from recombo.steps.shared import planner_for, tuning_data
+from recombo.experiment.backend import TuneJob
+from recombo.experiment.checkpoints import TrainJob
+from recombo.experiment.in_process import InProcessBackend
+from recombo.experiment.resources import Resources
+from recombo.experiment.study_data import planner_for, tuning_data
+from recombo.search.answers import LocalSearcher
+from recombo.search.objective import SearchSpec
+from recombo.serving.bundle import load_bundle
 from recombo.training.loop import fit_model
 from support import additive_samples, as_shards, plan_for, refused, study_in
 
@@ -78,7 +78,7 @@ def kill_when(condition, title):
 
 
 def test_two_ddp_workers_on_uneven_streamed_shards_match_one(backend_with, tmp_path):
-    samples = additive_samples(per_cell=600)
+    samples = additive_samples(rows_each=600)
     parts = [
         as_shards(tmp_path / f"{n}.parquet", samples.take(own))
         for n, own in enumerate(np.split(np.random.default_rng(0).permutation(9600), [9000, 9003]))

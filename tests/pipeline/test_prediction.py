@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import recombo
-from recombo.export import write_predictions
+from recombo.serving.export import write_predictions
 from support import CHECKOUT, QUICK, command, refused, write_images, write_recordings, write_table
 
 

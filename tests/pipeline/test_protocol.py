@@ -9,12 +9,12 @@ import pandas as pd
 import pytest
 
 import recombo
-from recombo.bundle import load_bundle
-from recombo.cluster.in_process import InProcessBackend
-from recombo.config.params import load_settings
+from recombo.core.params import load_settings
+from recombo.core.record import quietly
 from recombo.data.parquet import write_samples
 from recombo.data.schema import FINAL_FIT, TESTS
-from recombo.record import quietly
+from recombo.experiment.in_process import InProcessBackend
+from recombo.serving.bundle import load_bundle
 from recombo.steps.baselines import baselines
 from recombo.steps.evaluate import evaluate
 from recombo.steps.infer import infer
@@ -92,7 +92,7 @@ def test_repeats_ablations_and_a_refit(tmp_path):
     )
     assert first != second
     model, deploy = (load_bundle(tmp_path / "outputs" / name) for name in ("model", "deploy"))
-    assert (len(model.training_cells), len(deploy.training_cells)) == (12, 16)
+    assert (len(model.training_combinations), len(deploy.training_combinations)) == (12, 16)
     assert len(deploy.weights["memory"]) == 320
 
 

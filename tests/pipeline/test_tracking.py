@@ -14,9 +14,9 @@ import pytest
 from PIL import Image
 
 import recombo
+from recombo.core.files import file_hash
+from recombo.core.record import Record
 from recombo.data.parquet import read_inputs
-from recombo.files import file_hash
-from recombo.record import Record
 from recombo.tracking.runs import StageRun, mlflow
 from recombo_stages import STAGES
 from support import SCRIPTS, refused, study_in

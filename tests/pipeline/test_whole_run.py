@@ -9,9 +9,9 @@ import pytest
 from ruamel.yaml import YAML
 
 import recombo
-from recombo.config.params import load_settings, save_settings, settings_from
+from recombo.core.params import load_settings, save_settings, settings_from
 from recombo.data.schema import SPLITS
-from recombo.study import Study
+from recombo.experiment.study import Study
 from recombo_stages import STAGES
 from recombo_stages.graph import stage_definitions
 from support import CHECKOUT

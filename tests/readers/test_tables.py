@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from recombo.data.inspection import oddities
+from recombo.data.splitting.inspection import oddities
 from support import label_names, loaded, refused
 
 CLEAN = "shape,color,size,weight\nétoile,red,1.5,1200\nbox,blue,,0.25\nbox,red,-3,7\n"

@@ -10,15 +10,15 @@ import ray
 import torch
 
 from recombo.cluster.runtime import RETRIES, require
+from recombo.core.errors import RecomboError
 from recombo.data.lazy import AnyRows
-from recombo.errors import RecomboError
-from recombo.inference import NO_SEARCH, Answers, LocalSearcher, Searcher, chunks_of
-from recombo.jobs import prepare_process
+from recombo.experiment.jobs import prepare_process
 from recombo.models.build import frozen
 from recombo.models.network import Weights
 from recombo.models.precision import wants_bf16
 from recombo.models.spec import ModelSpec
-from recombo.objective import SearchSpec
+from recombo.search.answers import NO_SEARCH, Answers, LocalSearcher, Searcher, chunks_of
+from recombo.search.objective import SearchSpec
 
 # One chunk runs while the next is on its way.
 _CHUNKS_AN_ACTOR = 2

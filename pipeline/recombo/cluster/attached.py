@@ -11,10 +11,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from recombo.cluster.loopback import use_loopback_address
-from recombo.errors import RecomboError
-from recombo.files import PACKAGE, code_hash
-from recombo.storage import Storage
-from recombo.study import Study
+from recombo.core.errors import RecomboError
+from recombo.core.files import PACKAGE, code_hash
+from recombo.core.storage import Storage
+from recombo.experiment.study import Study
 
 _CONNECT_SECONDS = 15
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import ray
 
 from recombo.cluster.loopback import use_loopback_address, without_dashboard
-from recombo.resources import Resources
+from recombo.experiment.resources import Resources
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _ENVIRONMENT = {

@@ -12,9 +12,9 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from recombo.cluster.attached import attached_ray
 from recombo.cluster.loopback import forbid_automatic_start
 from recombo.cluster.private import private_ray
-from recombo.errors import RecomboError
-from recombo.resources import Resources, cluster_address
-from recombo.study import Study
+from recombo.core.errors import RecomboError
+from recombo.experiment.resources import Resources, cluster_address
+from recombo.experiment.study import Study
 
 # How often a piece of work is tried again after its process or its node has died.
 RETRIES = 3

@@ -10,16 +10,16 @@ import ray
 import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
-from recombo.checkpoints import TrainJob, continue_fit
 from recombo.cluster.loopback import file_rendezvous, without_idle_cleaner
 from recombo.cluster.runtime import RETRIES, require
-from recombo.errors import RecomboError
-from recombo.jobs import prepare_process
-from recombo.storage import Storage
+from recombo.core.errors import RecomboError
+from recombo.core.storage import Storage
+from recombo.experiment.checkpoints import TrainJob, continue_fit
+from recombo.experiment.jobs import prepare_process
 
 
 @dataclass(frozen=True)
-class Team:
+class WorkerGroup:
     """The workers of one fit."""
 
     # The setting that gave their number, for messages.
@@ -37,26 +37,26 @@ class Team:
 
 
 def _train_on_worker(config: dict[str, Any]) -> None:
-    context, team = ray.train.get_context(), config["team"]
-    prepare_process(team.use_gpu, team.threads)
+    context, group = ray.train.get_context(), config["group"]
+    prepare_process(group.use_gpu, group.threads)
     continue_fit(
         config["job"],
         config["place"],
         config["until"],
-        team.checkpoint_every,
+        group.checkpoint_every,
         ray.train.report,
-        get_device() if team.use_gpu else "cpu",
+        get_device() if group.use_gpu else "cpu",
         context.get_world_rank(),
         context.get_world_size(),
     )
 
 
-def fit_on_ray(job: TrainJob, place: Storage, until: int, team: Team) -> None:
+def fit_on_ray(job: TrainJob, place: Storage, until: int, group: WorkerGroup) -> None:
     """Retries are ours: Ray's own would also repeat a diverged fit, or wait for a lost node."""
     for attempt in range(1 + RETRIES):
-        team.fits_at_once()
+        group.fits_at_once()
         try:
-            return _attempt(job, place, until, team)
+            return _attempt(job, place, until, group)
         except (ray.train.TrainingFailedError, ray.exceptions.RayActorError) as error:
             causes = getattr(error, "worker_failures", {}).values()
             if known := [cause for cause in causes if isinstance(cause, RecomboError)]:
@@ -65,21 +65,21 @@ def fit_on_ray(job: TrainJob, place: Storage, until: int, team: Team) -> None:
                 raise
 
 
-def _attempt(job: TrainJob, place: Storage, until: int, team: Team) -> None:
-    backend, name = "nccl" if team.use_gpu else "gloo", f"ray-{uuid4().hex[:8]}"
+def _attempt(job: TrainJob, place: Storage, until: int, group: WorkerGroup) -> None:
+    backend, name = "nccl" if group.use_gpu else "gloo", f"ray-{uuid4().hex[:8]}"
     with tempfile.TemporaryDirectory() as meeting_place, place.opened() as (filesystem, path):
         trainer = TorchTrainer(
             _train_on_worker,
-            train_loop_config={"job": job, "place": place, "until": until, "team": team},
+            train_loop_config={"job": job, "place": place, "until": until, "group": group},
             torch_config=(
                 file_rendezvous(Path(meeting_place), backend)
-                if team.is_private
+                if group.is_private
                 else TorchConfig(backend=backend)
             ),
             scaling_config=ray.train.ScalingConfig(
-                num_workers=team.workers,
-                use_gpu=team.use_gpu,
-                resources_per_worker={"CPU": team.threads, "GPU": int(team.use_gpu)},
+                num_workers=group.workers,
+                use_gpu=group.use_gpu,
+                resources_per_worker={"CPU": group.threads, "GPU": int(group.use_gpu)},
             ),
             run_config=ray.train.RunConfig(
                 name=name,

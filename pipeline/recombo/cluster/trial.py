@@ -5,23 +5,28 @@ from typing import Any
 
 from ray import tune
 
-from recombo.checkpoints import TrainJob, finished_fit, newest_checkpoint, save_finished
-from recombo.jobs import TRIAL_STAGES, TuningData, curve_steps, prepare_process, trial_stages
-from recombo.storage import Storage
+from recombo.core.storage import Storage
+from recombo.experiment.checkpoints import TrainJob, finished_fit, newest_checkpoint, save_finished
+from recombo.experiment.jobs import (
+    DECIDING_STAGE,
+    TRIAL_STAGES,
+    TuningData,
+    curve_steps,
+    prepare_process,
+    trial_stages,
+)
 from recombo.training.loop import DivergedError
 from recombo.training.plan import FitPlan
 
 POINT = "point/"
-# ASHA decides once, halfway. Replay starts at 30% of a fit, so the first stage says little.
-DECIDING_STAGE = 2
 
 
 def run_trial(
-    config: dict[str, Any], data: list[TuningData], storage: Storage, use_gpu: bool, team: Any
+    config: dict[str, Any], data: list[TuningData], storage: Storage, use_gpu: bool, group: Any
 ) -> None:
     plan, own = FitPlan.from_json(config["plan"]), data[config["repeat"]]
     place = storage / config["name"]
-    points = _on_team(plan, own, place, team) if team else _here(plan, own, place, use_gpu)
+    points = _on_group(plan, own, place, group) if group else _here(plan, own, place, use_gpu)
     try:
         for point in points:
             named = {POINT + name: value for name, value in point.items()}
@@ -39,8 +44,8 @@ def _here(
         yield point
 
 
-def _on_team(
-    plan: FitPlan, data: TuningData, place: Storage, team: Any
+def _on_group(
+    plan: FitPlan, data: TuningData, place: Storage, group: Any
 ) -> Iterator[dict[str, float]]:
     """One Ray Train run up to ASHA's decision, and another if the trial goes on."""
     from recombo.cluster.training import fit_on_ray
@@ -48,7 +53,7 @@ def _on_team(
     reported = 0
     for until in sorted({*curve_steps(plan, TRIAL_STAGES)[DECIDING_STAGE - 1 :][:1], plan.steps}):
         if not finished_fit(place):
-            fit_on_ray(TrainJob(plan, data.train, data), place, until, team)
+            fit_on_ray(TrainJob(plan, data.train, data), place, until, group)
         reached = finished_fit(place) or newest_checkpoint(place)
         assert reached is not None
         yield from reached.notes[reported:]

@@ -8,15 +8,15 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
-from recombo.backend import Trial, TuneJob
-from recombo.checkpoints import finished_fit
 from recombo.cluster.runtime import RETRIES, require
 from recombo.cluster.trial import POINT, run_trial
-from recombo.cluster.waves import METRIC, Waves
-from recombo.config.settings import Settings
-from recombo.journal import Journal, Piece, load_piece, save_piece
-from recombo.record import Progress
-from recombo.storage import Storage
+from recombo.core.journal import Journal, Result, load_result, save_result
+from recombo.core.record import Progress
+from recombo.core.settings import Settings
+from recombo.core.storage import Storage
+from recombo.experiment.backend import Trial, TuneJob
+from recombo.experiment.checkpoints import finished_fit
+from recombo.experiment.waves import METRIC, Waves
 
 _OUTCOME = "outcome"
 
@@ -35,22 +35,27 @@ class _WaveSearcher(_Unsaved, Searcher):
     """Proposals repeat from run to run, so a trial that the journal holds is not run again."""
 
     def __init__(
-        self, waves: list[Waves], journal: Journal, lanes: int, progress: Progress
+        self, waves: list[Waves], journal: Journal, at_once: int, progress: Progress
     ) -> None:
         super().__init__(metric=METRIC, mode="max")
-        self._waves, self._journal, self._lanes, self._progress = waves, journal, lanes, progress
+        self._waves, self._journal, self._at_once, self._progress = (
+            waves,
+            journal,
+            at_once,
+            progress,
+        )
         self._running: dict[str, tuple[Waves, int, Storage]] = {}
         self._finished, self._has_failed = 0, False
 
     def suggest(self, trial_id: str) -> dict[str, Any] | str | None:
         if self._has_failed:
             return str(Searcher.FINISHED)
-        if len(self._running) >= self._lanes:
+        if len(self._running) >= self._at_once:
             return None
         for repeat, waves in enumerate(self._waves):
             while (number := waves.propose()) is not None:
                 place = self._journal.place("trial", *waves.history(number))
-                if outcome := load_piece(place / _OUTCOME):
+                if outcome := load_result(place / _OUTCOME):
                     self._settle(waves, number, outcome)
                     continue
                 self._running[trial_id] = waves, number, place
@@ -64,12 +69,14 @@ class _WaveSearcher(_Unsaved, Searcher):
         if error:
             return
         trial, fit = waves.trials[number], finished_fit(place)
-        outcome = Piece(fit.arrays if fit else {}, {"curve": trial.curve, "failure": trial.failure})
-        save_piece(place / _OUTCOME, outcome)
+        outcome = Result(
+            fit.arrays if fit else {}, {"curve": trial.curve, "failure": trial.failure}
+        )
+        save_result(place / _OUTCOME, outcome)
         place.keep_only({_OUTCOME})
         self._settle(waves, number, outcome)
 
-    def _settle(self, waves: Waves, number: int, outcome: Piece) -> None:
+    def _settle(self, waves: Waves, number: int, outcome: Result) -> None:
         trial = waves.trials[number]
         trial.curve, trial.failure = outcome.notes["curve"], outcome.notes["failure"]
         trial.weights = outcome.arrays or None
@@ -98,33 +105,33 @@ def tune_on_ray(
     jobs: Sequence[TuneJob],
     settings: Settings,
     use_gpu: bool,
-    team: Any,
+    group: Any,
     journal: Journal,
     progress: Progress,
 ) -> list[list[Trial]]:
-    """`team` is given for trials of several workers."""
+    """`group` is given for trials of several workers."""
     waves = [Waves(job, settings.tune) for job in jobs]
     needs: dict[str, float]
-    if team:
+    if group:
         # The trial itself only waits for its workers, and must not take a core from them.
-        lanes, needs = team.fits_at_once(), {"cpu": 0, "memory": 1 << 20}
+        at_once, needs = group.fits_at_once(), {"cpu": 0, "memory": 1 << 20}
     else:
         needs = {"cpu": 1, "gpu": settings.tune.gpu_share * use_gpu}
         require("A tuning trial", 1, 1, needs["gpu"], settings.cluster.wait)
-        lanes = sum(own.total for own in waves)
+        at_once = sum(own.total for own in waves)
     trainable = tune.with_parameters(
         run_trial,
         data=[job.data for job in jobs],
         storage=journal.storage,
         use_gpu=use_gpu,
-        team=team,
+        group=group,
     )
     (journal.storage / "ray").remove()
     with journal.storage.opened() as (filesystem, path):
         results = tune.Tuner(
             tune.with_resources(trainable, needs),
             tune_config=tune.TuneConfig(
-                search_alg=_WaveSearcher(waves, journal, lanes, progress),
+                search_alg=_WaveSearcher(waves, journal, at_once, progress),
                 scheduler=_WaveScheduler(waves),
                 num_samples=-1,
                 reuse_actors=True,

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from recombo.config.settings import Settings
-from recombo.data.audit import audit
-from recombo.data.inspection import describe_splits, duplicate_count, oddities
+from recombo.core.settings import Settings
 from recombo.data.readers.load import load_dataset
 from recombo.data.readers.pairs import Pair, read_pairs
 from recombo.data.schema import Samples
-from recombo.data.sequence_splits import split_pairs
-from recombo.data.splitter import split_dataset
+from recombo.data.splitting.audit import audit
+from recombo.data.splitting.inspection import describe_splits, duplicate_count, oddities
+from recombo.data.splitting.sequences import split_pairs
+from recombo.data.splitting.splitter import split_dataset
 from recombo.data.tasks.digits import colored_digits, overlapping_digits
 from recombo.data.tasks.scan import scan_files
 from recombo.data.tasks.shapes import colored_shapes

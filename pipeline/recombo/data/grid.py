@@ -13,59 +13,61 @@ from scipy.cluster.hierarchy import DisjointSet
 from recombo.data.lazy import blocks
 
 
-def cells_of(labels: np.ndarray) -> np.ndarray:
+def combinations_of(labels: np.ndarray) -> np.ndarray:
     """The distinct combinations, sorted."""
-    return np.array(sorted(count_cells([labels])), np.int64).reshape(-1, labels.shape[1])
+    return np.array(sorted(count_combinations([labels])), np.int64).reshape(-1, labels.shape[1])
 
 
-def count_cells(parts: Iterable[np.ndarray]) -> Counter[tuple[int, ...]]:
+def count_combinations(parts: Iterable[np.ndarray]) -> Counter[tuple[int, ...]]:
     """The rows of each combination, over any number of blocks of labels."""
     return Counter(
         tuple(row) for part in parts for block in blocks(part, 4096) for row in block.tolist()
     )
 
 
-def is_among(labels: np.ndarray, cells: np.ndarray) -> np.ndarray:
-    known = set(map(tuple, cells.tolist()))
+def is_among(labels: np.ndarray, combinations: np.ndarray) -> np.ndarray:
+    known = set(map(tuple, combinations.tolist()))
     return np.fromiter((tuple(row) in known for row in labels.tolist()), bool, len(labels))
 
 
-def _link(cells: np.ndarray) -> tuple[DisjointSet, np.ndarray]:
-    """Joins the levels of each cell in turn, and notes the cells that joined something new."""
-    levels = DisjointSet((k, i) for k in range(cells.shape[1]) for i in set(cells[:, k].tolist()))
-    needed = np.zeros(len(cells), bool)
-    for row, cell in enumerate(cells.tolist()):
+def _link(combinations: np.ndarray) -> tuple[DisjointSet, np.ndarray]:
+    """Joins the levels of each combination in turn, and notes those that joined something new."""
+    levels = DisjointSet(
+        (k, i) for k in range(combinations.shape[1]) for i in set(combinations[:, k].tolist())
+    )
+    needed = np.zeros(len(combinations), bool)
+    for row, combination in enumerate(combinations.tolist()):
         if levels.n_subsets == 1:
             break
-        joins = [levels.merge((0, cell[0]), level) for level in enumerate(cell)]
+        joins = [levels.merge((0, combination[0]), level) for level in enumerate(combination)]
         needed[row] = any(joins)
     return levels, needed
 
 
-def blocks_of(cells: np.ndarray) -> np.ndarray:
-    """A block number for each cell. Cells are in one block if shared levels chain them."""
-    levels, _ = _link(cells)
+def blocks_of(combinations: np.ndarray) -> np.ndarray:
+    """A block number for each combination. Two are in one block if shared levels chain them."""
+    levels, _ = _link(combinations)
     numbers: dict[tuple[int, int], int] = {}
-    roots = (levels[0, first] for first in cells[:, 0].tolist())
+    roots = (levels[0, first] for first in combinations[:, 0].tolist())
     return np.array([numbers.setdefault(root, len(numbers)) for root in roots], np.int64)
 
 
-def block_count(cells: np.ndarray) -> int:
-    return int(_link(cells)[0].n_subsets)
+def block_count(combinations: np.ndarray) -> int:
+    return int(_link(combinations)[0].n_subsets)
 
 
-def spare_cells(cells: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Indices, in random order, of cells that can all go without losing a level or a link."""
-    order = random.permutation(len(cells))
-    return order[~_link(cells[order])[1]][::-1]
+def spare_combinations(combinations: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Indices, in random order, of those that can all go without losing a level or a link."""
+    order = random.permutation(len(combinations))
+    return order[~_link(combinations[order])[1]][::-1]
 
 
-def missing_levels(kept: np.ndarray, cells: np.ndarray) -> list[tuple[int, int]]:
-    """The (factor, level) pairs of `cells` that `kept` lacks."""
+def missing_levels(kept: np.ndarray, combinations: np.ndarray) -> list[tuple[int, int]]:
+    """The (factor, level) pairs of `combinations` that `kept` lacks."""
     return [
         (k, int(level))
-        for k in range(cells.shape[1])
-        for level in np.setdiff1d(cells[:, k], kept[:, k])
+        for k in range(combinations.shape[1])
+        for level in np.setdiff1d(combinations[:, k], kept[:, k])
     ]
 
 
@@ -85,4 +87,4 @@ def atom_divergence(train: np.ndarray, test: np.ndarray) -> float:
 
 
 def compound_divergence(train: np.ndarray, test: np.ndarray) -> float:
-    return divergence(count_cells([train]), count_cells([test]), 0.1)
+    return divergence(count_combinations([train]), count_combinations([test]), 0.1)

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 
-from recombo.errors import RecomboError
+from recombo.core.errors import RecomboError
 
 MAX_FACTORS = 16
 MAX_LEVELS = 2000

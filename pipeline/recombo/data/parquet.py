@@ -12,11 +12,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from recombo.core.errors import RecomboError
+from recombo.core.files import replacing
+from recombo.core.storage import Storage
 from recombo.data.lazy import AnyRows, collect
 from recombo.data.schema import InputSpec, Samples, Schema
-from recombo.errors import RecomboError
-from recombo.files import replacing
-from recombo.storage import Storage
 
 # Version 2 adds the column `target`. A split without one is still written as version 1.
 FORMAT_VERSION = 2

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,7 @@ TESTS = ("test_seen", "test_unseen")
 
 @dataclass(frozen=True)
 class InputSpec:
-    """How raw files become rows.
-
-    An image is uint8 (channels, height, width), audio float32 (mel bands, frames),
-    text uint8 one-hot (alphabet, positions), a sequence int32 tokens (positions,), and a table
-    float32 (features,) with NaN for gaps.
-    """
+    """How raw files become rows. Each kind's module says what a row holds."""
 
     kind: str
     shape: tuple[int, ...]
@@ -34,9 +29,9 @@ class InputSpec:
 
     @property
     def dtype(self) -> type[np.generic]:
-        if self.kind == "sequence":
-            return np.int32
-        return np.uint8 if self.kind in ("image", "text") else np.float32
+        from recombo.data.kinds import KINDS
+
+        return KINDS[self.kind].dtype
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "InputSpec":
@@ -51,6 +46,13 @@ class Schema:
     composition: str | None = None
     # An entangled output, where the data has one: an image or a sequence.
     target: InputSpec | None = None
+    # So many of the last factors are modelled and not scored.
+    nuisance: int = 0
+
+    @property
+    def scored(self) -> "Schema":
+        factors = dict(list(self.factors.items())[: len(self.factors) - self.nuisance])
+        return replace(self, factors=factors, nuisance=0)
 
     @property
     def level_counts(self) -> tuple[int, ...]:
@@ -65,14 +67,20 @@ class Schema:
 
     def to_json(self) -> dict[str, Any]:
         factors = [{"name": name, "levels": list(levels)} for name, levels in self.factors.items()]
-        stored = {"factors": factors, "input": asdict(self.input), "composition": self.composition}
+        stored: dict[str, Any] = {
+            "factors": factors,
+            "input": asdict(self.input),
+            "composition": self.composition,
+        }
+        stored |= {"nuisance": self.nuisance} if self.nuisance else {}
         return stored | ({"target": asdict(self.target)} if self.target else {})
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Schema":
         factors = {factor["name"]: tuple(factor["levels"]) for factor in stored["factors"]}
         target = InputSpec.from_json(stored["target"]) if "target" in stored else None
-        return cls(factors, InputSpec.from_json(stored["input"]), stored["composition"], target)
+        spec = InputSpec.from_json(stored["input"])
+        return cls(factors, spec, stored["composition"], target, stored.get("nuisance", 0))
 
 
 @dataclass(frozen=True)

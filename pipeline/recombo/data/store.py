@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from recombo.core.files import file_hash, read_json
 from recombo.data.parquet import read_schema, write_samples
 from recombo.data.schema import SPLITS, Samples, Schema
 from recombo.data.shards import MEMORY_MIB, Shards
-from recombo.files import file_hash, read_json
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from recombo.core.errors import RecomboError
 from recombo.data.limits import MAX_LEVELS
 from recombo.data.schema import InputSpec
-from recombo.errors import RecomboError
 
 PAD, END, FIRST_WORD = 0, 1, 2
 # In a test target, a word that no prediction can match.

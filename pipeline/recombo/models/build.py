@@ -6,12 +6,13 @@ from recombo.models.network import Weights
 from recombo.models.sequence import PrimitiveFunctionModel, Seq2Seq, SequenceModel
 from recombo.models.slot_model import SlotModel
 from recombo.models.spec import ModelSpec
+from recombo.models.targets import TARGETS
 
 Model = SlotModel | SequenceModel
 
 
 def build_model(spec: ModelSpec) -> Model:
-    if spec.target != "sequence":
+    if TARGETS[spec.target].has_slots:
         return SlotModel(spec)
     return PrimitiveFunctionModel(spec) if spec.structure else Seq2Seq(spec)
 

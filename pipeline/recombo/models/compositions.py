@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from recombo.errors import RecomboError
+from recombo.core.errors import RecomboError
+from recombo.data.kinds import KINDS
 from recombo.models.entropy import squared_norm
 from recombo.models.painters import build_painter
 from recombo.models.plugins import build_plugin, is_plugin
@@ -17,6 +18,15 @@ INK_BIAS = 2
 
 class Composition(nn.Module):
     """Maps slots (rows, slots, slot size) to scaled inputs."""
+
+    # Names a hand-written gradient in search/kernels.py. It is set on each instance by the class
+    # that the gradient was written for, so that a subclass does not inherit it.
+    kernel: str | None = None
+
+    def alone(self, slots: Tensor, typical: Tensor) -> list[Tensor]:
+        """What each slot draws by itself: here, with the other slots at their `typical` values."""
+        is_kept = torch.eye(slots.shape[1], dtype=torch.bool, device=slots.device)[:, :, None]
+        return [self(torch.where(kept, slots, typical)) for kept in is_kept]
 
     def error(self, slots: Tensor, inputs: Tensor) -> Tensor:
         """‖h(H) − X‖² of each row."""
@@ -38,6 +48,11 @@ class Sum(Composition):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         self.painters = nn.ModuleList(build_painter(spec, spec.shape) for _ in spec.levels)
+        if spec.decoder == "mlp":
+            self.kernel = {Sum: "sum", BoundedSum: "bounded_sum"}.get(type(self))
+
+    def alone(self, slots: Tensor, typical: Tensor) -> list[Tensor]:
+        return list(self.parts(slots).unbind(1))
 
     def parts(self, slots: Tensor) -> Tensor:
         return torch.stack([paint(slots[:, k]) for k, paint in enumerate(self.painters)], 1)
@@ -52,6 +67,9 @@ class Sum(Composition):
 
 class BoundedSum(Sum):
     """h(H) = meanₖ sigmoid(partₖ(Hₖ) − 2): a part can add ink but never erase another's."""
+
+    def alone(self, slots: Tensor, typical: Tensor) -> list[Tensor]:
+        return list((self.parts(slots) * len(self.painters)).unbind(1))
 
     def parts(self, slots: Tensor) -> Tensor:
         return torch.sigmoid(super().parts(slots) - INK_BIAS) / len(self.painters)
@@ -79,6 +97,9 @@ class MaskColor(Composition):
 
     def forward(self, slots: Tensor) -> Tensor:
         return self.masks(slots) * self.colors(slots)
+
+    def alone(self, slots: Tensor, typical: Tensor) -> list[Tensor]:
+        return list(torch.broadcast_tensors(self.masks(slots), self.colors(slots)))
 
     def recombine(self, inputs: Tensor, slots: Tensor, donors: Tensor) -> Tensor:
         """The colours sum to one, so the sum over channels is the real mask."""
@@ -167,17 +188,10 @@ _BUILT_IN = {
 }
 
 
-def fitting_compositions(kind: str, shape: tuple[int, ...], slots: int) -> list[str]:
-    """The built-in compositions that can produce inputs of this kind."""
-    if kind == "image":
-        return ["sum", "bounded_sum"] + ["mask_color", "mask_tint"] * (slots == 2 and shape[0] > 1)
-    return ["concatenation", "sum"] if kind == "text" else ["sum"]
-
-
 def build_composition(name: str, spec: ModelSpec) -> Composition:
     if is_plugin(name):
         return PluggedIn(name, spec)
-    fitting = fitting_compositions(spec.kind, spec.shape, spec.slots)
+    fitting = KINDS[spec.kind].compositions(spec.shape, spec.slots)
     if name not in fitting:
         raise RecomboError(
             f"model.composition: {name} cannot produce {spec.kind} inputs of shape {spec.shape} "

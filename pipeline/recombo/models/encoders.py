@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from recombo.errors import RecomboError
+from recombo.core.errors import RecomboError
+from recombo.data.kinds import KINDS
 from recombo.models.plugins import build_plugin, is_plugin
 from recombo.models.spec import ModelSpec
 
@@ -73,7 +74,7 @@ def build_encoder(spec: ModelSpec) -> nn.Module:
         return build_plugin(spec.encoder, shape=spec.shape, slot_size=spec.slot_size)
     if spec.encoder == "mlp":
         return nn.Sequential(nn.Flatten(), mlp(math.prod(spec.shape), spec.hidden, spec.slot_size))
-    if spec.kind == "table":
+    network = {"pixels": ImageEncoder, "frames": FrameEncoder}.get(KINDS[spec.kind].convolved or "")
+    if network is None:
         raise RecomboError("model.encoder: conv needs images, audio or text. Use mlp for a table.")
-    network = ImageEncoder if spec.kind == "image" else FrameEncoder
     return network(spec.shape, spec.hidden, spec.slot_size)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from recombo.models.spec import ModelSpec
+from recombo.models.targets import TARGETS
 
 Weights = dict[str, np.ndarray]
 
@@ -14,7 +15,7 @@ Weights = dict[str, np.ndarray]
 class Network(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.target = spec, TARGETS[spec.target]
 
     @property
     def device(self) -> torch.device:

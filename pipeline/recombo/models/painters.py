@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from recombo.errors import RecomboError
+from recombo.core.errors import RecomboError
+from recombo.data.kinds import KINDS
 from recombo.models.encoders import hidden_layer, mlp
 from recombo.models.spec import ModelSpec
 
@@ -37,6 +38,6 @@ def build_painter(spec: ModelSpec, shape: tuple[int, ...]) -> nn.Module:
         return nn.Sequential(
             mlp(spec.slot_size, spec.hidden, math.prod(shape)), nn.Unflatten(1, shape)
         )
-    if spec.kind != "image":
+    if KINDS[spec.kind].convolved != "pixels":
         raise RecomboError(f"model.decoder: conv needs images, not {spec.kind} data. Use mlp.")
     return ImagePainter(spec.slot_size, spec.hidden, shape)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from recombo.errors import RecomboError
+from recombo.core.errors import RecomboError
 
 
 def is_plugin(name: str | None) -> bool:

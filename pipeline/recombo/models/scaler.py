@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recombo.data.kinds import KINDS
+
 _STATISTICS_ROWS = 10_000
 # One wild cell must not drown the reconstruction error of a whole row.
 _LARGEST_DEVIATION = 20.0
@@ -19,22 +21,21 @@ class Scaler(nn.Module):
 
     def __init__(self, kind: str, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.kind = kind
+        self._kind = KINDS[kind]
         self.register_buffer("offset", torch.zeros(shape))
-        self.register_buffer("scale", torch.full(shape, 255.0 if kind == "image" else 1.0))
+        self.register_buffer("scale", torch.full(shape, self._kind.full_scale or 1.0))
         self.register_buffer("pixel_mean", torch.zeros(()))
         self.register_buffer("pixel_deviation", torch.ones(()))
 
     def fit(self, training_inputs: np.ndarray) -> "Scaler":
-        if self.kind == "image":
+        if self._kind.convolved == "pixels":
             pixels = self(_evenly_spaced(training_inputs))
             self.pixel_mean.copy_(pixels.mean())
             self.pixel_deviation.copy_(pixels.std().clamp(min=1e-3))
-        if self.kind not in ("table", "audio"):
+        if self._kind.full_scale:
             return self
         values = _evenly_spaced(training_inputs).double()
-        # Audio is (bands, frames): a band has one mean and one scale, wherever in time.
-        axes = (0, 2) if self.kind == "audio" else (0,)
+        axes = self._kind.pooled_axes
         mean = values.nanmean(axes, keepdim=True).nan_to_num()
         deviation = (values - mean).square().nanmean(axes, keepdim=True).sqrt().nan_to_num()
         is_constant = deviation <= 1e-7 * mean.abs()
@@ -43,7 +44,7 @@ class Scaler(nn.Module):
         return self
 
     def forward(self, stored: Tensor) -> Tensor:
-        if self.kind in ("image", "text"):
+        if self._kind.full_scale:
             return stored / self.scale
         scaled = ((stored - self.offset) / self.scale).nan_to_num()
         return scaled.clamp(-_LARGEST_DEVIATION, _LARGEST_DEVIATION)

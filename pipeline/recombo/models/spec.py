@@ -35,6 +35,6 @@ class ModelSpec:
     @property
     def noise_shape(self) -> tuple[int, int]:
         """Of all that entropy regularization touches in one row."""
-        if self.target == "sequence":
+        if self.encoder == "lstm":
             return self.shape[0], self.slot_size + self.function_size
         return self.slots, self.slot_size

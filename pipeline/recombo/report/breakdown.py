@@ -6,50 +6,60 @@ from typing import Any
 
 import numpy as np
 
-from recombo.data.grid import count_cells
+from recombo.data.grid import count_combinations
 from recombo.data.schema import TESTS
-from recombo.data.sequence_splits import word_pairs
-from recombo.metrics import wilson_interval
-from recombo.predictions import Predictions
+from recombo.data.splitting.sequences import word_pairs
+from recombo.evaluation.metrics import wilson_interval
+from recombo.evaluation.predictions import Predictions
+from recombo.evaluation.scoring import Tests, truth_of
 from recombo.report.charts import grid_chart
 from recombo.report.grid import lay_out
 from recombo.report.verdict import percent
-from recombo.scoring import Tests, truth_of
 
 _WORST = 8
 _TABLE_ROWS, _TABLE_LETTERS, _CHART_SIDE = 30, 105, 200
 Table = list[tuple[str, ...]]
 
 
-def combinations(
-    cells: list[dict[str, Any]], tests: Tests, predictions: Predictions
+def by_combination(
+    combinations: list[dict[str, Any]], tests: Tests, predictions: Predictions
 ) -> dict[str, Any]:
     schema = tests[0, "test_unseen"].schema
     labels = np.concatenate([tests[0, split].labels for split in TESTS])
     found = np.concatenate([predictions["model", 0, split] for split in TESTS])
     is_right = (labels == found).all(1)
-    tested, right = count_cells([labels]), count_cells([labels[is_right]])
+    tested, right = count_combinations([labels]), count_combinations([labels[is_right]])
     scored = []
-    for cell in cells:
-        rows = tested[key := tuple(cell["levels"])]
-        scored.append({**cell, "tested": rows, "accuracy": right[key] / rows if rows else None})
+    for combination in combinations:
+        rows = tested[key := tuple(combination["levels"])]
+        scored.append(
+            {**combination, "tested": rows, "accuracy": right[key] / rows if rows else None}
+        )
     grid = lay_out(schema, scored, _CHART_SIDE, _CHART_SIDE)
     letters = sum(2 + max(4, *map(len, title.split())) for title in grid.columns)
     letters += max(len(title) for title, _ in grid.rows)
     is_large = len(grid.rows) > _TABLE_ROWS or letters > _TABLE_LETTERS
-    failing = [cell for cell in scored if cell["tested"] and cell["accuracy"] < 1]
+    failing = [
+        combination
+        for combination in scored
+        if combination["tested"] and combination["accuracy"] < 1
+    ]
     worst: Table = [("combination", "held out", "test rows", "right %", "most often taken for")]
     # One wrong row of one says less than four of five.
-    failing.sort(key=lambda cell: wilson_interval(cell["accuracy"], cell["tested"])[1])
-    for cell in failing[:_WORST]:
-        wrong = found[~is_right & (labels == cell["levels"]).all(1)]
+    failing.sort(
+        key=lambda combination: wilson_interval(combination["accuracy"], combination["tested"])[1]
+    )
+    for combination in failing[:_WORST]:
+        wrong = found[~is_right & (labels == combination["levels"]).all(1)]
         names = (
             schema.names_of(own)
-            for own in (cell["levels"], count_cells([wrong]).most_common(1)[0][0])
+            for own in (combination["levels"], count_combinations([wrong]).most_common(1)[0][0])
         )
         truth, mistake = map(" / ".join, names)
-        held_out = "yes" if cell["role"] == "held out" else "no"
-        worst.append((truth, held_out, str(cell["tested"]), percent(cell["accuracy"]), mistake))
+        held_out = "yes" if combination["role"] == "held out" else "no"
+        worst.append(
+            (truth, held_out, str(combination["tested"]), percent(combination["accuracy"]), mistake)
+        )
     return {"grid": grid, "chart": grid_chart(grid) if is_large else None, "worst": worst}
 
 

@@ -96,13 +96,15 @@ def _shade_scores(axes: Any, trials: list[dict[str, Any]]) -> None:
 
 def grid_chart(grid: GridView) -> str:
     """For a grid too large to print its numbers."""
-    cells = [cells for _, cells in grid.rows]
+    combinations = [combinations for _, combinations in grid.rows]
     scores = [
         [np.nan if not c or c["accuracy"] is None else 100 * c["accuracy"] for c in row]
-        for row in cells
+        for row in combinations
     ]
-    held = np.argwhere([[c is not None and c["role"] == "held out" for c in row] for row in cells])
-    with _axes(8.5, min(8, 2 + 0.14 * len(cells))) as axes:
+    held = np.argwhere(
+        [[c is not None and c["role"] == "held out" for c in row] for row in combinations]
+    )
+    with _axes(8.5, min(8, 2 + 0.14 * len(combinations))) as axes:
         colors = mpl.colormaps["Blues"].with_extremes(bad="#d9d9d9")
         shown = axes.imshow(scores, colors, vmin=0, vmax=100, aspect="auto", interpolation="none")
         axes.scatter(*held.T[::-1], min(20, 4e4 / np.size(scores)), "#f08c1a", linewidths=0)

@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from recombo.bundle import Bundle, load_bundle
 from recombo.data.lazy import blocks
 from recombo.data.schema import TESTS, Samples
-from recombo.information import own_and_others, slot_information
+from recombo.evaluation.information import own_and_others, slot_information
+from recombo.experiment.study import Study
 from recombo.models.entropy import ent_reg
+from recombo.models.probes import best_slots
 from recombo.models.slot_model import SlotModel
 from recombo.report.verdict import percent
-from recombo.study import Study
-from recombo.training.probes import best_slots
+from recombo.serving.bundle import Bundle, load_bundle
 
 # The probes number the square of the factors.
 MOST_FACTORS, _ROWS = 6, 1600

@@ -10,16 +10,16 @@ from recombo.data.schema import Schema
 class GridView:
     corner: str
     columns: list[str]
-    # Each row's title, and its cells as the audit describes them; None for a hole.
+    # Each row's title, and its combinations as the audit describes them; None for a hole.
     rows: list[tuple[str, list[dict[str, Any] | None]]]
     caveat: str
 
 
 def lay_out(
-    schema: Schema, cells: list[dict[str, Any]], most_rows: int, most_columns: int
+    schema: Schema, combinations: list[dict[str, Any]], most_rows: int, most_columns: int
 ) -> GridView:
     """The first factors run down and the last across, parted so that the table is not too tall."""
-    by_levels = {tuple(cell["levels"]): cell for cell in cells}
+    by_levels = {tuple(combination["levels"]): combination for combination in combinations}
 
     def parted(at: int) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
         return sorted({key[:at] for key in by_levels}), sorted({key[at:] for key in by_levels})

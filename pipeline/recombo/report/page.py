@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from recombo.bundle import Bundle, load_bundle
-from recombo.config.params import dump_yaml
+from recombo.core.files import read_json
+from recombo.core.params import dump_yaml
 from recombo.data.schema import TESTS
-from recombo.files import read_json
+from recombo.evaluation.predictions import Predictions
+from recombo.evaluation.scoring import Tests
+from recombo.experiment.study import Study
 from recombo.models.plugins import importable_from
 from recombo.models.slot_model import SlotModel
-from recombo.objective import SearchSpec
-from recombo.predictions import Predictions
 from recombo.report import breakdown, charts, claims, pictures, provenance
 from recombo.report.verdict import RIVALS, Metrics, factor_table, percent, result_table, verdict
-from recombo.scoring import Tests
-from recombo.study import Study
+from recombo.search.objective import SearchSpec
+from recombo.serving.bundle import Bundle, load_bundle
 
 _MEASURES = {"labels": "accuracy", "sequence": "exact match"}
 
@@ -83,7 +83,7 @@ def _details(
     shares = claims.information_of(bundle, study.splits.read(0, TESTS))
     familiar = study.splits.read(0, ["test_seen" if len(tests[0, "test_seen"]) > 1 else "train"])
     return {
-        "combinations": breakdown.combinations(facts["cells"], tests, predictions),
+        "combinations": breakdown.by_combination(facts["cells"], tests, predictions),
         "factors": list(bundle.schema.factors)[: claims.MOST_FACTORS],
         "information": [[None if np.isnan(v) else v for v in row] for row in shares.tolist()],
         "fits": claims.measured_fits(study),

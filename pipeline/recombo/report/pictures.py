@@ -6,17 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from recombo.bundle import Bundle
-from recombo.data.png import data_uri
+from recombo.data.kinds import KINDS
 from recombo.data.schema import InputSpec, Samples
 from recombo.data.tokens import PAD, decode
-from recombo.kernels import kernel_for
-from recombo.models.compositions import BoundedSum, MaskColor, Sum
 from recombo.models.sequence import SequenceModel
 from recombo.models.slot_model import SlotModel
-from recombo.objective import SearchSpec
 from recombo.report.charts import attention_chart
-from recombo.search import latent_search
+from recombo.search.kernels import kernel_for
+from recombo.search.latent import latent_search
+from recombo.search.objective import SearchSpec
+from recombo.serving.bundle import Bundle
 
 _EXAMPLES, _SWAPPED, _MAPS, _SLOTS_SHOWN = 7, 5, 4, 5
 _STRIP_FEATURES, _LONGEST_MAP = 128, 24
@@ -33,7 +32,9 @@ def reconstructions(bundle: Bundle, model: SlotModel, unseen: Samples) -> dict[s
     views = {"input X": inputs, "h(g(X))": model.h(encoded)}
     if bundle.search.steps:
         views["h(H) after search"] = model.h(searched)
-    parts = zip(slot_names(bundle, model), _parts(model, searched), strict=True)
+    parts = zip(
+        slot_names(bundle, model), model.h.alone(searched, model.memory.mean(0)), strict=True
+    )
     views |= {f"{name} slot alone": part for name, part in list(parts)[:_SLOTS_SHOWN]}
     predicted = []
     if model.spec.target == "image":
@@ -53,20 +54,6 @@ def slot_names(bundle: Bundle, model: SlotModel) -> list[str]:
     if model.spec.target != "input":
         return factors
     return [factors[k] for k in model.get_buffer("f.slot_of").argsort()]
-
-
-def _parts(model: SlotModel, slots: Tensor) -> list[Tensor]:
-    h = model.h
-    assert h is not None
-    if isinstance(h, Sum):
-        return list(
-            (h.parts(slots) * (len(h.painters) if isinstance(h, BoundedSum) else 1)).unbind(1)
-        )
-    if isinstance(h, MaskColor):
-        return [part.expand(-1, *model.spec.shape) for part in (h.masks(slots), h.colors(slots))]
-    # Any other h is shown with the remaining slots at their mean.
-    is_kept = torch.eye(model.spec.slots, dtype=torch.bool)[:, :, None]
-    return [h(torch.where(kept, slots, model.memory.mean(0))) for kept in is_kept]
 
 
 def slot_swaps(bundle: Bundle, model: SlotModel, seen: Samples) -> dict[str, Any]:
@@ -110,11 +97,4 @@ def attention_maps(bundle: Bundle, model: SequenceModel, unseen: Samples) -> lis
 
 
 def _show(scaled: Tensor, spec: InputSpec) -> dict[str, str]:
-    values = scaled.numpy()
-    if spec.kind == "text":
-        alphabet = spec.options["alphabet"]
-        return {"text": "".join(alphabet[c.argmax()] for c in values.T if c.sum() > 0.5)}
-    if spec.kind != "image":
-        # Standardised values, from −2.5 to 2.5; for audio, low bands at the bottom.
-        values = np.atleast_2d(values[..., :_STRIP_FEATURES])[None, ::-1] / 5 + 0.5
-    return {"image": data_uri((values.clip(0, 1) * 255).round().astype(np.uint8))}
+    return KINDS[spec.kind].show(scaled.numpy(), spec)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
 from recombo import __version__
-from recombo.config.params import flattened, settings_from
-from recombo.study import Study
+from recombo.core.params import flattened, settings_from
+from recombo.experiment.study import Study
 
 _PACKAGES = ("torch", "numpy", "pyarrow", "ray", "dvc", "mlflow")
 

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
-from recombo.ablations import applying
-from recombo.backend import Backend, Call
-from recombo.baselines import linear_predictions, plain_candidates, plain_plan
+from recombo.core.files import replacing, write_json
+from recombo.core.record import Progress, Record, phase_of
 from recombo.data.schema import FINAL_FIT, TESTS
-from recombo.files import replacing, write_json
-from recombo.jobs import fit_and_predict, score_plan
-from recombo.predictions import Predictions, save_predictions
-from recombo.record import Progress, Record, phase_of
-from recombo.steps.shared import for_workers, planner_for, tests_for_workers, tuning_data
-from recombo.study import Study
+from recombo.evaluation.predictions import Predictions, save_predictions
+from recombo.experiment.ablations import applying
+from recombo.experiment.backend import Backend, Call
+from recombo.experiment.baselines import linear_predictions, plain_candidates, plain_plan
+from recombo.experiment.jobs import fit_and_predict, score_plan
+from recombo.experiment.study import Study
+from recombo.experiment.study_data import for_workers, planner_for, tests_for_workers, tuning_data
 from recombo.training.plan import FitPlan, LossSpec
 
 
@@ -42,8 +42,8 @@ def baselines(study: Study, backend: Backend, progress: Progress) -> Record:
         )
     found = backend.run(list(calls.values()), phase_of(progress, 1, 2))
     predictions: Predictions = {
-        (*key, split): piece.arrays[split]
-        for key, piece in zip(calls, found, strict=True)
+        (*key, split): result.arrays[split]
+        for key, result in zip(calls, found, strict=True)
         for split in TESTS
     }
     with replacing(study.outputs / "baselines") as folder:

@@ -7,16 +7,23 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from recombo.core.errors import RecomboError
+from recombo.core.files import read_json, replacing, write_json, write_text
+from recombo.core.record import Record
 from recombo.data.parquet import read_samples
 from recombo.data.schema import TESTS
 from recombo.data.tokens import decode
-from recombo.errors import RecomboError
-from recombo.files import read_json, replacing, write_json, write_text
-from recombo.predictions import Predictions, load_predictions
-from recombo.record import Record
+from recombo.evaluation.predictions import Predictions, load_predictions
+from recombo.evaluation.scoring import (
+    Metrics,
+    Tests,
+    image_errors,
+    named_images,
+    score_methods,
+    search_steps,
+)
+from recombo.experiment.study import Study
 from recombo.report.page import render_report
-from recombo.scoring import Metrics, Tests, image_errors, named_images, score_methods, search_steps
-from recombo.study import Study
 
 
 def evaluate(study: Study, tracked_run: str | None) -> Record:
@@ -34,11 +41,17 @@ def evaluate(study: Study, tracked_run: str | None) -> Record:
     errors: Metrics = {}
     if target == "image":
         errors, predictions = image_errors(predictions, tests), named_images(predictions, tests)
-    training_cells = [
-        np.array([cell["levels"] for cell in own.get("cells", []) if cell["role"] != "held out"])
+    training_combinations = [
+        np.array(
+            [
+                combination["levels"]
+                for combination in own.get("cells", [])
+                if combination["role"] != "held out"
+            ]
+        )
         for own in study.splits.facts()
     ]
-    metrics = score_methods(predictions, tests, training_cells)
+    metrics = score_methods(predictions, tests, training_combinations)
     for method, own in errors.items():
         metrics[method] |= own
     steps = {} if target == "sequence" else load_predictions(outputs / "infer/steps.parquet")

@@ -3,12 +3,12 @@
 import tempfile
 from pathlib import Path
 
+from recombo.core.files import remove, write_json
+from recombo.core.record import Progress, Record
 from recombo.data.generation import generate_repeats
 from recombo.data.schema import SPLITS
 from recombo.data.store import SplitStore
-from recombo.files import remove, write_json
-from recombo.record import Progress, Record
-from recombo.study import Study
+from recombo.experiment.study import Study
 
 
 def generate(study: Study, progress: Progress) -> Record:

@@ -4,10 +4,10 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from recombo.bundle import load_bundle, save_bundle
-from recombo.files import replacing, write_text
-from recombo.objective import SearchSpec
-from recombo.study import Study
+from recombo.core.files import replacing, write_text
+from recombo.experiment.study import Study
+from recombo.search.objective import SearchSpec
+from recombo.serving.bundle import load_bundle, save_bundle
 
 
 def hand_over(study: Study, search: SearchSpec) -> None:

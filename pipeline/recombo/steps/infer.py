@@ -8,24 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from recombo.ablations import TRAINED_ABLATIONS, applying
-from recombo.backend import Backend
-from recombo.bundle import bundle_hash, load_bundle
-from recombo.calibration import SEEN_ROWS, STEPS, UNSEEN_ROWS, by_steps, calibrate, unvalidated
-from recombo.config.settings import Search
+from recombo.core.files import replacing, write_json
+from recombo.core.journal import Result
+from recombo.core.record import Progress, Record, phase_of
+from recombo.core.settings import Search
 from recombo.data.schema import TESTS
 from recombo.data.shards import InputShard
-from recombo.files import replacing, write_json
-from recombo.inference import Searcher
-from recombo.journal import Piece
-from recombo.objective import SearchSpec
-from recombo.predictions import Predictions, save_predictions
-from recombo.presets import chosen
-from recombo.record import Progress, Record, phase_of
+from recombo.evaluation.predictions import Predictions, save_predictions
+from recombo.experiment.ablations import TRAINED_ABLATIONS, applying
+from recombo.experiment.backend import Backend
+from recombo.experiment.planner import chosen
+from recombo.experiment.search_choice import (
+    SEEN_ROWS,
+    STEPS,
+    UNSEEN_ROWS,
+    by_steps,
+    choose_search,
+    unvalidated,
+)
+from recombo.experiment.stopping_choice import choose_stopping
+from recombo.experiment.study import Study
+from recombo.experiment.study_data import validation_fit_folder
+from recombo.search.answers import Searcher
+from recombo.search.objective import SearchSpec
+from recombo.serving.bundle import bundle_hash, load_bundle
 from recombo.steps.handover import hand_over
-from recombo.steps.shared import rehearsal_folder
-from recombo.stopping import choose_stopping
-from recombo.study import Study
 from recombo.training.examples import Examples
 
 
@@ -41,15 +48,15 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
         searches[repeat][method] = _choice(study, repeat, folder, settings, backend)
         spec = SearchSpec(**searches[repeat][method]["chosen"])
         own = phase_of(progress, number, len(study.repeats) * len(methods))
-        for split, pieces in _search_tests(study, repeat, folder, spec, backend, own).items():
-            encoded, searched = np.concatenate([piece.arrays["outputs"] for piece in pieces], 1)
+        for split, results in _search_tests(study, repeat, folder, spec, backend, own).items():
+            encoded, searched = np.concatenate([result.arrays["outputs"] for result in results], 1)
             predictions[method, repeat, split] = searched
-            if method == "model" and study.settings.target != "sequence":
+            if method == "model" and study.target.has_slots:
                 predictions["encoder_only", repeat, split] = encoded
                 if "no_search" in study.settings.ablations:
                     predictions["no_search", repeat, split] = encoded
-                steps[method, repeat, split] = np.concatenate([p.arrays["steps"] for p in pieces])
-                seconds += sum(piece.notes["seconds"] for piece in pieces)
+                steps[method, repeat, split] = np.concatenate([p.arrays["steps"] for p in results])
+                seconds += sum(result.notes["seconds"] for result in results)
     specs = [search["model"]["chosen"] for search in searches]
     hand_over(study, SearchSpec(**specs[0]))
     with replacing(study.outputs / "infer") as folder:
@@ -82,53 +89,52 @@ def _searcher(backend: Backend, folder: Path) -> Searcher:
 
 
 def _choice(study: Study, repeat: int, folder: Path, settings: Search, backend: Backend) -> Any:
-    plan, rehearsal = load_bundle(folder).plan, rehearsal_folder(study, repeat, folder.name)
+    plan, validation_fit = (
+        load_bundle(folder).plan,
+        validation_fit_folder(study, repeat, folder.name),
+    )
     validation = [study.splits.shards(repeat, [split]) for split in ("val_unseen", "val_seen")]
     if not len(validation[0]) or settings.steps == 0 or plan.model.composition is None:
         return {"chosen": asdict(unvalidated(settings, plan)), "tried": [], "curve": []}
 
-    def choose() -> Piece:
+    def choose() -> Result:
         unseen, seen = (
             Examples.of(shards.sample().at_most(rows), plan.model.target)
             for shards, rows in zip(validation, (UNSEEN_ROWS, SEEN_ROWS), strict=True)
         )
-        search = _searcher(backend, rehearsal)
-        spec, scores = calibrate(search, settings, plan, unseen, seen)
+        search = _searcher(backend, validation_fit)
+        spec, scores = choose_search(search, settings, plan, unseen, seen)
         curve = by_steps(scores, plan.model.target)
         stops_early = chosen(settings.early_stop, settings.steps == "auto")
         # A short search is traced in any case, for the report's curve.
-        if (
-            spec.steps
-            and plan.model.target == "labels"
-            and (stops_early or spec.steps <= STEPS[-1])
-        ):
+        if spec.steps and study.target.uses_labels and (stops_early or spec.steps <= STEPS[-1]):
             stopping, curve = choose_stopping(search, spec, unseen, seen)
             if stops_early:
                 spec = stopping.spec_for(_searcher(backend, folder), seen.inputs)
         tried = list(map(asdict, scores))
-        return Piece(notes={"chosen": asdict(spec), "tried": tried, "curve": curve})
+        return Result(notes={"chosen": asdict(spec), "tried": tried, "curve": curve})
 
-    inputs = (bundle_hash(folder), bundle_hash(rehearsal), validation, settings)
+    inputs = (bundle_hash(folder), bundle_hash(validation_fit), validation, settings)
     return backend.once("choice", inputs, choose).notes
 
 
 def _search_tests(
     study: Study, repeat: int, folder: Path, spec: SearchSpec, backend: Backend, progress: Progress
-) -> dict[str, list[Piece]]:
-    """A piece for each shard. No test label is read."""
+) -> dict[str, list[Result]]:
+    """A result for each shard. No test label is read."""
     searcher, model = cache(partial(_searcher, backend, folder)), bundle_hash(folder)
 
-    def search(shard: InputShard) -> Piece:
+    def search(shard: InputShard) -> Result:
         started = time.monotonic()
         found = searcher()(shard.read(), [SearchSpec(), spec])
         arrays = {"outputs": found.outputs, "steps": found.steps[1, :, None]}
-        return Piece(arrays, {"seconds": time.monotonic() - started})
+        return Result(arrays, {"seconds": time.monotonic() - started})
 
-    pieces: dict[str, list[Piece]] = {split: [] for split in TESTS}
+    results: dict[str, list[Result]] = {split: [] for split in TESTS}
     shards = [
         (s, shard) for s in TESTS for shard in study.splits.shards(repeat, [s]).input_shards()
     ]
     for number, (split, shard) in enumerate(shards):
         progress(number, len(shards))
-        pieces[split].append(backend.once("shard", (model, spec, shard), partial(search, shard)))
-    return pieces
+        results[split].append(backend.once("shard", (model, spec, shard), partial(search, shard)))
+    return results

@@ -3,23 +3,21 @@
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from recombo.ablations import TRAINED_ABLATIONS, ablated, applying
-from recombo.backend import Backend, Call
-from recombo.bundle import bundle_of, save_bundle
-from recombo.checkpoints import TrainJob
+from recombo.core.errors import RecomboError
+from recombo.core.files import read_json, replacing, write_json
+from recombo.core.record import Progress, Record, phase_of
 from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS
 from recombo.data.shards import Shards
-from recombo.errors import RecomboError
-from recombo.files import read_json, replacing, write_json
-from recombo.jobs import fit_weights
+from recombo.experiment.ablations import TRAINED_ABLATIONS, ablated, applying
+from recombo.experiment.backend import Backend, Call
+from recombo.experiment.checkpoints import TrainJob
+from recombo.experiment.jobs import fit_weights
+from recombo.experiment.planner import Variant
+from recombo.experiment.study import Study
+from recombo.experiment.study_data import for_workers, planner_for, tuning_data
 from recombo.models.build import frozen
 from recombo.models.network import Weights
-from recombo.models.slot_model import SlotModel
-from recombo.presets import Variant
-from recombo.record import Progress, Record, phase_of
-from recombo.steps.shared import for_workers, planner_for, tuning_data
-from recombo.study import Study
-from recombo.training.examples import targets_of
+from recombo.serving.bundle import bundle_of, save_bundle
 from recombo.training.plan import FitPlan
 
 
@@ -45,8 +43,8 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
             own = _ablation_fits(study, repeat, plans[repeat], ablations)
             calls = [Call(fit_weights, fit) for fit in own.values()]
             found = backend.run(calls, phase_of(progress, 1 + repeat, phases))
-            for (name, (plan, rows)), piece in zip(own.items(), found, strict=True):
-                _save(folder / str(repeat) / name, plan, piece.arrays, rows)
+            for (name, (plan, rows)), result in zip(own.items(), found, strict=True):
+                _save(folder / str(repeat) / name, plan, result.arrays, rows)
     params = asdict(plans[0])
     record.params = {**params.pop("model"), **params.pop("loss"), **params}
     losses = ", ".join(f"{fit.notes[-1]['loss']:.3g}" for fit in fits)
@@ -58,8 +56,7 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
 
 def _all_rows(study: Study) -> Shards:
     unused = ("unused",) if study.settings.data.path else ()
-    is_sequence = study.settings.target == "sequence"
-    if is_sequence and (targets_of(study.splits.read(0, ["test_unseen"]), "sequence") < 0).any():
+    if (study.target.truth(study.splits.read(0, ["test_unseen"])) < 0).any():
         raise RecomboError(
             "train.refit cannot learn test outputs that the training file's words and lengths do "
             "not cover. Add such lines to the training file, or set train.refit: false."
@@ -68,12 +65,9 @@ def _all_rows(study: Study) -> Shards:
 
 
 def _save(folder: Path, plan: FitPlan, weights: Weights, rows: Shards) -> None:
-    if plan.model.target == "input" and folder.suffix != ".rehearsal":
-        from recombo.training.probes import fit_probes
-
+    if folder.suffix != ".validation":
         model = frozen(plan.model, weights)
-        assert isinstance(model, SlotModel)
-        fit_probes(model, rows.sample(), plan.seed)
+        model.target.finish(model, rows.sample(), plan.seed)
         weights = model.weights()
     save_bundle(folder, bundle_of(plan, weights, rows))
 
@@ -87,7 +81,7 @@ def _ablation_fits(
     paper_loss = planner.plan(variant, *planner.start(variant), winner.seed).loss
     plans = {name: ablated(name, winner, replace(winner, loss=paper_loss)) for name in names}
     return {name: (plan, training) for name, plan in plans.items()} | {
-        f"{name}.rehearsal": (planner.trial_plan(plan), data.train)
+        f"{name}.validation": (planner.trial_plan(plan), data.train)
         for name, plan in plans.items()
         if plan.model.composition and len(data.val_unseen)
     }

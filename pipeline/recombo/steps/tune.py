@@ -4,13 +4,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from recombo.backend import Backend, Trial, TuneJob
-from recombo.bundle import bundle_of, save_bundle
-from recombo.errors import RecomboError
-from recombo.files import replacing, write_json
-from recombo.record import Progress, Record
-from recombo.steps.shared import planner_for, tuning_data
-from recombo.study import Study
+from recombo.core.errors import RecomboError
+from recombo.core.files import replacing, write_json
+from recombo.core.record import Progress, Record
+from recombo.experiment.backend import Backend, Trial, TuneJob
+from recombo.experiment.study import Study
+from recombo.experiment.study_data import planner_for, tuning_data
+from recombo.serving.bundle import bundle_of, save_bundle
 
 
 def tune(study: Study, backend: Backend, progress: Progress) -> Record:
@@ -21,7 +21,7 @@ def tune(study: Study, backend: Backend, progress: Progress) -> Record:
     ]
     jobs[0].planner.check()
     # Without trials, one short fit still runs to judge the search on. Sequences have no search.
-    has_work = count > 0 or study.settings.target != "sequence"
+    has_work = count > 0 or study.target.has_slots
     tunable = {r: job for r, job in enumerate(jobs) if has_work and len(job.data.val_unseen)}
     found = backend.tune(list(tunable.values()), progress) if tunable else []
     trials = dict(zip(tunable, found, strict=True))

@@ -16,12 +16,12 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
 from recombo import __version__
-from recombo.config.params import flattened
-from recombo.errors import RecomboError
-from recombo.files import PACKAGE, content_hash, read_json, write_json
-from recombo.record import Record
-from recombo.storage import without_password
-from recombo.study import Study
+from recombo.core.errors import RecomboError
+from recombo.core.files import PACKAGE, content_hash, read_json, write_json
+from recombo.core.params import flattened
+from recombo.core.record import Record
+from recombo.core.storage import without_password
+from recombo.experiment.study import Study
 
 # What a stored model imports. recombo itself travels with the model as code.
 _MODEL_NEEDS = [

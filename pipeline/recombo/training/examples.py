@@ -6,10 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from recombo.data.grid import count_cells
+from recombo.data.grid import count_combinations
 from recombo.data.schema import Samples
 from recombo.data.shards import Shards
-from recombo.data.tokens import encode
+from recombo.models.targets import TARGETS
 
 
 @dataclass(frozen=True)
@@ -21,25 +21,13 @@ class Examples:
 
     @classmethod
     def of(cls, samples: Samples, target: str) -> "Examples":
-        return cls(np.asarray(samples.inputs), targets_of(samples, target))
+        return cls(np.asarray(samples.inputs), TARGETS[target].values(samples))
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def take(self, rows: np.ndarray) -> "Examples":
         return Examples(self.inputs[rows], self.targets[rows])
-
-
-def targets_of(samples: Samples, target: str) -> np.ndarray:
-    """Y, a flat row for each sample, in the form of a model's answers."""
-    if target == "labels":
-        return samples.labels
-    if target == "input":
-        return np.zeros((len(samples), 0), np.int64)
-    assert samples.schema.target is not None
-    if target == "sequence":
-        return encode(samples.targets, samples.schema.target)
-    return np.asarray(samples.targets).reshape(len(samples), np.prod(samples.schema.target.shape))
 
 
 class Stream:
@@ -65,8 +53,8 @@ class Stream:
 
     def label_counts(self) -> Counter[tuple[int, ...]]:
         if isinstance(self._source, Shards) and self._windows > 1:
-            return count_cells(self._source.label_blocks())
-        return count_cells([self.sample.targets])
+            return count_combinations(self._source.label_blocks())
+        return count_combinations([self.sample.targets])
 
     def batch(self, step: int, mine: slice) -> Examples:
         turn, position = divmod(step, self._steps_a_window)

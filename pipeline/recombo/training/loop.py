@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recombo.core.errors import RecomboError
 from recombo.data.shards import Shards
-from recombo.errors import RecomboError
 from recombo.models.build import Model, build_model, frozen
 from recombo.models.network import Weights
+from recombo.models.optimizer import AdamW, one_cycle
 from recombo.models.precision import wants_bf16
 from recombo.models.slot_model import SlotModel
 from recombo.training.augment import augment_frames
 from recombo.training.batches import draw
 from recombo.training.examples import Examples, Stream
 from recombo.training.losses import TrainingLoss
-from recombo.training.optimizer import AdamW, one_cycle
 from recombo.training.plan import FitPlan
 from recombo.training.sequence_losses import SequenceLoss
 
@@ -54,7 +54,7 @@ class Fit:
         plan = self.plan
         if not isinstance(self.model, SlotModel):
             return SequenceLoss(self.model, plan.loss, self._stream.sample)
-        self.model.scaler.fit(self._stream.sample.inputs)
+        self.model.prepare(self._stream.sample.inputs, self._stream.sample.targets)
         counts = self._stream.label_counts() if plan.loss.seen_softmax else {}
         return TrainingLoss(self.model, plan.loss, counts, wants_bf16(plan.precision, self._device))
 

@@ -4,20 +4,14 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
-from recombo.models.compositions import Composition, take_from
+from recombo.models.compositions import take_from
 from recombo.models.entropy import ent_reg, squared_norm
 from recombo.models.predictors import LevelPrior
 from recombo.models.slot_model import SlotModel
 from recombo.training.plan import LossSpec
 
 REPLAY_SLOT_WEIGHT = 0.25
-
-
-def factor_cross_entropy(logits: list[Tensor], labels: Tensor) -> Tensor:
-    per_factor = [cross_entropy(z, labels[:, k], reduction="none") for k, z in enumerate(logits)]
-    return torch.stack(per_factor).sum(0)
 
 
 def seen_combination_softmax(
@@ -50,7 +44,7 @@ class TrainingLoss(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.spec, self._bf16 = model, spec, bf16
-        counts = torch.tensor([label_counts[cell] for cell in sorted(label_counts)])
+        counts = torch.tensor([label_counts[combination] for combination in sorted(label_counts)])
         self.register_buffer("combinations", torch.tensor(sorted(label_counts)))
         self.register_buffer("log_shares", (counts / counts.sum()).log())
 
@@ -66,13 +60,12 @@ class TrainingLoss(nn.Module):
         self, inputs: Tensor, targets: Tensor, noise: Tensor, donors: Tensor | None
     ) -> dict[str, Tensor]:
         model, spec, terms = self.model, self.spec, {}
-        if model.spec.target == "image":
-            targets = targets.unflatten(1, model.spec.target_shape) / 255
+        targets = model.target.scaled(targets, model.spec)
         with self._autocast():
             slots = model.g(inputs)
         noisy = ent_reg(slots, spec.alpha, noise)
-        if model.spec.target != "input":
-            terms["prediction"] = self._prediction(noisy, targets, spec.seen_softmax)
+        if (prediction := self._prediction(noisy, targets, spec.seen_softmax)) is not None:
+            terms["prediction"] = prediction
         if spec.norm_weight:
             centres = model.f.centres_of(targets) if isinstance(model.f, LevelPrior) else 0
             terms["norm"] = spec.norm_weight * squared_norm(slots - centres)
@@ -87,15 +80,13 @@ class TrainingLoss(nn.Module):
         """For g and h. Slots, distances and losses stay in fp32."""
         return torch.autocast(self.log_shares.device.type, torch.bfloat16, self._bf16 and is_on)
 
-    def _prediction(self, slots: Tensor, targets: Tensor, seen_softmax: bool) -> Tensor:
-        f = self.model.f
-        if isinstance(f, Composition):
-            loss = f.error(slots, targets)
-        elif seen_softmax:
+    def _prediction(self, slots: Tensor, targets: Tensor, seen_softmax: bool) -> Tensor | None:
+        f, loss = self.model.f, None
+        if seen_softmax:
             loss = seen_combination_softmax(f(slots), targets, self.combinations, self.log_shares)
         else:
-            loss = factor_cross_entropy(f(slots), targets)
-        return self.spec.prediction_weight * loss
+            loss = self.model.target.loss(f, slots, targets)
+        return None if loss is None else self.spec.prediction_weight * loss
 
     def _replay(self, inputs: Tensor, targets: Tensor, slots: Tensor, donors: Tensor) -> Tensor:
         """Teaches g the combinations that h imagines."""
@@ -106,11 +97,7 @@ class TrainingLoss(nn.Module):
         with self._autocast():
             encoded = model.g(imagined)
         drift = squared_norm(encoded - take_from(donors, slots))
-        if model.spec.target == "input":
-            return drift
         with torch.no_grad():
-            if isinstance(model.f, Composition):
-                targets = model.f.recombine(targets, slots, donors)
-            else:
-                targets = take_from(donors, targets)
-        return self._prediction(encoded, targets, False) + REPLAY_SLOT_WEIGHT * drift
+            targets = model.target.recombined(model.f, targets, slots, donors)
+        prediction = self._prediction(encoded, targets, False)
+        return drift if prediction is None else prediction + REPLAY_SLOT_WEIGHT * drift

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from recombo.core.errors import RecomboError
 from recombo.data import lazy
 from recombo.data.lazy import AnyRows, blocks, collect
 from recombo.data.limits import MAX_FACTORS, check_room
@@ -19,7 +20,6 @@ from recombo.data.readers import images
 from recombo.data.readers.features import matching
 from recombo.data.readers.table import Table
 from recombo.data.schema import InputSpec
-from recombo.errors import RecomboError
 
 ARRAY_SUFFIXES = {".npy", ".npz", ".h5", ".hdf5", ".hdf"}
 _INPUT_NAMES = ("imgs", "images", "x", "inputs", "features", "data", "embeddings")

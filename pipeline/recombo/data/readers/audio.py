@@ -7,9 +7,9 @@ from typing import BinaryIO
 
 import numpy as np
 
+from recombo.core.errors import RecomboError
 from recombo.data.limits import MAX_AUDIO_SECONDS
 from recombo.data.schema import InputSpec
-from recombo.errors import RecomboError
 
 AUDIO_SUFFIXES = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"}
 BANDS = 40

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from recombo.core.errors import RecomboError
 from recombo.data.readers.table import Table
-from recombo.errors import RecomboError
 
 # "None" and "na" are not here: they are real levels, such as no treatment, or sodium.
 _NO_LABEL = {"", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "<NA>"}

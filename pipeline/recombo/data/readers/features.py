@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from recombo.core.errors import RecomboError
 from recombo.data.readers.cells import (
     decimal_mark,
     is_list_column,
@@ -14,7 +15,6 @@ from recombo.data.readers.cells import (
 )
 from recombo.data.readers.table import Table, folded
 from recombo.data.schema import InputSpec
-from recombo.errors import RecomboError
 
 _ROW_COUNTERS = {"id", "index", "rowid", "row_id", "rownames", "unnamed: 0"}
 

@@ -9,10 +9,10 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageOps
 
+from recombo.core.errors import RecomboError
 from recombo.data.lazy import AnyRows, blocks, collect
 from recombo.data.limits import MAX_PIXELS
 from recombo.data.schema import InputSpec
-from recombo.errors import RecomboError
 
 IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from recombo.config.settings import Data
+from recombo.core.errors import RecomboError
+from recombo.core.settings import Data
 from recombo.data.dataset import Dataset
 from recombo.data.limits import MAX_FACTORS, MAX_LEVELS, MAX_ROW_VALUES
 from recombo.data.readers.cells import label_text, row_ids
 from recombo.data.readers.origins import Origin, open_origin
 from recombo.data.readers.table import Table
 from recombo.data.schema import Samples, Schema, sorted_levels
-from recombo.errors import RecomboError
 
 _RESERVED = {"id", "sources", "input", "split", "repeat", "seen_combination"}
 _UNMATCHED = "(unmatched)"

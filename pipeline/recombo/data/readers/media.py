@@ -11,12 +11,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from recombo.core.errors import RecomboError
 from recombo.data.lazy import AnyRows, collect
 from recombo.data.limits import check_room
 from recombo.data.readers import audio, images
 from recombo.data.readers.table import Table
 from recombo.data.schema import InputSpec
-from recombo.errors import RecomboError
 
 SUFFIXES = {"image": images.IMAGE_SUFFIXES, "audio": audio.AUDIO_SUFFIXES}
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}

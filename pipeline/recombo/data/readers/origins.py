@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
-from recombo.config.settings import Data
+from recombo.core.errors import RecomboError
+from recombo.core.settings import Data
 from recombo.data.lazy import AnyRows, collect
 from recombo.data.readers import arrays, media
 from recombo.data.readers.features import apply_features, learn_features, matching
 from recombo.data.readers.parquet_tables import PARQUET_SUFFIXES, ParquetTables
 from recombo.data.readers.table import FILE_COLUMNS, Table
-from recombo.data.readers.tables import TABLE_SUFFIXES, read_table
+from recombo.data.readers.table_files import TABLE_SUFFIXES, read_table
 from recombo.data.schema import InputSpec
-from recombo.errors import RecomboError
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
 
+from recombo.core.errors import RecomboError
+from recombo.core.text import decode_text
 from recombo.data.limits import MAX_WORDS, check_size
-from recombo.errors import RecomboError
-from recombo.textfile import decode_text
 
 _MARKED = re.compile(r"IN\s*:(.*?)(?:(?<!\S)OUT\s*:(.*))?", re.IGNORECASE)
 _INPUT_TITLES = {"in", "input", "inputs", "source", "src", "text", "command", "commands"}

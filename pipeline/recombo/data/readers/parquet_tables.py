@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from recombo.core.errors import RecomboError
 from recombo.data.limits import check_room, check_size
 from recombo.data.parquet import opened
 from recombo.data.readers.table import Table, folded, refuse_repeated_names
-from recombo.errors import RecomboError
 
 PARQUET_SUFFIXES = {".parquet", ".pq"}
 # As Python objects, cells take many times their stored size.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from recombo.errors import RecomboError
+from recombo.core.errors import RecomboError
 
 FILE_COLUMNS = ("file_name", "file name", "filename", "file", "path")
 

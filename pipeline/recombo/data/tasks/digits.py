@@ -6,12 +6,15 @@ from itertools import product
 
 import numpy as np
 
+from recombo.core.errors import RecomboError
 from recombo.data.duplicates import first_occurrence
 from recombo.data.lazy import LazyRows
 from recombo.data.schema import InputSpec, Samples, Schema
+from recombo.data.splitting.validation_combinations import (
+    combinations_by_split,
+    validation_combinations,
+)
 from recombo.data.tasks.sources import SourceImages
-from recombo.data.validation import cells_by_split, validation_cells
-from recombo.errors import RecomboError
 
 _POOL_SHARES = {"val_seen": 0.05, "val_unseen": 0.09, "test_seen": 0.08, "test_unseen": 0.14}
 _MOST_VALIDATION_IMAGES = 300  # of a class, in a pool
@@ -30,7 +33,7 @@ def overlapping_digits(
     levels = tuple(map(str, classes))
     spec = InputSpec("image", (1, *source.images.shape[1:]))
     schema = Schema({"first": levels, "second": levels}, spec, "bounded_sum")
-    cells = np.array(list(product(range(len(classes)), repeat=2)))
+    combinations = np.array(list(product(range(len(classes)), repeat=2)))
 
     def compose(picks: np.ndarray, _labels: np.ndarray) -> np.ndarray:
         first, second = source.images[picks[:, 0]], source.images[picks[:, 1]]
@@ -38,8 +41,8 @@ def overlapping_digits(
             :, None
         ]
 
-    is_training = classes[cells].sum(1) % 2 == 0
-    return _make_splits(schema, source, cells, is_training, 2, compose, rows, random)
+    is_training = classes[combinations].sum(1) % 2 == 0
+    return _make_splits(schema, source, combinations, is_training, 2, compose, rows, random)
 
 
 def colored_digits(
@@ -49,7 +52,7 @@ def colored_digits(
     classes = np.unique(source.classes)
     spec = InputSpec("image", (3, *source.images.shape[1:]))
     factors = {"digit": tuple(map(str, classes)), "color": tuple(_CHANNELS)}
-    cells = np.array(list(product(range(len(classes)), range(3))))
+    combinations = np.array(list(product(range(len(classes)), range(3))))
 
     def compose(picks: np.ndarray, labels: np.ndarray) -> np.ndarray:
         images = np.zeros((len(picks), *spec.shape), np.uint8)
@@ -57,15 +60,15 @@ def colored_digits(
         images[np.arange(len(picks)), channels] = source.images[picks[:, 0]]
         return images
 
-    is_training = classes[cells[:, 0]] % 3 != cells[:, 1]
+    is_training = classes[combinations[:, 0]] % 3 != combinations[:, 1]
     schema = Schema(factors, spec, "mask_color")
-    return _make_splits(schema, source, cells, is_training, 1, compose, rows, random)
+    return _make_splits(schema, source, combinations, is_training, 1, compose, rows, random)
 
 
 def _make_splits(
     schema: Schema,
     source: SourceImages,
-    cells: np.ndarray,
+    combinations: np.ndarray,
     is_training: np.ndarray,
     images_a_row: int,
     compose: Compose,
@@ -73,23 +76,24 @@ def _make_splits(
     random: np.random.Generator,
 ) -> dict[str, Samples]:
     names = np.arange(len(source.images)).astype(str).astype(object)
-    training, held_out = cells[is_training], cells[~is_training]
+    training, held_out = combinations[is_training], combinations[~is_training]
     if not len(held_out) or schema.level_counts[0] < 3:
         raise RecomboError("The source needs at least three classes, some odd and some even.")
     pools = _deal_sources(source, random)
     splits = {}
-    by_split = cells_by_split(training, validation_cells(training, random), held_out)
-    for split, split_cells in by_split.items():
+    by_split = combinations_by_split(training, validation_combinations(training, random), held_out)
+    for split, own_combinations in by_split.items():
         pool = pools.get(split, pools["train"])
         if split in _ROWS:
-            per_cell = -(-min(_ROWS[split], rows) // max(len(split_cells), 1))
+            rows_each = -(-min(_ROWS[split], rows) // max(len(own_combinations), 1))
         else:
-            per_cell = -(-rows // len(training))
+            rows_each = -(-rows // len(training))
         drawn = [
-            _pick([pool[c] for c in cell[:images_a_row]], per_cell, random) for cell in split_cells
+            _pick([pool[c] for c in combination[:images_a_row]], rows_each, random)
+            for combination in own_combinations
         ]
         picks = np.concatenate([np.zeros((0, images_a_row), np.int64), *drawn])
-        labels = split_cells.repeat([len(part) for part in drawn], 0)
+        labels = own_combinations.repeat([len(part) for part in drawn], 0)
         ids = np.array([f"{split}-{row}" for row in range(len(picks))], object)
         inputs = LazyRows(
             partial(_composed, compose, picks, labels),

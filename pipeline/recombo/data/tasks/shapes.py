@@ -8,7 +8,10 @@ from PIL import Image, ImageDraw
 from recombo.data.duplicates import first_occurrence
 from recombo.data.lazy import LazyRows, collect
 from recombo.data.schema import InputSpec, Samples, Schema
-from recombo.data.validation import cells_by_split, validation_cells
+from recombo.data.splitting.validation_combinations import (
+    combinations_by_split,
+    validation_combinations,
+)
 
 SIDE = 24
 _RADII = (6.0, 10.0)
@@ -52,10 +55,12 @@ def colored_shapes(rows: int, random: np.random.Generator) -> dict[str, Samples]
     outlines = list(_outlines().values())
     spec = InputSpec("image", (3, SIDE, SIDE))
     schema = Schema({"shape": tuple(_outlines()), "color": tuple(COLORS)}, spec, "mask_tint", spec)
-    cells = np.array(list(product(range(len(outlines)), range(len(COLORS)))))
-    is_training = (cells[:, 1] - cells[:, 0]) % 3 != 1
-    training = cells[is_training]
-    by_split = cells_by_split(training, validation_cells(training, random), cells[~is_training])
+    combinations = np.array(list(product(range(len(outlines)), range(len(COLORS)))))
+    is_training = (combinations[:, 1] - combinations[:, 0]) % 3 != 1
+    training = combinations[is_training]
+    by_split = combinations_by_split(
+        training, validation_combinations(training, random), combinations[~is_training]
+    )
     counts = {
         split: -(-min(_TEST_ROWS, rows) // len(own))
         if split.startswith(("val", "test"))

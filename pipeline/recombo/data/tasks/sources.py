@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from recombo.core.errors import RecomboError
+from recombo.core.files import replacing
 from recombo.data.limits import MAX_BYTES, check_size
-from recombo.errors import RecomboError
-from recombo.files import replacing
 
 MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 # Of the uncompressed bytes, since mirrors compress them differently.

@@ -5,9 +5,12 @@ from itertools import product
 
 import numpy as np
 
+from recombo.data.letters import one_hot
 from recombo.data.schema import InputSpec, Samples, Schema
-from recombo.data.text import one_hot
-from recombo.data.validation import cells_by_split, validation_cells
+from recombo.data.splitting.validation_combinations import (
+    combinations_by_split,
+    validation_combinations,
+)
 
 MONTHS = (
     *("january", "february", "march", "april", "may"),
@@ -23,14 +26,16 @@ def compound_words(random: np.random.Generator) -> dict[str, Samples]:
     alphabet = string.ascii_lowercase
     spec = InputSpec("text", (len(alphabet), 2 * max(map(len, MONTHS))), {"alphabet": alphabet})
     schema = Schema({"first": MONTHS, "second": MONTHS}, spec, "concatenation")
-    cells = np.array(list(product(range(len(MONTHS)), repeat=2)))
-    is_training = cells.sum(1) % 2 == 0
-    training = cells[is_training]
-    by_split = cells_by_split(training, validation_cells(training, random), cells[~is_training])
-    by_split["refit"] = by_split["ceiling"] = by_split["val_seen"] = cells[:0]
+    combinations = np.array(list(product(range(len(MONTHS)), repeat=2)))
+    is_training = combinations.sum(1) % 2 == 0
+    training = combinations[is_training]
+    by_split = combinations_by_split(
+        training, validation_combinations(training, random), combinations[~is_training]
+    )
+    by_split["refit"] = by_split["ceiling"] = by_split["val_seen"] = combinations[:0]
     splits = {}
     for split, labels in by_split.items():
-        words = ["".join(schema.names_of(cell)) for cell in labels]
+        words = ["".join(schema.names_of(combination)) for combination in labels]
         ids = np.array([f"{split}-{word}" for word in words], object)
         splits[split] = Samples(schema, ids, ids[:, None], labels, one_hot(words, spec))
     return splits

@@ -1,1 +1,0 @@
-"""A study's settings, and the params.yaml that holds them."""

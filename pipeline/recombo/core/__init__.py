@@ -1,0 +1,1 @@
+"""Errors, settings, files, storage and the journal. It imports nothing else of recombo."""

@@ -1,0 +1,68 @@
+"""Writing files so that a reader sees the whole of one or none of it, and hashing them."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from recombo.core.errors import RecomboError
+
+PACKAGE = Path(__file__).parents[1]
+
+
+@contextmanager
+def replacing(target: Path) -> Iterator[Path]:
+    """Yields a path to make a file or folder at, which becomes `target` only on success."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    remove(partial)
+    try:
+        yield partial
+        if partial.is_dir():
+            remove(target)
+        partial.replace(target)
+    finally:
+        remove(partial)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, mend: str = "Run `recombo run` to make it.") -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except FileNotFoundError:
+        raise RecomboError(f"{path} is missing. {mend}") from None
+    except ValueError as error:
+        raise RecomboError(f"{path} is damaged ({error}). {mend}") from error
+
+
+def file_hash(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def code_hash(roots: list[Path]) -> str:
+    files = [f for root in roots for f in sorted(root.rglob("*.py") if root.is_dir() else [root])]
+    return content_hash([file_hash(file) for file in files if file.is_file()])
+
+
+def content_hash(*content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

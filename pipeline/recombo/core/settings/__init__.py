@@ -1,0 +1,104 @@
+"""Every key of params.yaml, with its type and default. `auto` is resolved from the data."""
+
+from typing import Any, Literal, get_args
+
+from pydantic import Field, field_validator, model_validator
+
+from recombo.core.settings.data import Data
+from recombo.core.settings.fields import Count, Section, as_list
+from recombo.core.settings.model import Embed, Methods, Model, Search
+from recombo.core.settings.outputs import Serving, Tracking
+from recombo.core.settings.running import Cluster, Infer, Train, Tune
+from recombo.core.settings.split import Split
+
+# What a params.yaml means by leaving a key out, where a new study has another default.
+WHEN_ABSENT = {"embed.model": "none", "serving.read_paths": True}
+Ablation = Literal[
+    "no_noise",
+    "no_norm",
+    "no_entropy",
+    "no_h",
+    "no_search",
+    "no_memory",
+    "paper",
+    "only_seen_softmax",
+    "only_level_prior",
+    "only_replay",
+    "plain_seen_softmax",
+]
+
+
+class Settings(Section):
+    seed: int = Field(0, ge=0, lt=2**31)
+    repeats: Count = Field(1, description="repeat r uses seed + r")
+    data: Data = Data.model_validate({})
+    split: Split = Field(Split.model_validate({}), description="for your own data")
+    embed: Embed = Embed.model_validate({})
+    methods: Methods = Methods.model_validate({})
+    model: Model = Model.model_validate({})
+    tune: Tune = Tune.model_validate({})
+    train: Train = Train.model_validate({})
+    search: Search = Field(Search.model_validate({}), description="validation chooses each auto")
+    infer: Infer = Infer.model_validate({})
+    cluster: Cluster = Cluster.model_validate({})
+    ablations: list[Ablation] = Field([], description="all, or a list such as [no_noise, no_h]")
+    tracking: Tracking = Tracking.model_validate({})
+    serving: Serving = Serving.model_validate({})
+
+    @field_validator("ablations", mode="before")
+    @classmethod
+    def _expand_all(cls, value: Any) -> Any:
+        return list(get_args(Ablation)) if value in ("all", ["all"]) else as_list(value)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Settings":
+        if self.data.task and self.split != Split.model_validate({}):
+            raise ValueError("split is set, but a built-in task has its own fixed split")
+        self._check_target()
+        if self.train.gpus not in ("auto", 0, self.train.workers):
+            raise ValueError(
+                f"train.gpus is {self.train.gpus} but train.workers is {self.train.workers}; "
+                "each worker takes one GPU, so make them equal, or use 0 or auto"
+            )
+        for name, workers in (("train", self.train.workers), ("tune", self.tune.workers)):
+            if self.train.batch_size != "auto" and self.train.batch_size < 2 * workers:
+                raise ValueError(f"train.batch_size must give each of {name}.workers two rows")
+        if self.tune.workers > 1 and self.tune.gpu_share < 1:
+            raise ValueError("tune.gpu_share is for trials of one worker; make it 1")
+        prior = self.model.level_prior
+        if self.search.objective == "prior" and (
+            prior is False or (prior == "auto" and self.model.recipe == "paper")
+        ):
+            raise ValueError("search.objective is prior, which needs model.level_prior: true")
+        return self
+
+    @property
+    def target(self) -> str:
+        """What Y is: labels, input, image or sequence."""
+        if self.data.has_sequences:
+            return "sequence"
+        own = "image" if self.data.task == "colored-shapes" else "labels"
+        return own if self.model.target == "auto" else self.model.target
+
+    def _check_target(self) -> None:
+        model, search = self.model, self.search
+        given = {
+            "model.seen_softmax": model.seen_softmax is True,
+            "model.level_prior": model.level_prior is True,
+            "search.objective": search.objective == "prior",
+        }
+        if self.target == "sequence":
+            given |= {
+                "split": self.split != Split.model_validate({}),
+                "model.target": model.target != "auto",
+                "model.encoder": model.encoder != "auto",
+                "model.composition": model.composition != "auto",
+                "model.replay": model.replay is True,
+                "search.steps": search.steps not in ("auto", 0),
+            }
+        if self.target != "labels" and (keys := [key for key, is_set in given.items() if is_set]):
+            what = "sequences" if self.target == "sequence" else "training without labels"
+            raise ValueError(f"{keys[0]} does not apply to {what}; return it to its default")
+
+    def to_params(self) -> dict[str, Any]:
+        return self.model_dump(by_alias=True)

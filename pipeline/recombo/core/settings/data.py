@@ -1,0 +1,59 @@
+"""Where the rows come from."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+
+from recombo.core.settings.fields import Auto, Names, Section, Text
+
+Task = Literal[
+    "overlapping-digits",
+    "colored-digits",
+    "compound-words",
+    "colored-shapes",
+    "scan-jump",
+    "scan-turn-left",
+    "scan-around-right",
+    "scan-length",
+    "scan-simple",
+]
+
+
+class Data(Section):
+    task: Task | None = Field("overlapping-digits", description="null for your own data")
+    source: Text | None = Field(None, description="digit tasks: mnist, or a folder of IDX files")
+    rows: int = Field(60_000, ge=100, description="image tasks: training rows to compose")
+    path: Text | None = Field(None, description="your table, array file or folder")
+    factors: Names = Field([])
+    pattern: str | None = Field(None, description="labels in file names: {digit}_{speaker}.wav")
+    labels: Text | None = Field(None, description="a table of labels for a folder or an array")
+    features: Names | None = Field(None, description="globs for columns or arrays")
+    group: Text | None = Field(None, description="COLUMN or COLUMN:REGEX; stays in one split")
+    unlabelled: Literal["skip", "refuse"] = Field("skip", description="rows that lack a label")
+    decimal: Literal["auto", ".", ","] = "auto"
+    sheet: Text | None = None
+    image_size: Auto | Annotated[int, Field(ge=4, le=256)] = "auto"
+    train: Text | None = Field(None, description="your sequence pairs to train on")
+    test: Text | None = Field(None, description="and those to test on")
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The keys that name a file or folder of the user's."""
+        given = {key: getattr(self, key) for key in ("path", "labels", "source", "train", "test")}
+        return {k: v for k, v in given.items() if v is not None and (k, v) != ("source", "mnist")}
+
+    @property
+    def has_sequences(self) -> bool:
+        return self.train is not None or (self.task or "").startswith("scan-")
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> "Data":
+        if (self.train is None) != (self.test is None):
+            raise ValueError("needs train and test together, or neither")
+        if sum(origin is not None for origin in (self.task, self.path, self.train)) != 1:
+            raise ValueError("needs one of task, path, or train and test, with the others null")
+        if self.source is not None and not (self.task or "").endswith("-digits"):
+            raise ValueError("has a source, which only the digit tasks take; make it null")
+        if self.path is not None and len(set(self.factors)) < max(2, len(self.factors)):
+            raise ValueError("needs two or more different names in factors")
+        return self

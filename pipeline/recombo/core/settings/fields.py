@@ -1,0 +1,51 @@
+"""The types that settings are made of."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+)
+
+Auto = Literal["auto"]
+Precision = Literal["auto", "fp32", "bf16"]
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+
+
+def _ascending(bounds: list[float]) -> list[float]:
+    if len(bounds) != 2 or bounds[0] > bounds[1]:
+        raise ValueError("should be [lowest, highest]")
+    return bounds
+
+
+def _number_as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def as_list(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+def name_or_plugin(*names: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in names and not re.fullmatch(r"\w+(\.\w+)*:\w+", value):
+            raise ValueError(f"should be {', '.join(names)} or an import path like module:Class")
+        return value
+
+    return AfterValidator(check)
+
+
+Range = Annotated[list[Positive], AfterValidator(_ascending)]
+# A level or a column may well be named 3.
+Text = Annotated[str, BeforeValidator(_number_as_text)]
+Names = Annotated[list[Text], BeforeValidator(as_list)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)

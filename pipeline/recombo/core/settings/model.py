@@ -1,0 +1,62 @@
+"""What is fitted and searched."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from recombo.core.settings.fields import (
+    Auto,
+    Count,
+    Names,
+    NonNegative,
+    Positive,
+    Section,
+    Text,
+    name_or_plugin,
+)
+
+
+class Embed(Section):
+    model: Text = Field("auto", description="auto, none, a Hugging Face name or a folder")
+
+
+class Methods(Section):
+    compare: Names = Field([], description="further methods, as module:Class")
+    choose: Text = Field("auto", description="the method to hand over")
+
+
+class Model(Section):
+    target: Literal["auto", "labels", "input"] = Field(
+        "auto", description="input: Y = X, no labels"
+    )
+    recipe: Literal["auto", "full", "paper"] = Field("auto", description="full has the additions")
+    seen_softmax: Auto | bool = "auto"
+    level_prior: Auto | bool = "auto"
+    replay: Auto | bool = "auto"
+    alpha: Auto | NonNegative = Field("auto", description="noise; tuning starts here")
+    norm_weight: Auto | NonNegative = Field(
+        "auto", alias="lambda", description="norm weight; tuning starts here"
+    )
+    reconstruction_weight: Auto | Positive = "auto"
+    prediction_weight: Auto | Positive = "auto"
+    encoder: Annotated[str, name_or_plugin("auto", "mlp", "conv")] = "auto"
+    decoder: Literal["mlp", "conv"] = "mlp"
+    composition: Annotated[
+        str,
+        name_or_plugin("auto", "sum", "bounded_sum", "mask_color", "mask_tint", "concatenation"),
+    ] = "auto"
+    slot_size: Auto | Annotated[int, Field(ge=1, le=4096)] = "auto"
+    hidden: Auto | Annotated[int, Field(ge=1, le=16384)] = "auto"
+    memory: Count = Field(1000, description="training rows whose slots are kept")
+
+
+class Search(Section):
+    objective: Literal["auto", "memory", "prior", "reconstruction"] = "auto"
+    steps: Auto | Annotated[int, Field(ge=0)] = "auto"
+    weight: Auto | NonNegative = Field("auto", description="of the memory or prior term")
+    optimizer: Literal["auto", "adam", "newton"] = "auto"
+    learning_rate: Auto | Positive = "auto"
+    stride: Auto | Annotated[float, Field(gt=0, le=1)] = Field(
+        "auto", description="share of the way from g(X) to the search's end"
+    )
+    early_stop: Auto | bool = Field("auto", description="each row stops when it has converged")

@@ -1,0 +1,56 @@
+"""How long the work takes, and where it runs."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from recombo.core.settings.fields import (
+    Auto,
+    Count,
+    NonNegative,
+    Positive,
+    Precision,
+    Range,
+    Section,
+    Text,
+)
+
+
+class Tune(Section):
+    trials: int = Field(6, ge=0, description="0 keeps the given lambda and alpha")
+    steps: Auto | Count = Field("auto", description="of one trial")
+    wave: Count = Field(2, description="trials of a repeat that run at once")
+    lambda_range: Auto | Range = "auto"
+    alpha_range: Auto | Range = "auto"
+    workers: Count = Field(1, description="DDP workers of one trial")
+    gpu_share: float = Field(1.0, gt=0, le=1, description="of a GPU, for a one-worker trial")
+
+
+class Train(Section):
+    steps: Auto | Count = "auto"
+    batch_size: Auto | Annotated[int, Field(ge=2, le=65536, multiple_of=2)] = Field(
+        "auto", description="over all workers"
+    )
+    learning_rate: Auto | Positive = "auto"
+    weight_decay: NonNegative = 0.01
+    augment: Auto | bool = Field("auto", description="audio only")
+    workers: Count = 1
+    gpus: Auto | Annotated[int, Field(ge=0)] = Field("auto", description="0, or one a worker")
+    threads: Count = Field(1, description="CPU cores a worker")
+    precision: Precision = "auto"
+    memory_mib: Count = Field(256, description="larger data is streamed")
+    checkpoint_every: Count = 500
+    refit: bool = Field(False, description="also fit on all the data, into outputs/deploy")
+
+
+class Infer(Section):
+    actors: Auto | Count = "auto"
+    gpus: Auto | Annotated[int, Field(ge=0)] = Field("auto", description="shared by the actors")
+    precision: Precision = "auto"
+
+
+class Cluster(Section):
+    address: Text | None = Field(None, description="auto, or HOST:PORT; null starts a private Ray")
+    storage: Text | None = Field(None, description="a path or s3:// URI that every node can reach")
+    code: Literal["upload", "image"] = Field("upload", description="how workers get recombo")
+    wait: NonNegative = Field(600, description="seconds to wait for an autoscaler")

@@ -1,0 +1,21 @@
+"""Which combinations are held out."""
+
+from typing import Literal
+
+from pydantic import Field, model_validator
+
+from recombo.core.settings.fields import Section, Text
+
+
+class Split(Section):
+    holdout: Literal["random", "list", "corner", "column"] = "random"
+    share: float = Field(0.25, gt=0, lt=1, description="random, corner: share of the combinations")
+    combinations: list[list[Text] | dict[Text, Text]] = Field([], description="list: [[a, b], ...]")
+    column: Text | None = Field(None, description="column: says train, val or test")
+
+    @model_validator(mode="after")
+    def _complete(self) -> "Split":
+        for holdout, key in (("list", "combinations"), ("column", "column")):
+            if (self.holdout == holdout) != bool(getattr(self, key)):
+                raise ValueError(f"needs holdout: {holdout} and {key} together, or neither")
+        return self

@@ -1,0 +1,18 @@
+"""The table of input kinds, by the name that splits and models store."""
+
+from recombo.data.kinds.audio import AudioKind
+from recombo.data.kinds.base import Kind
+from recombo.data.kinds.features import FeatureKind
+from recombo.data.kinds.image import ImageKind
+from recombo.data.kinds.letters import LetterKind
+from recombo.data.kinds.sequence import SequenceKind
+from recombo.data.kinds.table import TableKind
+
+KINDS: dict[str, Kind] = {
+    "table": TableKind(),
+    "image": ImageKind(),
+    "audio": AudioKind(),
+    "text": LetterKind(),
+    "sequence": SequenceKind(),
+    "features": FeatureKind(),
+}

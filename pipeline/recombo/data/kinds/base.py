@@ -1,0 +1,63 @@
+"""All that recombo needs to know of one kind of input."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from recombo.data.png import data_uri
+from recombo.data.schema import InputSpec
+
+_STRIP_FEATURES = 128
+
+
+@dataclass(frozen=True)
+class Preset:
+    """What `auto` means for g, h and f."""
+
+    encoder: str
+    hidden: int
+    slot_size: int
+    batch_size: int
+    steps: int
+    trial_steps: int
+    # The full recipe's reconstruction weight, times the inputs' total standard deviation.
+    fidelity: float
+    norm_weight: float = 0.5
+    alpha: float = 0.3
+    prediction_weight: float = 10.0
+    learning_rate: float = 8e-3
+    # Whether few rows shorten the fit. A few hundred are learnt long before the steps are up.
+    follows_rows: bool = True
+
+
+class Kind:
+    """The defaults suit a flat row of measurements."""
+
+    dtype: type[np.generic] = np.float32
+    # Values are divided by this, to lie between 0 and 1. Without it they are standardised.
+    full_scale: float | None = None
+    # The axes of a batch over which one mean and one deviation are taken.
+    pooled_axes: tuple[int, ...] = (0,)
+    # What the `conv` networks slide over: "pixels", "frames" or nothing.
+    convolved: str | None = None
+    # The name of its augmentation in training/augment.py.
+    augmentation: str | None = None
+    # How to read its pictures in the report.
+    caption = ""
+
+    def preset(self, shape: tuple[int, ...], is_paper: bool) -> Preset:
+        raise NotImplementedError
+
+    def compositions(self, shape: tuple[int, ...], slots: int) -> list[str]:
+        """The built-in compositions that can produce such inputs. The first is the default."""
+        return ["sum"]
+
+    def show(self, scaled: np.ndarray, spec: InputSpec) -> dict[str, str]:
+        """One scaled row, as an "image" or a "text" for the report."""
+        # From −2.5 to 2.5 deviations, with the first axis running upwards.
+        return picture(np.atleast_2d(scaled[..., :_STRIP_FEATURES])[None, ::-1] / 5 + 0.5)
+
+
+def picture(values: np.ndarray) -> dict[str, str]:
+    """`values` is (channels, height, width), from 0 to 1."""
+    return {"image": data_uri((values.clip(0, 1) * 255).round().astype(np.uint8))}

@@ -1,0 +1,1 @@
+"""Deals rows to the splits, and audits the deal."""

@@ -1,0 +1,186 @@
+"""Deals the rows of a user's data to the splits.
+
+The unit that is dealt is a set of rows chained by a shared group or by identical inputs.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from recombo.core.errors import RecomboError
+from recombo.core.settings import Split
+from recombo.data.dataset import Dataset
+from recombo.data.duplicates import first_occurrence
+from recombo.data.grid import combinations_of, is_among, missing_levels
+from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples
+from recombo.data.splitting.holdout import held_out_combinations, refuse_lost_levels
+from recombo.data.splitting.validation_combinations import validation_combinations
+
+FITTED, VALIDATION, HELD_OUT = range(3)
+UNUSED = "unused"
+# Where a unit's rows go, by the unit's home and then by the kind of the row's combination.
+_DESTINATIONS = {
+    "train": ("train", "refit", "ceiling"),
+    "val_seen": ("val_seen", UNUSED, UNUSED),
+    "val_unseen": (UNUSED, "val_unseen", UNUSED),
+    "test_seen": ("test_seen", "test_seen", UNUSED),
+    "test_unseen": (UNUSED, UNUSED, "test_unseen"),
+}
+# The homes of units that lie in one kind of combination, most needed first.
+_SHARES = {
+    FITTED: {"train": 0.75, "test_seen": 0.15, "val_seen": 0.10},
+    VALIDATION: {"val_unseen": 0.85, "test_seen": 0.15},
+    HELD_OUT: {"test_unseen": 0.5, "train": 0.5},
+}
+_MIXED_SHARES = {
+    "train": 0.6,
+    "test_unseen": 0.15,
+    "test_seen": 0.08,
+    "val_unseen": 0.1,
+    "val_seen": 0.07,
+}
+_ATTEMPTS = 20
+# Larger data is shuffled. Sorted by label, it would give a stream few combinations at a time.
+_STREAMED_ROWS, _STREAMED_VALUES = 50_000, 1 << 24
+
+
+@dataclass(frozen=True)
+class Dealt:
+    splits: dict[str, Samples]
+    unused: Samples
+
+
+def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -> Dealt:
+    samples = dataset.samples
+    combinations = combinations_of(samples.labels)
+    units = _units(samples)
+    if dataset.sides is None:
+        held_out = held_out_combinations(combinations, samples.schema, split, random)
+    else:
+        held_out = _held_out_by_column(samples, dataset.sides, units)
+    training = combinations[~is_among(combinations, held_out)]
+    is_held_out = is_among(samples.labels, held_out)
+    for attempt in range(2 * _ATTEMPTS):
+        # With few groups, no deal may leave room for validation combinations.
+        validation = (
+            validation_combinations(training, random) if attempt < _ATTEMPTS else combinations[:0]
+        )
+        kinds = np.where(is_held_out, HELD_OUT, is_among(samples.labels, validation))
+        if dataset.sides is None:
+            places = _deal(samples.labels, kinds, units, random)
+        else:
+            places = _follow_column(dataset.sides, samples.labels, kinds, units, random)
+        if _is_workable(samples.labels, places, combinations, len(validation) > 0):
+            rows = {name: np.flatnonzero(places == name) for name in (*SPLITS, *EXTRAS)}
+            if len(samples) > _STREAMED_ROWS or math.prod(samples.inputs.shape) > _STREAMED_VALUES:
+                rows = {name: random.permutation(own) for name, own in rows.items()}
+            splits = {name: samples.take(own) for name, own in rows.items()}
+            return Dealt(splits, samples.take(places == UNUSED))
+    raise RecomboError(
+        f"Groups and duplicate rows tie the {len(samples)} rows into {units.max() + 1} unit(s) "
+        "that must each stay in one split, and no deal of them gives every level a training "
+        "row and the held-out combinations a test row. Use a finer data.group, or none."
+    )
+
+
+def _units(samples: Samples) -> np.ndarray:
+    first: dict[str, int] = {}
+    mates = [first.setdefault(group, row) for row, group in enumerate(samples.sources[:, 0])]
+    rows = np.tile(np.arange(len(samples)), 2)
+    links = np.concatenate([mates, first_occurrence(samples.inputs)])
+    graph = coo_array((np.ones(len(rows), bool), (rows, links)), shape=(len(samples),) * 2)
+    return connected_components(graph, directed=False)[1]
+
+
+def _deal(
+    labels: np.ndarray,
+    kinds: np.ndarray,
+    units: np.ndarray,
+    random: np.random.Generator,
+    shares_of_kind: dict[int, dict[str, float]] = _SHARES,
+    mixed_shares: dict[str, float] = _MIXED_SHARES,
+) -> np.ndarray:
+    """Each row's split. Units of one combination are dealt together, so shares hold in each."""
+    combination_of_row = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
+    strata: dict[int, tuple[int, int]] = {}
+    for unit, kind, combination in zip(
+        units.tolist(), kinds.tolist(), combination_of_row.tolist(), strict=True
+    ):
+        known_kind, known_combination = strata.setdefault(unit, (kind, combination))
+        strata[unit] = (
+            kind if kind == known_kind else -1,
+            combination if combination == known_combination else -1,
+        )
+    members = defaultdict(list)
+    for unit, stratum in strata.items():
+        members[stratum].append(unit)
+    homes: dict[int, str] = {}
+    for (kind, _), own in members.items():
+        shares = shares_of_kind.get(kind, mixed_shares)
+        homes |= dict(zip(own, _apportion(len(own), shares, random), strict=True))
+    rows = zip(units.tolist(), kinds.tolist(), strict=True)
+    return np.array([_DESTINATIONS[homes[unit]][kind] for unit, kind in rows], object)
+
+
+def _apportion(count: int, shares: dict[str, float], random: np.random.Generator) -> list[str]:
+    """Homes in random order. The first home always gets one; the rest round at random."""
+    edges = np.cumsum(list(shares.values())) / sum(shares.values())
+    picks = np.searchsorted(edges, (np.arange(count) + random.random()) / count)
+    picks[0] = 0
+    names = list(shares)
+    return [names[min(pick, len(names) - 1)] for pick in random.permutation(picks)]
+
+
+def _is_workable(
+    labels: np.ndarray, places: np.ndarray, combinations: np.ndarray, wants_validation: bool
+) -> bool:
+    trained = combinations_of(labels[np.isin(places, FINAL_FIT)])
+    return bool(
+        not missing_levels(labels[places == "train"], combinations)
+        and (places == "test_unseen").any()
+        and (places == "val_unseen").any() == wants_validation
+        and is_among(labels[places == "test_seen"], trained).all()
+    )
+
+
+def _held_out_by_column(samples: Samples, sides: np.ndarray, units: np.ndarray) -> np.ndarray:
+    is_test = sides == "test"
+    straddling = np.flatnonzero(is_test & np.isin(units, units[~is_test]))
+    if len(straddling):
+        row = straddling[0]
+        other = np.flatnonzero(~is_test & (units == units[row]))[0]
+        raise RecomboError(
+            f"split.column puts {samples.ids[row]} in test and {samples.ids[other]} in "
+            f"{sides[other]}, but they share a group or are duplicates. Put them on one side."
+        )
+    tested = combinations_of(samples.labels[is_test])
+    held_out = tested[~is_among(tested, combinations_of(samples.labels[~is_test]))]
+    if not len(held_out):
+        raise RecomboError(
+            "split.column holds out no combination: each one marked test also has training "
+            "rows. Mark all the rows of some combinations as test, or use split.holdout: random."
+        )
+    refuse_lost_levels(combinations_of(samples.labels), held_out, samples.schema, "split.column")
+    return held_out
+
+
+def _follow_column(
+    sides: np.ndarray,
+    labels: np.ndarray,
+    kinds: np.ndarray,
+    units: np.ndarray,
+    random: np.random.Generator,
+) -> np.ndarray:
+    """The user's test rows stay test rows. Validation is carved from all the others."""
+    places = np.where(kinds == HELD_OUT, "test_unseen", "test_seen").astype(object)
+    shares = {FITTED: {"train": 0.88, "val_seen": 0.12}, VALIDATION: {"val_unseen": 1.0}}
+    mixed = {"train": 0.75, "val_unseen": 0.15, "val_seen": 0.1}
+    rest = sides != "test"
+    places[rest] = _deal(labels[rest], kinds[rest], units[rest], random, shares, mixed)
+    # A test unit may hold both kinds of row. It must still lie in one split.
+    places[(places == "test_seen") & np.isin(units, units[places == "test_unseen"])] = UNUSED
+    return places

@@ -1,0 +1,1 @@
+"""Scores, their intervals, and estimates for the holes."""

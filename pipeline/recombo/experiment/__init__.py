@@ -1,0 +1,1 @@
+"""A study: its plans, its jobs, their checkpoints, and the choices made on validation rows."""

@@ -1,0 +1,128 @@
+"""A study: a folder, its settings, and where each stage keeps its outputs."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from filelock import FileLock, Timeout
+
+from recombo.core.errors import RecomboError
+from recombo.core.files import PACKAGE, code_hash, content_hash, remove, write_text
+from recombo.core.settings import Settings
+from recombo.core.storage import Storage, without_password
+from recombo.data.store import SplitStore
+from recombo.models.targets import TARGETS, Target
+
+COMPUTING = ("core", "data", "models", "training", "search", "methods", "experiment")
+
+
+@dataclass(frozen=True)
+class Study:
+    folder: Path
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        made = [
+            self.outputs,
+            *(self.splits.folder / name for name in ("splits", "repeats")),
+        ]
+        for key, given in self.settings.data.files.items():
+            path = (self.folder / Path(given).expanduser()).resolve()
+            for output in (place.resolve() for place in made):
+                if path.is_relative_to(output) or output.is_relative_to(path):
+                    raise RecomboError(
+                        f"data.{key}: {given} overlaps {output}, which each run replaces. "
+                        "Keep the data and the study in separate folders."
+                    )
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.settings.target]
+
+    @property
+    def repeats(self) -> range:
+        return range(self.settings.repeats)
+
+    def seed(self, repeat: int) -> int:
+        return self.settings.seed + repeat
+
+    @property
+    def splits(self) -> SplitStore:
+        return SplitStore(self.folder / "data")
+
+    @property
+    def outputs(self) -> Path:
+        return self.folder / "outputs"
+
+    @property
+    def plugin_folders(self) -> list[Path]:
+        """Where plug-ins are looked for, before the installed packages."""
+        return [self.folder / "plugins", self.folder] if self._plugin_modules() else []
+
+    def _plugin_modules(self) -> set[str]:
+        names = (self.settings.model.encoder, self.settings.model.composition)
+        return {name.partition(":")[0].partition(".")[0] for name in names if ":" in name}
+
+    def plugin_sources(self) -> list[Path]:
+        """The file or folder of each plug-in's code. plugins/ counts whole, helpers and all."""
+        sources = set()
+        for module in self._plugin_modules():
+            spec = PathFinder.find_spec(module, [*map(str, self.plugin_folders), *sys.path])
+            if spec is None:
+                continue
+            for place in map(Path, spec.submodule_search_locations or [str(spec.origin)]):
+                shared = self.plugin_folders[0]
+                sources.add(shared if place.is_relative_to(shared) else place)
+        return sorted(sources)
+
+    @property
+    def scratch(self) -> Path:
+        """Checkpoints and logs. DVC deletes a stage's outputs before a rerun, but not these."""
+        return self.folder / ".recombo"
+
+    @property
+    def id(self) -> str:
+        """Tells this study from others in a shared storage, and on a shared tracking server."""
+        path = self.scratch / "id"
+        if not path.exists():
+            write_text(path, uuid4().hex[:16])
+        # A copy of a study is another study.
+        return content_hash(path.read_text(), str(self.folder.resolve()))
+
+    @property
+    def storage(self) -> Storage:
+        """Checkpoints and other finished pieces of work, and on a cluster the splits."""
+        shared = self.settings.cluster.storage
+        if not shared:
+            return Storage(str(self.scratch / "work"))
+        root = shared if "://" in shared else str(self.folder / Path(shared).expanduser())
+        return Storage(root) / f"study-{self.id}"
+
+    def shown_params(self) -> dict[str, Any]:
+        """The settings, without any password that a URI holds."""
+        params = self.settings.to_params()
+        for section, key in (("tracking", "uri"), ("cluster", "storage")):
+            params[section][key] = params[section][key] and without_password(params[section][key])
+        return params
+
+    def code_hash(self) -> str:
+        """Of the code that computes what the journal keeps."""
+        return code_hash([*(PACKAGE / name for name in COMPUTING), *self.plugin_sources()])
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One run at a time. The system frees the lock when its process ends, however it ends."""
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.scratch / "run.lock").acquire(timeout=0)
+        except Timeout:
+            raise RecomboError(f"Another run is at work in {self.folder}. Let it end.") from None
+        with held:
+            for leftover in self.outputs.glob(".*.partial"):
+                remove(leftover)
+            yield

@@ -1,0 +1,1 @@
+"""The latent search: its objective, its optimizers and when a row stops."""

@@ -1,0 +1,91 @@
+"""From stored inputs to answers, a chunk at a time, so that memory is flat in the rows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recombo.data.lazy import AnyRows, blocks
+from recombo.models.build import Model
+from recombo.models.sequence import SequenceModel
+from recombo.search.kernels import kernel_for
+from recombo.search.latent import latent_search
+from recombo.search.objective import SearchSpec
+
+# Rows go through in chunks of one fixed size, whoever runs them, so that the rounding and
+# hence the answers do not depend on the number of actors.
+CHUNK_ROWS = 250
+NO_SEARCH = (SearchSpec(),)
+
+
+@dataclass(frozen=True)
+class Answers:
+    """Each has an entry for every spec and row."""
+
+    # Level indices, pixels or tokens.
+    outputs: np.ndarray
+    confidence: np.ndarray
+    steps: np.ndarray
+    # ‖h(H) − X‖² at the search's last iterate, if it was asked for.
+    errors: np.ndarray
+    # Where it ended.
+    slots: np.ndarray
+
+    @staticmethod
+    def joined(chunks: Sequence["Answers"]) -> "Answers":
+        columns = zip(*(vars(chunk).values() for chunk in chunks), strict=True)
+        return Answers(*(np.concatenate(column, 1) for column in columns))
+
+
+class Searcher(Protocol):
+    def __call__(
+        self, stored: AnyRows, specs: Sequence[SearchSpec] = ..., with_errors: bool = ...
+    ) -> Answers: ...
+
+
+def chunks_of(stored: AnyRows) -> Iterator[np.ndarray]:
+    """At least one chunk, even of no rows."""
+    return blocks(stored, CHUNK_ROWS) if len(stored) else iter([np.asarray(stored)])
+
+
+class LocalSearcher:
+    """f(H) after the search. Each factor is predicted on its own, with no combination masked."""
+
+    def __init__(self, model: Model, bf16: bool = False) -> None:
+        self._model = model
+        self._kernel = None if isinstance(model, SequenceModel) else kernel_for(model, bf16)
+
+    def __call__(
+        self, stored: AnyRows, specs: Sequence[SearchSpec] = NO_SEARCH, with_errors: bool = False
+    ) -> Answers:
+        if not len(stored):
+            # One made-up row gives the shapes.
+            shaped = self(np.ones((1, *stored.shape[1:]), stored.dtype), specs, with_errors)
+            return Answers(*(column[:, :0] for column in vars(shaped).values()))
+        found = []
+        for chunk in chunks_of(stored):
+            with torch.no_grad():
+                columns = self._answer(self._model.scaled(chunk), specs, with_errors)
+            found.append(
+                Answers(*(c.unflatten(0, (len(specs), len(chunk))).cpu().numpy() for c in columns))
+            )
+        return Answers.joined(found)
+
+    def _answer(
+        self, inputs: Tensor, specs: Sequence[SearchSpec], with_errors: bool
+    ) -> list[Tensor]:
+        model, nothing = self._model, torch.zeros(len(specs) * len(inputs))
+        if isinstance(model, SequenceModel):
+            tokens, confidence, _ = model.decode(inputs)
+            same = [own.repeat(len(specs), 1) for own in (tokens.int(), confidence)]
+            return [*same, nothing.int(), nothing, nothing]
+        assert self._kernel is not None
+        ends = latent_search(self._kernel, inputs, specs)
+        errors = nothing
+        if with_errors and model.h is not None:
+            errors = torch.cat([model.h.error(end.iterate, inputs) for end in ends])
+        slots = torch.cat([end.slots for end in ends])
+        return [*model.answer(slots), torch.cat([end.steps for end in ends]).int(), errors, slots]

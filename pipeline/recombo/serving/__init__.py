@@ -1,0 +1,1 @@
+"""Stored models, and all that a user does with one."""
