@@ -10,11 +10,12 @@ from common import FULL, PAPER, mnist_splits, record, timed
 from recombo.cluster.actors import SearchPool
 from recombo.cluster.on_ray import ray_backend
 from recombo.cluster.runtime import Cluster
+from recombo.cluster.worker import prepare_process
 from recombo.core.params import settings_from
 from recombo.core.record import quietly
 from recombo.experiment.backend import TuneJob
 from recombo.experiment.checkpoints import TrainJob
-from recombo.experiment.jobs import prepare_process, score_plan
+from recombo.experiment.jobs import score_plan
 from recombo.experiment.study import Study
 from recombo.experiment.study_data import planner_for, tuning_data
 from recombo.search.objective import SearchSpec

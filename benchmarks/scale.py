@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from common import record, timed
+from recombo.cluster.worker import prepare_process
 from recombo.core.params import settings_from
 from recombo.core.record import quietly
 from recombo.data.schema import FINAL_FIT, TESTS
-from recombo.experiment.jobs import prepare_process
 from recombo.experiment.study import Study
 from recombo.experiment.study_data import for_workers, planner_for
 from recombo.search.answers import LocalSearcher

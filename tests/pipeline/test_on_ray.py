@@ -4,18 +4,22 @@ import os
 import shutil
 import threading
 from dataclasses import replace
+from itertools import count, islice
+from uuid import uuid4
 
 import numpy as np
 import psutil
 import pytest
+from threadpoolctl import threadpool_info
 
 from processes import wait_for
-from recombo.cluster.actors import SearchPool
+from recombo import RecomboError
 from recombo.cluster.on_ray import ray_backend
 from recombo.cluster.runtime import Cluster
+from recombo.core.journal import Result
 from recombo.core.record import quietly
 from recombo.data.shards import Shards
-from recombo.experiment.backend import TuneJob
+from recombo.experiment.backend import Call, TuneJob
 from recombo.experiment.checkpoints import TrainJob
 from recombo.experiment.in_process import InProcessBackend
 from recombo.experiment.resources import Resources
@@ -152,12 +156,41 @@ def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
 
 
 @pytest.mark.parametrize("actors", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_actors_answer_each_row_once_though_one_is_killed(cluster, table_study, actors):
+def test_actors_answer_each_row_once_though_one_is_killed(backend_with, table_study, actors):
     bundle, specs = load_bundle(table_study / "outputs/model"), [SearchSpec(150)]
     inputs = np.random.default_rng(0).normal(size=(2900, 12)).astype(np.float32)
-    pool = SearchPool(actors, 0, "fp32", 0)
-    killed = kill_when(lambda: True, "SearchActor.search")
-    found = pool.searcher(bundle.plan.model, bundle.weights)(inputs, specs)
-    pool.close()
+    killed = kill_when(lambda: True, "Actor.apply")
+    with backend_with({"infer.actors": actors, "infer.precision": "fp32"}) as backend:
+        found = backend.searcher(bundle.plan.model, bundle.weights)(inputs, specs)
     assert killed
     np.testing.assert_equal(vars(found), vars(LocalSearcher(bundle.model())(inputs, specs)))
+
+
+def test_map_is_lazy_and_ordered_and_leaves_its_cores_to_other_work(backend_with):
+    def build(device):
+        made = uuid4()
+
+        def square(number):
+            if number == 60:
+                raise RecomboError("Sixty.")
+            return number**2, (os.getpid(), made)
+
+        return square
+
+    def blas_threads(device):
+        import scipy.linalg  # noqa: F401
+
+        pools = [own for own in threadpool_info() if own["user_api"] == "blas"]
+        return Result(notes=[device, *{own["num_threads"] for own in pools}])
+
+    numbers = count()
+    with backend_with({}) as backend:
+        outcomes = backend.map(Call(build, ()), numbers)
+        found = list(islice(outcomes, 20))
+        assert backend.run([Call(blas_threads, (), False)], quietly)[0].notes == ["cpu", 1]
+        found += islice(outcomes, 40)
+        with refused("Sixty."):
+            next(outcomes)
+    squares, makers = zip(*found, strict=True)
+    assert squares == tuple(number**2 for number in range(60)) and next(numbers) < 70
+    assert len(set(makers)) == len(dict(makers))

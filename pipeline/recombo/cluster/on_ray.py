@@ -1,21 +1,22 @@
 """The backend of the DVC stages: Ray Tune, Ray Train, actors and tasks, with a journal."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import ray
 
-from recombo.cluster.actors import SearchPool
+from recombo.cluster.actors import Pool, searcher_on
 from recombo.cluster.concurrent_fits import run_concurrently
-from recombo.cluster.runtime import RETRIES, Cluster, require
+from recombo.cluster.runtime import RETRIES, Cluster, fetch, require
+from recombo.cluster.worker import prepare_process
 from recombo.core.errors import RecomboError
 from recombo.core.journal import Journal, Result, load_result, save_result
 from recombo.core.record import Progress
 from recombo.experiment.backend import Call, Trial, TuneJob
 from recombo.experiment.checkpoints import TrainJob, finished_fit, steps_done
-from recombo.experiment.jobs import prepare_process
 from recombo.experiment.study import Study
 from recombo.models.network import Weights
 from recombo.models.spec import ModelSpec
@@ -42,9 +43,12 @@ class RayBackend(ExitStack):
     def __init__(self, study: Study, cluster: Cluster, journal: Journal) -> None:
         super().__init__()
         self._settings, self._cluster, self._journal = study.settings, cluster, journal
-        self._pool: SearchPool | None = None
+        self._pool: Pool | None = None
 
     def _uses_gpu(self) -> bool:
+        if self._pool:
+            # Fits are about to start, and idle actors would hold their cores.
+            self._pool.release()
         return self._cluster.start().trains_on_gpus(self._settings)
 
     def _worker_group(self, key: str, workers: int) -> Any:
@@ -81,26 +85,34 @@ class RayBackend(ExitStack):
         return [fit for fit in map(finished_fit, places) if fit]
 
     def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
-        if self._pool is None:
-            actors, gpus_each = self._cluster.start().search_pool(self._settings)
-            infer, wait = self._settings.infer, self._settings.cluster.wait
-            self._pool = SearchPool(actors, gpus_each, infer.precision, wait)
-            self.callback(self._pool.close)
-        return self._pool.searcher(spec, weights)
+        return searcher_on(self.map, spec, weights, self._settings.infer.precision)
+
+    def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
+        # With nothing to do, Ray need not even start.
+        for first in (rest := iter(items)):
+            if self._pool is None:
+                actors, gpus_each = self._cluster.start().search_pool(self._settings)
+                self._pool = Pool(actors, gpus_each, self._settings.cluster.wait)
+                self.callback(self._pool.release)
+            yield from self._pool.map(build, chain([first], rest))
 
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Result]:
         places = [self._journal.place(call.function.__name__, call.arguments) for call in calls]
         results = {n: result for n, result in enumerate(map(load_result, places)) if result}
         if len(results) < len(calls):
             use_gpu = self._uses_gpu()
-            task = ray.remote(num_cpus=1, num_gpus=int(use_gpu), max_retries=RETRIES)(_call)
-            pending = {task.remote(c, use_gpu): n for n, c in enumerate(calls) if n not in results}
+            task = ray.remote(num_cpus=1, max_retries=RETRIES)(_call)
+            gpus = {n: use_gpu and c.uses_gpu for n, c in enumerate(calls) if n not in results}
+            pending = {
+                task.options(num_gpus=int(on_gpu)).remote(calls[n], on_gpu): n
+                for n, on_gpu in gpus.items()
+            }
             while pending:
                 progress(len(results), len(calls))
-                require("A fit", 1, 1, int(use_gpu), self._settings.cluster.wait)
+                require("A fit", 1, 1, int(any(gpus.values())), self._settings.cluster.wait)
                 for done in ray.wait(list(pending), timeout=5)[0]:
                     number = pending.pop(done)
-                    results[number] = ray.get(done)
+                    results[number] = fetch(done)
                     save_result(places[number], results[number])
         return [results[number] for number in range(len(calls))]
 

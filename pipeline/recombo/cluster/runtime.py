@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from contextlib import ExitStack
+from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
@@ -18,6 +19,12 @@ from recombo.experiment.study import Study
 
 # How often a piece of work is tried again after its process or its node has died.
 RETRIES = 3
+# The loss of a process or a node. One that Ray's memory monitor ends gives no RayActorError.
+DEATHS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.ObjectLostError,
+)
 _ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
     # Four start-ups on two busy cores can pass the default of a minute.
@@ -57,6 +64,14 @@ class Cluster(ExitStack):
             self._is_started = True
         total = ray.cluster_resources()
         return Resources(int(total.get("CPU", 0)), int(total.get("GPU", 0)))
+
+
+def fetch(reference: Any) -> Any:
+    """A worker's result. Its RecomboError arrives as it was raised, without Ray's wrapping."""
+    try:
+        return ray.get(reference)
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause if isinstance(error.cause, RecomboError) else error from None
 
 
 def room_for(cpus: float, gpus: float) -> int:

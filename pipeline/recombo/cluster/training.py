@@ -12,10 +12,10 @@ from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from recombo.cluster.loopback import file_rendezvous, without_idle_cleaner
 from recombo.cluster.runtime import RETRIES, require
+from recombo.cluster.worker import prepare_process
 from recombo.core.errors import RecomboError
 from recombo.core.storage import Storage
 from recombo.experiment.checkpoints import TrainJob, continue_fit
-from recombo.experiment.jobs import prepare_process
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ray import tune
 
+from recombo.cluster.worker import prepare_process
 from recombo.core.storage import Storage
 from recombo.experiment.checkpoints import TrainJob, finished_fit, newest_checkpoint, save_finished
 from recombo.experiment.jobs import (
@@ -12,7 +13,6 @@ from recombo.experiment.jobs import (
     TRIAL_STAGES,
     TuningData,
     curve_steps,
-    prepare_process,
     trial_stages,
 )
 from recombo.training.loop import DivergedError

@@ -39,6 +39,8 @@ class Call:
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
+    # If not, `run` gives it the CPU. The actors of `map` keep the device that they have.
+    uses_gpu: bool = True
 
 
 class Backend(Protocol):
@@ -52,7 +54,12 @@ class Backend(Protocol):
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Result]: ...
 
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
-        """Each item's outcome, in order. Every actor makes its function once, by `build`."""
+        """Each item's outcome, in order. Every actor makes its function once, by `build`.
+
+        Items are drawn a few for each actor ahead of the outcomes. The same `build` object, given
+        again, is not built again. `Call(local_searcher, (spec, weights, precision))` builds a
+        searcher, which cuts an item of any size into the chunks that suit its device.
+        """
 
     def once(self, kind: str, inputs: object, compute: Callable[[], Result]) -> Result:
         """Computes a result, unless a stopped run has already done so from the same inputs."""

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
+import scipy.linalg  # noqa: F401  (loads the BLAS of its own, in time to be limited)
+from threadpoolctl import ThreadpoolController
 
 from recombo.core.journal import Result
 from recombo.core.record import Progress
@@ -13,11 +14,9 @@ from recombo.experiment.checkpoints import TrainJob
 from recombo.experiment.jobs import curve_steps, trial_stages
 from recombo.experiment.resources import Resources
 from recombo.experiment.waves import Waves
-from recombo.models.build import frozen
 from recombo.models.network import Weights
-from recombo.models.precision import wants_bf16
 from recombo.models.spec import ModelSpec
-from recombo.search.answers import LocalSearcher, Searcher
+from recombo.search.answers import Searcher, local_searcher
 from recombo.training.loop import DivergedError, Fit
 
 
@@ -27,7 +26,9 @@ class InProcessBackend:
         resources = Resources.detect()
         resources.check(settings)
         self._device = "cuda" if resources.trains_on_gpus(settings) else "cpu"
-        self._search_device = torch.device("cuda" if resources.search_pool(settings)[1] else "cpu")
+        self._search_device = "cuda" if resources.search_pool(settings)[1] else "cpu"
+        # One thread, as on a Ray worker, so that both round alike.
+        self._blas = ThreadpoolController().select(user_api="blas")
 
     def tune(self, jobs: Sequence[TuneJob], progress: Progress) -> list[list[Trial]]:
         return [self._tune(job) for job in jobs]
@@ -56,15 +57,22 @@ class InProcessBackend:
         return trained
 
     def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
-        model = frozen(spec, weights).to(self._search_device)
-        bf16 = wants_bf16(self._settings.infer.precision, self._search_device)
-        return LocalSearcher(model, bf16)
+        return local_searcher(spec, weights, self._settings.infer.precision, self._search_device)
 
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Result]:
-        return [call.function(*call.arguments, self._device) for call in calls]
+        with self._blas.limit(limits=1):
+            return [
+                call.function(*call.arguments, self._device if call.uses_gpu else "cpu")
+                for call in calls
+            ]
 
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
-        return map(build.function(*build.arguments, self._search_device.type), items)
+        with self._blas.limit(limits=1):
+            function = build.function(*build.arguments, self._search_device)
+        for item in items:
+            with self._blas.limit(limits=1):
+                outcome = function(item)
+            yield outcome
 
     def once(self, kind: str, inputs: object, compute: Callable[[], Result]) -> Result:
         return compute()

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from recombo.core.journal import Result
 from recombo.data.shards import Shards
@@ -29,13 +28,6 @@ class TuningData:
 
     def scores(self, model: Model, plan: FitPlan) -> dict[str, float]:
         return trial_scores(model, plan, self.val_unseen.sample(), self.val_seen.sample())
-
-
-def prepare_process(use_gpu: bool, threads: int = 1) -> str:
-    """Sets up a worker for repeatable, fast arithmetic, and names its device."""
-    torch.set_num_threads(threads)
-    torch.set_flush_denormal(True)
-    return "cuda" if use_gpu else "cpu"
 
 
 def curve_steps(plan: FitPlan, points: int = _CURVE_POINTS) -> list[int]:

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from recombo.data.lazy import AnyRows, blocks
-from recombo.models.build import Model
+from recombo.models.build import Model, frozen
+from recombo.models.network import Weights
+from recombo.models.precision import wants_bf16
 from recombo.models.sequence import SequenceModel
+from recombo.models.spec import ModelSpec
 from recombo.search.kernels import kernel_for
 from recombo.search.latent import latent_search
 from recombo.search.objective import SearchSpec
@@ -89,3 +92,8 @@ class LocalSearcher:
             errors = torch.cat([model.h.error(end.iterate, inputs) for end in ends])
         slots = torch.cat([end.slots for end in ends])
         return [*model.answer(slots), torch.cat([end.steps for end in ends]).int(), errors, slots]
+
+
+def local_searcher(spec: ModelSpec, weights: Weights, precision: str, device: str) -> LocalSearcher:
+    model = frozen(spec, weights).to(device)
+    return LocalSearcher(model, wants_bf16(precision, torch.device(device)))
