@@ -10,6 +10,7 @@ data:
   pattern: null                 # labels in file names: {digit}_{speaker}.wav
   labels: null                  # a table of labels for a folder or an array
   features: null                # globs for columns or arrays
+  text: null                    # a column of free text, as the input
   group: null                   # COLUMN or COLUMN:REGEX; stays in one split
   unlabelled: skip              # rows that lack a label
   decimal: auto

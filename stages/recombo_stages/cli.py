@@ -67,6 +67,7 @@ def init(
     features: Annotated[
         str | None, Option(help="Globs for the feature columns, as '*_N,age'.")
     ] = None,
+    text: Annotated[str | None, Option(help="A column of free text, as the input.")] = None,
     group: Annotated[
         str | None, Option(help="COLUMN[:REGEX] of a subject that stays in one split.")
     ] = None,
@@ -88,6 +89,7 @@ def init(
         "pattern": pattern,
         "labels": labels,
         "features": features,
+        "text": text,
         "group": group,
     }
     if sum(map(bool, (task, data, train or test))) > 1:

@@ -3,7 +3,7 @@
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
@@ -39,6 +39,21 @@ class LazyRows:
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return self.read(self.rows) if len(self) else np.zeros(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class LazyItems(Sequence[Any]):
+    """Makes an item when it is asked for. A slice or an array of rows picks, and makes nothing."""
+
+    make: Callable[[int], Any]
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Any) -> Any:
+        picked = self.rows[rows]
+        return replace(self, rows=picked) if np.ndim(picked) else self.make(int(picked))
 
 
 def blocks(rows: AnyRows, size: int | None = None) -> Iterator[np.ndarray]:

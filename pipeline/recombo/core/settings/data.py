@@ -28,6 +28,7 @@ class Data(Section):
     pattern: str | None = Field(None, description="labels in file names: {digit}_{speaker}.wav")
     labels: Text | None = Field(None, description="a table of labels for a folder or an array")
     features: Names | None = Field(None, description="globs for columns or arrays")
+    text: Text | None = Field(None, description="a column of free text, as the input")
     group: Text | None = Field(None, description="COLUMN or COLUMN:REGEX; stays in one split")
     unlabelled: Literal["skip", "refuse"] = Field("skip", description="rows that lack a label")
     decimal: Literal["auto", ".", ","] = "auto"

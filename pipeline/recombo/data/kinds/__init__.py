@@ -2,6 +2,7 @@
 
 from recombo.data.kinds.audio import AudioKind
 from recombo.data.kinds.base import Kind
+from recombo.data.kinds.document import DocumentKind
 from recombo.data.kinds.features import FeatureKind
 from recombo.data.kinds.image import ImageKind
 from recombo.data.kinds.letters import LetterKind
@@ -12,6 +13,7 @@ KINDS: dict[str, Kind] = {
     "table": TableKind(),
     "image": ImageKind(),
     "audio": AudioKind(),
+    "document": DocumentKind(),
     "text": LetterKind(),
     "sequence": SequenceKind(),
     "features": FeatureKind(),

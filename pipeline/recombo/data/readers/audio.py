@@ -43,6 +43,10 @@ def sample_rate_of(file: Path | BinaryIO, name: str) -> int:
 
 
 def read_audio(file: Path | BinaryIO, name: str, spec: InputSpec) -> np.ndarray:
+    return log_mel(*read_wave(file, name), spec)
+
+
+def read_wave(file: Path | BinaryIO, name: str) -> tuple[np.ndarray, int]:
     import soundfile
 
     sample_rate_of(file, name)
@@ -54,7 +58,7 @@ def read_audio(file: Path | BinaryIO, name: str, spec: InputSpec) -> np.ndarray:
         raise RecomboError(f"{name} is damaged ({error}). Mend or remove it.") from error
     if not len(wave) or not np.isfinite(wave).all():
         raise RecomboError(f"{name} holds no sound, or samples that are not numbers. Remove it.")
-    return log_mel(wave.mean(1), rate, spec)
+    return wave.mean(1), rate
 
 
 def log_mel(wave: np.ndarray, rate: int, spec: InputSpec) -> np.ndarray:

@@ -57,7 +57,7 @@ def read_image(file: Path | BinaryIO, name: str, spec: InputSpec) -> np.ndarray:
         return from_picture(image, spec)
 
 
-def from_picture(image: Image.Image, spec: InputSpec) -> np.ndarray:
+def in_rgb(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         # Pillow would clip 16-bit values instead of scaling them.
@@ -66,8 +66,12 @@ def from_picture(image: Image.Image, spec: InputSpec) -> np.ndarray:
         image = Image.fromarray((np.asarray(image).clip(0, 1) * 255).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def from_picture(image: Image.Image, spec: InputSpec) -> np.ndarray:
     channels, height, width = spec.shape
-    image = image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR)
+    image = in_rgb(image).resize((width, height), Image.Resampling.BILINEAR)
     return (
         np.asarray(image.convert("L"))[None]
         if channels == 1
@@ -107,7 +111,10 @@ def from_pixels(array: np.ndarray, white: float, spec: InputSpec) -> np.ndarray:
         return (array * (255 / white)).round().astype(np.uint8).transpose(0, 3, 1, 2).copy()
     images = np.empty((len(array), *spec.shape), np.uint8)
     for row, pixels in enumerate(array):
-        scaled = (pixels * (255 / white)).round().astype(np.uint8)
-        picture = Image.fromarray(scaled[..., 0] if scaled.shape[2] == 1 else scaled)
-        images[row] = from_picture(picture, spec)
+        images[row] = from_picture(picture_of(pixels, white), spec)
     return images
+
+
+def picture_of(pixels: np.ndarray, white: float) -> Image.Image:
+    scaled = (pixels * (255 / white)).round().astype(np.uint8)
+    return Image.fromarray(scaled[..., 0] if scaled.shape[2] == 1 else scaled)

@@ -47,9 +47,9 @@ def load_dataset(data: Data, split_column: str | None, study: Path) -> Dataset:
             "Choose fewer data.features."
         )
     inputs = inputs if len(kept) == len(inputs) else inputs[kept]
-    return Dataset(
-        Samples(Schema(factors, spec), ids, groups[:, None], labels, inputs), sides, notes
-    )
+    samples = Samples(Schema(factors, spec), ids, groups[:, None], labels, inputs)
+    originals = origin.originals(spec)
+    return Dataset(samples, sides, notes, originals and originals[kept])
 
 
 def _check_factor_names(factors: list[str]) -> None:

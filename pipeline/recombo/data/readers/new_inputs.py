@@ -12,9 +12,10 @@ from recombo.core.errors import RecomboError
 from recombo.core.text import decode_text
 from recombo.data import parquet
 from recombo.data.dataset import Inputs
+from recombo.data.kinds.document import hashed
 from recombo.data.lazy import AnyRows, collect
 from recombo.data.letters import one_hot
-from recombo.data.readers import arrays, images, media
+from recombo.data.readers import arrays, images, media, originals
 from recombo.data.readers.cells import label_text, numbered_ids
 from recombo.data.readers.features import apply_features
 from recombo.data.readers.pairs import input_of, read_pairs
@@ -24,7 +25,7 @@ from recombo.data.readers.table_files import TABLE_SUFFIXES, read_table
 from recombo.data.schema import InputSpec
 from recombo.data.tokens import encode_inputs
 
-Converted = tuple[list[str], AnyRows]
+Converted = tuple[Any, ...]
 
 
 def convert_inputs(given: Any, spec: InputSpec, reads_paths: bool = True) -> Inputs:
@@ -51,11 +52,11 @@ def _converted(given: Any, spec: InputSpec) -> Converted:
         array = np.asarray(given)
     except ValueError:
         raise RecomboError("The rows differ in shape. Give an array, or a list of files.") from None
-    return _numbered(arrays.apply_array(array, spec, "The array"))
+    return *_numbered(arrays.apply_array(array, spec, "The array")), originals.of_array(array, spec)
 
 
 def _is_word(text: str, spec: InputSpec) -> bool:
-    if spec.kind == "sequence":
+    if spec.kind in ("sequence", "document"):
         return not os.path.isfile(text) and not re.fullmatch(r"\S+\.[a-z]{3,7}", text)
     return spec.kind == "text" and text.isalpha()
 
@@ -88,9 +89,9 @@ def _from_path(path: Path, spec: InputSpec) -> Converted:
             raise RecomboError(
                 f"The model takes {spec.kind} inputs, and {path} holds no such files."
             )
-        return [file.relative_to(path).as_posix() for file in paths], _from_items(
+        return [file.relative_to(path).as_posix() for file in paths], *_from_items(
             paths, spec, Path()
-        )[1]
+        )[1:]
     if suffix == ".parquet" and parquet.is_split_file(path):
         theirs = parquet.read_schema(path).input
         if theirs != spec:
@@ -99,7 +100,11 @@ def _from_path(path: Path, spec: InputSpec) -> Converted:
                 f"study. This model takes {spec.kind} of shape {spec.shape}: give it the raw files."
             )
         return list(parquet.read_ids(path)), parquet.read_inputs(path)
-    if suffix in PARQUET_SUFFIXES and (files := ParquetTables([path], str(path))).is_large:
+    if (
+        spec.kind == "table"
+        and suffix in PARQUET_SUFFIXES
+        and (files := ParquetTables([path], str(path))).is_large
+    ):
         inputs = collect(np.asarray(_from_table(p, spec, path.parent)[1]) for p in files.parts())
         return _own_ids(files.whole(["id"])) or numbered_ids(len(inputs)), inputs
     if spec.kind == "sequence" and suffix not in TABLE_SUFFIXES - {".txt", ".tsv", ".tab"}:
@@ -110,9 +115,12 @@ def _from_path(path: Path, spec: InputSpec) -> Converted:
         return texts, encode_inputs(texts, [pair.place for pair in pairs], spec)
     if suffix in arrays.ARRAY_SUFFIXES:
         stored = arrays.read_arrays(path)
-        return _numbered(
-            arrays.apply_array(stored[arrays.input_name(stored, None, path)], spec, str(path))
+        array = stored[arrays.input_name(stored, None, path)]
+        return *_numbered(arrays.apply_array(array, spec, str(path))), originals.of_array(
+            array, spec
         )
+    if suffix == ".txt" and spec.kind == "document":
+        return _from_items(decode_text(path.read_bytes(), path).splitlines(), spec, Path())
     if suffix == ".txt" and spec.kind == "text":
         return _from_items(decode_text(path.read_bytes(), path).split(), spec, Path())
     if suffix in TABLE_SUFFIXES or not media.kind_of(path):
@@ -122,21 +130,22 @@ def _from_path(path: Path, spec: InputSpec) -> Converted:
 
 
 def _from_table(table: Table, spec: InputSpec, folder: Path) -> Converted:
+    whole: Any = []
     if spec.kind == "table":
         ids, inputs = _numbered(apply_features(table, spec))
     elif embedded := media.embedded_columns(table):
-        ids, inputs = _numbered(
-            media.convert(media.embedded_items(table, embedded[0], folder), spec)
-        )
+        items = media.embedded_items(table, embedded[0], folder)
+        ids, inputs = _numbered(media.convert(items, spec))
+        whole = [originals.of_items([item.content for item in items], ids, spec)]
     else:
         if len(table.columns) == 1:
             (column,) = table.columns
-        elif spec.kind in ("text", "sequence"):
-            column = table.require("text", "the model's inputs")
+        elif spec.kind in ("text", "sequence", "document"):
+            column = table.require(spec.options.get("column", "text"), "the model's inputs")
         else:
             column = table.file_column()
-        ids, inputs = _from_items(table.columns[column], spec, folder)
-    return _own_ids(table) or ids, inputs
+        ids, inputs, *whole = _from_items(table.columns[column], spec, folder)
+    return _own_ids(table) or ids, inputs, *whole
 
 
 def _own_ids(table: Table) -> list[str]:
@@ -146,6 +155,9 @@ def _own_ids(table: Table) -> list[str]:
 
 
 def _from_items(items: list[Any], spec: InputSpec, folder: Path) -> Converted:
+    if spec.kind == "document":
+        texts = [str(item or "") for item in items]
+        return *_numbered(hashed(texts, spec)), originals.of_texts(texts)
     if spec.kind == "text":
         words = [str(item) for item in items]
         return words, one_hot(words, spec)
@@ -160,7 +172,9 @@ def _from_items(items: list[Any], spec: InputSpec, folder: Path) -> Converted:
         str(item) if isinstance(item, str | os.PathLike) else number
         for item, number in zip(items, numbered_ids(len(items)), strict=True)
     ]
-    return ids, collect(_from_item(*entry, spec, folder) for entry in zip(items, ids, strict=True))
+    stored = collect(_from_item(*entry, spec, folder) for entry in zip(items, ids, strict=True))
+    contents = [folder / str(i).strip() if isinstance(i, str | os.PathLike) else i for i in items]
+    return ids, stored, originals.of_items(contents, ids, spec)
 
 
 def _from_item(item: Any, name: str, spec: InputSpec, folder: Path) -> np.ndarray:

@@ -1,16 +1,16 @@
 """Finds the table of labels in a user's file or folder, and the way to convert its inputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
-import numpy as np
-
 from recombo.core.errors import RecomboError
 from recombo.core.settings import Data
-from recombo.data.lazy import AnyRows, collect
-from recombo.data.readers import arrays, media
+from recombo.data.kinds.document import WIDTH, hashed
+from recombo.data.lazy import AnyRows, LazyItems, collect
+from recombo.data.readers import arrays, media, originals
 from recombo.data.readers.features import apply_features, learn_features, matching
 from recombo.data.readers.parquet_tables import PARQUET_SUFFIXES, ParquetTables
 from recombo.data.readers.table import FILE_COLUMNS, Table
@@ -25,6 +25,7 @@ class Origin:
     table: Table
     convert: Callable[[], tuple[InputSpec, AnyRows]]
     ids: list[str] | None = None
+    originals: Callable[[InputSpec], LazyItems | None] = lambda spec: None
 
     def where(self, row: int) -> str:
         return self.ids[row] if self.ids else self.table.where(row)
@@ -69,6 +70,8 @@ def _open_large(
     first = next(files.parts())
     for name in named:
         first.require(name, "named in params.yaml")
+    if data.text:
+        return _open_table(files.whole([*named, "id", data.text]), folder, data, named, notes)
     embedded = _embedded_column(first, data)
     if not embedded and first.find("file_name") and not data.features:
         return _open_table(files.whole([*named, "file_name"]), folder, data, named, notes)
@@ -78,24 +81,25 @@ def _open_large(
         rest = (apply_features(part, spec) for part in islice(files.parts(), 1, None))
         return spec, collect(chain([head], rest))
 
-    def contents() -> tuple[InputSpec, AnyRows]:
-        def parts() -> Iterator[list[media.Item]]:
-            return (media.embedded_items(part, str(embedded), folder) for part in files.parts())
-
-        kind = media.sniff_kind(next(parts())[0])
-        spec = media.media_spec(kind, chain.from_iterable(parts()), data.image_size)
-        return media.narrowed(spec, collect(np.asarray(media.convert(p, spec)) for p in parts()))
-
-    return Origin(files.whole([*named, "id"]), contents if embedded else features)
+    if embedded:
+        return _open_table(files.whole([*named, "id", embedded]), folder, data, named, notes)
+    return Origin(files.whole([*named, "id"]), features)
 
 
 def _open_table(
     table: Table, folder: Path, data: Data, named: list[str], notes: list[str]
 ) -> Origin:
+    if data.text:
+        cells = table.columns[table.require(data.text, "named in data.text")]
+        texts = [str(cell or "") for cell in cells]
+        spec = InputSpec("document", (WIDTH,), {"column": data.text})
+        return Origin(
+            table, lambda: (spec, hashed(texts, spec)), None, lambda _: originals.of_texts(texts)
+        )
     if embedded := _embedded_column(table, data):
         items = media.embedded_items(table, embedded, folder)
         kind = media.sniff_kind(items[0])
-        return Origin(table, lambda: media.learn_media(kind, items, data.image_size))
+        return _of_items(table, kind, items, data, None)
     if table.find("file_name") and not data.features:
         return _open_files(
             table, media.listed_files(table, table.file_column(), folder), folder, data
@@ -162,7 +166,14 @@ def _open_files(table: Table, paths: list[Path], folder: Path, data: Data) -> Or
         repeated = next(a for a, b in zip(sorted(ids), sorted(ids)[1:], strict=False) if a == b)
         raise RecomboError(f"{table.name} lists {repeated} twice. Keep one row.")
     items = [media.Item(str(path), path) for path in paths]
-    return Origin(table, lambda: media.learn_media(kind, items, data.image_size), ids)
+    return _of_items(table, kind, items, data, ids)
+
+
+def _of_items(
+    table: Table, kind: str, items: list[media.Item], data: Data, ids: list[str] | None
+) -> Origin:
+    whole = partial(originals.of_items, [i.content for i in items], [i.name for i in items])
+    return Origin(table, lambda: media.learn_media(kind, items, data.image_size), ids, whole)
 
 
 def _open_arrays(path: Path, labels_path: Path | None, data: Data, named: list[str]) -> Origin:
@@ -180,4 +191,9 @@ def _open_arrays(path: Path, labels_path: Path | None, data: Data, named: list[s
             f"{path} has {len(inputs)} rows, but {table.name} has {labelled} rows of labels. "
             "Give data.labels (--labels) a table with one row for each."
         )
-    return Origin(table, lambda: arrays.learn_array(inputs, data.image_size, str(path)))
+    return Origin(
+        table,
+        lambda: arrays.learn_array(inputs, data.image_size, str(path)),
+        None,
+        partial(originals.of_array, inputs),
+    )
