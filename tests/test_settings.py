@@ -1,6 +1,7 @@
 import pytest
 
 from recombo.core.params import load_settings, parse_assignments, save_settings, settings_from
+from recombo.data.levels import level_index
 from support import CHECKOUT, refused
 
 PARAMS = "seed: 3\nmodel:\n  alpha: 0.25  # café\ntrain:\n  learning_rate: 1e-05\n"
@@ -77,3 +78,33 @@ def test_saving_keeps_comments_and_gives_dvc_utf8(tmp_path):
 
 def test_the_checkout_holds_the_default_study():
     assert load_settings(CHECKOUT / "params.yaml") == settings_from({})
+
+
+@pytest.mark.parametrize(
+    "level", ["01", "1.10", "TRUE", "null", "2024-01-31", "1e3", "1_000", "0x1F"]
+)
+def test_a_level_is_named_as_it_was_typed(tmp_path, level):
+    path = tmp_path / "params.yaml"
+    path.write_text(
+        "data: {task: null, path: a, factors: [01, no]}\n"
+        f"split:\n  holdout: list\n  combinations: [[{level}, dry]]\n"
+    )
+    settings = load_settings(path)
+    assert (settings.split.combinations, settings.data.factors) == ([[level, "dry"]], ["01", "no"])
+    assert (
+        load_settings(path, parse_assignments([f"split.combinations=[[{level}, dry]]"])) == settings
+    )
+    save_settings(path, settings)
+    assert load_settings(path) == settings
+
+
+def test_a_level_that_lost_its_spelling_is_found_by_its_value():
+    levels = ["01", "1.10", "TRUE", "007", "7.0"]
+    assert [level_index(given, "a", levels, "key") for given in (1, 1.1, True, "007")] == [
+        0,
+        1,
+        2,
+        3,
+    ]
+    with refused("key: '7' is no level of a"):
+        level_index(7, "a", levels, "key")

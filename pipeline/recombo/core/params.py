@@ -15,9 +15,15 @@ from recombo.core.files import write_text
 from recombo.core.settings import WHEN_ABSENT, Settings
 from recombo.core.text import decode_text
 
+# These name levels or columns, so 01, 1.10 and true mean just what was typed.
+_NAMING_KEYS = (
+    *("split.combinations", "split.column", "tracking.experiment"),
+    *(f"data.{key}" for key in ("factors", "nuisance", "features", "text", "group", "sheet")),
+)
+
 
 def load_settings(path: Path, overrides: Mapping[str, Any] | None = None) -> Settings:
-    params = _parse(_read(path), path, "safe")
+    params = _values(_read(path), path)
     absent = {key: value for key, value in WHEN_ABSENT.items() if not _has(params, key)}
     return validate(_overridden(params, {**absent, **(overrides or {})}), path)
 
@@ -38,7 +44,7 @@ def save_settings(path: Path, settings: Settings) -> None:
     if path.exists():
         text = _read(path)
         is_plain = text.encode() == path.read_bytes().replace(b"\r\n", b"\n")
-        if is_plain and _parse(text, path, "safe") == wanted:
+        if is_plain and _values(text, path) == wanted:
             return
         document = _parse(text, path, "rt")
     else:
@@ -65,12 +71,15 @@ def parse_assignments(assignments: list[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not equals or not key.strip():
             raise RecomboError(f"-S {assignment} is not KEY=VALUE, as in -S train.workers=2.")
+        key = key.strip()
         try:
             value = YAML(typ="safe").load(text)
-        except (YAMLError, ValueError):
+            if key in _NAMING_KEYS and value is not None:
+                value = YAML(typ="base").load(text)
+        except (YAMLError, ValueError, TypeError, RecursionError):
             value = text
         # Globs and patterns such as *_N or {digit}_{take}.wav are text, not broken YAML.
-        overrides[key.strip()] = text if isinstance(value, dict) else value
+        overrides[key] = text if isinstance(value, dict) and key != "data.bins" else value
     return overrides
 
 
@@ -91,11 +100,19 @@ def _read(path: Path) -> str:
     return decode_text(path.read_bytes(), path)
 
 
+def _values(text: str, path: Path) -> dict[str, Any]:
+    params, as_typed = _parse(text, path, "safe"), _parse(text, path, "base")
+    for section, name in (key.split(".") for key in _NAMING_KEYS):
+        if isinstance(own := params.get(section), dict) and own.get(name) is not None:
+            own[name] = as_typed.get(section, {}).get(name, own[name])
+    return dict(params)
+
+
 def _parse(text: str, path: Path, mode: str) -> Any:
     # PyYAML would read the 1e-05 that DVC writes as a string.
     try:
         document = YAML(typ=mode).load(text)
-    except (YAMLError, ValueError) as error:
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         raise RecomboError(

@@ -1,5 +1,7 @@
 """The types that settings are made of."""
 
+import datetime
+import numbers
 import re
 from typing import Annotated, Any, Literal
 
@@ -25,7 +27,7 @@ def _ascending(bounds: list[float]) -> list[float]:
 
 
 def _number_as_text(value: Any) -> Any:
-    return str(value) if type(value) in (int, float) else value
+    return str(value) if isinstance(value, numbers.Real | datetime.date) else value
 
 
 def as_list(value: Any) -> Any:

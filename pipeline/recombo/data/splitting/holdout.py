@@ -8,6 +8,7 @@ import numpy as np
 from recombo.core.errors import RecomboError
 from recombo.core.settings import Split
 from recombo.data.grid import block_count, is_among, missing_levels, spare_combinations
+from recombo.data.levels import level_index
 from recombo.data.schema import Schema
 
 
@@ -75,13 +76,8 @@ def _listed(
                 f"split.combinations: {entry} should give one level each of {', '.join(factors)}."
             )
         names = [entry[factor] for factor in factors] if isinstance(entry, dict) else entry
-        for name, (factor, levels) in zip(names, factors.items(), strict=True):
-            if name not in levels:
-                raise RecomboError(
-                    f"split.combinations: {name!r} is no level of {factor}. "
-                    f"Its levels are {', '.join(levels[:20])}."
-                )
-        chosen.append([levels.index(n) for n, levels in zip(names, factors.values(), strict=True)])
+        pairs = zip(factors.items(), names, strict=True)
+        chosen.append([level_index(name, *factor, "split.combinations") for factor, name in pairs])
     held_out = np.unique(chosen, axis=0)
     absent = held_out[~is_among(held_out, combinations)]
     if len(absent):
