@@ -51,7 +51,7 @@ tune:
   lambda_range: auto
   alpha_range: auto
   workers: 1                    # DDP workers of one trial
-  gpu_share: 1.0                # of a GPU, for a one-worker trial
+  gpu_share: auto               # of a GPU, for a one-worker trial
 train:
   steps: auto
   batch_size: auto              # over all workers
@@ -60,6 +60,7 @@ train:
   augment: auto                 # audio only
   workers: 1
   gpus: auto                    # 0, or one a worker
+  gpu_share: auto               # of a GPU, for a one-worker fit
   threads: 1                    # CPU cores a worker
   precision: auto
   memory_mib: 256               # larger data is streamed

@@ -8,14 +8,17 @@ from recombo_stages.console import diverted_output, send_output_to
 def describe_resources(study: Study) -> str:
     if not cluster_address(study.settings):
         (found := Resources.detect()).check(study.settings)
-        return f"{found.cpus} CPU core(s) and {found.gpus} GPU(s); enough."
+        return " ".join(
+            [f"{found.cpus} CPU core(s) and {found.gpus} GPU(s); enough.", *found.notes]
+        )
     from recombo.cluster.runtime import Cluster
 
     with diverted_output():
         send_output_to(study.scratch / "logs/check.log")
         with Cluster(study) as cluster:
             found = cluster.start()
-    return (
+    summary = (
         f"the cluster now has {found.cpus} CPU core(s) and {found.gpus} GPU(s). Every node runs "
         f"this recombo and sees {study.storage}."
     )
+    return " ".join([summary, *found.notes])

@@ -161,7 +161,7 @@ def stage(name: str) -> None:
     if (status := relayed(name)) is None:
         from recombo_stages.runner import stage_runner
 
-        with _study_here([]).locked(), stage_runner(Path.cwd()) as runner:
+        with _study_here([]).locked(), stage_runner(Path.cwd(), alone=True) as runner:
             status = runner.run(name)
     raise typer.Exit(status)
 

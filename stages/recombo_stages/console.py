@@ -11,14 +11,17 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import (
     BarColumn,
+    ProgressColumn,
     SpinnerColumn,
+    Task,
     TaskProgressColumn,
     TextColumn,
     TimeElapsedColumn,
 )
 from rich.progress import Progress as ProgressBar
+from rich.text import Text
 
-from recombo.core.record import Progress
+from recombo.core.record import STATUS, Progress
 
 _SECONDS_BETWEEN_LINES = 20
 
@@ -64,6 +67,11 @@ def _point_output_at(output: int, errors: int) -> None:
     os.dup2(errors, 2)
 
 
+class _StatusColumn(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        return Text("".join(STATUS[-1:]))
+
+
 @contextmanager
 def showing_progress(console: Console, name: str) -> Iterator[Progress]:
     """A bar on a terminal; elsewhere, a line now and then."""
@@ -73,6 +81,7 @@ def showing_progress(console: Console, name: str) -> Iterator[Progress]:
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
+        _StatusColumn(),
     )
     bar = ProgressBar(
         *columns,
@@ -88,7 +97,8 @@ def showing_progress(console: Console, name: str) -> Iterator[Progress]:
     def print_lines() -> None:
         while not console.is_terminal and not finished.wait(_SECONDS_BETWEEN_LINES):
             elapsed = time.monotonic() - started
-            console.print(f"  {name}: {bar.tasks[0].percentage:.0f}% after {elapsed:.0f} s")
+            line = f"  {name}: {bar.tasks[0].percentage:.0f}% after {elapsed:.0f} s"
+            console.print(", ".join([line, *STATUS[-1:]]))
 
     threading.Thread(target=print_lines, daemon=True).start()
     try:

@@ -3,12 +3,14 @@
 That process has PyTorch and MLflow imported and Ray running, which would cost each stage seconds.
 """
 
+import json
 import os
 import socket
 import subprocess
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -31,6 +33,7 @@ def relayed(stage: str) -> int | None:
 
 def serve(command: list[str], folder: Path, log: IO[str], run: Callable[[str], int]) -> int:
     """Runs DVC's command, and each stage that it asks for. Returns the first bad exit status."""
+    _drop_stale_lock(folder / ".dvc/tmp/rwlock")
     is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
     with (
         tempfile.TemporaryDirectory(dir=None if is_short else "/tmp") as private,
@@ -38,7 +41,7 @@ def serve(command: list[str], folder: Path, log: IO[str], run: Callable[[str], i
     ):
         listener.bind(address := f"{private}/relay")
         listener.listen()
-        listener.settimeout(0.1)
+        listener.settimeout(0.05)
         environment = {**os.environ, _SOCKET: address, _FOLDER: str(folder.resolve())}
         dvc = subprocess.Popen(command, cwd=folder, env=environment, stdout=log)
         try:
@@ -51,6 +54,19 @@ def serve(command: list[str], folder: Path, log: IO[str], run: Callable[[str], i
             # With no one left to ask, DVC fails its next stage and ends.
             listener.close()
             dvc.wait()
+
+
+def _drop_stale_lock(path: Path) -> None:
+    """DVC trusts a lock while any process has its id. On another node, that is a stranger."""
+    import psutil
+
+    with suppress(FileNotFoundError, ValueError):
+        lock = json.loads(path.read_bytes())
+        for holder in chain(lock.get("write", {}).values(), *lock.get("read", {}).values()):
+            with suppress(psutil.Error):
+                if any("dvc" in word for word in psutil.Process(holder["pid"]).cmdline()):
+                    return
+    path.unlink(missing_ok=True)
 
 
 def _answer(connection: socket.socket, run: Callable[[str], int]) -> int:

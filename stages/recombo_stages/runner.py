@@ -27,9 +27,10 @@ MISTAKE, STOPPED = 2, 130
 class Runner:
     """Its stages share one Ray, and one import of PyTorch and MLflow."""
 
-    def __init__(self, folder: Path, console: Console, stack: ExitStack) -> None:
+    def __init__(self, folder: Path, console: Console, stack: ExitStack, alone: bool) -> None:
         self._folder, self._console, self._stack = folder, console, stack
         self._cluster: Cluster | None = None
+        self._has_later_stages = not alone
 
     def run(self, name: str) -> int:
         """The exit status."""
@@ -53,18 +54,23 @@ class Runner:
             self._console.print(f"{name} failed: {type(error).__name__}: {cause}\nSee {log}.")
             return 1
         self._console.print(f"{name} ({time.monotonic() - started:.0f} s): {record.summary}")
-        for note in record.notes:
+        of_machines = self._cluster.notes if self._cluster else []
+        for note in (*record.notes, *of_machines):
             self._console.print(f"  Note: {note}")
+        of_machines.clear()
         return 0
 
     def _tracked(self, name: str, progress: Progress) -> Record:
         from recombo.cluster.runtime import Cluster
         from recombo.tracking.runs import StageRun
+        from recombo_stages.ahead import work_ahead
 
         study = Study(self._folder, load_settings(self._folder / "params.yaml"))
         if self._cluster is None:
             sys.path[:0] = map(str, study.plugin_folders)
             self._cluster = self._stack.enter_context(Cluster(study))
+        if self._has_later_stages:
+            work_ahead(name, study, self._cluster)
         run = StageRun(study, name)
         try:
             stage = importlib.import_module(f"recombo_stages.{name}")
@@ -77,11 +83,11 @@ class Runner:
 
 
 @contextmanager
-def stage_runner(folder: Path) -> Iterator[Runner]:
-    """While it lasts, SIGTERM stops the work as Ctrl-C does."""
+def stage_runner(folder: Path, alone: bool = False) -> Iterator[Runner]:
+    """While it lasts, SIGTERM stops the work as Ctrl-C does. `alone` is for a single stage."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with diverted_output() as console, ExitStack() as stack:
-            yield Runner(folder, console, stack)
+            yield Runner(folder, console, stack, alone)
     finally:
         signal.signal(signal.SIGTERM, before)

@@ -5,8 +5,8 @@ import pytest
 
 from recombo.core.journal import Journal
 from recombo.core.storage import Storage
-from recombo.experiment.checkpoints import TrainJob, continue_fit, finished_fit
-from recombo.training.loop import fit_model
+from recombo.experiment.checkpoints import TrainJob, continuing_fit, finished_fit
+from recombo.training.loop import fit_model, take_turns
 from support import additive_samples, as_shards, plan_for, refused
 
 SAMPLES = additive_samples()
@@ -17,12 +17,12 @@ PLAN = plan_for(SAMPLES, {"train.steps": 50})
 def test_a_truncated_checkpoint_falls_back_to_the_one_before(tmp_path, damaged, resumes_after):
     job = TrainJob(PLAN, as_shards(tmp_path / "rows.parquet", SAMPLES))
     place, points = Storage(str(tmp_path / "fit")), []
-    continue_fit(job, place, 34, 10, lambda point: None)
+    take_turns([continuing_fit(job, place, 34, 10)])
     checkpoints = sorted((tmp_path / "fit").glob("checkpoint-*"), reverse=True)
     assert len(checkpoints) == 2
     for path in checkpoints[:damaged]:
         path.write_bytes(path.read_bytes()[:-100])
-    continue_fit(job, place, PLAN.steps, 10, points.append)
+    take_turns([continuing_fit(job, place, PLAN.steps, 10, points.append)])
     assert points[0]["step"] == resumes_after + 2
     np.testing.assert_equal(finished_fit(place).arrays, fit_model(PLAN, job.rows).weights())
     assert [point["step"] for point in finished_fit(place).notes] == list(range(2, 51, 2))

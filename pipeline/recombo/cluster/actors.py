@@ -26,13 +26,12 @@ _ITEMS_AN_ACTOR = 2
 
 
 class Actor:
-    def __init__(self, use_gpu: bool) -> None:
-        self._device = prepare_process(use_gpu)
+    def __init__(self) -> None:
         self._built: Any = None
         self._function: Callable[[Any], Any] | None = None
 
-    def start(self) -> None:
-        pass
+    def start(self, use_gpu: bool) -> None:
+        self._device = prepare_process(use_gpu)
 
     def apply(self, build: list[Any], item: Any) -> Any:
         """`build` wraps a reference, so that its weights are fetched once, not with each item."""
@@ -58,7 +57,7 @@ class Pool:
 
     def __init__(self, actors: int, gpus_each: float, wait: float) -> None:
         self._size, self._gpus_each, self._wait = actors, gpus_each, wait
-        self._deaths_left = RETRIES * actors
+        self.on_gpus, self._deaths_left = gpus_each > 0, RETRIES * actors
         self._actors: list[Any] = []
         # An actor that has started stands here once for each item that it can take.
         self._free: deque[Any] = deque()
@@ -108,6 +107,8 @@ class Pool:
         except DEATHS:
             return self._replace(actor)
         except Exception as raised:
+            if job is None:
+                raise
             outcome, error = None, raised
         del self._calls[done[0]]
         if job:
@@ -120,8 +121,8 @@ class Pool:
 
     def _add_actor(self) -> None:
         kind: Any = ray.remote(num_cpus=1, num_gpus=self._gpus_each)(Actor)
-        self._actors.append(actor := kind.remote(self._gpus_each > 0))
-        self._calls[actor.start.remote()] = actor, None
+        self._actors.append(actor := kind.remote())
+        self._calls[actor.start.remote(self.on_gpus)] = actor, None
 
     def _dismiss(self, actor: Any) -> None:
         """What it had not finished waits for another."""
@@ -152,19 +153,19 @@ def _chunk_searcher(*arguments: Any) -> Callable[[tuple[Any, ...]], Answers]:
     return lambda item: search(*item)
 
 
-def searcher_on(
-    mapped: Callable[[Call, Iterable[Any]], Iterator[Any]],
-    spec: ModelSpec,
-    weights: Weights,
-    precision: str,
-) -> Searcher:
+def searcher_on(pool: Pool, spec: ModelSpec, weights: Weights, precision: str) -> Searcher:
     """Shares the chunks of each search among the actors."""
     build = Call(_chunk_searcher, (spec, weights, precision))
 
     def search(
-        stored: AnyRows, specs: Sequence[SearchSpec] = NO_SEARCH, with_errors: bool = False
+        stored: AnyRows,
+        specs: Sequence[SearchSpec] = NO_SEARCH,
+        with_errors: bool = False,
+        may_diverge: bool = False,
     ) -> Answers:
-        items = ((chunk, specs, with_errors) for chunk in chunks_of(stored))
-        return Answers.joined(list(mapped(build, items)))
+        items = (
+            (chunk, specs, with_errors, may_diverge) for chunk in chunks_of(stored, pool.on_gpus)
+        )
+        return Answers.joined(list(pool.map(build, items)))
 
     return search

@@ -14,13 +14,15 @@ from recombo.cluster.loopback import use_loopback_address
 from recombo.core.errors import RecomboError
 from recombo.core.files import PACKAGE, code_hash
 from recombo.core.storage import Storage
+from recombo.experiment.resources import cuda_fault
 from recombo.experiment.study import Study
 
 _CONNECT_SECONDS = 15
 
 
 @contextmanager
-def attached_ray(address: str, study: Study) -> Iterator[None]:
+def attached_ray(address: str, study: Study) -> Iterator[str]:
+    """Yields why the cluster's GPUs cannot be used, if there are such."""
     _check_reachable(address)
     if address.startswith(("127.", "localhost:")):
         use_loopback_address()
@@ -33,8 +35,7 @@ def attached_ray(address: str, study: Study) -> Iterator[None]:
             "its nodes, with its versions of Ray and Python and its token, or submit a Ray job."
         ) from error
     try:
-        _check_nodes(study)
-        yield
+        yield _check_nodes(study)
     finally:
         ray.shutdown()
 
@@ -68,32 +69,48 @@ def _modules(study: Study) -> list[str]:
     ]
 
 
-def _visit(marker: Storage) -> tuple[bool, str]:
-    return marker.exists(), code_hash([PACKAGE])
+def _visit(marker: Storage, has_gpu: bool) -> tuple[bool, str, str]:
+    if not marker.exists():
+        Storage(marker.uri, marker.folder.rpartition("/")[0]).forget_misses()
+    return marker.exists(), code_hash([PACKAGE]), cuda_fault() if has_gpu else ""
 
 
-def _check_nodes(study: Study) -> None:
+def _start_visit(node: dict[str, Any], marker: Storage) -> Any:
+    has_gpu = bool(node["Resources"].get("GPU"))
+    options: dict[str, Any] = {
+        "num_cpus": 0,
+        "scheduling_strategy": NodeAffinitySchedulingStrategy(node["NodeID"], soft=True),
+    }
+    if has_gpu:
+        # A process of its own, which sees the GPUs without having to wait for one.
+        unhidden = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+        options |= {"max_calls": 1, "runtime_env": unhidden}
+    return ray.remote(**options)(_visit).remote(marker, has_gpu)
+
+
+def _check_nodes(study: Study) -> str:
     marker = study.storage / f"marker-{uuid4().hex}"
     marker.write(b"")
-    visit: Any = ray.remote(num_cpus=0)(_visit)
     try:
         visits = {
-            node["NodeManagerHostname"] + f" ({node['NodeID'][:8]})": visit.options(
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=True)
-            ).remote(marker)
+            node["NodeManagerHostname"] + f" ({node['NodeID'][:8]})": _start_visit(node, marker)
             for node in ray.nodes()
             if node["Alive"] and node["Resources"].get("CPU")
         }
-        for name, result in visits.items():
-            _check_node(name, result, study)
+        faults = {name: _check_node(name, result, study) for name, result in visits.items()}
     finally:
         marker.remove()
+    fault = next((f"on the node {name}, {own}" for name, own in faults.items() if own), "")
+    for key, wanted in (("train", study.settings.train.gpus), ("infer", study.settings.infer.gpus)):
+        if fault and wanted not in ("auto", 0):
+            raise RecomboError(f"{key}.gpus asks for {wanted} GPU(s), but {fault}.")
+    return fault
 
 
-def _check_node(name: str, result: Any, study: Study) -> None:
+def _check_node(name: str, result: Any, study: Study) -> str:
     mend = "Install this recombo and its dependencies there, or set cluster.code: upload."
     try:
-        sees_storage, its_code = ray.get(result)
+        sees_storage, its_code, gpu_fault = ray.get(result)
     except ray.exceptions.RayError as error:
         cause = getattr(error, "cause", None)
         if isinstance(cause, RecomboError):
@@ -107,3 +124,4 @@ def _check_node(name: str, result: Any, study: Study) -> None:
             f"The node {name} cannot see {study.storage}. Set cluster.storage to a shared path "
             "or an s3:// URI."
         )
+    return str(gpu_fault)

@@ -1,4 +1,4 @@
-"""All use of Ray's private API: what it takes to keep Ray on this machine."""
+"""All use of Ray's private API: what keeps it on this machine, and two measured savings."""
 
 import os
 from collections.abc import Iterator
@@ -50,6 +50,11 @@ def without_idle_cleaner(trainer: Any) -> Any:
         if type(callback).__name__ != "PlacementGroupCleanerCallback"
     ]
     return trainer
+
+
+def keep_idle_actor(controller: Any, trial: Any) -> None:
+    """Between two waves Tune would end all its actors but one, and start the others anew."""
+    controller._tune_controller._actor_cache.increase_max(trial.placement_group_factory)
 
 
 def file_rendezvous(folder: Path, backend: str) -> Any:

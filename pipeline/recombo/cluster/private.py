@@ -20,6 +20,9 @@ _ENVIRONMENT = {
     # Each of these costs seconds a run, and tells a local run nothing.
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
+    # Tune cannot use workers that were started ahead, and Ray's start would wait for them.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
 }
 # Ray's socket paths add some 70 bytes, and must stay under 107.
 _LONGEST_TEMP_FOLDER = 24

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,6 +15,7 @@ from recombo.cluster.attached import attached_ray
 from recombo.cluster.loopback import forbid_automatic_start
 from recombo.cluster.private import private_ray
 from recombo.core.errors import RecomboError
+from recombo.core.record import Progress, status
 from recombo.experiment.resources import Resources, cluster_address
 from recombo.experiment.study import Study
 
@@ -39,7 +41,11 @@ class Cluster(ExitStack):
     def __init__(self, study: Study) -> None:
         super().__init__()
         self._study, self._address = study, cluster_address(study.settings)
-        self._is_started = False
+        self._is_started, self._gpu_fault = False, ""
+        # For the user, of the machines.
+        self.notes: list[str] = []
+        # Work that a later stage will ask for. It fills the room that the final fits leave.
+        self.idle_work: Callable[[Progress], None] | None = None
 
     @property
     def is_private(self) -> bool:
@@ -48,22 +54,32 @@ class Cluster(ExitStack):
     def start(self) -> Resources:
         """What there is now. An autoscaler may add to it."""
         if not self._is_started:
-            os.environ.update(_ENVIRONMENT)
-            forbid_automatic_start()
-            study, on_term = self._study, signal.getsignal(signal.SIGTERM)
-            if self._address:
-                self.enter_context(attached_ray(self._address, study))
-            else:
-                resources = Resources.detect()
-                resources.check(study.settings)
-                logs = study.scratch / "logs/ray"
-                self.enter_context(private_ray(resources, study.plugin_folders, logs))
-            # Ray's own handler would exit without ending the stage's MLflow run.
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, on_term)
+            with status("waiting for Ray to start" if self.is_private else "visiting the nodes"):
+                self._gpu_fault = self._connect()
             self._is_started = True
+            self.notes += Resources(0, 0, self._gpu_fault).notes
         total = ray.cluster_resources()
-        return Resources(int(total.get("CPU", 0)), int(total.get("GPU", 0)))
+        gpus = 0 if self._gpu_fault else int(total.get("GPU", 0))
+        return Resources(int(total.get("CPU", 0)), gpus, self._gpu_fault)
+
+    def _connect(self) -> str:
+        """Returns why the GPUs cannot be used, if there are such."""
+        os.environ.update(_ENVIRONMENT)
+        forbid_automatic_start()
+        study, on_term = self._study, signal.getsignal(signal.SIGTERM)
+        if self._address:
+            fault = self.enter_context(attached_ray(self._address, study))
+        else:
+            resources = Resources.detect()
+            resources.check(study.settings)
+            self.enter_context(
+                private_ray(resources, study.plugin_folders, study.scratch / "logs/ray")
+            )
+            fault = resources.gpu_fault
+        # Ray's own handler would exit without ending the stage's MLflow run.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_term)
+        return fault
 
 
 def fetch(reference: Any) -> Any:
@@ -94,7 +110,8 @@ def require(what: str, workers: int, cpus: float, gpus: float, wait: float) -> i
             while room_for(cpus, gpus) < workers:
                 if time.monotonic() >= deadline:
                     raise RecomboError(_shortage(what, workers, cpus, gpus, wait))
-                time.sleep(0.5)
+                with status(f"waiting for nodes with room for {workers} worker(s)"):
+                    time.sleep(0.5)
         finally:
             remove_placement_group(demand)
     return room_for(cpus, gpus)

@@ -1,4 +1,4 @@
-"""Ray Train runs a fit by DDP, and starts it again from its checkpoint if a worker dies."""
+"""Ray Train runs a fit of several workers by DDP, and again from its checkpoint if one dies."""
 
 import tempfile
 from dataclasses import dataclass
@@ -11,11 +11,12 @@ import ray.train
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from recombo.cluster.loopback import file_rendezvous, without_idle_cleaner
-from recombo.cluster.runtime import RETRIES, require
+from recombo.cluster.runtime import DEATHS, RETRIES, require
 from recombo.cluster.worker import prepare_process
 from recombo.core.errors import RecomboError
 from recombo.core.storage import Storage
-from recombo.experiment.checkpoints import TrainJob, continue_fit
+from recombo.experiment.checkpoints import TrainJob, continuing_fit
+from recombo.training.loop import take_turns
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class WorkerGroup:
 def _train_on_worker(config: dict[str, Any]) -> None:
     context, group = ray.train.get_context(), config["group"]
     prepare_process(group.use_gpu, group.threads)
-    continue_fit(
+    fit = continuing_fit(
         config["job"],
         config["place"],
         config["until"],
@@ -49,6 +50,7 @@ def _train_on_worker(config: dict[str, Any]) -> None:
         context.get_world_rank(),
         context.get_world_size(),
     )
+    take_turns([fit])
 
 
 def fit_on_ray(job: TrainJob, place: Storage, until: int, group: WorkerGroup) -> None:
@@ -57,7 +59,7 @@ def fit_on_ray(job: TrainJob, place: Storage, until: int, group: WorkerGroup) ->
         group.fits_at_once()
         try:
             return _attempt(job, place, until, group)
-        except (ray.train.TrainingFailedError, ray.exceptions.RayActorError) as error:
+        except (ray.train.TrainingFailedError, *DEATHS) as error:
             causes = getattr(error, "worker_failures", {}).values()
             if known := [cause for cause in causes if isinstance(cause, RecomboError)]:
                 raise known[0] from None
@@ -66,13 +68,14 @@ def fit_on_ray(job: TrainJob, place: Storage, until: int, group: WorkerGroup) ->
 
 
 def _attempt(job: TrainJob, place: Storage, until: int, group: WorkerGroup) -> None:
-    backend, name = "nccl" if group.use_gpu else "gloo", f"ray-{uuid4().hex[:8]}"
-    with tempfile.TemporaryDirectory() as meeting_place, place.opened() as (filesystem, path):
+    """Ray's own storage is a local folder. Given ours, it would send workers this node's view."""
+    backend = "nccl" if group.use_gpu else "gloo"
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         trainer = TorchTrainer(
             _train_on_worker,
             train_loop_config={"job": job, "place": place, "until": until, "group": group},
             torch_config=(
-                file_rendezvous(Path(meeting_place), backend)
+                file_rendezvous(Path(scratch), backend)
                 if group.is_private
                 else TorchConfig(backend=backend)
             ),
@@ -82,11 +85,9 @@ def _attempt(job: TrainJob, place: Storage, until: int, group: WorkerGroup) -> N
                 resources_per_worker={"CPU": group.threads, "GPU": int(group.use_gpu)},
             ),
             run_config=ray.train.RunConfig(
-                name=name,
-                storage_path=path,
-                storage_filesystem=filesystem,
+                name=f"fit-{uuid4().hex[:8]}",
+                storage_path=scratch,
                 failure_config=ray.train.FailureConfig(controller_failure_limit=0),
             ),
         )
         without_idle_cleaner(trainer).fit()
-    (place / name).remove()

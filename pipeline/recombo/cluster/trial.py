@@ -1,11 +1,13 @@
 """What a Tune actor runs. It is apart from the searcher, so that actors never import Optuna."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from ray import tune
 
 from recombo.cluster.worker import prepare_process
+from recombo.core.journal import Result, await_result
 from recombo.core.storage import Storage
 from recombo.experiment.checkpoints import TrainJob, finished_fit, newest_checkpoint, save_finished
 from recombo.experiment.jobs import (
@@ -52,9 +54,14 @@ def _on_group(
 
     reported = 0
     for until in sorted({*curve_steps(plan, TRIAL_STAGES)[DECIDING_STAGE - 1 :][:1], plan.steps}):
-        if not finished_fit(place):
+        if not _reached(until, place):
             fit_on_ray(TrainJob(plan, data.train, data), place, until, group)
-        reached = finished_fit(place) or newest_checkpoint(place)
-        assert reached is not None
-        yield from reached.notes[reported:]
-        reported = len(reached.notes)
+        curve = await_result(place, partial(_reached, until)).notes
+        yield from curve[reported:]
+        reported = len(curve)
+
+
+def _reached(step: int, place: Storage) -> Result | None:
+    found = finished_fit(place) or newest_checkpoint(place)
+    # A trial of one worker keeps no curve there.
+    return found if found and found.notes and found.notes[-1]["step"] >= step else None

@@ -2,17 +2,23 @@
 
 import hashlib
 import json
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
+from recombo.core.errors import RecomboError
 from recombo.core.files import content_hash
+from recombo.core.record import status
 from recombo.core.storage import Storage
 
 Arrays = dict[str, np.ndarray]
 _NOTES, _DIGEST_BYTES = ".notes", 32
+# NFS caches a folder for up to a minute.
+LONGEST_DELAY = 90.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,21 @@ def load_result(place: Storage) -> Result | None:
     arrays = safetensors.numpy.load(content)
     notes = json.loads(arrays.pop(_NOTES).tobytes())
     return Result(arrays, notes)
+
+
+def await_result(place: Storage, load: Callable[[Storage], Result | None]) -> Result:
+    """What another machine has just saved in the folder `place`."""
+    deadline = time.monotonic() + LONGEST_DELAY
+    while (result := load(place)) is None:
+        if time.monotonic() > deadline:
+            raise RecomboError(
+                f"A worker saved {place}, but it is missing or damaged here. Check that "
+                "cluster.storage is one and the same for every node."
+            )
+        with status(f"waiting for {place} to appear"):
+            time.sleep(0.2)
+            place.forget_misses()
+    return result
 
 
 class Journal:

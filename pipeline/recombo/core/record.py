@@ -1,12 +1,26 @@
 """What a stage has to tell: its progress, its result in a line, and what to track."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 # Called with the amount of work done, and the total.
 Progress = Callable[[float, float], None]
+
+
+# What the stage does while its progress stands still. The console shows the latest.
+STATUS: list[str] = []
+
+
+@contextmanager
+def status(text: str) -> Iterator[None]:
+    STATUS.append(text)
+    try:
+        yield
+    finally:
+        STATUS.remove(text)
 
 
 def quietly(done: float, total: float) -> None:

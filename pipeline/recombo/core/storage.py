@@ -90,6 +90,12 @@ class Storage:
             found = filesystem.get_file_info(fs.FileSelector(path, allow_not_found=True))
             return sorted(entry.base_name for entry in found)
 
+    def forget_misses(self) -> None:
+        """NFS remembers that a name was missing until its folder is listed again. For a folder."""
+        parts = self.folder.split("/")
+        for depth in range(1, len(parts) + 1):
+            Storage(self.uri, "/".join(parts[:depth])).names()
+
     def remove(self) -> None:
         with self.opened() as (filesystem, path), suppress(FileNotFoundError):
             kind = filesystem.get_file_info(path).type

@@ -1,11 +1,11 @@
 """A fit that goes on from its newest whole checkpoint, on any number of workers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 
-from recombo.core.journal import Result, load_result, save_result
+from recombo.core.journal import Result, await_result, load_result, save_result
 from recombo.core.storage import Storage
 from recombo.data.shards import Shards
 from recombo.experiment.jobs import TRIAL_STAGES, Curve, TuningData, curve_steps, trial_point
@@ -30,6 +30,11 @@ def finished_fit(place: Storage) -> Result | None:
     return load_result(place / _MODEL)
 
 
+def await_fit(place: Storage) -> Result:
+    """A fit that a worker has finished."""
+    return await_result(place, finished_fit)
+
+
 def save_finished(place: Storage, fit: Fit, curve: Curve) -> None:
     save_result(place / _MODEL, Result(fit.snapshot().weights(), curve))
 
@@ -48,16 +53,17 @@ def _checkpoints(place: Storage) -> list[str]:
     return whole[::-1]
 
 
-def continue_fit(
+def continuing_fit(
     job: TrainJob,
     place: Storage,
     until: int,
     checkpoint_every: int,
-    report: Callable[[dict[str, float]], None],
+    report: Callable[[dict[str, float]], object] = lambda point: None,
     device: torch.device | str = "cpu",
     rank: int = 0,
     workers: int = 1,
-) -> None:
+) -> Iterator[None]:
+    """Yields after each step, for `take_turns`."""
     plan = job.plan
     fit, curve = Fit(plan, job.rows, device, rank, workers), []
     if checkpoint := newest_checkpoint(place):
@@ -67,7 +73,8 @@ def continue_fit(
     if not job.validation:
         marks = sorted({*marks, *range(checkpoint_every, plan.steps, checkpoint_every)})
     for step in (mark for mark in marks if fit.step < mark <= until):
-        losses = fit.run_until(step)
+        yield from fit.steps_until(step)
+        losses = fit.losses()
         point = {"step": step, **losses}
         if rank == 0:
             curve.append(trial_point(fit, losses, job.validation) if job.validation else point)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+from warnings import warn
 
 import scipy.linalg  # noqa: F401  (loads the BLAS of its own, in time to be limited)
 from threadpoolctl import ThreadpoolController
@@ -11,13 +12,13 @@ from recombo.core.record import Progress
 from recombo.core.settings import Settings
 from recombo.experiment.backend import Call, Trial, TuneJob
 from recombo.experiment.checkpoints import TrainJob
-from recombo.experiment.jobs import curve_steps, trial_stages
+from recombo.experiment.jobs import Curve, curve_steps, trial_stages
 from recombo.experiment.resources import Resources
 from recombo.experiment.waves import Waves
 from recombo.models.network import Weights
 from recombo.models.spec import ModelSpec
 from recombo.search.answers import Searcher, local_searcher
-from recombo.training.loop import DivergedError, Fit
+from recombo.training.loop import FITS_TOGETHER, DivergedError, Fit, take_turns
 
 
 class InProcessBackend:
@@ -25,6 +26,8 @@ class InProcessBackend:
         self._settings = settings
         resources = Resources.detect()
         resources.check(settings)
+        for note in resources.notes:
+            warn(note, stacklevel=2)
         self._device = "cuda" if resources.trains_on_gpus(settings) else "cpu"
         self._search_device = "cuda" if resources.search_pool(settings)[1] else "cpu"
         # One thread, as on a Ray worker, so that both round alike.
@@ -49,11 +52,20 @@ class InProcessBackend:
         return waves.trials
 
     def train(self, jobs: Sequence[TrainJob], progress: Progress) -> list[Result]:
-        trained = []
-        for job in jobs:
-            fit = Fit(job.plan, job.rows, self._device)
-            curve = [{"step": step, **fit.run_until(step)} for step in curve_steps(job.plan)]
-            trained.append(Result(fit.snapshot().weights(), curve))
+        trained: list[Result] = []
+
+        def fitting(job: TrainJob) -> Iterator[None]:
+            fit, curve = Fit(job.plan, job.rows, self._device), Curve()
+            trained.append(result := Result({}, curve))
+            for step in curve_steps(job.plan):
+                yield from fit.steps_until(step)
+                curve.append({"step": step, **fit.losses()})
+            result.arrays.update(fit.snapshot().weights())
+
+        is_shared = self._device == "cuda" and self._settings.train.gpu_share == "auto"
+        size = FITS_TOGETHER if is_shared else 1
+        for first in range(0, len(jobs), size):
+            take_turns(map(fitting, jobs[first : first + size]))
         return trained
 
     def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from recombo.core.settings import Search
 from recombo.data.schema import Samples
 from recombo.models.build import Model
@@ -22,6 +24,7 @@ UNSEEN_ROWS, SEEN_ROWS = 1250, 1000
 # On fewer rows, one of so many more searches would win by chance.
 _ROWS_FOR_OPTIMIZERS = 200
 _TRIAL_ROWS, _TRIAL_STEPS = 1000, 8
+_DIVERGED_SCORE = -1.0
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,9 @@ def scores_of(
     search: Searcher, model: ModelSpec, specs: list[SearchSpec], examples: Examples
 ) -> list[float]:
     target = TARGETS[model.target]
-    found = search(examples.inputs, specs, with_errors=target.needs_errors)
-    return list(target.validation_scores(found, model, examples).tolist())
+    found = search(examples.inputs, specs, with_errors=target.needs_errors, may_diverge=True)
+    scores = target.validation_scores(found, model, examples)
+    return list(np.where(found.has_diverged, _DIVERGED_SCORE, scores).tolist())
 
 
 def _optimizers(settings: Search, plan: FitPlan) -> list[tuple[str, float]]:

@@ -6,8 +6,7 @@ from itertools import product
 import numpy as np
 
 from recombo.search.answers import Searcher
-from recombo.search.latent import FIRST_STOP, has_converged
-from recombo.search.objective import SearchSpec
+from recombo.search.objective import FIRST_STOP, SearchSpec, has_converged
 from recombo.training.examples import Examples
 
 # Stopping early may cost this much validation accuracy, as a mean over seen and unseen rows.

@@ -43,7 +43,7 @@ class Waves:
     def history(self, number: int) -> tuple[object, ...]:
         """All that decides how a trial goes."""
         plans = [trial.plan for trial in self.trials[: number + 1]]
-        return plans, self._job.data, self._settings.wave, self._settings.workers
+        return plans, self._job.data, self._settings.wave
 
     def _bounds(self, variant: Variant) -> dict[str, tuple[float, float]]:
         given = {"lambda": self._settings.lambda_range, "alpha": self._settings.alpha_range}

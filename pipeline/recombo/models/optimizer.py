@@ -36,7 +36,8 @@ class AdamW:
         }
 
     @torch.no_grad()
-    def step(self, learning_rate: float) -> None:
+    def step(self, learning_rate: float | Tensor) -> None:
+        """A graph needs its rate as a tensor on the device."""
         gradients = {i: p.grad for i, p in enumerate(self._parameters) if p.grad is not None}
         mean, square, steps = ([own[i] for i in gradients] for own in self._moments.values())
         adamw(

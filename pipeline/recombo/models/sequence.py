@@ -21,19 +21,21 @@ from recombo.models.network import Network
 from recombo.models.spec import ModelSpec
 
 State = tuple[Tensor, Tensor]
+Spans = list[tuple[int, slice]]
 _FIRST_SPAN = 12
 
 
-def spans(lengths: Tensor) -> Iterator[tuple[int, slice]]:
+def spans(lengths: np.ndarray) -> Spans:
     """Runs of output steps, each with how many rows reach it. `lengths` are in falling order.
 
     Short rows drop out, which halves the work of padding them all to the longest.
     """
-    start, longest = 0, int(lengths[0])
+    runs, start, longest = [], 0, int(lengths[0])
     while start < longest:
         stop = min(longest, max(_FIRST_SPAN, start * 8 // 5))
-        yield int((lengths > start).sum()), slice(start, stop)
+        runs.append((int((lengths > start).sum()), slice(start, stop)))
         start = stop
+    return runs
 
 
 class Reader(nn.Module):

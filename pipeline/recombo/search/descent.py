@@ -21,16 +21,19 @@ class Descent:
         """Takes a step, and returns the reconstruction errors from before it."""
         errors, gradient = self._kernel.gradient(self.slots, self._inputs, self._spec)
         self.step += 1
-        move = self._newton(gradient) if self._spec.optimizer == "newton" else self._adam(gradient)
-        self.slots = self.slots.sub(move, alpha=self._spec.learning_rate)
+        self.slots = self.slots.sub(self._move(gradient, self.step), alpha=self._spec.learning_rate)
         return errors
 
-    def _adam(self, gradient: Tensor) -> Tensor:
+    def _move(self, gradient: Tensor, step: int | Tensor) -> Tensor:
+        is_newton = self._spec.optimizer == "newton"
+        return self._newton(gradient) if is_newton else self._adam(gradient, step)
+
+    def _adam(self, gradient: Tensor, step: int | Tensor) -> Tensor:
         """Written out, because importing torch.optim costs an actor seconds."""
         self._mean.lerp_(gradient, 0.1)
         self._square.lerp_(gradient.square_(), 0.001)
-        spread = (self._square / (1 - 0.999**self.step)).sqrt_().add_(1e-8)
-        return self._mean / spread.mul_(1 - 0.9**self.step)
+        spread = (self._square / (1 - 0.999**step)).sqrt_().add_(1e-8)
+        return self._mean / spread.mul_(1 - 0.9**step)
 
     def _newton(self, gradient: Tensor) -> Tensor:
         """Gauss-Newton with one curvature for all rows, so a step costs no more than Adam's."""

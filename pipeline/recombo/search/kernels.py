@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from recombo.models.compositions import INK_BIAS, Sum
+from recombo.models.precision import without_tf32
 from recombo.models.predictors import LevelPrior
 from recombo.models.slot_model import SlotModel
 from recombo.search.nearest import NearestMemory
@@ -29,6 +30,7 @@ class Kernel:
         return (2 * self.model.memory.var(0, correction=0).sum(1, keepdim=True)).sqrt()
 
     @cached_property
+    @without_tf32()
     def _gram(self) -> Tensor:
         """JᵀJ of h by finite differences, as a mean over some of the memory."""
         assert self.model.h is not None

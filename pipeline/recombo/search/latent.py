@@ -3,17 +3,16 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from recombo.models.precision import without_tf32
 from recombo.search.descent import Descent
 from recombo.search.kernels import Kernel
-from recombo.search.objective import SearchSpec
-
-# It takes two errors to see whether they still fall.
-FIRST_STOP = 2
+from recombo.search.objective import FIRST_STOP, SearchSpec, has_converged
+from recombo.search.static import StaticDescents
 
 
 @dataclass(frozen=True)
@@ -24,28 +23,32 @@ class Ending:
     steps: Tensor
 
 
-def has_converged(spec: SearchSpec, before: Any, after: Any, confidence: Any) -> Any:
-    """From two successive errors and f's least probability, as tensors or as arrays."""
-    is_flat = after > (1 - spec.tolerance) * before if spec.tolerance is not None else False
-    return is_flat | (confidence > (2.0 if spec.confidence is None else spec.confidence))
-
-
-def latent_search(kernel: Kernel, inputs: Tensor, specs: Sequence[SearchSpec]) -> list[Ending]:
+@without_tf32()
+def latent_search(
+    kernel: Kernel,
+    inputs: Tensor,
+    specs: Sequence[SearchSpec],
+    static: StaticDescents | None = None,
+) -> list[Ending]:
     """Where each spec ends. Fixed searches that differ only in steps and stride share a path."""
     start = kernel.model.g(inputs)
     ends, paths = {}, defaultdict(list)
     for spec in specs:
-        if spec.stops_early:
-            ends[spec] = _search_until_converged(kernel, start, inputs, spec)
-        else:
+        if not spec.stops_early:
             paths[replace(spec, steps=0, stride=1.0)].append(spec)
+        elif static:
+            iterate, steps = static.descent(start, inputs, spec).until_converged()
+            ends[spec] = Ending(start.lerp(iterate, spec.stride), iterate, steps)
+        else:
+            ends[spec] = _search_until_converged(kernel, start, inputs, spec)
     for shared, own in paths.items():
-        descent = Descent(kernel, start, inputs, shared)
+        descent = (static.descent if static else partial(Descent, kernel))(start, inputs, shared)
         for spec in sorted(own, key=lambda spec: spec.steps):
             while descent.step < spec.steps:
                 descent.advance()
+            iterate = descent.slots.clone()
             steps = torch.full([len(start)], spec.steps, device=start.device)
-            ends[spec] = Ending(start.lerp(descent.slots, spec.stride), descent.slots, steps)
+            ends[spec] = Ending(start.lerp(iterate, spec.stride), iterate, steps)
     return [ends[spec] for spec in specs]
 
 

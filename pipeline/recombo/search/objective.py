@@ -1,6 +1,7 @@
 """What the latent search minimises, written plainly. `kernels` has the fast forms."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +9,9 @@ from torch import Tensor
 from recombo.models.entropy import squared_norm
 from recombo.models.predictors import squared_distances
 from recombo.models.slot_model import SlotModel
+
+# It takes two errors to see whether they still fall.
+FIRST_STOP = 2
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,12 @@ class SearchSpec:
         text = f"{'up to ' * self.stops_early}{count}{term}{stride}"
         text += ", Gauss-Newton" * (self.optimizer == "newton")
         return text if self.steps else "no search"
+
+
+def has_converged(spec: SearchSpec, before: Any, after: Any, confidence: Any) -> Any:
+    """From two successive errors and f's least probability, as tensors or as arrays."""
+    is_flat = after > (1 - spec.tolerance) * before if spec.tolerance is not None else False
+    return is_flat | (confidence > (2.0 if spec.confidence is None else spec.confidence))
 
 
 def memory_term(slots: Tensor, memory: Tensor) -> Tensor:

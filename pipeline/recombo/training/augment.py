@@ -23,8 +23,11 @@ def augment_frames(frames: Tensor, jitter: Tensor) -> Tensor:
     def curve(knots: Tensor, points: int) -> Tensor:
         return interpolate(knots[:, None], points, mode="linear", align_corners=True)
 
-    across = torch.linspace(-1, 1, length).to(frames) + _TIME_WARP[1] * curve(time, length)
-    up = torch.linspace(-1, 1, bands).to(frames) + _BAND_WARP[1] * curve(band, bands)
+    def even(points: int) -> Tensor:
+        return torch.linspace(-1, 1, points, device=frames.device)
+
+    across = even(length) + _TIME_WARP[1] * curve(time, length)
+    up = even(bands) + _BAND_WARP[1] * curve(band, bands)
     grid = torch.stack(torch.broadcast_tensors(across, up.mT), -1)
     warped = grid_sample(frames[:, None], grid, padding_mode="border", align_corners=True)[:, 0]
     return warped + _EQUALISER[1] * curve(equaliser, bands).mT + _NOISE * noise.view_as(frames)

@@ -22,10 +22,14 @@ class Draw:
     jitter: np.ndarray
 
 
+def share_of(size: int, rank: int, workers: int) -> slice:
+    """Replay swaps slots within a pair of rows, so a slice never cuts a pair."""
+    return slice(*(2 * (size // 2 * edge // workers) for edge in (rank, rank + 1)))
+
+
 def draw(plan: FitPlan, stream: Stream, step: int, rank: int = 0, workers: int = 1) -> Draw:
     size, slots = plan.batch_size, plan.model.slots
-    # Replay swaps slots within a pair of rows, so a slice never cuts a pair.
-    mine = slice(*(2 * (size // 2 * edge // workers) for edge in (rank, rank + 1)))
+    mine = share_of(size, rank, workers)
     random = np.random.default_rng([plan.seed, 0, step])
     noise = random.standard_normal((size, *plan.model.noise_shape), np.float32)
     # Each pair swaps between one slot and all but one.

@@ -56,7 +56,17 @@ class Stream:
             return count_combinations(self._source.label_blocks())
         return count_combinations([self.sample.targets])
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether `sample` has all the rows."""
+        return self._windows == 1
+
     def batch(self, step: int, mine: slice) -> Examples:
+        rows = self.rows(step)[mine]
+        return self._window.take(rows)
+
+    def rows(self, step: int) -> np.ndarray:
+        """Which rows of the step's window make its global batch."""
         turn, position = divmod(step, self._steps_a_window)
         if turn != self._turn:
             self._turn, self._window = turn, self.sample
@@ -67,4 +77,4 @@ class Stream:
             rows = len(self._window)
             length = rows * -(-self._steps_a_window * self._size // rows)
             self._order = np.random.default_rng([self._seed, 1, turn]).permutation(length) % rows
-        return self._window.take(self._order[position * self._size :][: self._size][mine])
+        return self._order[position * self._size :][: self._size]

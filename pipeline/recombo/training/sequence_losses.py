@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy, pad
 from recombo.data.lazy import blocks
 from recombo.data.tokens import END, FIRST_WORD, PAD
 from recombo.models.entropy import ent_reg, squared_norm
-from recombo.models.sequence import PrimitiveFunctionModel, Seq2Seq, SequenceModel, spans
+from recombo.models.sequence import PrimitiveFunctionModel, Seq2Seq, SequenceModel, Spans
 from recombo.training.examples import Examples
 from recombo.training.plan import LossSpec
 
@@ -49,19 +49,18 @@ class SequenceLoss(nn.Module):
         self.register_buffer("alignment", prior)
 
     def forward(
-        self, tokens: Tensor, targets: Tensor, noise: Tensor, _donors: None
+        self, tokens: Tensor, targets: Tensor, noise: Tensor, spans: Spans | None
     ) -> dict[str, Tensor]:
-        lengths, order = (targets != PAD).sum(1).sort(descending=True, stable=True)
-        tokens, targets, noise = tokens[order], targets[order].long(), noise[order]
+        spans = spans or [(len(targets), slice(0, targets.shape[1]))]
         if isinstance(self.model, Seq2Seq):
-            return {"prediction": _teacher_forced(self.model, tokens, targets, lengths)}
+            return {"prediction": _teacher_forced(self.model, tokens, targets, spans)}
         assert isinstance(self.model, PrimitiveFunctionModel)
         vectors = self.model.g(tokens)
         noisy = ent_reg(vectors, self.spec.alpha, noise[:, : tokens.shape[1]])
         parts = self.model.parts(vectors * (tokens != PAD)[..., None])
         # λ weighs a vector's mean square, so that the two sizes count alike.
         norm = torch.stack([squared_norm(part).sum() / part.shape[2] for part in parts]).sum()
-        prediction = self._surprise(self.model, noisy, tokens, targets, lengths)
+        prediction = self._surprise(self.model, noisy, tokens, targets, spans)
         return {
             "prediction": self.spec.prediction_weight * prediction,
             "norm": self.spec.norm_weight * norm,
@@ -73,13 +72,13 @@ class SequenceLoss(nn.Module):
         vectors: Tensor,
         tokens: Tensor,
         targets: Tensor,
-        lengths: Tensor,
+        spans: Spans,
     ) -> Tensor:
         primitives, functions = model.parts(vectors)
         keys, state = model.reader(functions, tokens != PAD)
         meanings = model.lexicon(primitives).softmax(2) * self.alignment[tokens]
         total = keys.new_zeros(())
-        for rows, steps in spans(lengths):
+        for rows, steps in spans:
             wanted = targets[:rows, steps, None]
             silence = keys.new_zeros(wanted.shape)
             attention, _, state = model.attend(silence, state, keys, tokens != PAD)
@@ -88,10 +87,10 @@ class SequenceLoss(nn.Module):
         return total
 
 
-def _teacher_forced(model: Seq2Seq, tokens: Tensor, targets: Tensor, lengths: Tensor) -> Tensor:
+def _teacher_forced(model: Seq2Seq, tokens: Tensor, targets: Tensor, spans: Spans) -> Tensor:
     keys, state = model.reader(model.words(tokens), tokens != PAD)
     previous, total = pad(targets, (1, 0), value=PAD), keys.new_zeros(())
-    for rows, steps in spans(lengths):
+    for rows, steps in spans:
         logits, _, state = model.step(previous[:rows, steps], state, keys, tokens != PAD)
         wanted = targets[:rows, steps].flatten()
         total = total + cross_entropy(

@@ -15,6 +15,8 @@ from recombo.core.settings.fields import (
     Text,
 )
 
+Share = Annotated[float, Field(gt=0, le=1)]
+
 
 class Tune(Section):
     trials: int = Field(6, ge=0, description="0 keeps the given lambda and alpha")
@@ -23,7 +25,7 @@ class Tune(Section):
     lambda_range: Auto | Range = "auto"
     alpha_range: Auto | Range = "auto"
     workers: Count = Field(1, description="DDP workers of one trial")
-    gpu_share: float = Field(1.0, gt=0, le=1, description="of a GPU, for a one-worker trial")
+    gpu_share: Auto | Share = Field("auto", description="of a GPU, for a one-worker trial")
 
 
 class Train(Section):
@@ -36,6 +38,7 @@ class Train(Section):
     augment: Auto | bool = Field("auto", description="audio only")
     workers: Count = 1
     gpus: Auto | Annotated[int, Field(ge=0)] = Field("auto", description="0, or one a worker")
+    gpu_share: Auto | Share = Field("auto", description="of a GPU, for a one-worker fit")
     threads: Count = Field(1, description="CPU cores a worker")
     precision: Precision = "auto"
     memory_mib: Count = Field(256, description="larger data is streamed")
