@@ -63,7 +63,7 @@ class Settings(Section):
         for name, workers in (("train", self.train.workers), ("tune", self.tune.workers)):
             if self.train.batch_size != "auto" and self.train.batch_size < 2 * workers:
                 raise ValueError(f"train.batch_size must give each of {name}.workers two rows")
-        if self.tune.workers > 1 and self.tune.gpu_share < 1:
+        if self.tune.workers > 1 and self.tune.gpu_share not in ("auto", 1):
             raise ValueError("tune.gpu_share is for trials of one worker; make it 1")
         prior = self.model.level_prior
         if self.search.objective == "prior" and (
