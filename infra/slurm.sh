@@ -12,9 +12,18 @@
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+# On Debian, a node resolves its own name to 127.0.1.1. Another node is then asked.
 address_of() {
-    python -c 'import socket, sys; print(socket.gethostbyname(sys.argv[1]))' "$1"
+    local known found
+    known=$(scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+    found=$(python -c "$lookup" "${known:-$1}")
+    if [[ $found == 127.* && $1 != "${nodes[-1]}" ]]; then
+        found=$("${on_node[@]}" --nodelist="${nodes[-1]}" python -c "$lookup" "${known:-$1}")
+    fi
+    echo "$found"
 }
+lookup='import socket, sys; print(socket.gethostbyname(sys.argv[1]))'
+on_node=(srun --overlap --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
 head_ip=$(address_of "${nodes[0]}")
 # Two jobs may share a node.
 port=$((20000 + SLURM_JOB_ID % 10000))
@@ -35,7 +44,6 @@ trap clean_up EXIT
 
 # Ray would count the whole node, not the allocation.
 allocation=(--block --num-cpus "$SLURM_CPUS_PER_TASK" --num-gpus "${SLURM_GPUS_ON_NODE:-0}")
-on_node=(srun --overlap --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
 
 # With this file in its home, the head does not ask cloud metadata addresses where it is.
 echo '{}' > "$scratch/ray_bootstrap_config.yaml"

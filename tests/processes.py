@@ -1,20 +1,25 @@
-"""Starts servers and runs for a test, and ends them again by their ids."""
+"""Starts servers and runs for a test, and ends them again: only its own descendants, each by id."""
 
-import os
+import shutil
 import socket
 import subprocess
 import time
 from contextlib import contextmanager, suppress
-from uuid import uuid4
+from functools import cache
 
 import psutil
 
 from support import environment
 
-_MARK = "RECOMBO_TEST_MARK"
+# The user `nobody`, who can signal no one else's process, and may still use the test's files.
+_AS_NOBODY = (
+    *("setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"),
+    *("--securebits=+no_setuid_fixup", "--inh-caps=+dac_override", "--ambient-caps=+dac_override"),
+)
+_GIVEN_PORTS = set()
 
 
-def wait_for(condition, seconds=400):
+def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while (asked := time.monotonic()) < deadline:
         if found := condition():
@@ -26,7 +31,11 @@ def wait_for(condition, seconds=400):
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+        port = probe.getsockname()[1]
+    if port in _GIVEN_PORTS:
+        return free_port()
+    _GIVEN_PORTS.add(port)
+    return port
 
 
 def is_listening(port):
@@ -34,43 +43,71 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-class Started:
-    """A command and all that it starts, which inherit a mark in their environment."""
+@cache
+def unprivileged():
+    """A prefix for a command. It is empty where the tests are not root's to begin with."""
+    can = shutil.which("setpriv") and not subprocess.run([*_AS_NOBODY, "true"]).returncode
+    return _AS_NOBODY if can else ()
 
-    def __init__(self, arguments, log, cwd=None, variables=()):
-        self.log, self._mark, self._known = log, uuid4().hex, set()
+
+class Started:
+    """A command and its descendants. `inside` is a prefix that runs with the test's privileges.
+
+    A psutil.Process is an id and a start time, so it never signals a later owner of the id.
+    """
+
+    def __init__(self, arguments, log, cwd=None, variables=(), inside=()):
+        self.log = log
         with log.open("w") as file:
-            self.process = subprocess.Popen(
-                list(map(str, arguments)),
+            self.process = psutil.Popen(
+                list(map(str, [*inside, *unprivileged(), *arguments])),
                 cwd=cwd,
-                env={**environment(), **dict(variables), _MARK: self._mark},
+                env={**environment(), **dict(variables)},
+                stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        self._known = {self.process}
 
     def wait_until(self, condition):
         def is_met():
             assert self.process.poll() is None, self.log.read_text()
+            self.family()
             return condition()
 
         return wait_for(is_met)
 
+    def printed(self, words):
+        return self.wait_until(lambda: words in self.log.read_text())
+
+    def status(self):
+        """Waits for its end."""
+        wait_for(lambda: (self.family(), self.process.poll() is not None)[1], 600)
+        return self.process.returncode
+
     def family(self):
-        """Those that are alive. Ray's workers overwrite their environment, but keep the session."""
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                is_marked = process.environ().get(_MARK) == self._mark
-                if is_marked or os.getsid(process.pid) == self.process.pid:
-                    self._known |= {process, *process.children(recursive=True)}
-        alive = []
+        """Those that are alive. One that has been seen stays known after its parent's end."""
+        alive = set()
         for process in self._known:
             with suppress(psutil.Error):
-                alive += [process] * (process.is_running() and process.status() != "zombie")
-        return alive
+                if process not in alive and process.is_running():
+                    alive |= {process, *process.children(recursive=True)}
+        self._known = set()
+        for process in alive:
+            with suppress(psutil.Error):
+                self._known |= {process} if process.status() != psutil.STATUS_ZOMBIE else set()
+        return self._known
 
     def kill(self):
-        for process in self.family():
+        # They are stopped first, so that none starts another unseen.
+        stopped = set()
+        while fresh := self.family() - stopped:
+            for process in fresh:
+                with suppress(psutil.Error):
+                    process.suspend()
+            stopped |= fresh
+        for process in stopped:
             with suppress(psutil.Error):
                 process.kill()
         self.process.wait()

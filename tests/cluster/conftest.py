@@ -18,3 +18,16 @@ def program():
         return shutil.which(name) or pytest.skip(f"needs {name}; CONTRIBUTING.md says where from")
 
     return find
+
+
+@pytest.fixture(scope="module")
+def own_home(tmp_path_factory):
+    """For processes of another user. Yields a MonkeyPatch that lasts as long."""
+    home = tmp_path_factory.mktemp("home")
+    (home / ".gitconfig").write_text("[safe]\n    directory = *\n")
+    # With this file in its home, Ray's dashboard does not ask cloud metadata addresses.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        patch.setenv("DVC_SITE_CACHE_DIR", str(home / "dvc"))
+        yield patch

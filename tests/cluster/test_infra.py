@@ -72,12 +72,21 @@ def test_the_rayjobs_pods_follow_the_kubernetes_schema():
 
 
 @pytest.mark.slow
-def test_the_slurm_script_starts_ray_requeues_and_resumes(loopback_only, tmp_path):
+def test_the_slurm_script_starts_ray_requeues_and_resumes(loopback_only, own_home, tmp_path):
     """Stand-ins for srun and scontrol put both of the job's nodes on this machine."""
     (tmp_path / "bin").mkdir()
     stand_ins = {
-        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@" --dashboard-agent-listen-port 0',
-        "scontrol": '[ "$1" = show ] && exec tr , "\\n" <<< "$3"; echo "$@" > ../asked',
+        "srun": """
+            while [[ $1 == --* ]]; do [[ $1 == --nodelist=* ]] && node=${1#*=}; shift; done
+            # The first node's name is a loopback address to itself alone.
+            [ "$1 $node" = "python 127.0.0.3" ] && exec echo 127.0.0.2
+            exec "$@" --dashboard-agent-listen-port 0
+        """,
+        "scontrol": """
+            [ "$2" = hostnames ] && exec tr , "\\n" <<< "$3"
+            [ "$2" = node ] && exec echo "NodeName=$3 NodeAddr=$3 Port=6818"
+            echo "$@" > ../asked
+        """,
     }
     for name, body in stand_ins.items():
         (tmp_path / "bin" / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
@@ -86,7 +95,7 @@ def test_the_slurm_script_starts_ray_requeues_and_resumes(loopback_only, tmp_pat
     settings = {**QUICK, "tune.trials": 0, "train.steps": 600, "train.checkpoint_every": 50}
     options = ["--data", "rows.csv", "--factors", "shape,color", *set_options(settings)]
     command("recombo", "init", "study", *options, cwd=tmp_path)
-    variables = {"SLURM_JOB_ID": "77", "SLURM_JOB_NODELIST": "127.0.0.2,127.0.0.2"}
+    variables = {"SLURM_JOB_ID": "77", "SLURM_JOB_NODELIST": "127.0.1.1,127.0.0.3"}
     variables |= {"SLURM_CPUS_PER_TASK": "1", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
     line = (
         f"PATH={tmp_path}/bin:$PATH GLOO_SOCKET_IFNAME=lo exec {INFRA}/slurm.sh -S train.workers=2"
@@ -101,14 +110,14 @@ def test_the_slurm_script_starts_ray_requeues_and_resumes(loopback_only, tmp_pat
 
     with submitted() as job:
         job.wait_until(checkpoints)
-        job.family()
         job.process.send_signal(signal.SIGUSR1)
-        assert job.process.wait(200) == 130, job.log.read_text()
+        assert job.status() == 130, job.log.read_text()
         wait_for(lambda: not job.family(), 100)
     assert (tmp_path / "asked").read_text() == "requeue 77\n"
     (tmp_path / "asked").unlink()
     before = checkpoints()
     with submitted() as job:
         assert min(job.wait_until(lambda: checkpoints() - before)) > max(before)
-        assert job.process.wait(600) == 0, job.log.read_text()
+        assert job.status() == 0, job.log.read_text()
+    assert "127.0.0.2:" in job.log.read_text() and "127.0.1.1" not in job.log.read_text()
     assert (study / "outputs/report.html").exists() and not (tmp_path / "asked").exists()

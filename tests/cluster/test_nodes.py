@@ -6,16 +6,13 @@ The workers' nodes cannot see the study or recombo's source: an empty disk is mo
 import json
 import secrets
 import shutil
-import tempfile
-from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
-from processes import free_port, running
-from recombo.core.files import PACKAGE
+from processes import free_port
 from recombo.tracking.runs import mlflow
+from recombo_stages import STAGES
+from servers import Site
 from support import CHECKOUT, QUICK, command, set_options, write_table
 
 pytestmark = pytest.mark.slow
@@ -24,7 +21,7 @@ pytestmark = pytest.mark.slow
 HOST = "127.0.0.2"
 SETTINGS = {
     **QUICK,
-    "train.steps": 900,
+    "train.steps": 600,
     "train.workers": 2,
     "train.checkpoint_every": 50,
     "model.encoder": "gain_decoder:LogEncoder",
@@ -32,108 +29,30 @@ SETTINGS = {
 }
 
 
-@dataclass
-class Site:
-    stack: ExitStack
-    logs: Path
-    study: Path
-    address: str
-    s3: object = None
-    dashboard: str = ""
-
-    def start(self, name, arguments, port=None, **options):
-        return self.stack.enter_context(
-            running(arguments, self.logs / f"{name}.log", port, **options)
-        )
-
-    def add_node(self, name):
-        hide = 'mount -t tmpfs none "$1" && mount -t tmpfs none "$2" && shift 2 && exec "$@"'
-        blind = ["unshare", "--mount", "sh", "-c", hide, "sh", self.study.parent, PACKAGE.parent]
-        start = ["ray", "start", "--block", "--address", self.address, "--num-cpus", "1"]
-        node = self.start(name, [*blind, *start, *own_ports()], cwd="/")
-        node.wait_until(lambda: "Ray runtime started" in node.log.read_text())
-        return node
-
-    def start_mlflow(self, port):
-        server = ["mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", "1"]
-        stores = ["--backend-store-uri", f"sqlite:///{self.logs}/mlflow.db"]
-        stores += ["--artifacts-destination", "s3://recombo/mlflow"]
-        started = self.start("mlflow", [*server, *stores], port, cwd=self.logs)
-        started.wait_until(lambda: "startup complete" in started.log.read_text())
-        return started
+def add_node(site, name):
+    """It claims a GPU that does not work, as under a driver that is too old."""
+    how = {"variables": {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "GPU-none"}}
+    return site.start_node(name, HOST, [site.study.parent], "--num-gpus", 1, **how)
 
 
-def own_ports():
-    return [
-        "--node-ip-address",
-        HOST,
-        "--dashboard-agent-listen-port",
-        free_port(),
-        "--min-worker-port",
-        0,
-        "--max-worker-port",
-        0,
-    ]
+def start_mlflow(site, port):
+    server = ["mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", "1"]
+    stores = ["--backend-store-uri", f"sqlite:///{site.logs}/mlflow.db"]
+    stores += ["--artifacts-destination", "s3://recombo/mlflow"]
+    started = site.start("mlflow", [*server, *stores], port, cwd=site.logs)
+    started.printed("startup complete")
+    return started
 
 
 @pytest.fixture(scope="module")
-def site(loopback_only, program, tmp_path_factory):
-    s3fs = pytest.importorskip("s3fs", reason="needs recombo[cluster]")
-    weed, logs = program("weed"), tmp_path_factory.mktemp("site")
-    with ExitStack() as stack:
-        patch = stack.enter_context(pytest.MonkeyPatch.context())
-        variables = {
-            "AWS_ACCESS_KEY_ID": "recombo",
-            "AWS_SECRET_ACCESS_KEY": secrets.token_hex(16),
-            "AWS_ENDPOINT_URL": "http://127.0.0.1:8333",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "disabled://",
-            "GLOO_SOCKET_IFNAME": "lo",
-            "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-            "PYTHONUNBUFFERED": "1",
-            "HOME": str(logs),
-        }
-        patch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", raising=False)
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        # With this file in its home, the dashboard does not ask cloud metadata addresses.
-        (logs / "ray_bootstrap_config.yaml").write_text("{}")
-        port, dashboard = free_port(), free_port()
-        site = Site(stack, logs, tmp_path_factory.mktemp("driver") / "study", f"{HOST}:{port}")
-        server = [weed, "server", f"-dir={logs}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"]
-        site.start(
-            "s3", [*server, "-volume.max=30", "-master.volumeSizeLimitMB=64"], 8333, cwd=logs
-        )
-        site.s3, site.dashboard = (
-            s3fs.S3FileSystem(use_listings_cache=False),
-            f"http://{HOST}:{dashboard}",
-        )
-        site.s3.mkdir("recombo")
-        short = stack.enter_context(
-            tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)
-        )
-        head = [
-            "ray",
-            "start",
-            "--block",
-            "--head",
-            "--port",
-            port,
-            "--num-cpus",
-            "0",
-            "--temp-dir",
-            short,
-        ]
-        started = site.start(
-            "head",
-            [*head, "--dashboard-host", HOST, "--dashboard-port", dashboard, *own_ports()],
-            cwd="/",
-        )
-        started.wait_until(lambda: "Ray runtime started" in started.log.read_text())
+def site(loopback_only, own_home, program, tmp_path_factory):
+    pytest.importorskip("s3fs", reason="needs recombo[cluster]")
+    weed, port = program("weed"), free_port()
+    with Site(tmp_path_factory.mktemp("site"), own_home) as site:
+        site.study = tmp_path_factory.mktemp("driver") / "study"
+        site.dashboard = f"http://{HOST}:{port}"
+        site.start_s3(weed)
+        site.start_head(HOST, "--dashboard-host", HOST, "--dashboard-port", port)
         write_table(site.study.parent / "rows.csv")
         options = ["--data", "rows.csv", "--factors", "shape,color", *set_options(SETTINGS)]
         command("recombo", "init", "study", *options, cwd=site.study.parent)
@@ -143,22 +62,22 @@ def site(loopback_only, program, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def nodes(site):
-    return [site.add_node(name) for name in ("first", "second")]
+    return [add_node(site, name) for name in ("first", "second")]
 
 
 @pytest.fixture(scope="module")
 def job(site, nodes):
     """What the job printed. While it trained, one node was killed and a new one joined."""
     port = free_port()
-    server, uri = site.start_mlflow(port), f"http://127.0.0.1:{port}"
+    server, uri = start_mlflow(site, port), f"http://127.0.0.1:{port}"
     submit = ["ray", "job", "submit", "--address", site.dashboard, "--"]
     run = f"cd {site.study} && recombo run -S tracking.uri={uri}"
     submitted = site.start("job", [*submit, "sh", "-c", run])
     submitted.wait_until(lambda: site.s3.glob("recombo/work/*/train/*/checkpoint-*"))
     nodes[1].kill()
     assert not site.s3.glob("recombo/work/*/train/*/model")
-    nodes[1] = site.add_node("third")
-    assert submitted.process.wait(900) == 0, submitted.log.read_text()
+    nodes[1] = add_node(site, "third")
+    assert submitted.status() == 0, submitted.log.read_text()
     return submitted.log.read_text(), server, port
 
 
@@ -166,6 +85,7 @@ def job(site, nodes):
     ("setting", "words"),
     [
         ("cluster.storage=null", "Set cluster.storage to a shared path or an s3:// URI"),
+        ("infer.gpus=2", "infer.gpus asks for 2 GPU(s), but on the node"),
         ("cluster.code=image", "cannot run recombo"),
         ("cluster.address=127.0.0.1:1", "No Ray cluster answers at 127.0.0.1:1"),
     ],
@@ -180,11 +100,14 @@ def test_check_finds_what_a_node_lacks(site, nodes, setting, words):
 def test_a_job_outlives_a_node_and_is_tracked_on_the_server(site, job):
     printed, _, port = job
     assert "outputs/report.html" in printed and not (site.study / ".recombo/work").exists()
+    assert printed.count("No GPU is used: on the node") == 1
     metrics = json.loads((site.study / "outputs/metrics.json").read_text())
     assert metrics["model"]["unseen"] > 0.9
     client = mlflow.MlflowClient(f"http://127.0.0.1:{port}")
     runs = client.search_runs([client.get_experiment_by_name("recombo").experiment_id])
-    assert [run.info.status for run in runs] == ["FINISHED"] * (1 + 6 + QUICK["tune.trials"])
+    assert [run.info.status for run in runs] == ["FINISHED"] * (
+        1 + len(STAGES) + QUICK["tune.trials"]
+    )
     assert site.s3.glob("recombo/mlflow/**/report.html")
 
 
@@ -218,11 +141,11 @@ def test_a_fit_by_address_matches_the_jobs_and_outlives_its_tracking_server(site
     )
     stage.wait_until(lambda: site.s3.glob("recombo/work/*/train/*/checkpoint-*"))
     server.kill()
-    assert stage.process.wait(600) != 0
+    assert stage.status() != 0
     assert f"Cannot track to http://127.0.0.1:{port}" in stage.log.read_text()
     (fit,) = site.s3.glob("recombo/work/*/train/*/model")
     finished_at = site.s3.modified(fit)
-    site.start_mlflow(port)
+    start_mlflow(site, port)
     command("dvc", "repro", "--force", "--single-item", "train", cwd=site.study)
     assert weights.read_bytes() == interrupted and site.s3.modified(fit) == finished_at
     client = mlflow.MlflowClient(f"http://127.0.0.1:{port}")

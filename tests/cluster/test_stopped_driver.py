@@ -13,9 +13,10 @@ import pytest
 import recombo
 from processes import running, wait_for
 from recombo.tracking.runs import mlflow
+from recombo_stages import STAGES
 from support import QUICK, command, set_options, write_table
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_home")]
 
 SETTINGS = {
     "data.rows": 5000,
@@ -54,7 +55,7 @@ def stop_after_more_work(folder, stage, send, number, status):
         fresh = run.wait_until(lambda: finished() - before)
         assert len(run.family()) > 5
         send(run.process.pid, number)
-        assert run.process.wait(200) == status, run.log.read_text()
+        assert run.status() == status, run.log.read_text()
         wait_for(lambda: not run.family(), 100)
     if status == 130:
         assert (
@@ -86,7 +87,7 @@ def test_a_run_stopped_nine_times_gives_the_uninterrupted_result(tmp_path):
 
     client, runs = tracked_runs(folder)
     statuses = Counter(run.info.status for run in runs)
-    assert statuses == {"KILLED": 9, "FINISHED": 1 + 6 + SETTINGS["tune.trials"]}
+    assert statuses == {"KILLED": 9, "FINISHED": 1 + len(STAGES) + SETTINGS["tune.trials"]}
     for run in runs:
         for name in run.data.metrics:
             steps = [point.step for point in client.get_metric_history(run.info.run_id, name)]

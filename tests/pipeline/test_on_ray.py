@@ -17,7 +17,7 @@ from recombo import RecomboError
 from recombo.cluster.on_ray import ray_backend
 from recombo.cluster.runtime import Cluster
 from recombo.core.journal import Result
-from recombo.core.record import quietly
+from recombo.core.record import STATUS, quietly
 from recombo.data.shards import Shards
 from recombo.experiment.backend import Call, TuneJob
 from recombo.experiment.checkpoints import TrainJob
@@ -81,7 +81,7 @@ def kill_when(condition, title):
     return killed
 
 
-def test_two_ddp_workers_on_uneven_streamed_shards_match_one(backend_with, tmp_path):
+def test_two_ddp_workers_on_uneven_streamed_shards_match_one(backend_with, study, tmp_path):
     samples = additive_samples(rows_each=600)
     parts = [
         as_shards(tmp_path / f"{n}.parquet", samples.take(own))
@@ -92,16 +92,16 @@ def test_two_ddp_workers_on_uneven_streamed_shards_match_one(backend_with, tmp_p
     assert rows.window_count == 5
     with backend_with({"train.workers": 2}) as backend:
         (two,) = backend.train([TrainJob(plan, rows)], quietly)
-    for name, weight in fit_model(plan, rows).weights().items():
+    (one,) = InProcessBackend(study.settings).train([TrainJob(plan, rows)], quietly)
+    for name, weight in one.arrays.items():
         np.testing.assert_allclose(two.arrays[name], weight, atol=1e-3, err_msg=name)
+    assert two.notes == [pytest.approx(point, rel=1e-4) for point in one.notes]
 
 
 @pytest.mark.slow
 def test_fits_run_side_by_side_and_outlive_a_killed_worker(backend_with, study, rows):
     jobs = [TrainJob(plan_for(SAMPLES, {"train.steps": 700}, seed), rows) for seed in range(2)]
-    killed = kill_when(
-        lambda: any(study.scratch.glob("work/stage/*/checkpoint-*0")), "RayTrainWorker"
-    )
+    killed = kill_when(lambda: any(study.scratch.glob("work/stage/*/checkpoint-*0")), "fit_in")
     with backend_with({"train.checkpoint_every": 50}) as backend:
         results = backend.train(jobs, quietly)
     assert killed
@@ -110,10 +110,23 @@ def test_fits_run_side_by_side_and_outlive_a_killed_worker(backend_with, study, 
         assert len({point["step"] for point in result.notes}) == len(result.notes)
 
 
-@pytest.mark.slow
-def test_a_diverged_worker_gives_the_advice(backend_with, rows):
+def test_a_finished_fit_serves_other_workers_and_devices(backend_with, rows):
+    job = TrainJob(plan_for(SAMPLES, {"train.steps": 20}), rows)
+    with backend_with({}) as backend:
+        (first,) = backend.train([job], quietly)
+    # There is no room for this, so it can only come from the journal.
+    other = {"train.workers": 3, "train.gpus": 3, "train.checkpoint_every": 7, "cluster.wait": 0}
+    with backend_with(other) as backend:
+        np.testing.assert_equal(vars(backend.train([job], quietly)[0]), vars(first))
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_diverged_worker_gives_the_advice(backend_with, rows, workers):
     job = TrainJob(replace(plan_for(SAMPLES), learning_rate=1e6), rows)
-    with refused("diverged", "train.learning_rate"), backend_with({}) as backend:
+    with (
+        refused("diverged", "train.learning_rate"),
+        backend_with({"train.workers": workers}) as backend,
+    ):
         backend.train([job], quietly)
 
 
@@ -147,8 +160,11 @@ def test_ray_tune_makes_the_choices_of_a_serial_search_and_resumes(backend_with,
 @pytest.mark.slow
 def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
     job = TuneJob(planner_for(study, 0), 0, tuning_data(study, 0), 1)
+    shown = set()
     with backend_with({"tune.workers": 2}) as backend:
-        ((shared,),) = backend.tune([job], quietly)
+        ((shared,),) = backend.tune([job], lambda done, _: shown.add((done, *STATUS)))
+    assert any(0 < done < 1 for done, *_ in shown)
+    assert any(not done and "waiting for" in "".join(status) for done, *status in shown)
     ((alone,),) = InProcessBackend(study.settings).tune([job], quietly)
     assert [point["stage"] for point in shared.curve] == [1, 2, 3, 4]
     for name, weight in alone.weights.items():
