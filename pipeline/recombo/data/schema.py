@@ -99,6 +99,19 @@ class Samples:
     def __len__(self) -> int:
         return len(self.ids)
 
+    @property
+    def scored(self) -> "Samples":
+        """Without the nuisance factors."""
+        schema = self.schema.scored
+        return replace(self, schema=schema, labels=self.labels[:, : len(schema.factors)])
+
+    def sample(self) -> "Samples":
+        """As `Shards.sample`: here, all the rows."""
+        return self.at_most(len(self))
+
+    def label_blocks(self) -> list[np.ndarray]:
+        return [self.labels]
+
     def take(self, rows: np.ndarray | slice) -> "Samples":
         return Samples(self.schema, *(column[rows] for column in self._columns()))
 

@@ -22,6 +22,7 @@ class Composition(nn.Module):
     # Names a hand-written gradient in search/kernels.py. It is set on each instance by the class
     # that the gradient was written for, so that a subclass does not inherit it.
     kernel: str | None = None
+    is_whitened = False
 
     def alone(self, slots: Tensor, typical: Tensor) -> list[Tensor]:
         """What each slot draws by itself: here, with the other slots at their `typical` values."""
@@ -49,7 +50,9 @@ class Sum(Composition):
         super().__init__()
         self.painters = nn.ModuleList(build_painter(spec, spec.shape) for _ in spec.levels)
         if spec.decoder == "mlp":
-            self.kernel = {Sum: "sum", BoundedSum: "bounded_sum"}.get(type(self))
+            self.kernel = {Sum: "sum", Interacting: "sum", BoundedSum: "bounded_sum"}.get(
+                type(self)
+            )
 
     def alone(self, slots: Tensor, typical: Tensor) -> list[Tensor]:
         return list(self.parts(slots).unbind(1))
@@ -63,6 +66,16 @@ class Sum(Composition):
     def recombine(self, inputs: Tensor, slots: Tensor, donors: Tensor) -> Tensor:
         parts = self.parts(slots)
         return inputs + (take_from(donors, parts) - parts).sum(1)
+
+
+class Interacting(Sum):
+    """A sum, and an interaction that no slot holds: x = Σₖ partₖ(Hₖ) + interaction + noise.
+
+    The interaction is integrated out, so errors count against its covariance and the noise's
+    together. The model whitens its inputs by that, and h sums in the whitened space.
+    """
+
+    is_whitened = True
 
 
 class BoundedSum(Sum):
@@ -181,6 +194,7 @@ class PluggedIn(Composition):
 
 _BUILT_IN = {
     "sum": Sum,
+    "interacting": Interacting,
     "bounded_sum": BoundedSum,
     "mask_color": MaskColor,
     "mask_tint": MaskTint,

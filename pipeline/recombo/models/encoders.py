@@ -72,6 +72,8 @@ class FrameEncoder(nn.Module):
 def build_encoder(spec: ModelSpec) -> nn.Module:
     if is_plugin(spec.encoder):
         return build_plugin(spec.encoder, shape=spec.shape, slot_size=spec.slot_size)
+    if spec.encoder == "linear":
+        return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(spec.shape), spec.slot_size))
     if spec.encoder == "mlp":
         return nn.Sequential(nn.Flatten(), mlp(math.prod(spec.shape), spec.hidden, spec.slot_size))
     network = {"pixels": ImageEncoder, "frames": FrameEncoder}.get(KINDS[spec.kind].convolved or "")

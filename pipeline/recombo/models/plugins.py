@@ -34,15 +34,19 @@ def importable_from(folders: list[Path]) -> Iterator[None]:
                 del sys.modules[name]
 
 
-def build_plugin(path: str, **arguments: Any) -> nn.Module:
+def import_plugin(path: str) -> Any:
     module_name, _, attribute = path.partition(":")
     try:
-        factory = getattr(importlib.import_module(module_name), attribute)
+        return getattr(importlib.import_module(module_name), attribute)
     except Exception as error:
         raise RecomboError(
             f"Cannot import the plug-in {path}: {type(error).__name__}: {error}. "
             "Put its module in the study's plugins/ folder, or install it."
         ) from error
+
+
+def build_plugin(path: str, **arguments: Any) -> nn.Module:
+    factory = import_plugin(path)
     try:
         network = factory(**arguments)
     except Exception as error:

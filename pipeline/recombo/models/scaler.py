@@ -18,6 +18,7 @@ class Scaler(nn.Module):
     scale: Tensor
     pixel_mean: Tensor
     pixel_deviation: Tensor
+    metric: Tensor
 
     def __init__(self, kind: str, shape: tuple[int, ...]) -> None:
         super().__init__()
@@ -26,6 +27,8 @@ class Scaler(nn.Module):
         self.register_buffer("scale", torch.full(shape, self._kind.full_scale or 1.0))
         self.register_buffer("pixel_mean", torch.zeros(()))
         self.register_buffer("pixel_deviation", torch.ones(()))
+        # Only a model whose composition asks for it whitens its inputs.
+        self.register_buffer("metric", None)
 
     def fit(self, training_inputs: np.ndarray) -> "Scaler":
         if self._kind.convolved == "pixels":
@@ -44,6 +47,8 @@ class Scaler(nn.Module):
         return self
 
     def forward(self, stored: Tensor) -> Tensor:
+        if self.metric is not None:
+            return stored @ self.metric
         if self._kind.full_scale:
             return stored / self.scale
         scaled = ((stored - self.offset) / self.scale).nan_to_num()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recombo.models.additive import Moments, fit_effects, whitening
 from recombo.models.compositions import build_composition
 from recombo.models.encoders import build_encoder
 from recombo.models.network import Network, Weights
@@ -28,6 +29,8 @@ class SlotModel(Network):
         self.encoders = nn.ModuleList(build_encoder(spec) for _ in spec.levels)
         self.f = self.target.head(spec)
         self.h = build_composition(spec.composition, spec) if spec.composition else None
+        if self.h is not None and self.h.is_whitened:
+            self.scaler.metric = torch.eye(spec.shape[0])
         self.register_buffer("memory", torch.zeros(0, spec.slots, spec.slot_size))
 
     def g(self, inputs: Tensor) -> Tensor:
@@ -40,6 +43,10 @@ class SlotModel(Network):
     def prepare(self, inputs: np.ndarray, targets: np.ndarray) -> None:
         """Takes what is measured, and not learnt, from the training rows."""
         self.scaler.fit(inputs)
+        if self.h is not None and self.h.is_whitened:
+            moments = Moments.of(inputs, targets)
+            interaction = fit_effects(moments, self.spec.levels)[1]
+            self.scaler.metric.copy_(torch.from_numpy(whitening(moments.noise + interaction)))
 
     def scaled(self, stored: np.ndarray) -> Tensor:
         return self.scaler(torch.tensor(stored, device=self.device))

@@ -23,12 +23,14 @@ class Embed(Section):
 class Methods(Section):
     compare: Names = Field([], description="further methods, as module:Class")
     choose: Text = Field("auto", description="the method to hand over")
+    folds: int = Field(8, ge=2, le=100, description="of the training combinations")
 
 
 class Model(Section):
     target: Literal["auto", "labels", "input"] = Field(
         "auto", description="input: Y = X, no labels"
     )
+    inputs: Literal["auto", "raw", "features"] = Field("auto", description="what the networks read")
     recipe: Literal["auto", "full", "paper"] = Field("auto", description="full has the additions")
     seen_softmax: Auto | bool = "auto"
     level_prior: Auto | bool = "auto"
@@ -39,11 +41,13 @@ class Model(Section):
     )
     reconstruction_weight: Auto | Positive = "auto"
     prediction_weight: Auto | Positive = "auto"
-    encoder: Annotated[str, name_or_plugin("auto", "mlp", "conv")] = "auto"
+    encoder: Annotated[str, name_or_plugin("auto", "mlp", "conv", "linear")] = "auto"
     decoder: Literal["mlp", "conv"] = "mlp"
     composition: Annotated[
         str,
-        name_or_plugin("auto", "sum", "bounded_sum", "mask_color", "mask_tint", "concatenation"),
+        name_or_plugin(
+            "auto", "sum", "interacting", "bounded_sum", "mask_color", "mask_tint", "concatenation"
+        ),
     ] = "auto"
     slot_size: Auto | Annotated[int, Field(ge=1, le=4096)] = "auto"
     hidden: Auto | Annotated[int, Field(ge=1, le=16384)] = "auto"

@@ -42,6 +42,8 @@ class Kind:
     convolved: str | None = None
     # The name of its augmentation in training/augment.py.
     augmentation: str | None = None
+    # Whether each column has a unit of its own, as a table's do.
+    has_units = False
     # How to read its pictures in the report.
     caption = ""
 

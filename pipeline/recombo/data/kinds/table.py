@@ -4,6 +4,7 @@ from recombo.data.kinds.base import Kind, Preset
 
 
 class TableKind(Kind):
+    has_units = True
     caption = "Each stripe is one standardised feature."
 
     def preset(self, shape: tuple[int, ...], is_paper: bool) -> Preset:

@@ -6,9 +6,4 @@ from recombo.models.targets.input import Input
 from recombo.models.targets.labels import Labels
 from recombo.models.targets.sequence import Sequence
 
-TARGETS: dict[str, Target] = {
-    "labels": Labels(),
-    "input": Input(),
-    "image": Image(),
-    "sequence": Sequence(),
-}
+TARGETS: dict[str, Target] = {own.name: own for own in (Labels(), Input(), Image(), Sequence())}

@@ -27,6 +27,9 @@ class Verdicts:
 
 
 class Target:
+    name: str
+    # Whether an answer is a level of each factor.
+    names_levels = False
     # What a validation score is, in words.
     measure = "variance explained"
     # Whether training reads the factors' labels, so that methods can score combinations.

@@ -15,6 +15,7 @@ from recombo.models.targets.base import SEARCH_ABLATIONS, Target, Verdicts
 
 
 class Image(Target):
+    name = "image"
     ablations = (*SEARCH_ABLATIONS, "no_h")
 
     def preset(self, of_inputs: Preset) -> Preset:

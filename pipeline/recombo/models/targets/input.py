@@ -21,6 +21,8 @@ _DETAIL_PENALTY, _LEAST_REPAIR = 2, 0.01
 
 
 class Input(Target):
+    name = "input"
+    names_levels = True
     needs_errors = True
     ablations = SEARCH_ABLATIONS
     rivals_target = "labels"

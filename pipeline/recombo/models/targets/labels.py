@@ -20,6 +20,8 @@ def factor_cross_entropy(logits: list[Tensor], labels: Tensor) -> Tensor:
 
 
 class Labels(Target):
+    name = "labels"
+    names_levels = True
     measure = "accuracy"
     uses_labels = True
     tuning_reach = 3.0

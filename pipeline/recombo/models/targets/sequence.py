@@ -14,6 +14,7 @@ PRIMITIVE_FUNCTION = "primitive_function"
 
 
 class Sequence(Target):
+    name = "sequence"
     measure = "exact match"
     has_slots = False
     clip = 1.0
