@@ -2,7 +2,7 @@
 
 import os
 
-STAGES = ("generate", "tune", "train", "infer", "baselines", "evaluate")
+STAGES = ("generate", "embed", "project", "tune", "train", "baselines", "infer", "evaluate")
 
 # Set before any library is imported, and inherited by every stage and worker.
 os.environ["DVC_NO_ANALYTICS"] = "1"

@@ -146,6 +146,9 @@ class RayBackend(ExitStack):
                         save_result(places[left[order]], result)
         return [results[number] for number in range(len(calls))]
 
+    def recall(self, kind: str, inputs: object) -> Result | None:
+        return load_result(self._journal.place(kind, inputs, self._settings.infer.precision))
+
     def once(self, kind: str, inputs: object, compute: Callable[[], Result]) -> Result:
         place = self._journal.place(kind, inputs, self._settings.infer.precision)
         if (result := load_result(place)) is None:

@@ -88,3 +88,18 @@ def atom_divergence(train: np.ndarray, test: np.ndarray) -> float:
 
 def compound_divergence(train: np.ndarray, test: np.ndarray) -> float:
     return divergence(count_combinations([train]), count_combinations([test]), 0.1)
+
+
+def removable(combinations: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Those of the indices `wanted` that can all go without losing a level or a link.
+
+    Where some must stay, the last do.
+    """
+    order = np.concatenate([np.setdiff1d(np.arange(len(combinations)), wanted), wanted[::-1]])
+    is_needed = _link(combinations[order])[1][::-1][: len(wanted)]
+    return np.asarray(wanted[~is_needed])
+
+
+def trained_combinations(label_blocks: Iterable[np.ndarray], factors: int) -> np.ndarray:
+    found = sorted(count_combinations(label_blocks)) if factors else []
+    return np.array(found, np.int64).reshape(len(found), factors)

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +29,22 @@ Source = Path | Storage
 
 
 def write_samples(path: Path, samples: Samples) -> None:
-    schema = samples.schema
+    write_parts(path, iter([samples]))
+
+
+def write_parts(path: Path, parts: Iterator[Samples]) -> None:
+    first = next(parts)
+    schema = first.schema
     size = min(_GROUP_ROWS, max(1, _GROUP_VALUES // math.prod(schema.input.shape)))
     stored = {"format_version": FORMAT_VERSION if schema.target else 1, "schema": schema.to_json()}
-    layout = _table(samples.take(slice(0))).schema.with_metadata(
-        {_METADATA_KEY: json.dumps(stored)}
-    )
+    layout = _table(first.take(slice(0))).schema.with_metadata({_METADATA_KEY: json.dumps(stored)})
     with (
         replacing(path) as partial,
         pq.ParquetWriter(partial, layout, compression="zstd", write_page_checksum=True) as writer,
     ):
-        for at in range(0, max(len(samples), 1), size):
-            writer.write_table(_table(samples.take(slice(at, at + size))))
+        for samples in chain([first], parts):
+            for at in range(0, max(len(samples), 1), size):
+                writer.write_table(_table(samples.take(slice(at, at + size))))
 
 
 def _table(samples: Samples) -> pa.Table:

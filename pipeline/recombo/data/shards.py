@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 
 from recombo.data import parquet
-from recombo.data.schema import Samples, Schema
+from recombo.data.schema import EXTRAS, SPLITS, Samples, Schema
 
 MEMORY_MIB = 256
 # A row's id, sources and labels, beside its values.
@@ -16,6 +16,12 @@ _ROW_OVERHEAD = 128
 # A window takes this share of the memory, since decoding and joining copy it.
 _WINDOW_SHARE = 1 / 8
 _SHARD_ROWS = 4000
+
+
+@lru_cache(maxsize=len(SPLITS) + len(EXTRAS))
+def _whole_split(file: parquet.Source, _hash: str) -> Samples:
+    """A process reads each split of a repeat once, however many fits use it."""
+    return parquet.read_samples(file)
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,8 @@ class Shards:
 
     def sample(self) -> Samples:
         """All the rows, in order, or one fixed window of them."""
+        if self.window_count == 1:
+            return Samples.joined(list(map(_whole_split, self.files, self.hashes)))
         return self.window(0, np.random.default_rng(0))
 
     def label_blocks(self) -> Iterator[np.ndarray]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,19 @@ from recombo.core.files import file_hash, read_json
 from recombo.data.parquet import read_schema, write_samples
 from recombo.data.schema import SPLITS, Samples, Schema
 from recombo.data.shards import MEMORY_MIB, Shards
+
+
+def _checked_hash(path: Path) -> str:
+    if not path.exists():
+        read_schema(path)
+    status = path.stat()
+    return _hash_of_version(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=1024)
+def _hash_of_version(path: Path, *_version: int) -> str:
+    read_schema(path)
+    return file_hash(path)
 
 
 @dataclass(frozen=True)
@@ -31,9 +45,7 @@ class SplitStore:
 
     def shards(self, repeat: int, splits: Sequence[str], memory_mib: int = MEMORY_MIB) -> Shards:
         paths = tuple(self.path(repeat, split) for split in splits)
-        for path in paths:
-            read_schema(path)
-        return Shards(paths, tuple(map(file_hash, paths)), memory_mib)
+        return Shards(paths, tuple(map(_checked_hash, paths)), memory_mib)
 
     def read(self, repeat: int, splits: Sequence[str]) -> Samples:
         """All the rows, or a window of them if they are many."""

@@ -61,5 +61,8 @@ class Backend(Protocol):
         searcher, which cuts an item of any size into the chunks that suit its device.
         """
 
+    def recall(self, kind: str, inputs: object) -> Result | None:
+        """What `once` would give without computing anything."""
+
     def once(self, kind: str, inputs: object, compute: Callable[[], Result]) -> Result:
         """Computes a result, unless a stopped run has already done so from the same inputs."""

@@ -86,5 +86,8 @@ class InProcessBackend:
                 outcome = function(item)
             yield outcome
 
+    def recall(self, kind: str, inputs: object) -> Result | None:
+        return None
+
     def once(self, kind: str, inputs: object, compute: Callable[[], Result]) -> Result:
         return compute()

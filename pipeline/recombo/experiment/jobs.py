@@ -3,20 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
 from recombo.core.journal import Result
+from recombo.data.schema import Samples
 from recombo.data.shards import Shards
 from recombo.experiment.search_choice import trial_scores
 from recombo.models.build import Model
-from recombo.search.answers import LocalSearcher
 from recombo.training.loop import DivergedError, Fit, fit_model
 from recombo.training.plan import FitPlan
 
 TRIAL_STAGES = 4
 # A weak trial is stopped halfway. Replay starts at 30% of a fit, so the first stage says little.
 DECIDING_STAGE = 2
-_CURVE_POINTS = 25
+_CURVE_POINTS, _FOLD_ROWS = 25, 1000
 Curve = list[dict[str, float]]
 
 
@@ -25,6 +23,11 @@ class TuningData:
     train: Shards
     val_unseen: Shards
     val_seen: Shards
+
+    def parts(self) -> tuple[Shards, Samples]:
+        """As a fold has them: the rows to fit on, and the rows to test."""
+        tested = [own.sample().at_most(_FOLD_ROWS) for own in (self.val_unseen, self.val_seen)]
+        return self.train, Samples.joined(tested)
 
     def scores(self, model: Model, plan: FitPlan) -> dict[str, float]:
         return trial_scores(model, plan, self.val_unseen.sample(), self.val_seen.sample())
@@ -58,15 +61,3 @@ def score_plan(plan: FitPlan, data: TuningData, device: str) -> Result:
 
 def fit_weights(plan: FitPlan, training: Shards, device: str) -> Result:
     return Result(fit_model(plan, training, device).weights())
-
-
-def fit_and_predict(
-    plan: FitPlan, training: Shards, tests: dict[str, Shards], device: str
-) -> Result:
-    search = LocalSearcher(fit_model(plan, training, device))
-    return Result(
-        {
-            split: np.concatenate([search(shard.read()).outputs[0] for shard in own.input_shards()])
-            for split, own in tests.items()
-        }
-    )

@@ -12,6 +12,8 @@ from recombo.core.errors import RecomboError
 from recombo.core.settings import Settings
 from recombo.data.kinds import KINDS
 from recombo.data.schema import Samples
+from recombo.methods.base import Setting
+from recombo.methods.grid import MOST_LISTED
 from recombo.models.scaler import total_variance
 from recombo.models.slot_model import SlotModel
 from recombo.models.spec import ModelSpec
@@ -61,7 +63,8 @@ class Planner:
             compositions = [PRIMITIVE_FUNCTION]
         elif model.composition == "auto":
             fitting = self._kind.compositions(spec.shape, len(self._schema.factors))
-            compositions = [self._schema.composition] if self._schema.composition else fitting
+            known = self._schema.composition
+            compositions = [known] if known in fitting else fitting
         augment = self._settings.train.augment
         if augment is True and not self._kind.augmentation:
             raise RecomboError("train.augment is for audio. Make it auto or false.")
@@ -130,6 +133,15 @@ class Planner:
     def trial_plan(self, plan: FitPlan) -> FitPlan:
         steps = chosen(self._settings.tune.steps, min(self._preset.trial_steps, plan.steps))
         return replace(plan, steps=steps)
+
+    def setting(self, seed: int) -> Setting:
+        """What the rivals go by. It does not depend on λ, α or anything that is tuned."""
+        variants = self.variants()
+        plan = self.plan(variants[0], 0.0, 0.0, seed)
+        augments = tuple(dict.fromkeys(variant.augment for variant in variants))
+        is_listed = math.prod(self._schema.level_counts) <= MOST_LISTED
+        trials = self._settings.tune.trials
+        return Setting(plan, self.trial_plan(plan).steps, trials, augments, is_listed)
 
     def check(self) -> None:
         """Builds each variant and passes two rows through it, to fail before any long work."""

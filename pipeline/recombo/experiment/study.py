@@ -18,7 +18,7 @@ from recombo.core.storage import Storage, without_password
 from recombo.data.store import SplitStore
 from recombo.models.targets import TARGETS, Target
 
-COMPUTING = ("core", "data", "models", "training", "search", "methods", "experiment")
+COMPUTING = ("core", "data", "models", "training", "search", "methods", "experiment", "serving")
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ class Study:
         return [self.folder / "plugins", self.folder] if self._plugin_modules() else []
 
     def _plugin_modules(self) -> set[str]:
-        names = (self.settings.model.encoder, self.settings.model.composition)
+        model = self.settings.model
+        names = (model.encoder, model.composition, *self.settings.methods.compare)
         return {name.partition(":")[0].partition(".")[0] for name in names if ":" in name}
 
     def plugin_sources(self) -> list[Path]:
@@ -110,9 +111,9 @@ class Study:
             params[section][key] = params[section][key] and without_password(params[section][key])
         return params
 
-    def code_hash(self) -> str:
+    def code_hash(self, folders: tuple[str, ...] = COMPUTING) -> str:
         """Of the code that computes what the journal keeps."""
-        return code_hash([*(PACKAGE / name for name in COMPUTING), *self.plugin_sources()])
+        return code_hash([*(PACKAGE / name for name in folders), *self.plugin_sources()])
 
     @contextmanager
     def locked(self) -> Iterator[None]:

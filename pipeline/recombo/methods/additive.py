@@ -31,7 +31,7 @@ class Additive(Method):
 
 
 def _by_ascent(rows: np.ndarray, effects: np.ndarray, grid: Grid) -> np.ndarray:
-    """Each level's score, with the other factors at the best levels that coordinate ascent finds."""
+    """Each level's score, with the other factors at the best that coordinate ascent finds."""
     parts = [np.tile(effects[block].mean(0), (len(rows), 1)) for block in grid.blocks]
     scores, left = np.zeros((len(rows), len(effects))), rows - sum(parts)
     for _ in range(_SWEEPS):

@@ -1,30 +1,41 @@
 """A stored model, ready for raw inputs. It needs neither Ray nor MLflow."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from recombo.core.errors import RecomboError
 from recombo.data.grid import is_among
-from recombo.data.readers.new_inputs import convert_inputs
+from recombo.data.lazy import AnyRows
+from recombo.methods.grid import Answer
 from recombo.models.plugins import importable_from
 from recombo.models.targets import TARGETS
 from recombo.search.answers import LocalSearcher
-from recombo.serving.bundle import load_bundle
+from recombo.serving.bundle import Bundle, load_bundle
+from recombo.serving.rows import RowReader, chunks_of
 
 
 class Predictor:
-    """What `recombo.load` returns."""
+    """What `recombo.load` returns.
 
-    def __init__(self, folder: str | os.PathLike[str], reads_paths: bool = True) -> None:
-        self._reads_paths = reads_paths
-        folder = Path(folder).expanduser().absolute()
-        self._bundle = load_bundle(folder)
+    Wherever a method takes `inputs`, they are a file, a folder, a data frame, an array, or a list
+    of files, file contents, PIL images or texts.
+    """
+
+    def __init__(self, source: str | os.PathLike[str] | Bundle, reads_paths: bool = True) -> None:
+        folder = None if isinstance(source, Bundle) else Path(source).expanduser().absolute()
+        self._bundle = source if isinstance(source, Bundle) else load_bundle(folder or Path())
+        self._plugins = [folder / "plugins"] if folder else []
+        self._read = RowReader(self._bundle, reads_paths)
+        self._target = TARGETS[self._bundle.plan.model.target]
         try:
-            with importable_from([folder / "plugins"]):
+            with importable_from(self._plugins):
                 self._search = LocalSearcher(self._bundle.model())
+                self._committee = self._bundle.committee()
         except (RuntimeError, KeyError, TypeError) as error:
             raise RecomboError(
                 f"The weights in {folder} do not fit the networks that model.json describes. "
@@ -33,21 +44,62 @@ class Predictor:
 
     @property
     def factors(self) -> dict[str, list[str]]:
-        """Each factor's levels."""
-        return {name: list(levels) for name, levels in self._bundle.schema.factors.items()}
+        """Each scored factor's levels."""
+        return {name: list(levels) for name, levels in self._bundle.schema.scored.factors.items()}
+
+    @property
+    def method(self) -> str:
+        """The method that answers."""
+        return self._bundle.method
 
     def predict(self, inputs: Any) -> pd.DataFrame:
-        """One row an input: id, <factor>_pred, <factor>_confidence and seen_combination.
+        """One row an input: id, <factor>_pred, <factor>_confidence, seen_combination and more.
 
         A model of sequences or images gives id and target_pred, and for sequences a confidence.
-        `inputs` is a file, a folder, a data frame, an array, or a list of files, file
-        contents, PIL images, words or sentences.
         """
-        given = convert_inputs(inputs, self._bundle.schema.input, self._reads_paths)
-        answers = self._search(given.stored, [self._bundle.search])
-        found, schema = answers.outputs[0], self._bundle.schema
-        target = TARGETS[self._bundle.plan.model.target]
-        columns = {"id": given.ids, **target.columns(schema, found, answers.confidence[0])}
-        if "target_pred" not in columns:
-            columns["seen_combination"] = is_among(found, self._bundle.training_combinations)
-        return pd.DataFrame(columns, given.index)
+        given, rows = self._read(inputs)
+        frame = pd.concat(map(pd.DataFrame, map(self._columns, chunks_of(rows))), ignore_index=True)
+        frame.insert(0, "id", pd.Series(given.ids))
+        return frame if given.index is None else frame.set_axis(given.index)
+
+    def _columns(self, rows: np.ndarray) -> dict[str, Any]:
+        bundle, schema = self._bundle, self._bundle.schema.scored
+        if not self._target.names_levels:
+            scores = self._committee.scores(rows)["slots"]
+            assert scores.chances is not None
+            return self._target.columns(schema, scores.values, scores.chances)
+        answer = self._answer(rows)
+        columns = self._target.columns(schema, answer.found, answer.chances)
+        trained = bundle.training_combinations[:, : len(schema.factors)]
+        columns["seen_combination"] = is_among(answer.found, trained)
+        if bundle.calibration:
+            columns["confidence"] = answer.confidence
+        return columns
+
+    def _answer(self, rows: np.ndarray) -> Answer:
+        scores, grid = self._committee.scores(rows), self._committee.grid
+        return grid.answer(self._bundle.answering.log_chances(scores, grid))
+
+    def _answers(self, rows: AnyRows) -> Iterator[Answer]:
+        if not self._target.names_levels:
+            raise RecomboError(
+                f"This model gives a whole {self._target.name}, and names no levels."
+            )
+        return map(self._answer, chunks_of(rows))
+
+    def predict_proba(self, inputs: Any) -> pd.DataFrame:
+        """The probability of each level. The columns are (factor, level), and the index the ids."""
+        given, rows = self._read(inputs)
+        chances = np.vstack([np.hstack(answer.marginals) for answer in self._answers(rows)])
+        names = [(factor, level) for factor, levels in self.factors.items() for level in levels]
+        index = pd.Index(given.ids, name="id") if given.index is None else given.index
+        return pd.DataFrame(
+            chances, index, pd.MultiIndex.from_tuples(names, names=["factor", "level"])
+        )
+
+    def encode(self, inputs: Any) -> np.ndarray:
+        """The slots of g, h and f after the search, as (rows, factors, slot size)."""
+        if not self._target.has_slots:
+            raise RecomboError("A model of sequences has a vector for each word, and no slots.")
+        chunks = chunks_of(self._read(inputs)[1])
+        return np.concatenate([self._search(own, [self._bundle.search]).slots[0] for own in chunks])

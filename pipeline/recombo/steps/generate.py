@@ -1,6 +1,7 @@
 """generate: the audited splits of every repeat, as Parquet."""
 
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
 from recombo.core.files import remove, write_json
@@ -28,9 +29,8 @@ def generate(study: Study, progress: Progress) -> Record:
         for name in ("splits", "repeats", store.audit_path.name):
             remove(folder / name)
             (store.folder / name).rename(folder / name)
-    if study.settings.cluster.storage:
-        current = {f"{digest}.parquet" for own in facts for digest in own["hashes"].values()}
-        (study.storage / "splits").keep_only(current)
+    # It is all that `embed` needs of this stage, and a new split leaves it as it is.
+    write_json(study.outputs / "inputs.json", asdict(study.splits.schema().input))
     rows = facts[0]["rows"]
     return Record(
         summary="audit passed; rows: " + ", ".join(f"{split} {rows[split]}" for split in SPLITS),

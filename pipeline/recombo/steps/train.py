@@ -6,7 +6,7 @@ from pathlib import Path
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json, replacing, write_json
 from recombo.core.record import Progress, Record, phase_of
-from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS
+from recombo.data.schema import FINAL_FIT
 from recombo.data.shards import Shards
 from recombo.experiment.ablations import TRAINED_ABLATIONS, ablated, applying
 from recombo.experiment.backend import Backend, Call
@@ -14,7 +14,13 @@ from recombo.experiment.checkpoints import TrainJob
 from recombo.experiment.jobs import fit_weights
 from recombo.experiment.planner import Variant
 from recombo.experiment.study import Study
-from recombo.experiment.study_data import for_workers, planner_for, tuning_data
+from recombo.experiment.study_data import (
+    every_split,
+    for_workers,
+    is_refitted,
+    planner_for,
+    tuning_data,
+)
 from recombo.models.build import frozen
 from recombo.models.network import Weights
 from recombo.serving.bundle import bundle_of, save_bundle
@@ -27,7 +33,7 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
     jobs = {
         (r, "model"): TrainJob(plans[r], for_workers(study, r, FINAL_FIT)) for r in study.repeats
     }
-    if study.settings.train.refit:
+    if is_refitted(study):
         jobs[0, "deploy"] = TrainJob(plans[0], _all_rows(study))
     ablations = [name for name in applying(study.settings) if name in TRAINED_ABLATIONS]
     # Each repeat's ablations count as much as the final fits.
@@ -55,13 +61,12 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
 
 
 def _all_rows(study: Study) -> Shards:
-    unused = ("unused",) if study.settings.data.path else ()
     if (study.target.truth(study.splits.read(0, ["test_unseen"])) < 0).any():
         raise RecomboError(
             "train.refit cannot learn test outputs that the training file's words and lengths do "
             "not cover. Add such lines to the training file, or set train.refit: false."
         )
-    return for_workers(study, 0, (*SPLITS, *EXTRAS, *unused))
+    return for_workers(study, 0, every_split(study))
 
 
 def _save(folder: Path, plan: FitPlan, weights: Weights, rows: Shards) -> None:

@@ -12,7 +12,7 @@ from recombo.core.settings.running import Cluster, Infer, Train, Tune
 from recombo.core.settings.split import Split
 
 # What a params.yaml means by leaving a key out, where a new study has another default.
-WHEN_ABSENT = {"embed.model": "none", "serving.read_paths": True}
+WHEN_ABSENT = {"embed.model": "none", "serving.read_paths": True, "train.refit": False}
 Ablation = Literal[
     "no_noise",
     "no_norm",

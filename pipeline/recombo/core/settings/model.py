@@ -10,6 +10,7 @@ from recombo.core.settings.fields import (
     Names,
     NonNegative,
     Positive,
+    Precision,
     Section,
     Text,
     name_or_plugin,
@@ -18,6 +19,7 @@ from recombo.core.settings.fields import (
 
 class Embed(Section):
     model: Text = Field("auto", description="auto, none, a Hugging Face name or a folder")
+    precision: Precision = "auto"
 
 
 class Methods(Section):

@@ -43,7 +43,7 @@ class Train(Section):
     precision: Precision = "auto"
     memory_mib: Count = Field(256, description="larger data is streamed")
     checkpoint_every: Count = 500
-    refit: bool = Field(False, description="also fit on all the data, into outputs/deploy")
+    refit: Auto | bool = Field("auto", description="also fit on all the data, into outputs/deploy")
 
 
 class Infer(Section):

@@ -26,6 +26,8 @@ class Encoder:
     files: ClassVar[tuple[str, ...]] = ("preprocessor_config.json",)
     # The name of the tensor that a network of this kind takes.
     takes: ClassVar[tuple[str, ...]]
+    # The options of the inputs' conversion that it follows too.
+    shared_options: ClassVar[tuple[str, ...]] = ()
     # Rows that an actor gets at a time.
     chunk_rows: ClassVar[int] = 64
 

@@ -19,6 +19,7 @@ class SpeechEncoder(Encoder):
 
     default = "openai/whisper-base"
     takes = ("input_features", "input_values")
+    shared_options = ("sample_rate",)
 
     def _load_preprocessing(self, folder: Path) -> None:
         from transformers import AutoFeatureExtractor

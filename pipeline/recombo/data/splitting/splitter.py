@@ -57,7 +57,7 @@ class Dealt:
 def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -> Dealt:
     samples = dataset.samples
     combinations = combinations_of(samples.labels)
-    units = _units(samples)
+    units = units_of(samples)
     if dataset.sides is None:
         held_out = held_out_combinations(combinations, samples.schema, split, random)
     else:
@@ -87,7 +87,8 @@ def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -
     )
 
 
-def _units(samples: Samples) -> np.ndarray:
+def units_of(samples: Samples) -> np.ndarray:
+    """A number for each row. Rows of one number share a group or an input."""
     first: dict[str, int] = {}
     mates = [first.setdefault(group, row) for row, group in enumerate(samples.sources[:, 0])]
     rows = np.tile(np.arange(len(samples)), 2)

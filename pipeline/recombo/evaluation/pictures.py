@@ -11,7 +11,6 @@ from recombo.data.schema import InputSpec, Samples
 from recombo.data.tokens import PAD, decode
 from recombo.models.sequence import SequenceModel
 from recombo.models.slot_model import SlotModel
-from recombo.report.charts import attention_chart
 from recombo.search.kernels import kernel_for
 from recombo.search.latent import latent_search
 from recombo.search.objective import SearchSpec
@@ -37,7 +36,7 @@ def reconstructions(bundle: Bundle, model: SlotModel, unseen: Samples) -> dict[s
     )
     views |= {f"{name} slot alone": part for name, part in list(parts)[:_SLOTS_SHOWN]}
     predicted = []
-    if model.spec.target == "image":
+    if not model.target.names_levels:
         views |= {"target Y": torch.tensor(examples.targets) / 255, "f(H)": model.f(searched)}
     else:
         predicted = [" / ".join(schema.names_of(row)) for row in model.answer(searched)[0].tolist()]
@@ -51,9 +50,8 @@ def reconstructions(bundle: Bundle, model: SlotModel, unseen: Samples) -> dict[s
 def slot_names(bundle: Bundle, model: SlotModel) -> list[str]:
     """The factor that each slot stands for."""
     factors = list(bundle.schema.factors)
-    if model.spec.target != "input":
-        return factors
-    return [factors[k] for k in model.get_buffer("f.slot_of").argsort()]
+    slot_of = getattr(model.f, "slot_of", None)
+    return factors if slot_of is None else [factors[k] for k in slot_of.argsort()]
 
 
 def slot_swaps(bundle: Bundle, model: SlotModel, seen: Samples) -> dict[str, Any]:
@@ -91,8 +89,10 @@ def attention_maps(bundle: Bundle, model: SequenceModel, unseen: Samples) -> lis
         text = examples.sources[row, 0]
         steps = min(int((tokens[row] != PAD).sum()), _LONGEST_MAP)
         words, symbols = [*text.split(), "(end)"], [*written.split(), "(end)"][:steps]
-        chart = attention_chart(attention[row, :steps, : len(words)].numpy(), words, symbols)
-        maps.append({"text": text, "chart": chart, "is_right": written == examples.targets[row]})
+        chart = [attention[row, :steps, : len(words)].tolist(), words, symbols]
+        maps.append(
+            {"text": text, "attention": chart, "is_right": written == examples.targets[row]}
+        )
     return maps
 
 

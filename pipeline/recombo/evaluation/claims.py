@@ -6,13 +6,13 @@ import numpy as np
 import torch
 
 from recombo.data.lazy import blocks
-from recombo.data.schema import TESTS, Samples
+from recombo.data.schema import Samples
 from recombo.evaluation.information import own_and_others, slot_information
 from recombo.experiment.study import Study
+from recombo.experiment.study_data import working_splits
 from recombo.models.entropy import ent_reg
 from recombo.models.probes import best_slots
 from recombo.models.slot_model import SlotModel
-from recombo.report.verdict import percent
 from recombo.serving.bundle import Bundle, load_bundle
 
 # The probes number the square of the factors.
@@ -23,7 +23,7 @@ def information_of(bundle: Bundle, samples: Samples, with_noise: bool = False) -
     model, samples = bundle.model(), samples.at_most(_ROWS)
     assert isinstance(model, SlotModel)
     slots = torch.cat([model.g(model.scaled(block)) for block in blocks(samples.inputs, 500)])
-    if model.spec.target != "labels":
+    if not model.target.uses_labels:
         slots = slots[:, best_slots(slots, torch.tensor(samples.labels))]
     if with_noise:
         noise = torch.randn(slots.shape, generator=torch.Generator().manual_seed(0))
@@ -31,16 +31,15 @@ def information_of(bundle: Bundle, samples: Samples, with_noise: bool = False) -
     return slot_information(slots[:, :MOST_FACTORS].numpy(), samples.labels[:, :MOST_FACTORS])
 
 
-def measured_fits(study: Study) -> list[tuple[str, ...]]:
-    """The final model beside its ablations of λ and α, on test rows. Empty without any."""
+def measured_fits(study: Study, rows: Samples) -> list[dict[str, Any]]:
+    """The final model beside its ablations of λ and α. Empty without any."""
     names = [n for n in study.settings.ablations if n in ("no_entropy", "no_norm", "no_noise")]
-    table: list[tuple[str, ...]] = [("fit", "λ", "α", "own %", "others %", "others, noisy %")]
+    fits = []
     for name in ["model", *names] if names else []:
         bundle = load_bundle(study.outputs / "train/0" / name)
-        loss, measures = bundle.plan.loss, _measures(bundle, study.splits.read(0, TESTS))
-        weights = (f"{loss.norm_weight:.3g}", f"{loss.alpha:.3g}")
-        table.append((name, *weights, *map(percent, measures)))
-    return table if names else []
+        weights = {"lambda": bundle.plan.loss.norm_weight, "alpha": bundle.plan.loss.alpha}
+        fits.append({"name": name, **weights, "measures": _measures(bundle, rows)})
+    return fits
 
 
 def _measures(bundle: Bundle, rows: Samples) -> tuple[float | None, float | None, float | None]:
@@ -52,7 +51,7 @@ def measured_trials(study: Study, trials: list[dict[str, Any]]) -> list[dict[str
     """The first repeat's trials. Those that finished have their information, on validation rows."""
     finished = [n for n, trial in enumerate(trials) if trial["outcome"] == "finished"]
     winner = max(finished, key=lambda n: trials[n]["val_unseen"], default=None)
-    rows = study.splits.read(0, ["val_seen", "val_unseen"])
+    rows = working_splits(study, 0).read(0, ["val_seen", "val_unseen"])
     described = []
     for number, trial in enumerate(trials):
         own = others = noisy = None

@@ -1,0 +1,68 @@
+"""Writes the models that a user takes away: outputs/model and outputs/deploy."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from recombo.core.files import replacing, write_text
+from recombo.core.record import quietly
+from recombo.data.pretrained.store import FeatureStore
+from recombo.experiment.backend import Backend
+from recombo.experiment.contest import fit_call
+from recombo.experiment.study import Study
+from recombo.experiment.study_data import every_split, is_refitted, projection_of, training_of
+from recombo.methods.committee import Fitted
+from recombo.serving.assembly import assembled, needed_fits
+from recombo.serving.bundle import Bundle, load_bundle, save_bundle
+from recombo.steps.infer.choice import Decided
+from recombo.steps.infer.searches import search_for
+
+
+def hand_over(study: Study, decided: Decided, backend: Backend) -> None:
+    """The first repeat's model, never the best one."""
+    fits = {name: entry.fitted for name, entry in decided.entries.items()}
+    _export(study, "model", _assembled(study, decided, decided.networks, fits))
+    if is_refitted(study):
+        _export(study, "deploy", _refitted(study, decided, backend))
+    else:
+        with replacing(study.outputs / "deploy") as folder:
+            write_text(
+                folder / "README.txt", "Set train.refit: true to fit a model on all the data.\n"
+            )
+
+
+def _assembled(study: Study, decided: Decided, networks: Bundle, fits: dict[str, Fitted]) -> Bundle:
+    encoder = FeatureStore(study.outputs / "embed").encoder
+    projection = projection_of(study, decided.repeat)
+    return assembled(networks, fits, decided.choice, study.splits.schema(), encoder, projection)
+
+
+def _refitted(study: Study, decided: Decided, backend: Backend) -> Bundle:
+    """The same choices, and every row."""
+    networks = load_bundle(study.outputs / "train/0/deploy")
+    search = search_for(study, 0, networks, decided.searches["model"])
+    training = training_of(study, 0, every_split(study))
+    entries = {name: decided.entries[name] for name in needed_fits(decided.choice)}
+    calls = [fit_call(entry.method, entry.options, training) for entry in entries.values()]
+    found = zip(entries.items(), backend.run(calls, quietly), strict=True)
+    fits = {name: Fitted(entry.method, fit) for (name, entry), fit in found}
+    return _assembled(study, decided, replace(networks, search=search), fits)
+
+
+def _export(study: Study, name: str, bundle: Bundle) -> None:
+    with replacing(study.outputs / name) as folder:
+        save_bundle(folder, bundle)
+        for source in study.plugin_sources():
+            if source.parent == study.folder:
+                _copy_code(
+                    source, folder / "plugins" / ("" if source.name == "plugins" else source.name)
+                )
+
+
+def _copy_code(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
+    if source.is_dir():
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(source, target, ignore=ignore, dirs_exist_ok=True)
+    else:
+        shutil.copyfile(source, target)
