@@ -6,14 +6,30 @@ stages:
       - pipeline/recombo/steps/generate.py
       - pipeline/recombo/core
       - pipeline/recombo/data
-    outs: [data/splits, data/repeats, data/audit.json]
+      - pipeline/recombo/experiment
+    outs: [data/splits, data/repeats, data/audit.json, outputs/inputs.json]
   tune:
     cmd: recombo stage tune
     params:
       - seed
       - repeats
-      - model
-      - tune
+      - data.task
+      - data.path
+      - data.train
+      - split.holdout
+      - model.target
+      - model.recipe
+      - model.seen_softmax
+      - model.level_prior
+      - model.replay
+      - model.reconstruction_weight
+      - model.prediction_weight
+      - model.encoder
+      - model.decoder
+      - model.composition
+      - model.slot_size
+      - model.hidden
+      - model.memory
       - train.steps
       - train.batch_size
       - train.learning_rate
@@ -21,23 +37,56 @@ stages:
       - train.augment
       - train.precision
       - train.memory_mib
+      - model.alpha
+      - model.lambda
+      - tune
     deps:
       - data/splits
       - data/repeats
+      - outputs/project
       - pipeline/recombo/steps/tune.py
       - pipeline/recombo/core
       - pipeline/recombo/data
       - pipeline/recombo/models
       - pipeline/recombo/training
       - pipeline/recombo/search
+      - pipeline/recombo/methods
       - pipeline/recombo/experiment
+      - pipeline/recombo/serving
     outs: [outputs/tune]
   train:
     cmd: recombo stage train
-    params: [repeats, train, ablations]
+    params:
+      - seed
+      - repeats
+      - data.task
+      - data.path
+      - data.train
+      - split.holdout
+      - model.target
+      - model.recipe
+      - model.seen_softmax
+      - model.level_prior
+      - model.replay
+      - model.reconstruction_weight
+      - model.prediction_weight
+      - model.encoder
+      - model.decoder
+      - model.composition
+      - model.slot_size
+      - model.hidden
+      - model.memory
+      - tune.trials
+      - tune.steps
+      - model.alpha
+      - model.lambda
+      - train
+      - ablations
     deps:
       - data/splits
       - data/repeats
+      - outputs/project
+      - data/audit.json
       - outputs/tune
       - pipeline/recombo/steps/train.py
       - pipeline/recombo/core
@@ -45,38 +94,32 @@ stages:
       - pipeline/recombo/models
       - pipeline/recombo/training
       - pipeline/recombo/search
+      - pipeline/recombo/methods
       - pipeline/recombo/experiment
+      - pipeline/recombo/serving
     outs: [outputs/train]
   infer:
     cmd: recombo stage infer
-    params: [search, infer, ablations]
-    deps:
-      - data/splits
-      - data/repeats
-      - outputs/tune
-      - outputs/train
-      - pipeline/recombo/steps/infer.py
-      - pipeline/recombo/core
-      - pipeline/recombo/data
-      - pipeline/recombo/models
-      - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/experiment
-      - pipeline/recombo/serving
-    outs: [outputs/infer, outputs/model, outputs/deploy]
-  baselines:
-    cmd: recombo stage baselines
     params:
       - seed
       - repeats
+      - data.task
+      - data.path
+      - data.train
+      - split.holdout
       - model.target
       - model.recipe
+      - model.seen_softmax
+      - model.level_prior
+      - model.replay
+      - model.reconstruction_weight
+      - model.prediction_weight
       - model.encoder
       - model.decoder
+      - model.composition
       - model.slot_size
       - model.hidden
-      - tune.trials
-      - tune.steps
+      - model.memory
       - train.steps
       - train.batch_size
       - train.learning_rate
@@ -84,21 +127,96 @@ stages:
       - train.augment
       - train.precision
       - train.memory_mib
+      - tune.trials
+      - tune.steps
+      - search
+      - infer
+      - methods
+      - train.refit
       - ablations
     deps:
       - data/splits
       - data/repeats
+      - outputs/project
+      - data/audit.json
+      - outputs/embed
+      - outputs/tune
+      - outputs/train
+      - outputs/baselines
+      - pipeline/recombo/steps/infer
+      - pipeline/recombo/core
+      - pipeline/recombo/data
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/search
+      - pipeline/recombo/methods
+      - pipeline/recombo/experiment
+      - pipeline/recombo/serving
+      - pipeline/recombo/evaluation
+    outs: [outputs/infer, outputs/model, outputs/deploy]
+  baselines:
+    cmd: recombo stage baselines
+    params:
+      - seed
+      - repeats
+      - data.task
+      - data.path
+      - data.train
+      - split.holdout
+      - model.target
+      - model.recipe
+      - model.seen_softmax
+      - model.level_prior
+      - model.replay
+      - model.reconstruction_weight
+      - model.prediction_weight
+      - model.encoder
+      - model.decoder
+      - model.composition
+      - model.slot_size
+      - model.hidden
+      - model.memory
+      - train.steps
+      - train.batch_size
+      - train.learning_rate
+      - train.weight_decay
+      - train.augment
+      - train.precision
+      - train.memory_mib
+      - tune.trials
+      - tune.steps
+      - methods
+      - ablations
+    deps:
+      - data/splits
+      - data/repeats
+      - outputs/project
       - pipeline/recombo/steps/baselines.py
       - pipeline/recombo/core
       - pipeline/recombo/data
       - pipeline/recombo/models
       - pipeline/recombo/training
       - pipeline/recombo/search
+      - pipeline/recombo/methods
       - pipeline/recombo/experiment
     outs: [outputs/baselines]
   evaluate:
     cmd: recombo stage evaluate
-    params: [search, infer, tracking]
+    params:
+      - seed
+      - repeats
+      - data
+      - split
+      - embed
+      - methods
+      - model
+      - tune
+      - train
+      - search
+      - infer
+      - ablations
+      - tracking
+      - serving
     deps:
       - data/splits
       - data/repeats
@@ -107,12 +225,67 @@ stages:
       - outputs/train
       - outputs/infer
       - outputs/model
-      - outputs/baselines
+      - outputs/deploy
       - pipeline/recombo/steps/evaluate.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/search
+      - pipeline/recombo/methods
+      - pipeline/recombo/experiment
+      - pipeline/recombo/serving
       - pipeline/recombo/evaluation
       - pipeline/recombo/report
-    outs: [outputs/predictions.parquet, outputs/report.html, outputs/plots]
-    metrics: [outputs/metrics.json]
+    outs:
+      - outputs/metrics.json
+      - outputs/report.html
+      - outputs/predictions.parquet
+      - outputs/method_predictions.parquet
+      - outputs/plots
+    metrics: [outputs/summary.json]
+  embed:
+    cmd: recombo stage embed
+    params: [data, embed]
+    deps:
+      - outputs/inputs.json
+      - pipeline/recombo/steps/embed.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/search
+      - pipeline/recombo/methods
+      - pipeline/recombo/experiment
+    outs: [outputs/embed]
+  project:
+    cmd: recombo stage project
+    params:
+      - seed
+      - repeats
+      - data.task
+      - data.path
+      - data.train
+      - model.target
+      - model.inputs
+      - model.encoder
+      - model.decoder
+      - model.composition
+      - train.augment
+      - methods.folds
+    deps:
+      - data/splits
+      - data/repeats
+      - outputs/embed
+      - pipeline/recombo/steps/project.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/search
+      - pipeline/recombo/methods
+      - pipeline/recombo/experiment
+    outs: [outputs/project]
 plots:
   - outputs/plots/methods.csv:
       template: bar_horizontal

@@ -20,16 +20,19 @@ data:
   test: null                    # and those to test on
 split:                          # for your own data
   holdout: random
-  share: 0.25                   # random, corner: share of the combinations
+  share: 0.25                   # share of the combinations
   combinations: []              # list: [[a, b], ...]
   column: null                  # column: says train, val or test
 embed:
   model: auto                   # auto, none, a Hugging Face name or a folder
+  precision: auto
 methods:
   compare: []                   # further methods, as module:Class
   choose: auto                  # the method to hand over
+  folds: 8                      # of the training combinations
 model:
   target: auto                  # input: Y = X, no labels
+  inputs: auto                  # what the networks read
   recipe: auto                  # full has the additions
   seen_softmax: auto
   level_prior: auto
@@ -65,7 +68,7 @@ train:
   precision: auto
   memory_mib: 256               # larger data is streamed
   checkpoint_every: 500
-  refit: false                  # also fit on all the data, into outputs/deploy
+  refit: auto                   # also fit on all the data, into outputs/deploy
 search:                         # validation chooses each auto
   objective: auto
   steps: auto

@@ -9,6 +9,8 @@ from ruamel.yaml.comments import CommentedSeq
 from recombo.core.errors import RecomboError
 from recombo.core.files import PACKAGE, remove, write_text
 from recombo.core.params import dump_yaml
+from recombo.core.settings import Settings
+from recombo.core.settings.model import Model
 from recombo.experiment.study import Study
 from recombo_stages import STAGES
 from recombo_stages.user_files import data_dependencies
@@ -20,11 +22,22 @@ _CHECKOUT_CODE = "pipeline/recombo"
 LINKED_CODE = ".recombo/code"
 
 _SPLITS = ["data/splits", "data/repeats"]
-_FITTING = ["core", "data", "models", "training", "search", "experiment"]
-_SCHEDULE = [
+_FITTING = ["core", "data", "models", "training", "search", "methods", "experiment"]
+_STORING = [*_FITTING, "serving"]
+_WORKING = [*_SPLITS, "outputs/project"]
+# All that a plan for the networks follows, but for λ and α.
+_PLAN = [
+    *(
+        f"model.{key}"
+        for key in Model.model_fields
+        if key not in ("alpha", "norm_weight", "inputs")
+    ),
     *(f"train.{key}" for key in ("steps", "batch_size", "learning_rate", "weight_decay")),
     *(f"train.{key}" for key in ("augment", "precision", "memory_mib")),
+    *("tune.trials", "tune.steps"),
 ]
+_EVERY_STAGE = ["seed", "repeats"]
+_ORIGIN = ["data.task", "data.path", "data.train"]
 
 
 def _flow(items: list[str]) -> CommentedSeq:
@@ -36,85 +49,105 @@ def _flow(items: list[str]) -> CommentedSeq:
 
 def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
     raw = data_dependencies(study)
+    folder = study.folder / Path(study.settings.embed.model).expanduser()
+    encoder = [study.settings.embed.model] * (folder / "config.json").is_file()
     plugins = [
         str(path.relative_to(study.folder) if path.is_relative_to(study.folder) else path)
         for path in study.plugin_sources()
     ]
 
     def stage(
-        name: str, params: list[str], inputs: list[str], modules: list[str], outputs: list[str]
+        name: str, params: list[str], inputs: list[str], folders: list[str], outputs: list[str]
     ) -> dict[str, Any]:
-        own = [f"{code}/{module}" for module in (f"steps/{name}.py", *modules)]
+        step = f"steps/{name}" if (PACKAGE / "steps" / name).is_dir() else f"steps/{name}.py"
+        is_fitting = name in ("tune", "train", "baselines", "infer")
+        sections = {key for key in params if "." not in key}
+        keys = [key for key in params if key in sections or key.partition(".")[0] not in sections]
         return {
             "cmd": f"recombo stage {name}",
-            "params": _flow(params),
-            "deps": [*inputs, *own, *(plugins if "models" in modules else [])],
+            "params": _flow(list(dict.fromkeys(keys))),
+            "deps": [
+                *inputs,
+                *(f"{code}/{own}" for own in (step, *folders)),
+                *plugins * is_fitting,
+            ],
             "outs": _flow(outputs),
         }
 
-    architecture = [
-        f"model.{key}" for key in ("target", "recipe", "encoder", "decoder", "slot_size", "hidden")
+    fitting = [*_EVERY_STAGE, *_ORIGIN, "split.holdout", *_PLAN]
+    with_start = [*fitting, "model.alpha", "model.lambda"]
+    networks = [
+        "model.target",
+        "model.inputs",
+        "model.encoder",
+        "model.decoder",
+        "model.composition",
     ]
+    results = [f"outputs/{name}" for name in ("tune", "train", "infer")]
     definitions = [
         stage(
             "generate",
-            ["seed", "repeats", "data", "split"],
+            [*_EVERY_STAGE, "data", "split"],
             raw,
-            ["core", "data"],
-            [*_SPLITS, "data/audit.json"],
+            ["core", "data", "experiment"],
+            [*_SPLITS, "data/audit.json", "outputs/inputs.json"],
         ),
         stage(
-            "tune",
-            ["seed", "repeats", "model", "tune", *_SCHEDULE],
-            _SPLITS,
+            "embed",
+            ["data", "embed"],
+            [*raw, *encoder, "outputs/inputs.json"],
             _FITTING,
-            ["outputs/tune"],
+            ["outputs/embed"],
         ),
+        stage(
+            "project",
+            [*_EVERY_STAGE, *_ORIGIN, *networks, "train.augment", "methods.folds"],
+            [*_SPLITS, "outputs/embed"],
+            _FITTING,
+            ["outputs/project"],
+        ),
+        stage("tune", [*with_start, "tune"], _WORKING, _STORING, ["outputs/tune"]),
         stage(
             "train",
-            ["repeats", "train", "ablations"],
-            [*_SPLITS, "outputs/tune"],
-            _FITTING,
+            [*with_start, "train", "split.holdout", "ablations"],
+            [*_WORKING, "data/audit.json", "outputs/tune"],
+            _STORING,
             ["outputs/train"],
         ),
         stage(
-            "infer",
-            ["search", "infer", "ablations"],
-            [*_SPLITS, "outputs/tune", "outputs/train"],
-            [*_FITTING, "serving"],
-            ["outputs/infer", "outputs/model", "outputs/deploy"],
-        ),
-        stage(
             "baselines",
-            [
-                "seed",
-                "repeats",
-                *architecture,
-                "tune.trials",
-                "tune.steps",
-                *_SCHEDULE,
-                "ablations",
-            ],
-            _SPLITS,
+            [*fitting, "methods", "ablations"],
+            _WORKING,
             _FITTING,
             ["outputs/baselines"],
         ),
         stage(
+            "infer",
+            [*fitting, "search", "infer", "methods", "train.refit", "split.holdout", "ablations"],
+            [*_WORKING, "data/audit.json", "outputs/embed", *results[:2], "outputs/baselines"],
+            [*_STORING, "evaluation"],
+            ["outputs/infer", "outputs/model", "outputs/deploy"],
+        ),
+        stage(
             "evaluate",
-            ["search", "infer", "tracking"],
-            [
-                *_SPLITS,
-                "data/audit.json",
-                *(f"outputs/{n}" for n in ("tune", "train", "infer", "model", "baselines")),
-            ],
-            ["evaluation", "report"],
-            ["outputs/predictions.parquet", "outputs/report.html", "outputs/plots"],
+            # The report prints them all, but where a study runs changes nothing.
+            [name for name in Settings.model_fields if name != "cluster"],
+            [*_SPLITS, "data/audit.json", *results, "outputs/model", "outputs/deploy"],
+            [*_STORING, "evaluation", "report"],
+            [f"outputs/{name}" for name in _RESULTS],
         )
-        | {"metrics": _flow(["outputs/metrics.json"])},
+        | {"metrics": _flow(["outputs/summary.json"])},
     ]
     return dict(zip(STAGES, definitions, strict=True))
 
 
+_RESULTS = (
+    "metrics.json",
+    "report.html",
+    "predictions.parquet",
+    "method_predictions.parquet",
+    "plots",
+)
 _PLOTS = [
     {"outputs/plots/methods.csv": {"template": "bar_horizontal", "x": "unseen", "y": "method"}},
     {"outputs/plots/loss.csv": {"x": "step", "y": "loss"}},

@@ -52,3 +52,9 @@ def lead_interval(won: float, lost: float, rows: float) -> list[float]:
     won, lost = ((share * rows + 0.5) / padded for share in (won, lost))
     half = _Z * math.sqrt((won + lost - (won - lost) ** 2) / padded)
     return [max(-1.0, won - lost - half), min(1.0, won - lost + half)]
+
+
+def calibration_error(confidence: np.ndarray, is_right: np.ndarray, bins: int = 10) -> float:
+    """The mean gap between confidence and accuracy, over bins of equal width."""
+    own = np.minimum(confidence * bins, bins - 1).astype(int)
+    return float(np.abs(np.bincount(own, is_right - confidence)).sum() / len(own))

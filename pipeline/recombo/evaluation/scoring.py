@@ -1,5 +1,7 @@
-"""Turns every method's predictions into the contents of metrics.json."""
+"""Turns every method's answers into the contents of metrics.json."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -7,73 +9,102 @@ import numpy as np
 from recombo.data.schema import TESTS, Samples
 from recombo.evaluation.metrics import (
     accuracy,
+    calibration_error,
     lead_interval,
     mean,
     t_interval,
     transfer_error_rate,
     wilson_interval,
 )
-from recombo.evaluation.predictions import Predictions
-from recombo.models.targets import TARGETS
+from recombo.models.targets.base import Verdicts
 
-_ORDER = ("model", "encoder_only", "plain", "linear", "ceiling")
+_FIRST = (
+    "model",
+    "slots",
+    "encoder_only",
+    "joined",
+    "mixed_effects",
+    "seen_softmax",
+    "additive",
+    "plain_seen_softmax",
+    "plain",
+    "linear",
+    "ceiling",
+    "adapted",
+)
 Metrics = dict[str, dict[str, Any]]
-# By repeat and split.
-Tests = dict[tuple[int, str], Samples]
 
 
-def truth_of(samples: Samples) -> np.ndarray:
-    """What an answer must equal: every factor's level, or every token."""
-    return TARGETS["labels" if samples.schema.factors else "sequence"].truth(samples)
+@dataclass(frozen=True)
+class Test:
+    """One test split of one repeat, without its inputs, and what each method made of it."""
+
+    rows: Samples
+    truth: np.ndarray
+    verdicts: dict[str, Verdicts]
+    confidence: dict[str, np.ndarray]
+    # Of g, h and f.
+    search_steps: np.ndarray
+
+    def is_right(self, method: str) -> np.ndarray:
+        return np.asarray((self.verdicts[method].found == self.truth).all(1))
 
 
-def score_methods(
-    predictions: Predictions, tests: Tests, training_combinations: list[np.ndarray]
-) -> Metrics:
-    """`training_combinations` has an entry for each repeat."""
-    truths = {key: truth_of(samples) for key, samples in tests.items()}
-    factors = tests[0, "test_unseen"].schema.factors
-    present = dict.fromkeys(method for method, _, _ in predictions)
+# For each repeat, by split.
+Tests = Sequence[dict[str, Test]]
+
+
+def score_methods(tests: Tests, training_combinations: list[np.ndarray]) -> Metrics:
+    present = dict.fromkeys(name for own in tests for name in own["test_unseen"].verdicts)
     metrics: Metrics = {}
-    for method in dict.fromkeys([*(name for name in _ORDER if name in present), *present]):
-        repeats = [
-            r
-            for r in range(len(training_combinations))
-            if (method, r, "test_unseen") in predictions
-        ]
-        own: dict[str, Any] = {"seen": None, "unseen": None}
-        for side, split in zip(("seen", "unseen"), TESTS, strict=True):
-            pairs = [(predictions[method, r, split], truths[r, split]) for r in repeats]
-            scores = [accuracy(*pair) for pair in pairs]
-            own[side] = mean(scores)
-            own[f"{side}_interval"] = t_interval([score for score in scores if score is not None])
-            own[f"{side}_by_repeat"] = dict(zip(map(str, repeats), scores, strict=True))
-            own[f"{side}_by_factor"] = {
-                factor: mean([accuracy(found[:, [k]], true[:, [k]]) for found, true in pairs])
-                for k, factor in enumerate(factors)
-            }
-        rates = zip(repeats, pairs, strict=True) if factors else []
-        own["transfer_error_rate"] = mean(
-            [transfer_error_rate(*pair, training_combinations[r]) for r, pair in rates]
+    for method in dict.fromkeys([*(name for name in _FIRST if name in present), *present]):
+        repeats = {r: own for r, own in enumerate(tests) if method in own["test_unseen"].verdicts}
+        scores: dict[str, Any] = {"seen": None, "unseen": None}
+        for split in TESTS:
+            scores |= _side(split, method, {str(r): own[split] for r, own in repeats.items()})
+        unseen = {r: own["test_unseen"] for r, own in repeats.items()}
+        scores["transfer_error_rate"] = mean(
+            [
+                transfer_error_rate(own.verdicts[method].found, own.truth, training_combinations[r])
+                for r, own in unseen.items()
+                if own.rows.schema.factors
+            ]
         )
         # Rows of one group or source image are no independent evidence, and nor are repeats.
-        units = float(np.mean([len(set(tests[r, "test_unseen"].sources[:, 0])) for r in repeats]))
-        own["unseen_units"] = units
-        own["unseen_row_interval"] = wilson_interval(own["unseen"], units)
-        if method != "model":
-            ours = [predictions["model", r, "test_unseen"] for r in repeats]
-            own |= _lead(ours, pairs, units)
-        metrics[method] = own
+        units = float(np.mean([len(set(own.rows.sources[:, 0])) for own in unseen.values()]))
+        scores["unseen_units"] = units
+        scores["unseen_row_interval"] = wilson_interval(scores["unseen"], units) if units else None
+        if method != "model" and units:
+            scores |= _lead(method, list(unseen.values()), units)
+        if units and all(method in own.confidence for own in unseen.values()):
+            scores["calibration_error"] = mean(
+                [_calibration(method, own) for own in repeats.values()]
+            )
+        metrics[method] = scores
     return metrics
 
 
-def _lead(
-    ours: list[np.ndarray], pairs: list[tuple[np.ndarray, np.ndarray]], units: float
-) -> dict[str, Any]:
-    gains = [
-        (own == truth).all(1).astype(int) - (theirs == truth).all(1)
-        for own, (theirs, truth) in zip(ours, pairs, strict=True)
-    ]
+def _side(split: str, method: str, tests: dict[str, Test]) -> dict[str, Any]:
+    side = split.removeprefix("test_")
+    pairs = [(own.verdicts[method].found, own.truth) for own in tests.values()]
+    scores = [accuracy(*pair) for pair in pairs]
+    found = {
+        side: mean(scores),
+        f"{side}_interval": t_interval([score for score in scores if score is not None]),
+        f"{side}_by_repeat": dict(zip(tests, scores, strict=True)),
+        f"{side}_by_factor": {
+            factor: mean([accuracy(own[:, [k]], true[:, [k]]) for own, true in pairs])
+            for k, factor in enumerate(next(iter(tests.values())).rows.schema.factors)
+        },
+    }
+    errors = {repeat: own.verdicts[method].error for repeat, own in tests.items()}
+    if None not in errors.values():
+        found |= {f"{side}_error": mean(list(errors.values())), f"{side}_error_by_repeat": errors}
+    return found
+
+
+def _lead(method: str, tests: list[Test], units: float) -> dict[str, Any]:
+    gains = [own.is_right("model").astype(int) - own.is_right(method) for own in tests]
     leads = [float(gain.mean()) for gain in gains]
     won, lost = (float(np.mean([(gain == sign).mean() for gain in gains])) for sign in (1, -1))
     return {
@@ -83,39 +114,22 @@ def _lead(
     }
 
 
-def image_errors(images: Predictions, tests: Tests) -> Metrics:
-    """Each method's squared error a pixel, with pixels from 0 to 1."""
-    by_repeat: Metrics = {}
-    for (method, repeat, split), found in images.items():
-        error = np.square((found - TARGETS["image"].values(tests[repeat, split])) / 255).mean()
-        own = by_repeat.setdefault(method, {}).setdefault(
-            f"{split.removeprefix('test_')}_error", {}
-        )
-        own[str(repeat)] = float(error)
-    return {
-        method: {name: mean(list(own.values())) for name, own in errors.items()}
-        | {f"{name}_by_repeat": own for name, own in errors.items()}
-        for method, errors in by_repeat.items()
-    }
+def _calibration(method: str, splits: dict[str, Test]) -> float:
+    return calibration_error(
+        np.concatenate([own.confidence[method] for own in splits.values()]),
+        np.concatenate([own.is_right(method) for own in splits.values()]),
+    )
 
 
-def named_images(images: Predictions, tests: Tests) -> Predictions:
-    """An image counts as the combination, seen or unseen, whose target is nearest to it."""
-    named = {}
-    for (method, repeat, split), found in images.items():
-        every = Samples.joined([tests[repeat, own] for own in TESTS])
-        combinations, first = np.unique(every.labels, axis=0, return_index=True)
-        targets = TARGETS["image"].values(every.take(first)).astype(float)
-        distances = np.square(targets).sum(1) - 2 * found @ targets.T
-        named[method, repeat, split] = combinations[distances.argmin(1)]
-    return named
-
-
-def search_steps(steps: Predictions) -> dict[str, float | None]:
+def search_steps(tests: Tests, is_searched: Sequence[bool]) -> dict[str, float | None]:
     """The mean steps a row, on each kind of combination."""
     return {
         f"{split.removeprefix('test_')}_steps": mean(
-            [float(own.mean()) for key, own in steps.items() if key[2] == split and len(own)]
+            [
+                float(own[split].search_steps.mean()) * counts
+                for own, counts in zip(tests, is_searched, strict=True)
+                if len(own[split].rows)
+            ]
         )
         for split in TESTS
     }

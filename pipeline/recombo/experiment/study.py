@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
@@ -16,7 +16,9 @@ from recombo.core.files import PACKAGE, code_hash, content_hash, remove, write_t
 from recombo.core.settings import Settings
 from recombo.core.storage import Storage, without_password
 from recombo.data.store import SplitStore
-from recombo.models.targets import TARGETS, Target
+
+if TYPE_CHECKING:
+    from recombo.models.targets import Target
 
 COMPUTING = ("core", "data", "models", "training", "search", "methods", "experiment", "serving")
 
@@ -41,7 +43,10 @@ class Study:
                     )
 
     @property
-    def target(self) -> Target:
+    def target(self) -> "Target":
+        # Late, so that `generate` does not depend on the models.
+        from recombo.models.targets import TARGETS
+
         return TARGETS[self.settings.target]
 
     @property

@@ -29,7 +29,7 @@ def projection_of(study: Study, repeat: int) -> Projection | None:
     return Projection.from_stored(read_result(path)) if study.target.names_levels else None
 
 
-def training_of(study: Study, repeat: int, splits: Sequence[str] = FINAL_FIT) -> Training:
+def training_of(study: Study, repeat: int, splits: Sequence[str]) -> Training:
     rows = for_workers(study, repeat, splits)
     is_projected = rows.schema.input.kind == "features"
     return Training(rows, None if is_projected else projection_of(study, repeat))
@@ -38,6 +38,11 @@ def training_of(study: Study, repeat: int, splits: Sequence[str] = FINAL_FIT) ->
 def every_split(study: Study) -> tuple[str, ...]:
     """Those that hold labelled rows."""
     return (*SPLITS, *EXTRAS, *(("unused",) if study.settings.data.path else ()))
+
+
+def final_splits(study: Study) -> tuple[str, ...]:
+    """Those that the final model is fitted on."""
+    return every_split(study) if study.settings.split.holdout == "none" else FINAL_FIT
 
 
 def is_refitted(study: Study) -> bool:
@@ -56,7 +61,7 @@ def is_cross_validated(study: Study) -> bool:
 
 def contest_of(study: Study, repeat: int) -> Contest:
     settings, seed = study.settings, study.seed(repeat)
-    training, split = training_of(study, repeat), tuning_data(study, repeat)
+    training, split = training_of(study, repeat, final_splits(study)), tuning_data(study, repeat)
     tuning = split if len(split.val_unseen) else None
     folds: Sequence[Fold | TuningData] = [split] * bool(tuning and study.target.names_levels)
     if is_cross_validated(study):

@@ -10,8 +10,7 @@ from recombo.data.grid import count_combinations
 from recombo.data.schema import TESTS
 from recombo.data.splitting.sequences import word_pairs
 from recombo.evaluation.metrics import wilson_interval
-from recombo.evaluation.predictions import Predictions
-from recombo.evaluation.scoring import Tests, truth_of
+from recombo.evaluation.scoring import Tests
 from recombo.report.charts import grid_chart
 from recombo.report.grid import lay_out
 from recombo.report.verdict import percent
@@ -21,12 +20,10 @@ _TABLE_ROWS, _TABLE_LETTERS, _CHART_SIDE = 30, 105, 200
 Table = list[tuple[str, ...]]
 
 
-def by_combination(
-    combinations: list[dict[str, Any]], tests: Tests, predictions: Predictions
-) -> dict[str, Any]:
-    schema = tests[0, "test_unseen"].schema
-    labels = np.concatenate([tests[0, split].labels for split in TESTS])
-    found = np.concatenate([predictions["model", 0, split] for split in TESTS])
+def by_combination(combinations: list[dict[str, Any]], tests: Tests) -> dict[str, Any]:
+    schema = tests[0]["test_unseen"].rows.schema
+    labels = np.concatenate([tests[0][split].truth for split in TESTS])
+    found = np.concatenate([tests[0][split].verdicts["model"].found for split in TESTS])
     is_right = (labels == found).all(1)
     tested, right = count_combinations([labels]), count_combinations([labels[is_right]])
     scored = []
@@ -63,9 +60,8 @@ def by_combination(
     return {"grid": grid, "chart": grid_chart(grid) if is_large else None, "worst": worst}
 
 
-def sequences(new_pairs: list[str], tests: Tests, predictions: Predictions) -> dict[str, Table]:
-    unseen = tests[0, "test_unseen"]
-    is_right = (predictions["model", 0, "test_unseen"] == truth_of(unseen)).all(1)
+def sequences(new_pairs: list[str], tests: Tests) -> dict[str, Table]:
+    unseen, is_right = tests[0]["test_unseen"].rows, tests[0]["test_unseen"].is_right("model")
 
     def outcomes(keys: Iterable[Iterable[Any]]) -> dict[Any, list[bool]]:
         found = defaultdict(list)
@@ -93,19 +89,17 @@ def sequences(new_pairs: list[str], tests: Tests, predictions: Predictions) -> d
     }
 
 
-def search_effects(tests: Tests, predictions: Predictions, steps: Predictions) -> Table:
+def search_effects(tests: Tests) -> Table:
     """Over all repeats."""
     table: Table = [("", "rows", "fixed", "broke", "steps a row", "skipped %")]
     for split in TESTS[::-1]:
-        keys = [key for key in tests if key[1] == split]
-        truth = np.concatenate([tests[key].labels for key in keys])
         before, after = (
-            (np.concatenate([predictions[method, *key] for key in keys]) == truth).all(1)
-            for method in ("encoder_only", "model")
+            np.concatenate([own[split].is_right(method) for own in tests])
+            for method in ("encoder_only", "slots")
         )
-        used = np.concatenate([steps["model", *key] for key in keys])
-        if len(truth):
-            counts = (len(truth), (after & ~before).sum(), (before & ~after).sum())
+        used = np.concatenate([own[split].search_steps for own in tests])
+        if len(used):
+            counts = (len(used), (after & ~before).sum(), (before & ~after).sum())
             costs = (f"{used.mean():.1f}", percent(float((used == 0).mean())))
             table.append((split.removeprefix("test_"), *(f"{n:,}" for n in counts), *costs))
     return table

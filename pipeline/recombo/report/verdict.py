@@ -2,25 +2,21 @@
 
 from typing import Any
 
-Metrics = dict[str, dict[str, Any]]
-RIVALS = ("plain", "linear", "plain_seen_softmax")
+from recombo.evaluation.headline import Metrics, best_rival, interval_of
+
 HEADER = ("method", "unseen %", "95% interval", "seen %", "model's lead", "95% interval")
 HEADER_OF_ERRORS = ("unseen error", "seen error")
 # A test that cannot place the lead within this span has too few rows.
 _WIDEST_USEFUL = 0.2
 
 
-def interval_of(scores: dict[str, Any], name: str) -> list[float] | None:
-    """Wide enough for both kinds of luck: of the seeds, and of the test rows."""
-    found = [scores.get(f"{name}_{kind}") for kind in ("interval", "row_interval")]
-    bounds = [bound for interval in found if interval for bound in interval]
-    return [min(bounds), max(bounds)] if bounds else None
-
-
 def verdict(metrics: Metrics) -> str:
     """Bad news comes first."""
-    model = metrics["model"]
-    name = max((name for name in RIVALS if name in metrics), key=lambda n: metrics[n]["unseen"])
+    model, name = metrics["model"], best_rival(metrics)
+    chosen = list(dict.fromkeys(model["chosen"]))
+    handed = f"The model is {' or '.join(chosen)}" + ", by repeat" * (len(chosen) > 1)
+    if name is None:
+        return f"Nothing was held out, so no test says how well the model does. {handed}."
     best, (low, high) = metrics[name], interval_of(metrics[name], "model_lead") or (-1, 1)
     rival = f"the best baseline, {name} ({best['unseen']:.1%})"
     score = (
@@ -28,7 +24,14 @@ def verdict(metrics: Metrics) -> str:
         f"(95% interval {span(interval_of(model, 'unseen'))})"
     )
     by_rows, points = best["model_lead_row_interval"], percent(abs(best["model_lead"]))
-    if low > 0:
+    by_seeds = best["model_lead_interval"] or by_rows
+    if chosen == [name]:
+        text = f"The best baseline, {name}, won: it {score}."
+    elif len(model["chosen"]) == 2 and by_seeds[0] < 0 < by_seeds[1]:
+        side = "more" if best["model_lead"] > 0 else "less"
+        text = f"Two repeats are too few to tell: the model {score}, "
+        text += f"{points} points {side} than {rival}."
+    elif low > 0:
         text = f"The model {score}, {points} points more than {rival}."
     elif high < 0:
         text = f"The method does not beat {rival}: the model {score}, {points} points less."
@@ -37,9 +40,12 @@ def verdict(metrics: Metrics) -> str:
         opening = "Too few rows to tell" if is_scant else "No detectable benefit"
         relation = "does not beat" if best["model_lead"] <= 0 else "is not clearly ahead of"
         text = f"{opening}: the model {relation} {rival}, and {score}."
+    if model["seen"] is not None:
+        text += f" On seen combinations it gets {model['seen']:.1%}."
+    text += f" {handed}."
     if "ceiling" in metrics:
         ceiling = metrics["ceiling"]["unseen"]
-        text += f" The ceiling, a plain network that has seen them, gets {ceiling:.1%}."
+        text += f" The ceiling, a plain network that has seen them all, gets {ceiling:.1%}."
     return text
 
 

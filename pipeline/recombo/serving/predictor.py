@@ -1,7 +1,9 @@
 """A stored model, ready for raw inputs. It needs neither Ray nor MLflow."""
 
 import os
+import shutil
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,16 @@ import numpy as np
 import pandas as pd
 
 from recombo.core.errors import RecomboError
+from recombo.core.files import replacing
 from recombo.data.grid import is_among
 from recombo.data.lazy import AnyRows
 from recombo.methods.grid import Answer
 from recombo.models.plugins import importable_from
 from recombo.models.targets import TARGETS
 from recombo.search.answers import LocalSearcher
-from recombo.serving.bundle import Bundle, load_bundle
+from recombo.serving.adapting import adaptations_of, adapted_here, summer
+from recombo.serving.answering import Answerer
+from recombo.serving.bundle import Bundle, load_bundle, save_bundle
 from recombo.serving.rows import RowReader, chunks_of
 
 
@@ -26,21 +31,29 @@ class Predictor:
     of files, file contents, PIL images or texts.
     """
 
-    def __init__(self, source: str | os.PathLike[str] | Bundle, reads_paths: bool = True) -> None:
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | Bundle,
+        reads_paths: bool = True,
+        plugins: Path | None = None,
+    ) -> None:
         folder = None if isinstance(source, Bundle) else Path(source).expanduser().absolute()
         self._bundle = source if isinstance(source, Bundle) else load_bundle(folder or Path())
-        self._plugins = [folder / "plugins"] if folder else []
+        self._plugins = folder / "plugins" if folder else plugins
         self._read = RowReader(self._bundle, reads_paths)
         self._target = TARGETS[self._bundle.plan.model.target]
         try:
-            with importable_from(self._plugins):
+            with self._importing():
                 self._search = LocalSearcher(self._bundle.model())
-                self._committee = self._bundle.committee()
+                self._answer = Answerer(self._bundle)
         except (RuntimeError, KeyError, TypeError) as error:
             raise RecomboError(
                 f"The weights in {folder} do not fit the networks that model.json describes. "
                 f"Was that file or a plug-in edited? {' '.join(str(error).split())[:300]}"
             ) from error
+
+    def _importing(self) -> AbstractContextManager[None]:
+        return importable_from([self._plugins] if self._plugins else [])
 
     @property
     def factors(self) -> dict[str, list[str]]:
@@ -65,7 +78,7 @@ class Predictor:
     def _columns(self, rows: np.ndarray) -> dict[str, Any]:
         bundle, schema = self._bundle, self._bundle.schema.scored
         if not self._target.names_levels:
-            scores = self._committee.scores(rows)["slots"]
+            scores = self._answer.committee.scores(rows)["slots"]
             assert scores.chances is not None
             return self._target.columns(schema, scores.values, scores.chances)
         answer = self._answer(rows)
@@ -75,10 +88,6 @@ class Predictor:
         if bundle.calibration:
             columns["confidence"] = answer.confidence
         return columns
-
-    def _answer(self, rows: np.ndarray) -> Answer:
-        scores, grid = self._committee.scores(rows), self._committee.grid
-        return grid.answer(self._bundle.answering.log_chances(scores, grid))
 
     def _answers(self, rows: AnyRows) -> Iterator[Answer]:
         if not self._target.names_levels:
@@ -103,3 +112,26 @@ class Predictor:
             raise RecomboError("A model of sequences has a vector for each word, and no slots.")
         chunks = chunks_of(self._read(inputs)[1])
         return np.concatenate([self._search(own, [self._bundle.search]).slots[0] for own in chunks])
+
+    def adapt(self, inputs: Any) -> "Predictor":
+        """A new model that has learnt from a batch of unlabelled inputs. This one is untouched."""
+        name = str(inputs)[:200] if isinstance(inputs, str | os.PathLike) else type(inputs).__name__
+        with self._importing():
+            answer = summer(self._bundle, "fp32", "cpu")
+        bundle = adapted_here(self._bundle, self._read(inputs)[1], name, answer)
+        return Predictor(bundle, plugins=self._plugins)
+
+    @property
+    def adaptations(self) -> list[dict[str, Any]]:
+        """For each batch that it was adapted on: its `input`, `rows`, `holes` and `outcome`."""
+        return adaptations_of(self._bundle)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a folder that `recombo.load` opens. It replaces a model, and nothing else."""
+        path = Path(path).expanduser().absolute()
+        if path.is_file() or (any(path.glob("*")) and not (path / "weights.safetensors").exists()):
+            raise RecomboError(f"{path} exists and is not a model, so it is kept. Choose another.")
+        with replacing(path) as folder:
+            save_bundle(folder, self._bundle)
+            if self._plugins and self._plugins.is_dir():
+                shutil.copytree(self._plugins, folder / "plugins")

@@ -6,7 +6,6 @@ from pathlib import Path
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json, replacing, write_json
 from recombo.core.record import Progress, Record, phase_of
-from recombo.data.schema import FINAL_FIT
 from recombo.data.shards import Shards
 from recombo.experiment.ablations import TRAINED_ABLATIONS, ablated, applying
 from recombo.experiment.backend import Backend, Call
@@ -16,6 +15,7 @@ from recombo.experiment.planner import Variant
 from recombo.experiment.study import Study
 from recombo.experiment.study_data import (
     every_split,
+    final_splits,
     for_workers,
     is_refitted,
     planner_for,
@@ -31,7 +31,8 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
     choices = read_json(study.outputs / "tune/choices.json")
     plans = [FitPlan.from_json(choice["plan"]) for choice in choices]
     jobs = {
-        (r, "model"): TrainJob(plans[r], for_workers(study, r, FINAL_FIT)) for r in study.repeats
+        (r, "model"): TrainJob(plans[r], for_workers(study, r, final_splits(study)))
+        for r in study.repeats
     }
     if is_refitted(study):
         jobs[0, "deploy"] = TrainJob(plans[0], _all_rows(study))
@@ -80,7 +81,7 @@ def _save(folder: Path, plan: FitPlan, weights: Weights, rows: Shards) -> None:
 def _ablation_fits(
     study: Study, repeat: int, winner: FitPlan, names: list[str]
 ) -> dict[str, tuple[FitPlan, Shards]]:
-    data, training = tuning_data(study, repeat), for_workers(study, repeat, FINAL_FIT)
+    data, training = tuning_data(study, repeat), for_workers(study, repeat, final_splits(study))
     planner = planner_for(study, repeat)
     variant = Variant("paper", winner.model.composition or "sum", winner.augment)
     paper_loss = planner.plan(variant, *planner.start(variant), winner.seed).loss

@@ -8,8 +8,8 @@ from recombo.core.settings.fields import Section, Text
 
 
 class Split(Section):
-    holdout: Literal["random", "list", "corner", "column"] = "random"
-    share: float = Field(0.25, gt=0, lt=1, description="random, corner: share of the combinations")
+    holdout: Literal["random", "list", "corner", "column", "like_holes", "none"] = "random"
+    share: float = Field(0.25, gt=0, lt=1, description="share of the combinations")
     combinations: list[list[Text] | dict[Text, Text]] = Field([], description="list: [[a, b], ...]")
     column: Text | None = Field(None, description="column: says train, val or test")
 

@@ -18,6 +18,7 @@ def audit(splits: dict[str, Samples], one_input_a_combination: bool = False) -> 
 
     Where a combination has a single possible input, test_seen must repeat training rows.
     """
+    splits = {name: samples.scored for name, samples in splits.items()}
     leaks = _combination_leaks(splits) if splits["train"].schema.factors else []
     sources = {split: samples.sources.ravel() for split, samples in splits.items()}
     leaks += _crossings(splits, "source or group", sources)
@@ -55,7 +56,8 @@ def _combination_leaks(splits: dict[str, Samples]) -> list[str]:
         f"{schema.describe(combination)} is in test_seen but never trained on."
         for combination in strays[:3]
     ]
-    return leaks + [f"{split} is empty." for split in ("test_unseen",) if not len(splits[split])]
+    is_tested = len(splits["test_seen"]) + len(splits["ceiling"]) > 0
+    return leaks + ["test_unseen is empty."] * (is_tested and not len(splits["test_unseen"]))
 
 
 def _crossings(splits: dict[str, Samples], what: str, keys: dict[str, np.ndarray]) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from recombo.core.errors import RecomboError
 from recombo.core.settings import Split
-from recombo.data.grid import block_count, is_among, missing_levels, spare_combinations
+from recombo.data.grid import block_count, is_among, missing_levels, removable, spare_combinations
 from recombo.data.levels import level_index
 from recombo.data.schema import Schema
 
@@ -17,7 +17,12 @@ def held_out_combinations(
 ) -> np.ndarray:
     if split.holdout == "list":
         return _listed(combinations, schema, split.combinations)
-    spare = spare_combinations(combinations, random)
+    if split.holdout == "none":
+        return combinations[:0]
+    if split.holdout == "like_holes":
+        spare = removable(combinations, _by_likeness_to_holes(combinations, schema, random))
+    else:
+        spare = spare_combinations(combinations, random)
     if not len(spare):
         raise RecomboError(_nothing_to_spare(combinations, schema))
     wanted = max(1, round(split.share * len(combinations)))
@@ -31,6 +36,17 @@ def held_out_combinations(
             f"Use a share of {math.floor(1000 * len(spare) / len(combinations)) / 1000:g} or less."
         )
     return combinations[np.sort(spare[:wanted])]
+
+
+def _by_likeness_to_holes(
+    combinations: np.ndarray, schema: Schema, random: np.random.Generator
+) -> np.ndarray:
+    """Indices in a random order, in which levels that have many holes tend to come first."""
+    likeness = np.zeros(len(combinations))
+    for column, count in zip(combinations.T, schema.level_counts, strict=True):
+        room = float(math.prod(schema.level_counts) // count)
+        likeness += np.log(room - np.bincount(column)[column] + 0.1)
+    return np.argsort(-(likeness + random.gumbel(size=len(combinations))))
 
 
 def refuse_lost_levels(
@@ -61,7 +77,7 @@ def _nothing_to_spare(combinations: np.ndarray, schema: Schema) -> str:
         f"{len(combinations)} of {math.prod(schema.level_counts)}, and holding out\n"
         + "\n".join(reasons)
         + "\nChoose factors that cross more fully, merge rare levels, or add rows of other "
-        "combinations."
+        "combinations. With split.holdout: none, the study just fits a model."
     )
 
 

@@ -43,6 +43,11 @@ _MIXED_SHARES = {
     "val_unseen": 0.1,
     "val_seen": 0.07,
 }
+# The same two, for rows of which none is to be tested.
+_UNTESTED_SHARES = (
+    {FITTED: {"train": 0.88, "val_seen": 0.12}, VALIDATION: {"val_unseen": 1.0}},
+    {"train": 0.75, "val_unseen": 0.15, "val_seen": 0.1},
+)
 _ATTEMPTS = 20
 # Larger data is shuffled. Sorted by label, it would give a stream few combinations at a time.
 _STREAMED_ROWS, _STREAMED_VALUES = 50_000, 1 << 24
@@ -55,7 +60,8 @@ class Dealt:
 
 
 def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -> Dealt:
-    samples = dataset.samples
+    whole, samples = dataset.samples, dataset.samples.scored
+    is_tested = split.holdout != "none"
     combinations = combinations_of(samples.labels)
     units = units_of(samples)
     if dataset.sides is None:
@@ -70,16 +76,18 @@ def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -
             validation_combinations(training, random) if attempt < _ATTEMPTS else combinations[:0]
         )
         kinds = np.where(is_held_out, HELD_OUT, is_among(samples.labels, validation))
-        if dataset.sides is None:
+        if not is_tested:
+            places = _deal(samples.labels, kinds, units, random, *_UNTESTED_SHARES)
+        elif dataset.sides is None:
             places = _deal(samples.labels, kinds, units, random)
         else:
             places = _follow_column(dataset.sides, samples.labels, kinds, units, random)
-        if _is_workable(samples.labels, places, combinations, len(validation) > 0):
+        if _is_workable(samples.labels, places, combinations, len(validation) > 0, is_tested):
             rows = {name: np.flatnonzero(places == name) for name in (*SPLITS, *EXTRAS)}
             if len(samples) > _STREAMED_ROWS or math.prod(samples.inputs.shape) > _STREAMED_VALUES:
                 rows = {name: random.permutation(own) for name, own in rows.items()}
-            splits = {name: samples.take(own) for name, own in rows.items()}
-            return Dealt(splits, samples.take(places == UNUSED))
+            splits = {name: whole.take(own) for name, own in rows.items()}
+            return Dealt(splits, whole.take(places == UNUSED))
     raise RecomboError(
         f"Groups and duplicate rows tie the {len(samples)} rows into {units.max() + 1} unit(s) "
         "that must each stay in one split, and no deal of them gives every level a training "
@@ -137,12 +145,16 @@ def _apportion(count: int, shares: dict[str, float], random: np.random.Generator
 
 
 def _is_workable(
-    labels: np.ndarray, places: np.ndarray, combinations: np.ndarray, wants_validation: bool
+    labels: np.ndarray,
+    places: np.ndarray,
+    combinations: np.ndarray,
+    wants_validation: bool,
+    is_tested: bool,
 ) -> bool:
     trained = combinations_of(labels[np.isin(places, FINAL_FIT)])
     return bool(
         not missing_levels(labels[places == "train"], combinations)
-        and (places == "test_unseen").any()
+        and (places == "test_unseen").any() == is_tested
         and (places == "val_unseen").any() == wants_validation
         and is_among(labels[places == "test_seen"], trained).all()
     )
@@ -178,10 +190,8 @@ def _follow_column(
 ) -> np.ndarray:
     """The user's test rows stay test rows. Validation is carved from all the others."""
     places = np.where(kinds == HELD_OUT, "test_unseen", "test_seen").astype(object)
-    shares = {FITTED: {"train": 0.88, "val_seen": 0.12}, VALIDATION: {"val_unseen": 1.0}}
-    mixed = {"train": 0.75, "val_unseen": 0.15, "val_seen": 0.1}
     rest = sides != "test"
-    places[rest] = _deal(labels[rest], kinds[rest], units[rest], random, shares, mixed)
+    places[rest] = _deal(labels[rest], kinds[rest], units[rest], random, *_UNTESTED_SHARES)
     # A test unit may hold both kinds of row. It must still lie in one split.
     places[(places == "test_seen") & np.isin(units, units[places == "test_unseen"])] = UNUSED
     return places

@@ -54,6 +54,7 @@ def decide(study: Study, repeat: int, backend: Backend, progress: Progress) -> D
             networks = replace(bundle, search=SearchSpec(**entry.options["search"]))
             own["skipped_share"] *= bool(networks.search.steps)
         own["chosen"] = entry.options["search"]
+        own["described"] = str(SearchSpec(**own["chosen"]))
         entries["slots" if method == "model" else method] = entry
     stored = unpacked(read_result(study.outputs / "baselines" / f"entries-{repeat}"))
     entries |= {name: Entry.from_stored(own) for name, own in stored.items()}

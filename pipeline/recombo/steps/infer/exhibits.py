@@ -22,7 +22,10 @@ def exhibits(study: Study, bundle: Bundle) -> dict[str, Any]:
         for names in (("test_unseen", "val_unseen", "train"), ("test_seen", "train"))
     )
     trials = read_json(study.outputs / "tune/choices.json")[0]["trials"]
-    found: dict[str, Any] = {"trials": claims.measured_trials(study, trials)}
+    found: dict[str, Any] = {
+        "trials": claims.measured_trials(study, trials),
+        "measure": study.target.measure,
+    }
     if not isinstance(model, SlotModel):
         return found | {"maps": pictures.attention_maps(bundle, model, unseen)}
     rows = Samples.joined([seen, unseen])

@@ -1,7 +1,6 @@
 """Every method answers the test inputs, a shard at a time on the actors. No label is read."""
 
 import hashlib
-import time
 from collections.abc import Callable
 from functools import partial
 
@@ -82,31 +81,27 @@ def _answerer(
     committee = Committee(fits, grid, projection, device, precision)
 
     def answer(rows: np.ndarray) -> Result:
-        started, arrays = time.monotonic(), {}
-        scores = committee.scores(rows)
+        scores, arrays = committee.scores(rows), {}
         if calibrations is None:
             arrays = {f"{name}/found": own.values for name, own in scores.items()}
         for name, calibration in (calibrations or {}).items():
             own = grid.answer(calibration.log_chances(scores, grid))
             arrays |= {f"{name}/found": own.found, f"{name}/confidence": own.confidence}
         assert scores["slots"].search_steps is not None
-        return Result(
-            {**arrays, "slots/steps": scores["slots"].search_steps}, time.monotonic() - started
-        )
+        return Result({**arrays, "slots/steps": scores["slots"].search_steps})
 
     def answer_shard(shard: InputShard) -> Result:
         if len(rows := shard.read()):
             return _joined(list(map(answer, chunks_of(rows))))
         # One made-up row gives the shapes.
         shaped = answer(np.ones((1, *rows.shape[1:]), rows.dtype)).arrays
-        return Result({name: array[:0] for name, array in shaped.items()}, 0.0)
+        return Result({name: array[:0] for name, array in shaped.items()})
 
     return answer_shard
 
 
 def _joined(parts: list[Result]) -> Result:
-    """The notes are seconds."""
     arrays = {
         name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays
     }
-    return Result(arrays, sum(part.notes for part in parts))
+    return Result(arrays)
