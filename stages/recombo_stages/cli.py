@@ -11,6 +11,7 @@ from recombo import RecomboError, __version__
 from recombo.core.errors import explained
 from recombo_stages import STAGES
 from recombo_stages.console import plain_console
+from recombo_stages.model_commands import COMMANDS
 
 if TYPE_CHECKING:
     from recombo.experiment.study import Study
@@ -133,22 +134,8 @@ def run(assignments: Assignments = None) -> None:
     raise typer.Exit(reproduce(_study_here(assignments), plain_console()))
 
 
-@app.command()
-def predict(
-    model: Annotated[Path, Argument(help="A model folder, such as outputs/model.")],
-    inputs: Annotated[Path, Argument(metavar="INPUT", help="A file or folder of new inputs.")],
-    output: Annotated[
-        Path, Option("-o", "--output", help="A .csv, .tsv, .jsonl or .parquet file.")
-    ],
-) -> None:
-    """Predict the factors, image or sequence of new, unlabelled inputs."""
-    import recombo
-    from recombo.serving.export import check_destination, write_predictions
-
-    check_destination(output, inputs)
-    predictions = recombo.load(model).predict(inputs)
-    write_predictions(predictions, output)
-    print(f"Wrote {len(predictions)} prediction(s) to {output}.")
+for command in COMMANDS:
+    app.command()(command)
 
 
 @app.command(hidden=True)

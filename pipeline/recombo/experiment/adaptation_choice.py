@@ -1,17 +1,17 @@
 """Decides whether to adapt, and how far, by adapting to each fold's left-out rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from recombo.core.journal import Result
 from recombo.data.grid import is_among
-from recombo.experiment.contest import Contest
+from recombo.experiment.contest import Choice, Contest, Entry, tested_rows
 from recombo.methods import METHODS
 from recombo.methods.adaptation import Adaptation, adapt
 from recombo.methods.base import Training
-from recombo.methods.calibration import Calibration, Tested
+from recombo.methods.calibration import Tested
 
 STRENGTHS = (0.05, 0.15, 0.4)
 _FOREIGN_SHARE, _MARGIN = 0.01, 1.2
@@ -20,9 +20,14 @@ _SEEN_WEIGHT = 2
 
 
 def choose_adaptation(
-    contest: Contest, calibration: Calibration, folds: Sequence[Tested]
-) -> dict[str, float]:
-    """The `strength` and `reach` of an adaptation, and the `gain` that validation found."""
+    contest: Contest, entries: Mapping[str, Entry], choice: Choice
+) -> dict[str, float] | None:
+    """The `strength` and `reach`, and the `gain` that validation found. None if it cannot adapt."""
+    calibration = choice.calibrations.get(choice.name)
+    if calibration is None or "mixed_effects" not in entries:
+        return None
+    results = [entries[name].folds for name in calibration.members]
+    folds = tested_rows(contest.training.rows.schema, results)
     gains, distances, projection = [], [], contest.training.projection
     parts = (fold.parts() for fold in contest.folds)
     for (rows, tested), fold in zip((own for own in parts if len(own[1])), folds, strict=True):

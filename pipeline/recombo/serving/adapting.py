@@ -102,3 +102,10 @@ def _holes(bundle: Bundle, counts: np.ndarray) -> list[dict[str, Any]]:
         }
         for at in np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
     ]
+
+
+def adaptable(bundle: Bundle, mixed_effects: Result, choice: dict[str, float]) -> Bundle:
+    """`mixed_effects` is fitted on the model's own rows, and `choice` is validation's."""
+    start = Adaptation.of(mixed_effects, bundle.grid)
+    start = replace(start, strength=choice["strength"], reach=choice["reach"])
+    return replace(bundle, parts={**bundle.parts, "adaptation": start.stored()})

@@ -6,6 +6,7 @@ from typing import Any
 from recombo.core.journal import Result
 from recombo.core.record import Progress
 from recombo.core.results import read_result, unpacked
+from recombo.experiment.adaptation_choice import choose_adaptation
 from recombo.experiment.backend import Backend
 from recombo.experiment.contest import (
     Choice,
@@ -36,6 +37,7 @@ class Decided:
     entries: dict[str, Entry]
     choice: Choice
     searches: dict[str, Any]
+    adaptation: dict[str, float] | None
 
 
 def decide(study: Study, repeat: int, backend: Backend, progress: Progress) -> Decided:
@@ -61,7 +63,15 @@ def decide(study: Study, repeat: int, backend: Backend, progress: Progress) -> D
     # A built-in task says how its parts compose, and an entangled output has no other method.
     wanted = chosen(study.settings.methods.choose, "auto" if is_validated else "slots")
     choice = choose(schema, entries, wanted, is_validated)
-    return Decided(repeat, contest, networks, entries, choice, searches)
+    return Decided(
+        repeat,
+        contest,
+        networks,
+        entries,
+        choice,
+        searches,
+        choose_adaptation(contest, entries, choice),
+    )
 
 
 def _folds(

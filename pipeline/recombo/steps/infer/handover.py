@@ -12,16 +12,21 @@ from recombo.experiment.contest import fit_call
 from recombo.experiment.study import Study
 from recombo.experiment.study_data import every_split, is_refitted, projection_of, training_of
 from recombo.methods.committee import Fitted
+from recombo.serving.adapting import adaptable
 from recombo.serving.assembly import assembled, needed_fits
 from recombo.serving.bundle import Bundle, load_bundle, save_bundle
 from recombo.steps.infer.choice import Decided
 from recombo.steps.infer.searches import search_for
 
 
+def model_of(study: Study, decided: Decided) -> Bundle:
+    fits = {name: entry.fitted for name, entry in decided.entries.items()}
+    return _assembled(study, decided, decided.networks, fits)
+
+
 def hand_over(study: Study, decided: Decided, backend: Backend) -> None:
     """The first repeat's model, never the best one."""
-    fits = {name: entry.fitted for name, entry in decided.entries.items()}
-    _export(study, "model", _assembled(study, decided, decided.networks, fits))
+    _export(study, "model", model_of(study, decided))
     if is_refitted(study):
         _export(study, "deploy", _refitted(study, decided, backend))
     else:
@@ -34,7 +39,10 @@ def hand_over(study: Study, decided: Decided, backend: Backend) -> None:
 def _assembled(study: Study, decided: Decided, networks: Bundle, fits: dict[str, Fitted]) -> Bundle:
     encoder = FeatureStore(study.outputs / "embed").encoder
     projection = projection_of(study, decided.repeat)
-    return assembled(networks, fits, decided.choice, study.splits.schema(), encoder, projection)
+    bundle = assembled(networks, fits, decided.choice, study.splits.schema(), encoder, projection)
+    if decided.adaptation is None:
+        return bundle
+    return adaptable(bundle, fits["mixed_effects"].result, decided.adaptation)
 
 
 def _refitted(study: Study, decided: Decided, backend: Backend) -> Bundle:
@@ -42,7 +50,8 @@ def _refitted(study: Study, decided: Decided, backend: Backend) -> Bundle:
     networks = load_bundle(study.outputs / "train/0/deploy")
     search = search_for(study, 0, networks, decided.searches["model"])
     training = training_of(study, 0, every_split(study))
-    entries = {name: decided.entries[name] for name in needed_fits(decided.choice)}
+    names = [*needed_fits(decided.choice), *["mixed_effects"] * bool(decided.adaptation)]
+    entries = {name: decided.entries[name] for name in names}
     calls = [fit_call(entry.method, entry.options, training) for entry in entries.values()]
     found = zip(entries.items(), backend.run(calls, quietly), strict=True)
     fits = {name: Fitted(entry.method, fit) for (name, entry), fit in found}

@@ -3,6 +3,8 @@
 import hashlib
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +20,9 @@ from recombo.methods import method_named
 from recombo.methods.calibration import Calibration
 from recombo.methods.committee import Committee, Fitted
 from recombo.methods.grid import Grid
+from recombo.serving.adapting import EARLY_ROWS, adaptations_of, adapted, summer
+from recombo.serving.answering import Answerer
+from recombo.serving.bundle import Bundle
 from recombo.serving.rows import chunks_of
 from recombo.steps.infer.choice import Decided
 
@@ -90,14 +95,7 @@ def _answerer(
         assert scores["slots"].search_steps is not None
         return Result({**arrays, "slots/steps": scores["slots"].search_steps})
 
-    def answer_shard(shard: InputShard) -> Result:
-        if len(rows := shard.read()):
-            return _joined(list(map(answer, chunks_of(rows))))
-        # One made-up row gives the shapes.
-        shaped = answer(np.ones((1, *rows.shape[1:]), rows.dtype)).arrays
-        return Result({name: array[:0] for name, array in shaped.items()})
-
-    return answer_shard
+    return partial(_answer_shard, answer)
 
 
 def _joined(parts: list[Result]) -> Result:
@@ -105,3 +103,40 @@ def _joined(parts: list[Result]) -> Result:
         name: np.concatenate([part.arrays[name] for part in parts]) for name in parts[0].arrays
     }
     return Result(arrays)
+
+
+def answer_adapted(
+    study: Study, repeat: int, model: Bundle, backend: Backend
+) -> tuple[dict[str, Result], dict[str, Any]]:
+    """The answers of the model after it has read all the test inputs, and what it found there."""
+    shards = {split: for_workers(study, repeat, [split]).input_shards() for split in TESTS}
+    pooled, precision = (
+        [shard for own in shards.values() for shard in own],
+        study.settings.infer.precision,
+    )
+    rows = sum(len(for_workers(study, repeat, [split])) for split in TESTS)
+    early = pooled[:: -(-rows // EARLY_ROWS)] if rows else pooled
+    summing = partial(backend.map, Call(summer, (model, precision)))
+    source = {"input": "the test inputs", "rows": rows}
+    model = adapted(model, lambda is_all: pooled if is_all else early, summing, source)
+    found = iter(backend.map(Call(_adapted_answerer, (model, precision)), pooled))
+    answers = {split: _joined(list(islice(found, len(own)))) for split, own in shards.items()}
+    return answers, adaptations_of(model)[-1]
+
+
+def _adapted_answerer(model: Bundle, precision: str, device: str) -> Callable[[InputShard], Result]:
+    answerer = Answerer(model, device, precision)
+
+    def answer(rows: np.ndarray) -> Result:
+        own = answerer(rows)
+        return Result({"adapted/found": own.found, "adapted/confidence": own.confidence})
+
+    return partial(_answer_shard, answer)
+
+
+def _answer_shard(answer: Callable[[np.ndarray], Result], shard: InputShard) -> Result:
+    if len(rows := shard.read()):
+        return _joined(list(map(answer, chunks_of(rows))))
+    # One made-up row gives the shapes.
+    shaped = answer(np.ones((1, *rows.shape[1:]), rows.dtype)).arrays
+    return Result({name: array[:0] for name, array in shaped.items()})
