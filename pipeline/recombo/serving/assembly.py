@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from recombo.data.pretrained.store import FeatureStore
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import Projection
-from recombo.data.schema import Schema
+from recombo.data.schema import Samples
+from recombo.data.shards import Shards
 from recombo.experiment.contest import Choice
 from recombo.methods.committee import Fitted
 from recombo.serving.bundle import Bundle
@@ -21,13 +23,15 @@ def assembled(
     networks: Bundle,
     fits: Mapping[str, Fitted],
     choice: Choice,
-    raw: Schema,
+    raw: Samples | Shards,
     encoder: EncoderSpec | None,
     projection: Projection | None,
+    embedded: FeatureStore | None = None,
 ) -> Bundle:
+    """`raw` has the training rows before any projection, and `embedded` their encoder's layers."""
     return replace(
         networks,
-        schema=raw,
+        schema=raw.schema,
         method=choice.name,
         calibration=choice.calibrations.get(choice.name),
         fits={name: fits[name] for name in needed_fits(choice)},

@@ -1,6 +1,7 @@
 """Writes the models that a user takes away: outputs/model and outputs/deploy."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,13 @@ from recombo.data.pretrained.store import FeatureStore
 from recombo.experiment.backend import Backend
 from recombo.experiment.contest import fit_call
 from recombo.experiment.study import Study
-from recombo.experiment.study_data import every_split, is_refitted, projection_of, training_of
+from recombo.experiment.study_data import (
+    every_split,
+    final_splits,
+    is_refitted,
+    projection_of,
+    training_of,
+)
 from recombo.methods.committee import Fitted
 from recombo.serving.adapting import adaptable
 from recombo.serving.assembly import assembled, needed_fits
@@ -21,7 +28,7 @@ from recombo.steps.infer.searches import search_for
 
 def model_of(study: Study, decided: Decided) -> Bundle:
     fits = {name: entry.fitted for name, entry in decided.entries.items()}
-    return _assembled(study, decided, decided.networks, fits)
+    return _assembled(study, decided, decided.networks, fits, final_splits(study))
 
 
 def hand_over(study: Study, decided: Decided, backend: Backend) -> None:
@@ -36,10 +43,12 @@ def hand_over(study: Study, decided: Decided, backend: Backend) -> None:
             )
 
 
-def _assembled(study: Study, decided: Decided, networks: Bundle, fits: dict[str, Fitted]) -> Bundle:
-    encoder = FeatureStore(study.outputs / "embed").encoder
-    projection = projection_of(study, decided.repeat)
-    bundle = assembled(networks, fits, decided.choice, study.splits.schema(), encoder, projection)
+def _assembled(
+    study: Study, decided: Decided, networks: Bundle, fits: dict[str, Fitted], splits: Sequence[str]
+) -> Bundle:
+    store, projection = FeatureStore(study.outputs / "embed"), projection_of(study, decided.repeat)
+    raw = study.splits.shards(decided.repeat, splits, study.settings.train.memory_mib)
+    bundle = assembled(networks, fits, decided.choice, raw, store.encoder, projection, store)
     if decided.adaptation is None:
         return bundle
     return adaptable(bundle, fits["mixed_effects"].result, decided.adaptation)
@@ -55,7 +64,7 @@ def _refitted(study: Study, decided: Decided, backend: Backend) -> Bundle:
     calls = [fit_call(entry.method, entry.options, training) for entry in entries.values()]
     found = zip(entries.items(), backend.run(calls, quietly), strict=True)
     fits = {name: Fitted(entry.method, fit) for (name, entry), fit in found}
-    return _assembled(study, decided, replace(networks, search=search), fits)
+    return _assembled(study, decided, replace(networks, search=search), fits, every_split(study))
 
 
 def _export(study: Study, name: str, bundle: Bundle) -> None:
