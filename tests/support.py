@@ -26,10 +26,14 @@ from recombo.experiment.planner import Planner
 from recombo.experiment.study import Study
 from recombo.training.examples import Examples
 from recombo.training.loop import fit_model
+from tiny_encoders import write_encoder as write_encoder
 
 CHECKOUT = Path(__file__).parent.parent
 SCRIPTS = Path(sys.executable).parent
-QUICK = {"tune.trials": 2, "tune.steps": 40, "train.steps": 120, "model.hidden": 32}
+QUICK = {"tune.trials": 2, "tune.steps": 40, "train.steps": 120, "model.hidden": 32} | {
+    "embed.model": "none",
+    "methods.folds": 2,
+}
 SHAPES = ("circle", "heart", "square", "star")
 COLORS = ("blue", "green", "red", "yellow")
 
