@@ -7,6 +7,8 @@ data:
   rows: 60000                   # image tasks: training rows to compose
   path: null                    # your table, array file or folder
   factors: []
+  nuisance: []                  # further factors, modelled and not scored
+  bins: {}                      # {dose: 4} quantiles, or {dose: [1, 10]} edges
   pattern: null                 # labels in file names: {digit}_{speaker}.wav
   labels: null                  # a table of labels for a folder or an array
   features: null                # globs for columns or arrays
@@ -14,6 +16,7 @@ data:
   group: null                   # COLUMN or COLUMN:REGEX; stays in one split
   unlabelled: skip              # rows that lack a label
   decimal: auto
+  encoding: null
   sheet: null
   image_size: auto
   train: null                   # your sequence pairs to train on

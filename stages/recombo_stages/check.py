@@ -7,7 +7,8 @@ from typing import Any
 from rich.console import Console
 
 from recombo.data.generation import Generated, generate_repeats
-from recombo.data.schema import SPLITS, Schema
+from recombo.data.kinds import KINDS
+from recombo.data.schema import SPLITS, InputSpec, Schema
 from recombo.experiment.study import Study
 from recombo.report.grid import lay_out
 from recombo_stages.check_plan import describe_plan
@@ -54,9 +55,21 @@ def _describe_sequences(schema: Schema, facts: dict[str, Any], console: Console)
         console.print(f"Word pairs {name}: {shown or 'none'}.")
 
 
+def _conversion(spec: InputSpec) -> str:
+    reading = spec.options.get("reading", {})
+    chosen = [
+        f"{key} {reading[key]}"
+        for key in ("sheet", "array", "column", "encoding")
+        if key in reading
+    ]
+    return f"Read from {', '.join(chosen)}. " * bool(chosen) + KINDS[spec.kind].describe(spec)
+
+
 def _describe_grid(schema: Schema, facts: dict[str, Any], console: Console) -> None:
     factors = " × ".join(f"{name} ({len(levels)})" for name, levels in schema.factors.items())
     console.print(f"{factors}; {schema.input.kind} inputs of shape {schema.input.shape}.")
+    if conversion := _conversion(schema.input):
+        console.print(conversion)
     grid = lay_out(schema, facts["cells"], most_rows=60, most_columns=12)
     rows = [
         [title, *(f"{c['rows']}{_MARKS[c['role']]}" if c else "- " for c in combinations)]

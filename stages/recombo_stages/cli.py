@@ -56,9 +56,15 @@ def init(
         str | None, Option(help="For digit tasks: mnist, or a folder of IDX files.")
     ] = None,
     data: Annotated[
-        str | None, Option(help="A table, an array file, or a folder of images or audio.")
+        str | None, Option(help="A table, an array or .h5ad file, or a folder of images or audio.")
     ] = None,
     factors: Annotated[str | None, Option(help="Two or more labels, as A,B.")] = None,
+    nuisance: Annotated[
+        str | None, Option(help="Further labels that are modelled and not scored, as batch,site.")
+    ] = None,
+    bins: Annotated[
+        list[str] | None, Option(help="A numeric factor's bins: dose=4, or the edges dose=1,10.")
+    ] = None,
     pattern: Annotated[
         str | None, Option(help="Labels in file names: '{digit}_{speaker}_{take}.wav'.")
     ] = None,
@@ -75,6 +81,9 @@ def init(
     decimal: Annotated[
         str | None, Option(help="'.' or ',', where the numbers do not tell.")
     ] = None,
+    encoding: Annotated[
+        str | None, Option(help="Of text files that are not UTF-8, such as gbk or cp1250.")
+    ] = None,
     train: Annotated[
         str | None, Option(help="Sequence pairs, as `IN: … OUT: …` lines or TSV.")
     ] = None,
@@ -83,10 +92,12 @@ def init(
 ) -> None:
     """Make a study of a built-in task, of your own data, or of sequence pairs."""
     from recombo.core.params import parse_assignments
-    from recombo_stages.scaffold import create_study
+    from recombo_stages.scaffold import create_study, parse_bins
 
     of_data = {
         "factors": factors,
+        "nuisance": nuisance,
+        "bins": parse_bins(bins) if bins else None,
         "pattern": pattern,
         "labels": labels,
         "features": features,
@@ -102,7 +113,7 @@ def init(
     if not data and (stray := next((name for name, value in of_data.items() if value), None)):
         raise RecomboError(f"--{stray} needs --data.")
     given = {"task": task, "source": source, "path": data, "decimal": decimal, **of_data}
-    given |= {"train": train, "test": test}
+    given |= {"encoding": encoding, "train": train, "test": test}
     options = {f"data.{key}": value for key, value in given.items() if value is not None}
     create_study(folder, options | parse_assignments(assignments or []))
     print(f"Made {folder}. Next:\n  cd {folder}\n  recombo check\n  recombo run")
@@ -158,6 +169,6 @@ def main() -> None:
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         app()
-    except (RecomboError, OSError) as error:
+    except (RecomboError, OSError, MemoryError) as error:
         print(f"Error: {explained(error)}", file=sys.stderr)
         sys.exit(2)

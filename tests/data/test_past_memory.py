@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from recombo.data import lazy
-from recombo.data.readers import parquet_tables
+from recombo.data.readers import table as tables
 from recombo.data.readers.new_inputs import convert_inputs
 from recombo.training.examples import Stream
 from support import (
@@ -51,6 +51,17 @@ def table(folder):
     return {"path": folder / "rows.parquet"}
 
 
+def csv(folder):
+    pd.read_parquet(table(folder)["path"]).drop(columns="vector").to_csv(folder / "rows.csv")
+    return {"path": folder / "rows.csv"}
+
+
+def json_lines(folder):
+    frame = pd.read_parquet(table(folder)["path"])
+    frame.to_json(folder / "rows.jsonl", orient="records", lines=True)
+    return {"path": folder / "rows.jsonl"}
+
+
 def embedded(folder):
     files = []
     for pixels in PIXELS:
@@ -70,12 +81,13 @@ def shrink(monkeypatch):
     def apply():
         monkeypatch.setattr(lazy, "SPILL_BYTES", 1000)
         monkeypatch.setattr(lazy, "_BLOCK_VALUES", 200)
-        monkeypatch.setattr(parquet_tables, "LARGE_CELLS", 150)
+        monkeypatch.setattr(tables, "PART_CELLS", 150)
+        monkeypatch.setattr(tables, "HELD_BYTES", 1000)
 
     return apply
 
 
-@pytest.mark.parametrize("write", [npz, npy, hdf5, table, embedded, files])
+@pytest.mark.parametrize("write", [npz, npy, hdf5, table, csv, json_lines, embedded, files])
 def test_data_that_stays_on_disk_converts_as_it_does_in_memory(tmp_path, shrink, write):
     given = write(tmp_path)
     small = loaded(**given).samples

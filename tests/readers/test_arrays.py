@@ -90,3 +90,26 @@ def test_a_damaged_array_file_is_named(tmp_path, name):
     (tmp_path / name).write_bytes(b"no array in here")
     with refused(name, "not a readable array file"):
         loaded(tmp_path / name)
+
+
+def saved(folder, inputs):
+    np.savez(folder / "t.npz", x=inputs, shape=SHAPES, color=COLORS)
+    return loaded(folder / "t.npz").samples
+
+
+def test_a_pixel_just_past_white_changes_no_other(tmp_path):
+    pixels = np.random.default_rng(0).random((4, 8, 8), np.float32)
+    pixels[0, 0, :3] = 1.02
+    np.testing.assert_equal(saved(tmp_path, pixels).inputs[:, 0], (255 * pixels.clip(0, 1)).round())
+
+
+@pytest.mark.parametrize("shape", [(200, 3), (128, 9), (12, 100)])
+def test_series_of_measurements_are_no_images(tmp_path, shape):
+    series = np.random.default_rng(0).random((4, *shape), np.float32)
+    np.testing.assert_equal(saved(tmp_path, series).inputs, series.reshape(4, -1))
+
+
+def test_a_feature_far_from_zero_keeps_its_digits(tmp_path):
+    inputs = saved(tmp_path, FEATURES + np.array([1.7e9, 0, 2020])).inputs
+    np.testing.assert_equal(inputs[:, 0] - inputs[0, 0], [0, 3, 6, 9])
+    np.testing.assert_equal(inputs[:, 1:], FEATURES[:, 1:] + np.array([0, 2020]))

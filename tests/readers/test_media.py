@@ -9,7 +9,12 @@ import pytest
 import soundfile
 from PIL import Image
 
-from support import chord, label_names, loaded, refused
+from recombo.core.params import settings_from
+from recombo.data.kinds import KINDS
+from recombo.data.readers.new_inputs import convert_inputs
+from recombo.experiment.study import Study
+from recombo_stages.user_files import data_dependencies
+from support import chord, label_names, loaded, refused, write_images
 
 PATTERN = "{shape}_{color}.png"
 PIXELS = np.zeros((8, 12, 3), np.uint8)
@@ -78,9 +83,7 @@ def png_header(side):
         ("c_z.png", b"not a picture", "not a readable image"),
         ("c_z.png", png_header(13_000), "150,000,000 pixels"),
         ("c_z.png", png_header(60_000), "150,000,000 pixels"),
-        ("stray.png", b"", "does not match"),
         ("c_light_blue.png", b"", "('c', 'light_blue') and as ('c_light', 'blue')"),
-        ("c_z.wav", b"", "either images or recordings"),
     ],
 )
 def test_a_bad_file_is_named(folder, name, content, words):
@@ -118,3 +121,91 @@ def test_silence_is_finite_and_an_empty_recording_is_named(tmp_path):
     soundfile.write(tmp_path / "c_z.wav", [], 8000)
     with refused("c_z.wav", "no sound"):
         loaded(tmp_path, pattern="{shape}_{color}.wav")
+
+
+def test_a_stray_file_is_left_out_with_a_note(folder):
+    for name in ("cover.png", "c_z.wav"):
+        (folder / name).touch()
+    dataset = loaded(folder, pattern=PATTERN)
+    assert list(dataset.samples.ids) == ["a_x.png", "b_y.png"] and "Left out 2" in dataset.notes[0]
+    with refused("does not match"):
+        loaded(folder, pattern="{shape}-{color}.png")
+
+
+RAMP = np.linspace(0, 1, 512).reshape(2, 16, 16)
+
+
+def saved(folder, pictures):
+    for name, pixels in zip(("a_x.tif", "b_y.tif"), pictures, strict=True):
+        Image.fromarray(pixels).save(folder / name)
+    return loaded(folder, pattern="{shape}_{color}.tif")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high"),
+    [
+        ("u2", 100, 700),
+        ("u2", 30_000, 30_600),
+        ("i4", -1000, 3_000_000),
+        ("f4", 100, 1000),
+        ("f4", 0, 1e-3),
+    ],
+)
+def test_a_deep_set_keeps_its_contrast_beside_a_hot_pixel(tmp_path, dtype, low, high):
+    pictures = (low + (high - low) * RAMP).astype(dtype)
+    pictures[0, 8, 8] = 2 * high + 10 * (high - low) * (dtype != "u2")
+    expected = 255 * RAMP
+    expected[0, 8, 8] = 255
+    dataset = saved(tmp_path, pictures)
+    spec = dataset.samples.schema.input
+    assert np.abs(dataset.samples.inputs[:, 0] - expected).max() < 2
+    assert f"Black to white is {low:g} to" in KINDS["image"].describe(spec)
+    for alone in (tmp_path / "b_y.tif", pictures[1]):
+        found = convert_inputs(alone, spec)
+        np.testing.assert_equal(found.stored, dataset.samples.inputs[1:])
+        np.testing.assert_equal(np.asarray(found.originals[0]())[..., 0], found.stored[0, 0])
+
+
+def test_white_shapes_on_a_transparent_ground_stay_apart(tmp_path):
+    shapes = np.full((2, 16, 16, 4), 255, np.uint8)
+    shapes[..., 3] = 255 * (np.abs(RAMP - 0.5) > 0.25)
+    dataset = saved(tmp_path, shapes)
+    np.testing.assert_equal(dataset.samples.inputs[:, 0], shapes[..., 3])
+    assert "Transparent pixels are black" in dataset.notes[0]
+
+
+def test_what_a_conversion_loses_is_named(tmp_path):
+    pages = [Image.fromarray(np.full((64, 64), shade, np.uint8)) for shade in (9, 99, 199)]
+    pages[0].save(tmp_path / "a_x.tif", save_all=True, append_images=pages[1:])
+    pages[0].putpixel((5, 5), 10)
+    pages[0].save(tmp_path / "b_y.tif")
+    notes = " ".join(loaded(tmp_path, pattern="{shape}_{color}.tif").notes)
+    assert "first page or frame is read of 1 file(s)" in notes and "nearly blank" in notes
+    assert "identical once converted: a_x.tif and b_y.tif" in notes
+
+
+def test_one_slow_recording_does_not_set_the_rate(tmp_path):
+    for take in range(12):
+        rate = 16_000 if take else 1000
+        soundfile.write(tmp_path / f"{take % 2}_{take}.wav", chord([100 + take], rate), rate)
+    dataset = loaded(tmp_path, pattern="{shape}_{color}.wav")
+    assert dataset.samples.schema.input.options["sample_rate"] == 16_000
+    assert "0_0.wav at 1,000 Hz" in dataset.notes[0]
+
+
+def test_a_listed_file_is_a_dependency_wherever_it_lies(tmp_path):
+    write_images(tmp_path / "images", takes=1)
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/linked").symlink_to(tmp_path / "images")
+    (tmp_path / "lone.png").write_bytes((tmp_path / "images/0_r_0.png").read_bytes())
+    names = ["lone.png", *(f"images/{path.name}" for path in (tmp_path / "images").iterdir())]
+    (tmp_path / "${seed}.csv").write_text("a,b,photo\n" + "".join(f"a,b,{n}\n" for n in names))
+
+    def dependencies(path, **more):
+        settings = settings_from({"data.path": path, "data.factors": "a,b", **more})
+        return data_dependencies(Study(tmp_path / "study", settings))
+
+    (tmp_path / "study").mkdir()
+    assert dependencies("../${seed}.csv") == [r"../\${seed}.csv", "../lone.png", "../images"]
+    assert dependencies("../set") == ["../set", "../set/linked"]
+    assert dependencies("../images") == ["../images"]

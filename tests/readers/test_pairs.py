@@ -62,3 +62,13 @@ def test_the_test_file_decides_no_vocabulary_length_or_split(tmp_path):
     assert list(after.splits["val_unseen"].ids) == list(before.splits["val_unseen"].ids)
     notes = " ".join(after.facts["notes"])
     assert "1 test line(s) repeat a training input" in notes and "2 test output(s)" in notes
+
+
+def test_a_third_column_of_categories_is_passed_over(tmp_path):
+    (tmp_path / "cogs.tsv").write_text(
+        "A cat ran .\trun ( x )\tin_distribution\nhop\tHOP\tprimitive\n"
+    )
+    assert [pair.target for pair in read_pairs(tmp_path / "cogs.tsv")] == ["run ( x )", "HOP"]
+    (tmp_path / "ids.tsv").write_text("1\thop\tHOP\n2\tsit\tSIT\n")
+    with refused("too many cells"):
+        read_pairs(tmp_path / "ids.tsv")

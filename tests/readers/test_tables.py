@@ -1,3 +1,4 @@
+import gzip
 import io
 
 import numpy as np
@@ -150,3 +151,56 @@ def test_too_many_levels_or_factors_are_refused(csv):
         loaded(path)
     with refused("limit is 16"):
         loaded(path, [f"f{k}" for k in range(17)])
+
+
+@pytest.mark.parametrize(
+    ("encoding", "levels"),
+    [
+        ("gbk", ["红色", "蓝色", "绿色"]),
+        ("cp1251", ["красный", "синий", "зелёный"]),
+        ("cp932", ["りんご", "みかん", "東京"]),
+        ("cp1252", ["5 µg", "20 °C", "£3"]),
+        ("cp1252", ["Größe", "weiß", "ação"]),
+        ("utf-16-be", ["红色", "синий", "🙂"]),
+    ],
+)
+def test_labels_survive_their_encoding(csv, tmp_path, encoding, levels):
+    rows = [f"{level},{color},1\n" for level in levels for color in "xy"]
+    dataset = loaded(csv("".join(["shape,color,x\n", *rows]).encode(encoding)))
+    assert set(dataset.samples.schema.factors["shape"]) == set(levels)
+    assert ("data.encoding" in " ".join(dataset.notes)) != encoding.startswith("utf")
+    if not encoding.startswith("utf"):
+        raw = np.array([level.encode(encoding) for level in levels])
+        np.savez(tmp_path / "t.npz", x=np.eye(3), shape=raw, color=[0, 1, 0])
+        assert set(loaded(tmp_path / "t.npz").samples.schema.factors["shape"]) == set(levels)
+
+
+def test_one_bad_byte_is_pointed_at(csv):
+    path = csv((CLEAN + "étoile,blue,1,2\n" * 3).encode() + b"b\xf6x,red,1,2\n")
+    with refused("not utf-8", r"xf6x,red", "data.encoding"):
+        loaded(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("t.jsonl", b'{"shape": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+        (
+            "t.jsonl",
+            b"".join(
+                b'{"shape":%d,"color":%d,"x":%d}\n' % (n, n, 10 ** (400 * (n == 2)))
+                for n in range(3)
+            ),
+            "line 3",
+        ),
+        ("t.csv.gz", gzip.compress(CLEAN.encode())[:-9], "not a readable text file"),
+        ("t.xlsx", b"PK\x03\x04 cut short", "not a readable xlsx file"),
+        ("t.h5ad", b"no HDF5", "not a readable array file"),
+        ("t.csv", bytes(range(256)) * 9, "t.csv"),
+    ],
+    ids=lambda value: str(value)[:10],
+)
+def test_a_damaged_file_is_named(tmp_path, name, content, words):
+    (tmp_path / name).write_bytes(content)
+    with refused(name, words):
+        loaded(tmp_path / name)

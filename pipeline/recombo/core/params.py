@@ -151,8 +151,8 @@ def _merge(document: CommentedMap, wanted: dict[str, Any], model: type[BaseModel
             document[key] = document.get(key) or CommentedMap()
             _merge(document[key], value, section)
         elif is_new or document[key] != value:
-            if isinstance(value, list):
-                value = CommentedSeq(value)
+            if isinstance(value, list | dict):
+                value = CommentedSeq(value) if isinstance(value, list) else CommentedMap(value)
                 value.fa.set_flow_style()
             document[key] = value
         if is_new and field.description:

@@ -35,7 +35,10 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[Generated]:
     data = settings.data
     randoms = (np.random.default_rng(settings.seed + r) for r in range(settings.repeats))
     if data.train and data.test:
-        files = [read_pairs(study / Path(name).expanduser()) for name in (data.train, data.test)]
+        files = [
+            read_pairs(study / Path(name).expanduser(), encoding=data.encoding)
+            for name in (data.train, data.test)
+        ]
         yield from (_sequences(files[0], files[1], random) for random in randoms)
     elif data.task and data.task.startswith("scan-"):
         for random in randoms:

@@ -1,8 +1,9 @@
 """Where the rows come from."""
 
+import io
 from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from recombo.core.settings.fields import Auto, Names, Section, Text
 
@@ -19,12 +20,31 @@ Task = Literal[
 ]
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except (LookupError, ValueError):
+        raise ValueError("should be an encoding that Python knows, such as gbk or cp1250") from None
+    return name
+
+
+def _rising(edges: list[float]) -> list[float]:
+    if not edges or edges != sorted(set(edges)):
+        raise ValueError("should be edges in rising order")
+    return edges
+
+
+Bins = Annotated[int, Field(ge=2, le=2000)] | Annotated[list[float], AfterValidator(_rising)]
+
+
 class Data(Section):
     task: Task | None = Field("overlapping-digits", description="null for your own data")
     source: Text | None = Field(None, description="digit tasks: mnist, or a folder of IDX files")
     rows: int = Field(60_000, ge=100, description="image tasks: training rows to compose")
     path: Text | None = Field(None, description="your table, array file or folder")
     factors: Names = Field([])
+    nuisance: Names = Field([], description="further factors, modelled and not scored")
+    bins: dict[Text, Bins] = Field({}, description="{dose: 4} quantiles, or {dose: [1, 10]} edges")
     pattern: str | None = Field(None, description="labels in file names: {digit}_{speaker}.wav")
     labels: Text | None = Field(None, description="a table of labels for a folder or an array")
     features: Names | None = Field(None, description="globs for columns or arrays")
@@ -32,6 +52,7 @@ class Data(Section):
     group: Text | None = Field(None, description="COLUMN or COLUMN:REGEX; stays in one split")
     unlabelled: Literal["skip", "refuse"] = Field("skip", description="rows that lack a label")
     decimal: Literal["auto", ".", ","] = "auto"
+    encoding: Annotated[Text, AfterValidator(_known_encoding)] | None = None
     sheet: Text | None = None
     image_size: Auto | Annotated[int, Field(ge=4, le=256)] = "auto"
     train: Text | None = Field(None, description="your sequence pairs to train on")
@@ -42,6 +63,10 @@ class Data(Section):
         """The keys that name a file or folder of the user's."""
         given = {key: getattr(self, key) for key in ("path", "labels", "source", "train", "test")}
         return {k: v for k, v in given.items() if v is not None and (k, v) != ("source", "mnist")}
+
+    @property
+    def modelled(self) -> list[str]:
+        return [*self.factors, *self.nuisance]
 
     @property
     def has_sequences(self) -> bool:
@@ -57,4 +82,12 @@ class Data(Section):
             raise ValueError("has a source, which only the digit tasks take; make it null")
         if self.path is not None and len(set(self.factors)) < max(2, len(self.factors)):
             raise ValueError("needs two or more different names in factors")
+        if self.path is None and (self.nuisance or self.bins or self.text):
+            raise ValueError("has nuisance, bins or text, which need a path")
+        if self.nuisance and len(set(self.modelled)) < len(self.modelled):
+            raise ValueError("names a column twice in factors and nuisance")
+        if stray := [name for name in self.bins if name not in self.modelled]:
+            raise ValueError(f"has bins for {stray[0]}, which is in neither factors nor nuisance")
+        if self.text and (self.features or self.text in self.modelled):
+            raise ValueError("has text as its input, so it can be no factor, and features is null")
         return self

@@ -10,11 +10,12 @@ from recombo.data.kinds.sequence import SequenceKind
 from recombo.data.kinds.table import TableKind
 
 KINDS: dict[str, Kind] = {
-    "table": TableKind(),
     "image": ImageKind(),
     "audio": AudioKind(),
     "document": DocumentKind(),
     "text": LetterKind(),
     "sequence": SequenceKind(),
     "features": FeatureKind(),
+    # Last, since it claims whatever is left.
+    "table": TableKind(),
 }

@@ -1,10 +1,17 @@
 """All that recombo needs to know of one kind of input."""
 
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from recombo.core.errors import RecomboError
+from recombo.core.settings import Data
+from recombo.data.lazy import AnyRows, LazyItems
 from recombo.data.png import data_uri
+from recombo.data.readers.request import Request
+from recombo.data.readers.source import Source
 from recombo.data.schema import InputSpec
 
 _STRIP_FEATURES = 128
@@ -46,6 +53,47 @@ class Kind:
     has_units = False
     # How to read its pictures in the report.
     caption = ""
+    # Those of the files that are each one input.
+    suffixes: frozenset[str] = frozenset()
+    # Whether a str may be an input itself, and not only a path.
+    is_written = False
+    # Whether a row of empty cells is an input to answer for.
+    keeps_blank_rows = False
+
+    def claims(self, source: Source, data: Data) -> bool:
+        """Whether a user's training data is of this kind."""
+        return False
+
+    def learn(self, source: Source, data: Data, notes: list[str]) -> tuple[InputSpec, AnyRows]:
+        """Settles the conversion for a set that it claimed, and applies it."""
+        raise NotImplementedError
+
+    def expected_columns(self, spec: InputSpec) -> list[str]:
+        return []
+
+    def open_own(self, path: Path, request: Request, spec: InputSpec) -> Source | None:
+        """New inputs in a file that only this kind can read. None leaves it to the readers."""
+        return None
+
+    def select(self, source: Source, request: Request, spec: InputSpec) -> Source:
+        """Finds the inputs in a source of new ones."""
+        return source
+
+    def convert(self, source: Source, spec: InputSpec) -> AnyRows:
+        """The stored form. Training and prediction both get it here."""
+        raise NotImplementedError
+
+    def originals(self, source: Source, spec: InputSpec) -> LazyItems | None:
+        """See data/dataset.py."""
+        return None
+
+    def describe(self, spec: InputSpec) -> str:
+        """What the conversion does, for `check`."""
+        return ""
+
+    def rendered(self, rows: np.ndarray, spec: InputSpec) -> Any:
+        """Rows of the stored form, real or imagined, as a user would have them."""
+        raise RecomboError(f"A row of this model cannot be turned back into a {spec.kind} input.")
 
     def preset(self, shape: tuple[int, ...], is_paper: bool) -> Preset:
         raise NotImplementedError

@@ -1,69 +1,69 @@
-"""Recordings as log-mel frames."""
+"""Recordings as waves, and waves as log-mel frames."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
 
-from recombo.core.errors import RecomboError
-from recombo.data.limits import MAX_AUDIO_SECONDS
+from recombo.core.errors import RecomboError, damage_explained
+from recombo.data.limits import MAX_AUDIO_SAMPLES, MAX_AUDIO_SECONDS, MAX_SAMPLE_RATE
+from recombo.data.readers.media import stream_of
 from recombo.data.schema import InputSpec
 
-AUDIO_SUFFIXES = {".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff"}
-BANDS = 40
-FRAMES = 32
-HIGHEST_RATE = 16_000
 _WINDOW_SECONDS, _HOP_SECONDS = 0.025, 0.010
 # Leading and trailing frames this far below the loudest are cut as silence.
 _SILENCE_DECIBELS = 35
+_BLOCK_VALUES, _BLOCK_FRAMES = 1 << 20, 2048
 
 
-def audio_spec(rates: list[int]) -> InputSpec:
-    """The lowest rate is shared by all, so that bandwidth cannot give a recording away."""
-    return InputSpec("audio", (BANDS, FRAMES), {"sample_rate": min(*rates, HIGHEST_RATE)})
-
-
-def sample_rate_of(file: Path | BinaryIO, name: str) -> int:
+def is_recording(content: bytes) -> bool:
     import soundfile
 
     try:
-        info = soundfile.info(file)
-    except soundfile.SoundFileError as error:
-        raise RecomboError(
-            f"{name} is not a readable recording ({error}). Mend or remove it."
-        ) from error
-    if info.duration > MAX_AUDIO_SECONDS:
-        raise RecomboError(
-            f"{name} lasts {info.duration:.0f} s, and the limit is {MAX_AUDIO_SECONDS} s. "
-            "Cut it into clips."
-        )
-    return int(info.samplerate)
+        return bool(soundfile.info(stream_of(content)))
+    except soundfile.SoundFileError:
+        return False
 
 
-def read_audio(file: Path | BinaryIO, name: str, spec: InputSpec) -> np.ndarray:
-    return log_mel(*read_wave(file, name), spec)
-
-
-def read_wave(file: Path | BinaryIO, name: str) -> tuple[np.ndarray, int]:
+@contextmanager
+def opened(item: Any, name: str) -> Iterator[Any]:
     import soundfile
 
-    sample_rate_of(file, name)
-    if not isinstance(file, Path):
-        file.seek(0)
-    try:
-        wave, rate = soundfile.read(file, always_2d=True)
-    except soundfile.SoundFileError as error:
-        raise RecomboError(f"{name} is damaged ({error}). Mend or remove it.") from error
-    if not len(wave) or not np.isfinite(wave).all():
+    with damage_explained(name, "recording"), soundfile.SoundFile(stream_of(item)) as file:
+        rate, seconds = file.samplerate, file.frames / file.samplerate
+        if seconds > MAX_AUDIO_SECONDS:
+            raise RecomboError(
+                f"{name} lasts {seconds:.0f} s, and the limit is {MAX_AUDIO_SECONDS} s. "
+                "Cut it into clips."
+            )
+        if rate > MAX_SAMPLE_RATE or file.frames > MAX_AUDIO_SAMPLES:
+            raise RecomboError(
+                f"{name} has {file.frames:,} samples at {rate:,} Hz, and the limits are "
+                f"{MAX_AUDIO_SAMPLES:,} and {MAX_SAMPLE_RATE:,} Hz. Resample it."
+            )
+        yield file
+
+
+def decoded(item: Any, name: str) -> tuple[np.ndarray, int]:
+    """A mono float32 wave and its rate. Channels are mixed a block at a time."""
+    with opened(item, name) as file:
+        wave, rate, filled = np.empty(file.frames, np.float32), int(file.samplerate), 0
+        while len(block := file.read(_BLOCK_VALUES // file.channels, always_2d=True)):
+            wave[filled : filled + len(block)] = block.mean(1)
+            filled += len(block)
+    if not filled or not np.isfinite(wave[:filled]).all():
         raise RecomboError(f"{name} holds no sound, or samples that are not numbers. Remove it.")
-    return wave.mean(1), rate
+    return wave[:filled], rate
 
 
 def log_mel(wave: np.ndarray, rate: int, spec: InputSpec) -> np.ndarray:
     """Trims silence, and stretches what is left to a fixed number of frames."""
     target = spec.options["sample_rate"]
+    # Only a very long wave is too large for double precision.
+    wave = wave.astype(float) if len(wave) < 16 * _BLOCK_VALUES else wave
     if rate != target:
         from scipy.signal import resample_poly
 
@@ -73,8 +73,9 @@ def log_mel(wave: np.ndarray, rate: int, spec: InputSpec) -> np.ndarray:
     window, hop = max(round(_WINDOW_SECONDS * target), 2), max(round(_HOP_SECONDS * target), 1)
     size = 2 << (window - 1).bit_length()
     pieces = np.lib.stride_tricks.sliding_window_view(np.pad(wave, window // 2 + 1), window)[::hop]
-    power = np.abs(np.fft.rfft(pieces * np.hanning(window), size)) ** 2
-    mel = power @ _mel_filters(target, size, bands).T
+    blocks = (pieces[at : at + _BLOCK_FRAMES] for at in range(0, len(pieces), _BLOCK_FRAMES))
+    powers = (np.abs(np.fft.rfft(block * np.hanning(window), size)) ** 2 for block in blocks)
+    mel = np.concatenate([power @ _mel_filters(target, size, bands).T for power in powers])
     loudness = mel.sum(1)
     loud = np.flatnonzero(loudness >= loudness.max() * 10 ** (-_SILENCE_DECIBELS / 10))
     logs = np.log(mel[loud[0] : loud[-1] + 1] + 1e-8)

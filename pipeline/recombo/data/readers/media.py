@@ -1,161 +1,178 @@
-"""Finds images and recordings, in folders or inside a table, and converts them."""
+"""Finds the column of a table that holds files, or that names them."""
 
 import io
-import math
 import os
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
+import pyarrow as pa
+from PIL import Image
 
 from recombo.core.errors import RecomboError
-from recombo.data.lazy import AnyRows, collect
-from recombo.data.limits import check_room
-from recombo.data.readers import audio, images
-from recombo.data.readers.table import Table
-from recombo.data.schema import InputSpec
+from recombo.data.lazy import collect_contents
+from recombo.data.readers.cells import MIXED, cell_text, is_binary, texts_of
+from recombo.data.readers.request import Request
+from recombo.data.readers.source import Source
+from recombo.data.readers.table import Table, folded, matching
 
-SUFFIXES = {"image": images.IMAGE_SUFFIXES, "audio": audio.AUDIO_SUFFIXES}
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
-
-
-@dataclass(frozen=True)
-class Item:
-    name: str
-    content: Path | bytes
-
-    def open(self) -> Path | BinaryIO:
-        return self.content if isinstance(self.content, Path) else io.BytesIO(self.content)
+FILE_COLUMNS = ("file_name", "file name", "filename", "file", "path", "image", "audio")
+_FILE_FACTS = {"width", "height", "size", "channels", "duration", "length", "sample_rate", "bytes"}
+_SHORTEST_FILE = 40
 
 
-def kind_of(path: Path) -> str | None:
-    return next((kind for kind, known in SUFFIXES.items() if path.suffix.lower() in known), None)
+def stream_of(item: Path | bytes) -> Path | BinaryIO:
+    return item if isinstance(item, Path) else io.BytesIO(item)
 
 
-def files_under(folder: Path) -> list[Path]:
-    """Every file, sorted, but for hidden ones and the clutter of operating systems."""
-
-    def is_wanted(name: str) -> bool:
-        return not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
-
-    found, visited = [], set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
-        real = os.path.realpath(parent)
-        folders[:] = [] if real in visited else sorted(filter(is_wanted, folders))
-        found += [Path(parent, name) for name in names if is_wanted(name) and real not in visited]
-        visited.add(real)
-    return sorted(found)
+def holds_files(cells: pa.Array) -> bool:
+    """Hugging Face's {bytes, path} records, or plain bytes."""
+    if is_binary(cells):
+        return any(len(cell) > _SHORTEST_FILE for cell in cells.drop_null().to_pylist())
+    return pa.types.is_struct(cells.type) and cells.type.get_field_index("bytes") >= 0
 
 
-def single_kind(paths: list[Path], where: object) -> str:
-    examples = {kind_of(path): path for path in paths}
-    if None in examples:
-        raise RecomboError(f"{examples[None]} is not a kind of image or recording that is read.")
-    if len(examples) != 1:
-        found = " and ".join(str(path) for path in examples.values()) or "none"
-        raise RecomboError(f"{where} should hold either images or recordings; found {found}.")
-    return str(next(iter(examples)))
+def _names_files(cells: pa.Array, suffixes: frozenset[str]) -> bool:
+    if cells.type not in (pa.string(), MIXED):
+        return False
+    return are_file_names([name for name in texts_of(cells, cell_text) if name], suffixes)
 
 
-def pattern_table(pattern: str, folder: Path, paths: list[Path]) -> Table:
-    """A table of the fields in each file's name. A pattern with / reads folder names too."""
-    pieces = re.split(r"\{([^{}]*)\}", pattern.replace("\\", "/"))
-    fields = pieces[1::2]
-    if not fields or len(set(fields)) < len(fields) or not all(fields):
+def are_file_names(names: Sequence[str], suffixes: frozenset[str]) -> bool:
+    return 2 * sum(os.path.splitext(n.strip())[1].lower() in suffixes for n in names) > len(names)
+
+
+def file_column(table: Table, request: Request) -> str | None:
+    head = table.head()
+    found = [name for name, cells in head.items() if holds_files(cells)]
+    named = [name for name, cells in head.items() if _names_files(cells, request.suffixes)]
+    if request.features and not request.is_new and found + named:
+        chosen = matching(table.names, request.features, table.name)
+        found = [name for name in found + named if name in chosen]
+    else:
+        found = (
+            [name for name in found + named if name in (request.features or ())] or found or named
+        )
+        usual = [own for name in FILE_COLUMNS for own in found if folded(own) == name]
+        found = usual[:1] if usual and usual[0] in named else found
+    if len(found) > 1:
         raise RecomboError(
-            f"data.pattern: {pattern} needs differently named fields, as in {{digit}}_{{take}}.wav."
+            f"{table.name} has files in {', '.join(found)}. Name one in data.features."
         )
-    literals = [re.escape(piece).replace(r"\*", "[^/]*") for piece in pieces[::2]]
-    shortest, longest = (
-        re.compile(field.join(literals), re.IGNORECASE) for field in ("([^/]+?)", "([^/]+)")
+    return found[0] if found else None
+
+
+def refusal_of_paths(what: str) -> RecomboError:
+    return RecomboError(
+        f"{what}, and this model opens none (serving.read_paths is false). Send the contents."
     )
-    depth = pattern.replace("\\", "/").count("/") + 1
-    rows = []
-    for path in paths:
-        name = "/".join(path.relative_to(folder).parts[-depth:])
-        # A set of mixed formats needs only one pattern.
-        spellings = [name[: -len(path.suffix)] + Path(pattern).suffix] * bool(
-            kind_of(Path(pattern))
-        )
-        spellings += [name[: -len(path.suffix)], name]
-        text = next((text for text in spellings if shortest.fullmatch(text)), "")
-        first, second = shortest.fullmatch(text), longest.fullmatch(text)
-        if first is None or second is None:
-            raise RecomboError(f"{path} does not match data.pattern {pattern}. Rename or move it.")
-        if first.groups() != second.groups():
-            raise RecomboError(
-                f"{path} matches data.pattern {pattern} as {first.groups()} and as "
-                f"{second.groups()}. Rename it, or label the files with a metadata.csv."
-            )
-        rows.append(first.groups())
-    columns: dict[str, list[Any]] = {
-        name: [row[i] for row in rows] for i, name in enumerate(fields)
-    }
-    return Table(f"data.pattern {pattern}", columns, range(1, len(rows) + 1), "file")
 
 
-def listed_files(table: Table, column: str, folder: Path) -> list[Path]:
-    paths = []
-    for row, cell in enumerate(table.columns[column]):
-        path = folder / str(cell or "").strip().replace("\\", "/")
-        if not path.is_file():
-            raise RecomboError(
-                f"{table.where(row)}: {path} is not a file. Mend the name, or remove the row."
-            )
-        paths.append(Path(os.path.normpath(path)))
-    return paths
+def located(name: object, folder: Path | None, where: str) -> Path:
+    """The only way from a name in the inputs to a path."""
+    if folder is None:
+        raise refusal_of_paths(f"{where} names a file")
+    text = str(name or "").strip()
+    # A Mac stores é as two characters, and a manifest from Windows has backslashes.
+    spellings = (text, text.replace("\\", "/"))
+    forms = (unicodedata.normalize(form, spellings[1]) for form in ("NFC", "NFD"))
+    for spelling in (*spellings, *forms):
+        if os.path.isfile(path := folder / os.path.expanduser(spelling)):
+            return Path(os.path.normpath(path)) if ".." not in path.parts else _without_dots(path)
+    raise RecomboError(
+        f"{where}: {str(folder / text)[:300]} is not a file. Mend the name, or remove the row."
+    )
 
 
-def embedded_columns(table: Table) -> list[str]:
-    """Columns of encoded files: Hugging Face's {bytes, path} records, or plain bytes."""
-
-    def is_embedded(cell: Any) -> bool:
-        is_file = isinstance(cell, bytes) and len(cell) > 40
-        return is_file or (isinstance(cell, dict) and "bytes" in cell)
-
-    return [name for name, cells in table.columns.items() if any(map(is_embedded, cells[:20]))]
+def _without_dots(path: Path) -> Path:
+    short = Path(os.path.normpath(path))
+    return short if short.exists() and short.samefile(path) else path.resolve()
 
 
-def embedded_items(table: Table, column: str, folder: Path) -> list[Item]:
-    items = []
-    for row, cell in enumerate(table.columns[column]):
-        content = cell
-        if isinstance(cell, dict):
-            content = cell.get("bytes") or (folder / cell["path"] if cell.get("path") else None)
-        if not isinstance(content, bytes | Path):
-            raise RecomboError(f"{table.where(row)}: {column} holds no file. Remove the row.")
-        items.append(Item(table.where(row), content))
-    return items
+def listed_files(table: Table, column: str, folder: Path | None) -> list[Path]:
+    names = table.texts(column, cell_text)
+    return [located(name, folder, table.where(row)) for row, name in enumerate(names)]
 
 
-def sniff_kind(item: Item) -> str:
-    try:
-        audio.sample_rate_of(item.open(), item.name)
-    except RecomboError:
-        return "image"
-    return "audio"
+def ids_of(paths: Sequence[Path], folder: Path) -> list[str]:
+    folder = Path(os.path.normpath(folder))
+    names = (Path(os.path.normpath(path)) for path in paths)
+    names = (name.relative_to(folder) if name.is_relative_to(folder) else name for name in names)
+    return [name.as_posix().encode(errors="backslashreplace").decode() for name in names]
 
 
-def learn_media(kind: str, items: list[Item], side: int | str) -> tuple[InputSpec, AnyRows]:
-    spec = media_spec(kind, items, side)
-    return narrowed(spec, convert(items, spec))
+def _embedded(table: Table, column: str, folder: Path | None) -> Iterator[bytes | Path]:
+    for before, part in table.parts([column]):
+        for row, cell in enumerate(part[column].to_pylist(), before):
+            if isinstance(cell, dict):
+                path = cell.get("path")
+                cell = cell.get("bytes") or (path and located(path, folder, table.where(row)))
+            if not isinstance(cell, bytes | Path):
+                raise RecomboError(f"{table.where(row)}: {column} holds no file. Remove the row.")
+            yield cell
 
 
-def media_spec(kind: str, items: Iterable[Item], side: int | str) -> InputSpec:
-    if kind == "audio":
-        return audio.audio_spec([audio.sample_rate_of(item.open(), item.name) for item in items])
-    return images.image_spec([images.upright_size(item.open(), item.name) for item in items], side)
+def with_files(source: Source, column: str) -> Source:
+    """The files of a column become the items."""
+    table, folder = source.table, source.folder
+    assert table is not None
+    source = replace(source, reading={**source.reading, "column": column})
+    if holds_files(table.head()[column]):
+        return replace(source, items=collect_contents(_embedded(table, column, folder)))
+    paths = listed_files(table, column, folder)
+    return replace(
+        source,
+        items=paths,
+        ids=ids_of(paths, folder or Path()),
+        places=[table.where(row) for row in range(len(paths))],
+    )
 
 
-def narrowed(spec: InputSpec, inputs: AnyRows) -> tuple[InputSpec, AnyRows]:
-    return images.without_idle_color(spec, inputs) if spec.kind == "image" else (spec, inputs)
+def with_located(source: Source) -> Source:
+    """Each item that is a name becomes a path, and its own id."""
+    if (
+        source.ids is not None
+        or source.items is None
+        or (source.table and "column" in source.reading)
+    ):
+        return source
+    items, ids = list(source.items), source.numbered_ids()
+    for row, item in enumerate(items):
+        if isinstance(item, str | os.PathLike):
+            items[row], ids[row] = located(item, source.folder, source.where(row)), str(item)
+        elif not isinstance(item, bytes | Image.Image):
+            raise RecomboError(f"{source.where(row)} is a {type(item).__name__}, and not a file.")
+    return replace(source, items=items, ids=ids)
 
 
-def convert(items: list[Item], spec: InputSpec) -> AnyRows:
-    size = len(items) * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
-    check_room(size, f"A set of {len(items)} files")
-    read = audio.read_audio if spec.kind == "audio" else images.read_image
-    return collect(read(item.open(), item.name, spec).astype(spec.dtype)[None] for item in items)
+def name_of(item: Any, source: Source, row: int) -> str:
+    return str(item) if isinstance(item, Path) else source.where(row)
+
+
+def named_items(source: Source) -> Iterator[tuple[Any, str]]:
+    return ((item, name_of(item, source, row)) for row, item in enumerate(source.items or ()))
+
+
+def with_any_files(source: Source, request: Request) -> Source:
+    """A table is a manifest if the files that it names are there. Otherwise they only say
+    where its features came from."""
+    table = source.columns
+    if table is None or not (column := file_column(table, request)):
+        return source
+    head = table.head()[column]
+    if holds_files(head) or request.features:
+        return with_files(source, column)
+    for name in texts_of(head, cell_text):
+        try:
+            located(name, source.folder, table.where(0))
+        except RecomboError as error:
+            complaint = error
+        else:
+            return with_files(source, column)
+    others = {*map(folded, table.names)} - {*map(folded, [column, "id", *request.columns])}
+    if folded(column) == "file_name" or others <= _FILE_FACTS:
+        raise RecomboError(f"{complaint} If columns hold the inputs, name them in data.features.")
+    note = f"The files in {column} are not beside {table.name}, so its columns are the inputs."
+    return replace(source, notes=[*source.notes, note])

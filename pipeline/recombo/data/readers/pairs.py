@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from recombo.core.errors import RecomboError
-from recombo.core.text import decode_text
-from recombo.data.limits import MAX_WORDS, check_size
+from recombo.data.limits import MAX_WORDS
+from recombo.data.readers.request import Request
+from recombo.data.readers.text_files import TextFile
 
 _MARKED = re.compile(r"IN\s*:(.*?)(?:(?<!\S)OUT\s*:(.*))?", re.IGNORECASE)
 _INPUT_TITLES = {"in", "input", "inputs", "source", "src", "text", "command", "commands"}
@@ -22,21 +23,23 @@ class Pair:
     place: str
 
 
-def read_pairs(path: Path, needs_targets: bool = True) -> list[Pair]:
-    if not path.is_file():
-        raise RecomboError(f"{path} is not a file. Check the path.")
-    check_size(path.stat().st_size, path)
-    lines = enumerate(decode_text(path.read_bytes(), path).split("\n"), 1)
-    rows = [(f"{path}, line {number}", _cells(line)) for number, line in lines if line.strip()]
+def read_pairs(path: Path, needs_targets: bool = True, encoding: str | None = None) -> list[Pair]:
+    lines = enumerate(TextFile(path, Request(encoding=encoding)), 1)
+    rows = [
+        (f"{path}, line {number}", _cells(line.rstrip("\n")))
+        for number, line in lines
+        if line.strip()
+    ]
     # Titles of one cell may stand above a header.
     start = next((at for at, (_, cells) in enumerate(rows) if len(cells) > 1), None)
     header = rows[start][1] if start is not None and _columns(rows[start][1]) else []
     first, second = _columns(header) or (0, 1)
     if header:
         rows = [(place, cells) for place, cells in rows[start:] if cells != header]
+    width = len(header) or 2 + _has_categories([cells for _, cells in rows])
     pairs = []
     for place, cells in rows:
-        if len(cells) > max(2, len(header)):
+        if len(cells) > width:
             raise RecomboError(
                 f"{place} has too many cells. Keep an input and an output with one tab between, "
                 "or name every column in a header that has `input` and `output`."
@@ -53,6 +56,13 @@ def read_pairs(path: Path, needs_targets: bool = True) -> list[Pair]:
     if not pairs:
         raise RecomboError(f"{path} holds no sequences.")
     return pairs
+
+
+def _has_categories(rows: list[list[str]]) -> bool:
+    """COGS adds a word to each line, for the kind of example. An id in front is no such case."""
+    if not all(len(cells) == 3 and " " not in cells[2] for cells in rows):
+        return False
+    return any(" " in cells[0] for cells in rows)
 
 
 def input_of(line: str) -> str:

@@ -51,7 +51,7 @@ def oddities(samples: Samples) -> list[str]:
     notes = []
     if clashes := (samples.labels[first_occurrence(samples.inputs)] != samples.labels).any(1).sum():
         notes.append(f"{clashes} row(s) repeat another row's input under different labels.")
-    if samples.schema.input.kind == "table":
+    if "columns" in samples.schema.input.options:
         if gaps := sum(np.isnan(block).sum() for block in blocks(samples.inputs)):
             notes.append(f"{gaps} empty feature cell(s) take the mean of the training rows.")
         notes += _giveaways(samples.at_most(_GIVEAWAY_ROWS))

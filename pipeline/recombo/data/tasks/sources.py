@@ -38,7 +38,9 @@ def load_source(source: str | None, study: Path) -> SourceImages:
         digits = load_digits()
         images = np.round(digits.images * 255 / 16).astype(np.uint8)
         return SourceImages(images, digits.target, np.zeros(len(images), bool))
-    return read_idx_folder(fetch_mnist() if source == "mnist" else study / source)
+    return read_idx_folder(
+        fetch_mnist() if source == "mnist" else study / Path(source).expanduser()
+    )
 
 
 def fetch_mnist() -> Path:
