@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sqlite3
 import subprocess
 import time
 from collections.abc import Iterator
@@ -22,21 +23,14 @@ from recombo.core.params import flattened
 from recombo.core.record import Record
 from recombo.core.storage import without_password
 from recombo.experiment.study import Study
+from recombo.tracking.store import Store
 
 # What a stored model imports. recombo itself travels with the model as code.
-_MODEL_NEEDS = [
-    "torch",
-    "numpy",
-    "scipy",
-    "pandas",
-    "pyarrow",
-    "safetensors",
-    "pillow",
-    "soundfile",
-    "h5py",
-    "openpyxl",
-    "mlflow",
-]
+MODEL_NEEDS = (
+    *("torch", "numpy", "scipy", "pandas", "pyarrow", "safetensors", "scikit-learn", "skops"),
+    *("transformers", "huggingface-hub", "pillow", "soundfile", "h5py", "anndata", "openpyxl"),
+    *("charset-normalizer", "pydantic", "ruamel.yaml", "filelock", "joblib", "mlflow"),
+)
 _STATE, _STUDY_TAG = "mlflow.json", "recombo.study"
 _EXPORTED = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID")
 
@@ -54,11 +48,11 @@ class StageRun:
     def __init__(self, study: Study, stage: str) -> None:
         self._study, self._stage = study, stage
         self._state_path = study.scratch / _STATE
-        given = study.settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")
-        self._uri = given or f"sqlite:///{study.folder / 'mlflow.db'}"
+        self._uri = study.settings.tracking.uri or "MLFLOW_TRACKING_URI"
         with self._explained():
-            self._client = mlflow.MlflowClient(self._uri)
-            self._experiment = self._find_experiment(None if given else study.folder / "mlruns")
+            store = Store.of(study)
+            self._uri = store.uri
+            self._client, self._experiment = store.open(study.settings.tracking.experiment)
             # A process that was killed could not end its runs.
             for run in self._find("attributes.status = 'RUNNING'"):
                 self._client.set_terminated(run.info.run_id, "KILLED")
@@ -76,22 +70,16 @@ class StageRun:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (MlflowException, SQLAlchemyError, ImportError) as error:
+        except (MlflowException, SQLAlchemyError, sqlite3.Error, ImportError) as error:
             cause = f"{self._uri}: {str(error).strip().splitlines()[0][:300]}"
             raise RecomboError(
                 f"Cannot track to {without_password(cause)}. Check tracking.uri and its server, "
                 "then run again: finished work is kept."
             ) from None
 
-    def _find_experiment(self, artifacts: Path | None) -> str:
-        name = self._study.settings.tracking.experiment
-        if found := self._client.get_experiment_by_name(name):
-            return str(found.experiment_id)
-        return self._client.create_experiment(name, artifacts.as_uri() if artifacts else None)
-
     def _join_parent(self) -> dict[str, Any]:
         params = self._study.shown_params()
-        key = content_hash(self._uri, params, self._study.code_hash())
+        key = content_hash(self._uri, params, self._study.code_hash(), _dvc_experiment())
         with suppress(RecomboError, MlflowException):
             state: dict[str, Any] = read_json(self._state_path)
             is_live = self._client.get_run(state["parent"]).info.lifecycle_stage == "active"
@@ -105,6 +93,8 @@ class StageRun:
         tags |= {"recombo.version": __version__, _STUDY_TAG: self._study.id}
         if parent:
             tags["mlflow.parentRunId"] = parent
+        if experiment := _dvc_experiment():
+            tags["dvc.experiment"] = experiment
         if commit := _git_commit(self._study.folder):
             tags["mlflow.source.git.commit"] = commit
         return str(self._client.create_run(self._experiment, tags=tags, run_name=name).info.run_id)
@@ -164,8 +154,9 @@ class StageRun:
                 name=name,
                 python_model=str(Path(__file__).with_name("served_model.py")),
                 artifacts={"bundle": str(folder)},
+                model_config={"read_paths": self._study.settings.serving.read_paths},
                 code_paths=[str(PACKAGE)],
-                pip_requirements=[f"{n}=={version(n).partition('+')[0]}" for n in _MODEL_NEEDS],
+                pip_requirements=[f"{n}=={version(n).partition('+')[0]}" for n in MODEL_NEEDS],
             )
         self._client.set_tag(self._parent, f"recombo.{name}_uri", logged.model_uri)
 
@@ -184,6 +175,10 @@ def _aimed_at(uri: str, experiment: str) -> Iterator[None]:
             os.environ.pop(name, None)
             if value is not None:
                 os.environ[name] = value
+
+
+def _dvc_experiment() -> str | None:
+    return os.environ.get("DVC_EXP_NAME")
 
 
 def _git_commit(folder: Path) -> str:
