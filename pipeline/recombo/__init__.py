@@ -3,35 +3,57 @@
 The public API is what this module exports. Everything else may change.
 """
 
+import importlib
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from recombo.core.arguments import overrides_of, path_of
 from recombo.core.errors import RecomboError
 
 if TYPE_CHECKING:
+    from recombo.serving.classifier import Classifier
+    from recombo.serving.kfold import CombinationKFold
     from recombo.serving.predictor import Predictor
 
 __version__ = "0.1.0"
-__all__ = ["RecomboError", "load", "run"]
+__all__ = ["Classifier", "CombinationKFold", "RecomboError", "load", "run"]
+# Imported on first use, because scikit-learn and PyTorch take seconds.
+_LATE = {"Classifier": "recombo.serving.classifier", "CombinationKFold": "recombo.serving.kfold"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LATE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_LATE[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_LATE]
 
 
 def load(path: str | os.PathLike[str]) -> "Predictor":
     """Opens a model folder, such as a study's outputs/model."""
     from recombo.serving.predictor import Predictor
 
-    return Predictor(path)
+    return Predictor(path_of(path, "The model's folder"))
 
 
 def run(
-    folder: str | os.PathLike[str], settings: Mapping[str, Any] | None = None
+    folder: str | os.PathLike[str],
+    settings: Mapping[str, Any] | None = None,
+    *,
+    X: Any = None,
+    y: Any = None,
+    groups: Any = None,
 ) -> dict[str, Any]:
     """Runs every stage in this process, without Ray, DVC or MLflow, and returns the metrics.
 
     `settings` maps keys such as "train.steps" to values. They apply over the folder's
-    params.yaml, if it has one, and are saved there.
+    params.yaml, if it has one, and are saved there. `X`, `y` and `groups` are as for
+    `Classifier.fit`, and are saved in the folder as the study's data.
     """
     from recombo.steps.in_process import run_in_process
 
-    return run_in_process(Path(folder).expanduser().absolute(), settings or {})
+    given = None if X is None and y is None and groups is None else (X, y, groups)
+    return run_in_process(path_of(folder, "The study's folder"), overrides_of(settings), given)
