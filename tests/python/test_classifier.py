@@ -84,7 +84,7 @@ def test_the_score_needs_every_factor_and_matches_columns_by_name(fitted):
         CODES[:, :1],
         np.datetime64("2024-01-01") + CODES[:, 0],
         Y["shape"].astype("category"),
-        Y,
+        Y.assign(dose=np.float32(Y["dose"] / 10)),
     ],
     ids=["int8", "float32", "text", "bool", "one column", "dates", "categories", "mixed"],
 )

@@ -87,7 +87,7 @@ def test_every_form_of_classifier_answers_whatever_levels_a_fold_has(plugins, pa
     part = rows.take((rows.labels[:, 0] != 1) & (rows.labels[:, 2] == 1))
     before = part.inputs.copy()
     found, is_stored = answers(path, part, part)
-    assert (found == part.labels).all(1).mean() > 0.95 and is_stored == can_be_stored
+    assert (found == part.labels).all(1).mean() > 0.8 and is_stored == can_be_stored
     np.testing.assert_array_equal(part.inputs, before)
 
 

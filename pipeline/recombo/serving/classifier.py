@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from warnings import warn
 
@@ -19,7 +19,7 @@ from recombo.core.errors import RecomboError
 from recombo.core.params import settings_from
 from recombo.core.settings import Settings
 from recombo.data.readers.frames import frame_table
-from recombo.data.readers.in_memory import dataset_of
+from recombo.data.readers.in_memory import _label_columns, dataset_of
 from recombo.experiment.own_methods import check_methods
 from recombo.models.plugins import is_plugin
 from recombo.serving.conventions import columns_of, label_array, refuse_measurements, seed_of
@@ -85,15 +85,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
             model = Predictor(fitting.bundle)
         for note in fitting.notes:
             warn(note, stacklevel=2)
+        known = list(model.factors.values())
         if np.array_equal(labels, list(model.factors)) and len(labels) < len(dataset.samples):
             # y names the columns of a file, whose levels are text.
-            columns = [np.array(levels, object) for levels in model.factors.values()]
-            self._label_shape = () if isinstance(y, str) else (len(columns),)
+            columns = values = [np.array(levels, object) for levels in known]
+            self._label_shape = () if isinstance(y, str) else (len(known),)
         else:
-            columns, self._label_shape = list(columns_of(labels)), labels.shape[1:]
-        self._levels = list(map(_levels_of, columns, model.factors.values()))
-        classes = [own.to_numpy(columns[0].dtype) for own in self._levels]
-        self._classes, self.classes_ = classes, classes if classes[1:] else classes[0]
+            # One array of them all may widen a float32, which then spells another level.
+            columns, values = list(_label_columns(given)[0].values()), list(columns_of(labels))
+            self._label_shape = labels.shape[1:]
+        self._levels, self._classes = zip(*map(_classes_of, columns, values, known), strict=True)
+        self.classes_ = list(self._classes) if known[1:] else self._classes[0]
         if not isinstance(X, str | os.PathLike):
             validate_data(self, inputs, skip_check_array=True)
         self.validation_ = pd.DataFrame(fitting.choice.validation, dtype=float).T
@@ -136,7 +138,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         with self._inputs(X) as inputs:
             found = self.model_.predict(inputs)
         columns = [
-            classes[levels.index.get_indexer(found[f"{factor}_pred"])]
+            classes[levels.get_indexer(found[f"{factor}_pred"])]
             for factor, levels, classes in zip(
                 self.model_.factors, self._levels, self._classes, strict=True
             )
@@ -148,7 +150,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         with self._inputs(X) as inputs:
             found = self.model_.predict_proba(inputs)
         pairs = zip(self.model_.factors, self._levels, strict=True)
-        chances = [found[factor][levels.index].to_numpy() for factor, levels in pairs]
+        chances = [found[factor][levels].to_numpy() for factor, levels in pairs]
         return chances if chances[1:] else chances[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -231,16 +233,16 @@ def _named_columns(X: Any, y: Any) -> Any:
     return table[y if isinstance(y, str) else list(names)]
 
 
-def _level_names(column: np.ndarray) -> np.ndarray:
+def _level_names(column: Any) -> np.ndarray:
     """As a model spells them, with None for a missing label."""
     return frame_table(pd.DataFrame({"y": column}), "y").texts("y")
 
 
-def _levels_of(column: np.ndarray, known: list[str]) -> pd.Series:
-    """y's own value for each of the model's levels, in sorted order."""
-    values = pd.Series(column, _level_names(column), dtype=column.dtype)
-    values = values[~values.index.duplicated()].loc[known]
-    try:
-        return values.sort_values()
-    except TypeError:
-        return values
+def _classes_of(column: Any, values: np.ndarray, known: list[str]) -> tuple[pd.Index, np.ndarray]:
+    """The model's name and y's own value for each level, in the order of the values."""
+    places = {name: row for row, name in enumerate(_level_names(column))}
+    classes, order = values[[places[name] for name in known]], np.arange(len(known))
+    # Values of several types have no order.
+    with suppress(TypeError):
+        order = classes.argsort()
+    return pd.Index(known)[order], classes[order]
