@@ -21,6 +21,8 @@ from recombo.methods.grid import Grid
 _GAP = 4.0
 # A mislabelled row may cost no more than the logarithm of this.
 _FLOOR = 2e-3
+# Rows of one combination err alike, so the gate takes them for no more than so many.
+_ROWS_A_COMBINATION = 10
 _LEAST_SIDE_ROWS, _MOST_SCORES = 10, 400_000
 
 
@@ -87,22 +89,20 @@ def calibrate(members: list[str], folds: Sequence[Tested], is_gated: bool) -> Ca
     ]
     evidence = np.concatenate([_evidence([f.scores[m] for m in members], f.grid) for f in folds])
     return Calibration(
-        members, sides[0].tolist(), sides[1].tolist(), _gate(evidence, seen, balance)
+        members,
+        sides[0].tolist(),
+        sides[1].tolist(),
+        _gate(evidence, seen, balance, len(grid.trained)),
     )
 
 
 def _evidence(members: list[Scores], grid: Grid) -> np.ndarray:
-    """A member's own, or else how far its best seen combination leads its best hole."""
+    """What members offer as such, or else how far each one's best seen combination leads."""
+    offered = [own.evidence for own in members if own.evidence is not None]
     seen = grid.is_seen
     holes = seen if seen.all() else ~seen
-    return np.column_stack(
-        [
-            own.values[:, seen].max(1) - own.values[:, holes].max(1)
-            if own.evidence is None
-            else own.evidence
-            for own in members
-        ]
-    )
+    leads = (own.values[:, seen].max(1) - own.values[:, holes].max(1) for own in members)
+    return np.column_stack(offered or list(leads))
 
 
 def _weights(
@@ -139,14 +139,17 @@ def _weights(
     return minimize(loss, start, jac=True, bounds=bounds, options={"maxiter": 30}).x
 
 
-def _gate(evidence: np.ndarray, is_seen: np.ndarray, balance: np.ndarray) -> list[float]:
+def _gate(
+    evidence: np.ndarray, is_seen: np.ndarray, balance: np.ndarray, combinations: int
+) -> list[float]:
     """Logistic regression by Newton's method, on evidence whose columns are decorrelated."""
     centre, deviation = evidence.mean(0), evidence.std(0) + 1e-9
     scaled = (evidence - centre) / deviation
     spreads, axes = np.linalg.eigh(scaled.T @ scaled / len(scaled))
     basis = axes / np.sqrt(spreads.clip(min=0) + 1e-3)
     inputs = np.column_stack([scaled @ basis, np.ones(len(scaled))])
-    weights, shares = np.zeros(inputs.shape[1]), balance * len(balance) / balance.sum()
+    worth = min(len(balance), _ROWS_A_COMBINATION * combinations)
+    weights, shares = np.zeros(inputs.shape[1]), balance * worth / balance.sum()
     for _ in range(25):
         chances = expit(inputs @ weights)
         curvature = (inputs.T * shares * chances * (1 - chances)) @ inputs + np.eye(len(weights))

@@ -11,7 +11,7 @@ import numpy as np
 from recombo.core.journal import Result
 from recombo.data.lazy import AnyRows
 from recombo.data.schema import evenly_spaced
-from recombo.methods.adaptation import Adaptation, Sums, adapt
+from recombo.methods.adaptation import Adaptation, Extent, Sums, adapt
 from recombo.serving.answering import Answerer
 from recombo.serving.bundle import Bundle
 from recombo.serving.rows import chunks_of
@@ -30,7 +30,9 @@ def summer(bundle: Bundle, precision: str, device: str) -> Callable[[Item], Sums
         given, state, shift = item
         rows = given if isinstance(given, np.ndarray) else given.read()
         parts = (
-            state.sums(answerer.unadapted(own), answerer.committee.features(own), shift)
+            state.sums(
+                answerer.unadapted(own), answerer.committee.features(own) @ state.basis, shift
+            )
             for own in chunks_of(rows)
         )
         return sum(parts, state.no_sums)
@@ -63,7 +65,7 @@ def adapted(
         outcome = f"Adapted to {len(record['holes'])} hole(s) that seem to occur."
         if not record["holes"]:
             outcome = "No hole seems to occur often enough in this batch."
-        elif not start.strength:
+        elif not state.is_active:
             outcome = "On validation combinations, adapting did not help."
         else:
             changed = {"adaptation": state.stored()}
@@ -94,7 +96,7 @@ def adaptations_of(bundle: Bundle) -> list[dict[str, Any]]:
 
 def _holes(bundle: Bundle, counts: np.ndarray) -> list[dict[str, Any]]:
     """The commonest first."""
-    factors, every = bundle.schema.factors, bundle.grid.every
+    factors, every = bundle.schema.factors, bundle.grid.every[~bundle.grid.is_seen]
     return [
         {
             "levels": dict(zip(factors, bundle.schema.names_of(every[at]), strict=True)),
@@ -104,8 +106,7 @@ def _holes(bundle: Bundle, counts: np.ndarray) -> list[dict[str, Any]]:
     ]
 
 
-def adaptable(bundle: Bundle, mixed_effects: Result, choice: dict[str, float]) -> Bundle:
-    """`mixed_effects` is fitted on the model's own rows, and `choice` is validation's."""
-    start = Adaptation.of(mixed_effects, bundle.grid)
-    start = replace(start, strength=choice["strength"], reach=choice["reach"])
+def adaptable(bundle: Bundle, mixed_effects: Result, extent: Extent) -> Bundle:
+    """`mixed_effects` is fitted on the model's own rows, and `extent` is validation's."""
+    start = Adaptation.of(mixed_effects, bundle.grid, extent)
     return replace(bundle, parts={**bundle.parts, "adaptation": start.stored()})

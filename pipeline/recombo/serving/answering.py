@@ -19,6 +19,7 @@ class Answerer:
 
     def __call__(self, rows: np.ndarray) -> Answer:
         found = self.unadapted(rows)
-        if self._adaptation and len(self._adaptation.found):
-            found = self._adaptation.applied(found, self.committee.features(rows))
+        if self._adaptation and self._adaptation.is_active:
+            whitened = self.committee.features(rows) @ self._adaptation.basis
+            found = self._adaptation.applied(found, whitened)
         return self.committee.grid.answer(found)

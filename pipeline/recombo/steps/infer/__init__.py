@@ -6,7 +6,6 @@ from recombo.core.record import Progress, Record, phase_of
 from recombo.core.results import write_result
 from recombo.experiment.backend import Backend
 from recombo.experiment.study import Study
-from recombo.experiment.study_data import is_cross_validated
 from recombo.methods.calibration import Calibration
 from recombo.steps.infer.choice import decide
 from recombo.steps.infer.exhibits import exhibits
@@ -40,7 +39,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
                     "chosen": choice.name,
                     "members": members,
                     "validation": choice.validation,
-                    "adaptation": decided.adaptation,
+                    "adaptation": decided.adaptation and vars(decided.adaptation),
                     "adapted": found,
                 }
             )

@@ -21,6 +21,7 @@ from recombo.experiment.contest import (
 from recombo.experiment.planner import chosen
 from recombo.experiment.study import Study
 from recombo.experiment.study_data import contest_of, is_cross_validated, validation_fit_folder
+from recombo.methods.adaptation import Extent
 from recombo.methods.slots import options_of
 from recombo.search.objective import SearchSpec
 from recombo.serving.bundle import Bundle, load_bundle
@@ -37,7 +38,7 @@ class Decided:
     entries: dict[str, Entry]
     choice: Choice
     searches: dict[str, Any]
-    adaptation: dict[str, float] | None
+    adaptation: Extent | None
 
 
 def decide(study: Study, repeat: int, backend: Backend, progress: Progress) -> Decided:
