@@ -11,6 +11,7 @@ from recombo.data.kinds import KINDS
 from recombo.data.schema import SPLITS, InputSpec, Schema
 from recombo.experiment.study import Study
 from recombo.report.grid import lay_out
+from recombo_stages.check_holes import describe_holes
 from recombo_stages.check_plan import describe_plan
 from recombo_stages.check_resources import describe_resources
 from recombo_stages.console import aligned
@@ -29,13 +30,14 @@ def check_study(study: Study, console: Console) -> None:
 
 
 def _describe(generated: Generated, console: Console) -> None:
-    schema, facts = generated.splits["train"].schema, generated.facts
+    schema, facts = generated.splits["train"].schema.scored, generated.facts
     (_describe_grid if schema.factors else _describe_sequences)(schema, facts, console)
     console.print("Rows: " + ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS) + ".")
-    console.print(
-        f"Atom divergence {facts['atom_divergence']:.3f}, compound divergence "
-        f"{facts['compound_divergence']:.3f}, between training and unseen test rows."
-    )
+    if facts["rows"]["test_unseen"]:
+        console.print(
+            f"Atom divergence {facts['atom_divergence']:.3f}, compound divergence "
+            f"{facts['compound_divergence']:.3f}, between training and unseen test rows."
+        )
     console.print(f"Duplicates: {facts['duplicates']} row(s), each kept with its original.")
     for note in facts["notes"]:
         console.print(f"Note: {note}")
@@ -83,6 +85,8 @@ def _describe_grid(schema: Schema, facts: dict[str, Any], console: Console) -> N
         f"and {roles['training'] + roles['validation']} are for training, of which "
         f"{roles['validation']} also serve for validation (v)."
     )
+    for line in describe_holes(schema, facts):
+        console.print(line)
     console.print(
         "The training combinations are connected."
         if facts["blocks"] == 1

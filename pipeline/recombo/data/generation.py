@@ -79,12 +79,12 @@ def _audited(
     splits: dict[str, Samples], notes: list[str], one_input_a_combination: bool = False
 ) -> Generated:
     audit(splits, one_input_a_combination)
-    facts = describe_splits(splits)
+    facts = describe_splits({name: own.scored for name, own in splits.items()})
     if not len(splits["val_unseen"]):
         notes = [
             *notes,
             "The grid is too small for validation combinations, so nothing is tuned: the study "
-            "uses the default λ and α, the full recipe, the sum composition and no search, "
-            "unless params.yaml says otherwise.",
+            "uses the default λ and α and no search, and hands over the recipe that does best "
+            "as a rule, unless params.yaml says otherwise.",
         ]
     return Generated(splits, {**facts, "duplicates": 0, "notes": notes})

@@ -36,7 +36,7 @@ def assess_holes(
     holes = holes_of(present, schema.level_counts)
     found: dict[str, Any] = {"count": holes.count, "expected": None, "low": None, "high": None}
     if not holes.count:
-        return found | {"holes": [], "tried": 0, "unreachable": 0}
+        return {"count": 0, "holes": []}
     named, is_reachable = holes.named, holes.is_reachable
     each, confusions = np.full((len(named), 3), np.nan), np.zeros((len(named),) * 2)
     tried = None

@@ -20,7 +20,9 @@ _TABLE_ROWS, _TABLE_LETTERS, _CHART_SIDE = 30, 105, 200
 Table = list[tuple[str, ...]]
 
 
-def by_combination(combinations: list[dict[str, Any]], tests: Tests) -> dict[str, Any]:
+def by_combination(
+    combinations: list[dict[str, Any]], holes: list[dict[str, Any]], tests: Tests
+) -> dict[str, Any]:
     schema = tests[0]["test_unseen"].rows.schema
     labels = np.concatenate([tests[0][split].truth for split in TESTS])
     found = np.concatenate([tests[0][split].verdicts["model"].found for split in TESTS])
@@ -32,7 +34,8 @@ def by_combination(combinations: list[dict[str, Any]], tests: Tests) -> dict[str
         scored.append(
             {**combination, "tested": rows, "accuracy": right[key] / rows if rows else None}
         )
-    grid = lay_out(schema, scored, _CHART_SIDE, _CHART_SIDE)
+    missing = [{**hole, "role": "hole", "accuracy": None} for hole in holes]
+    grid = lay_out(schema, scored + missing, _CHART_SIDE, _CHART_SIDE)
     letters = sum(2 + max(4, *map(len, title.split())) for title in grid.columns)
     letters += max(len(title) for title, _ in grid.rows)
     is_large = len(grid.rows) > _TABLE_ROWS or letters > _TABLE_LETTERS

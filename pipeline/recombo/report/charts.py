@@ -108,6 +108,12 @@ def grid_chart(grid: GridView) -> str:
         colors = mpl.colormaps["Blues"].with_extremes(bad="#d9d9d9")
         shown = axes.imshow(scores, colors, vmin=0, vmax=100, aspect="auto", interpolation="none")
         axes.scatter(*held.T[::-1], min(20, 4e4 / np.size(scores)), "#f08c1a", linewidths=0)
+        lacking = np.argwhere(
+            [[c is None or c["role"] == "hole" for c in row] for row in combinations]
+        )
+        axes.scatter(
+            *lacking.T[::-1], min(20, 4e4 / np.size(scores)), "#555555", marker="x", linewidths=0.6
+        )
         for axis, titles in ((axes.xaxis, grid.columns), (axes.yaxis, [t for t, _ in grid.rows])):
             every = -(-len(titles) // 40)
             axis.set_ticks(range(0, len(titles), every), [title[:28] for title in titles[::every]])

@@ -11,12 +11,38 @@ _WIDEST_USEFUL = 0.2
 
 
 def verdict(metrics: Metrics) -> str:
+    return " ".join(filter(None, (_of_tests(metrics), of_holes(metrics["model"].get("holes")))))
+
+
+def of_holes(holes: dict[str, Any] | None) -> str:
+    if not holes:
+        return ""
+    text = f"The data has no row of {holes['count']:,} combination(s). "
+    if holes["unreachable"]:
+        text += (
+            f"No model can reach {holes['unreachable']:,} of them, whose levels are not connected. "
+        )
+    if holes["expected"] is None:
+        return text + "Too few combinations can be left out to estimate any accuracy on them."
+    return text + (
+        f"Fitted on everything, the model should get {holes['expected']:.0%} of "
+        f"{'the others' if holes['unreachable'] else 'them'} right "
+        f"(90% interval {100 * holes['low']:.0f} to {100 * holes['high']:.0f})."
+    )
+
+
+def _of_tests(metrics: Metrics) -> str:
     """Bad news comes first."""
     model, name = metrics["model"], best_rival(metrics)
     chosen = list(dict.fromkeys(model["chosen"]))
-    handed = f"The model is {' or '.join(chosen)}" + ", by repeat" * (len(chosen) > 1)
+    handed = f"The method handed over is {chosen[0]}"
+    handed += f" (other repeats chose {', '.join(chosen[1:])})" * (len(chosen) > 1)
     if name is None:
-        return f"Nothing was held out, so no test says how well the model does. {handed}."
+        text = f"Nothing was held out, so no test says how well the model does. {handed}."
+        for side in ("seen", "unseen"):
+            if (score := model.get(f"validation_{side}")) is not None:
+                text += f" In cross-validation it got {score:.1%} of {side} combinations right."
+        return text
     best, (low, high) = metrics[name], interval_of(metrics[name], "model_lead") or (-1, 1)
     rival = f"the best baseline, {name} ({best['unseen']:.1%})"
     score = (
@@ -58,9 +84,10 @@ def span(bounds: list[float] | None, sign: str = "") -> str:
 
 
 def result_table(metrics: Metrics) -> list[tuple[str, ...]]:
+    is_untested = metrics["model"]["unseen"] is None
     rows = [
         (
-            method,
+            method + " (read test inputs)" * scores.get("read_test_inputs", False),
             percent(scores["unseen"]),
             span(interval_of(scores, "unseen")),
             percent(scores["seen"]),
@@ -70,10 +97,16 @@ def result_table(metrics: Metrics) -> list[tuple[str, ...]]:
                 f"{scores[key]:.2g}" if key in scores else ""
                 for key in ("unseen_error", "seen_error")
             ),
+            *(
+                percent(scores.get(f"validation_{side}")) * is_untested
+                for side in ("unseen", "seen")
+            ),
         )
         for method, scores in metrics.items()
     ]
-    return _without_empty_columns([(*HEADER, *HEADER_OF_ERRORS), *rows])
+    return _without_empty_columns(
+        [(*HEADER, *HEADER_OF_ERRORS, "validation: unseen %", "seen %"), *rows]
+    )
 
 
 def factor_table(metrics: Metrics) -> list[tuple[str, ...]]:

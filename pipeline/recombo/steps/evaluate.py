@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
@@ -20,6 +21,7 @@ from recombo.evaluation.scoring import Metrics, Test, Tests, score_methods, sear
 from recombo.experiment.ablations import applying
 from recombo.experiment.study import Study
 from recombo.report.page import render_report
+from recombo.serving.export import write_predictions
 
 
 def evaluate(study: Study, tracked_run: str | None) -> Record:
@@ -27,6 +29,11 @@ def evaluate(study: Study, tracked_run: str | None) -> Record:
     choices = read_json(outputs / "infer/choices.json")
     tests = [_tests(study, repeat, choices[repeat]) for repeat in study.repeats]
     metrics = _metrics(study, tests, choices)
+    holes = read_json(outputs / "infer/holes.json")
+    if holes["count"]:
+        metrics["model"]["holes"] = {key: value for key, value in holes.items() if key != "holes"}
+    if imagined := read_json(outputs / "infer/exhibits.json").get("imagined_scores"):
+        metrics["model"]["imagined"] = imagined
     report = render_report(study, metrics, tests, tracked_run)
     tables = {method: _prediction_table(study, tests, method) for method in metrics}
     _write_table(outputs / "predictions.parquet", tables["model"])
@@ -34,6 +41,7 @@ def evaluate(study: Study, tracked_run: str | None) -> Record:
     _write_table(
         outputs / "method_predictions.parquet", pa.concat_tables(named, promote_options="default")
     )
+    _write_holes(outputs / "holes.csv", list(tests[0]["test_unseen"].rows.schema.factors), holes)
     _write_plots(outputs, metrics)
     write_text(outputs / "report.html", report)
     write_json(outputs / "summary.json", summary(metrics))
@@ -96,6 +104,8 @@ def _metrics(study: Study, tests: Tests, choices: list[dict[str, Any]]) -> Metri
         ]
         for side in ("unseen", "seen") if all(found) else ():
             scores[f"validation_{side}"] = mean([own[side] for own in found])
+    if "adapted" in metrics:
+        metrics["adapted"]["read_test_inputs"] = True
     if study.target.has_slots:
         metrics["slots"] |= search_steps(tests, [True] * len(tests))
         metrics["model"] |= search_steps(tests, ["slots" in own["members"] for own in choices])
@@ -119,6 +129,12 @@ def _prediction_table(study: Study, tests: Tests, method: str) -> pa.Table:
                 columns.setdefault("confidence", pa.array(test.confidence[method]))
             parts.append(pa.table(columns))
     return pa.concat_tables(parts)
+
+
+def _write_holes(path: Path, factors: list[str], holes: dict[str, Any]) -> None:
+    keys = ["expected", "low", "high", "collect_rank", "reachable"]
+    rows = [[*hole["names"], *(hole[key] for key in keys)] for hole in holes["holes"]]
+    write_predictions(pd.DataFrame(rows, columns=[*factors, *keys]).round(4), path)
 
 
 def _write_table(path: Path, table: pa.Table) -> None:

@@ -40,6 +40,16 @@ class Decided:
     searches: dict[str, Any]
     adaptation: Extent | None
 
+    @property
+    def described(self) -> dict[str, Any]:
+        calibration = self.choice.calibrations.get(self.choice.name)
+        return {
+            "chosen": self.choice.name,
+            "members": calibration.members if calibration else ["slots"],
+            "validation": self.choice.validation,
+            "adaptation": self.adaptation and vars(self.adaptation),
+        }
+
 
 def decide(study: Study, repeat: int, backend: Backend, progress: Progress) -> Decided:
     contest, is_validated = contest_of(study, repeat), is_cross_validated(study)
