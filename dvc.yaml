@@ -243,6 +243,7 @@ stages:
       - outputs/predictions.parquet
       - outputs/method_predictions.parquet
       - outputs/plots
+      - outputs/holes.csv
     metrics: [outputs/summary.json]
   embed:
     cmd: recombo stage embed

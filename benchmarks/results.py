@@ -59,6 +59,9 @@ STUDIES = {
     "penguins": ([*PENGUINS, "--factors", "species,sex"], "repeats=3"),
 }
 
+# These print tables of their own. All but `imagining` need the finished studies of `suite`.
+SCRIPTS = ("suite", "holes", "adapting", "novelty", "imagining")
+
 
 def run(name: str) -> Path:
     arguments, settings = STUDIES[name]
@@ -78,7 +81,10 @@ def percents(values: Iterable[float | None], between: str = ", ") -> str:
 
 
 def main() -> None:
-    for name in sys.argv[1:] or STUDIES:
+    for name in sys.argv[1:] or [*SCRIPTS, *STUDIES]:
+        if name in SCRIPTS:
+            subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)
+            continue
         started = time.monotonic()
         metrics = json.loads((run(name) / "outputs/metrics.json").read_text())
         print(f"\n{name} ({time.monotonic() - started:.0f} s)\n")

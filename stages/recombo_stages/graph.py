@@ -147,6 +147,7 @@ _RESULTS = (
     "predictions.parquet",
     "method_predictions.parquet",
     "plots",
+    "holes.csv",
 )
 _PLOTS = [
     {"outputs/plots/methods.csv": {"template": "bar_horizontal", "x": "unseen", "y": "method"}},

@@ -8,7 +8,7 @@ _MEANINGS = {
     ),
     "encoder_only": "The same without the search.",
     "joined": "Several of these methods together, weighed by cross-validation.",
-    "mixed_effects": "Takes a row that fits no seen combination closely for one of the missing ones.",
+    "mixed_effects": "Takes a row that fits no seen combination closely for a missing one.",
     "seen_softmax": "One linear layer, trained so that it cannot learn which combinations occur.",
     "additive": "Each level adds its own effect to the input.",
     "plain_seen_softmax": "The ordinary network, trained as seen_softmax is.",

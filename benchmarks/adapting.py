@@ -1,0 +1,81 @@
+"""What adapting gains on the suite's test rows, by the batch that it gets, and its cost."""
+
+import time
+
+import numpy as np
+
+import recombo
+from recombo.experiment.study import Study
+from recombo.experiment.study_data import training_of
+from recombo.serving.adapting import adapted_here, summer
+from recombo.serving.answering import Answerer
+from recombo.serving.bundle import Bundle, load_bundle
+from suite import print_table, studies
+
+
+def batches(unseen: np.ndarray, seen: np.ndarray) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(0)
+    pooled = random.permutation(np.concatenate([unseen, seen]))
+    return {
+        **{f"{size} rows": pooled[:size] for size in (10, 30, 100, 300)},
+        "all the test rows": pooled,
+        "one unseen row in twenty": np.concatenate(
+            [seen, random.permutation(unseen)[: len(seen) // 19]]
+        ),
+        "seen combinations alone": seen,
+        "foreign: each feature shuffled on its own": random.permuted(pooled, axis=0),
+        "foreign: every row times five": 5 * pooled,
+    }
+
+
+def changes(study: Study) -> dict[str, np.ndarray]:
+    model = load_bundle(study.outputs / "model")
+    tests = [training_of(study, 0, [name]).rows.sample() for name in ("test_unseen", "test_seen")]
+
+    def accuracies(bundle: Bundle) -> np.ndarray:
+        answer = Answerer(bundle)
+        return np.array([(answer(own.inputs).found == own.labels).all(1).mean() for own in tests])
+
+    before, sums = accuracies(model), summer(model, "fp32", "cpu")
+    return {
+        name: accuracies(adapted_here(model, rows, name, sums)) - before
+        for name, rows in batches(*(own.inputs for own in tests)).items()
+    }
+
+
+def million_rows() -> None:
+    random = np.random.default_rng(0)
+    effects, interactions = random.normal(size=(2, 8, 256)), random.normal(size=(8, 8, 256))
+
+    def rows(count: int) -> tuple[np.ndarray, np.ndarray]:
+        a, b = labels = random.integers(0, 8, (2, count))
+        means = np.float32(effects[0, :, None] + effects[1] + 2 * interactions)
+        return means[a, b] + 6 * random.standard_normal((count, 256), np.float32), labels.T
+
+    inputs, labels = rows(6000)
+    kept = labels.sum(1) % 5 != 0
+    model, batch = (
+        recombo.Classifier(method="joined").fit(inputs[kept], labels[kept]),
+        rows(1_000_000)[0],
+    )
+    started = time.process_time()
+    model.adapt(batch)
+    print(f"\nA million rows of 256 features: {time.process_time() - started:.0f} s of CPU.")
+
+
+def main() -> None:
+    found: dict[str, list[dict[str, np.ndarray]]] = {}
+    for name, study in studies():
+        found.setdefault(name, []).append(changes(study))
+    rows = []
+    for batch in next(iter(found.values()))[0]:
+        by_set = 100 * np.array(
+            [np.mean([own[batch] for own in runs], 0) for runs in found.values()]
+        )
+        rows.append([batch, *(f"{value:+z.1f}" for value in (*by_set.mean(0), *by_set.min(0)))])
+    print_table(["batch", "unseen", "seen", "worst set, unseen", "worst set, seen"], rows)
+    million_rows()
+
+
+if __name__ == "__main__":
+    main()
