@@ -72,6 +72,14 @@ def test_refused_settings_lose_nothing(study, settings, data, words):
     assert contents(study) == before
 
 
+def test_a_folder_of_the_users_is_not_replaced_by_the_data(tmp_path):
+    (tmp_path / "given").mkdir()
+    (tmp_path / "given/notes.txt").write_text("mine")
+    with refused("other files"):
+        recombo.run(tmp_path, X=np.eye(4), y=np.eye(4))
+    assert (tmp_path / "given/notes.txt").read_text() == "mine"
+
+
 @pytest.mark.parametrize("entry", [recombo.run, recombo.load])
 def test_what_is_no_folder_is_refused(entry, tmp_path):
     for wrong in (None, 3, b"study", {"train.steps": 1}, "a\0b"):

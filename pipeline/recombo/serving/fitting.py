@@ -76,7 +76,8 @@ def fit_dataset(dataset: Dataset, settings: Settings) -> Fitting:
         choice = choose(rows.schema, entries, settings.methods.choose, may_gate=True)
         networks = bundle_of(plan, entries["slots"].fit.arrays, rows)
         networks = replace(networks, search=unvalidated(settings.search, plan))
-        fits, encoder = {n: own.fitted for n, own in entries.items()}, store and store.encoder
+        fits = {name: entry.fitted for name, entry in entries.items()}
+        encoder = store.encoder if store else None
         bundle = assembled(networks, fits, choice, raw, encoder, projection, store)
         if adaptation := choose_adaptation(contest, entries, choice):
             bundle = adaptable(bundle, entries["mixed_effects"].fit, adaptation)

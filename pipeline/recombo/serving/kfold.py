@@ -29,7 +29,8 @@ class CombinationKFold(BaseCrossValidator):
     def __init__(self, n_splits: int = 5, *, random_state: Any = 0) -> None:
         if not isinstance(n_splits, numbers.Integral) or n_splits < 2:
             raise ArgumentError(f"n_splits is {n_splits!r}. Give a whole number from 2.")
-        self.n_splits, self.random_state = n_splits, random_state
+        self.n_splits: int = n_splits
+        self.random_state: Any = random_state
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
         return self.n_splits

@@ -10,7 +10,7 @@ from recombo.core.errors import RecomboError
 from recombo.core.files import read_json, remove
 from recombo.core.params import load_settings, save_settings, settings_from
 from recombo.core.record import Progress, Record
-from recombo.data.readers.in_memory import saved_settings
+from recombo.data.readers.in_memory import _SAVED, saved_settings
 from recombo.experiment.in_process import InProcessBackend
 from recombo.experiment.own_methods import check_methods
 from recombo.experiment.study import Study
@@ -45,7 +45,7 @@ def run_in_process(
     if any(place.is_file() for place in (folder, *folder.parents)):
         raise RecomboError(f"{folder} is a file, or lies in one. A study needs a folder.")
     if given:
-        _check_given(given, overrides)
+        _check_given(given, overrides, folder / _SAVED)
     study = _study(folder, {**_OTHER_ORIGINS, **_STAND_IN, **overrides} if given else overrides)
     backend = InProcessBackend(study.settings)
     with borrowed_torch(study.settings.train.threads), importable_from(study.plugin_folders):
@@ -64,12 +64,14 @@ def run_in_process(
     return dict(read_json(study.outputs / "metrics.json"))
 
 
-def _check_given(given: tuple[Any, Any, Any], overrides: Mapping[str, Any]) -> None:
+def _check_given(given: tuple[Any, Any, Any], overrides: Mapping[str, Any], place: Path) -> None:
     if given[0] is None or given[1] is None:
         raise RecomboError("Data in memory needs both X and y.")
     for key in ("data", "data.path", *_OTHER_ORIGINS):
         if key in overrides:
             raise RecomboError(f"The settings have {key}, but the data is X and y. Give only one.")
+    if place.is_file() or {path.name for path in place.glob("*")} - {"rows.parquet", "x.npy"}:
+        raise RecomboError(f"X and y would be saved as {place}, which has other files. Move them.")
 
 
 def _study(folder: Path, overrides: Mapping[str, Any]) -> Study:
