@@ -69,7 +69,7 @@ def _of_tests(metrics: Metrics) -> str:
     if model["seen"] is not None:
         text += f" On seen combinations it gets {model['seen']:.1%}."
     text += f" {handed}."
-    if "ceiling" in metrics:
+    if "ceiling" in metrics and metrics["ceiling"]["unseen"] > model["unseen"]:
         ceiling = metrics["ceiling"]["unseen"]
         text += f" The ceiling, a plain network that has seen them all, gets {ceiling:.1%}."
     return text

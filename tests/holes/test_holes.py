@@ -1,0 +1,128 @@
+import json
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import recombo
+from recombo.data.holes import MOST_NAMED, holes_of
+from recombo.evaluation.forecast import Tried, collection_order, forecast
+from recombo.report.verdict import verdict
+from recombo_stages.check_holes import describe_holes
+from support import QUICK, additive_samples, generated, write_table
+
+pytestmark = pytest.mark.xdist_group("holes")
+TWO_BLOCKS = np.array([[0, 0], [0, 1], [1, 0], [2, 2]])
+
+
+def test_a_hole_between_blocks_is_out_of_reach():
+    holes = holes_of(TWO_BLOCKS, (3, 3))
+    assert holes.count == 5 and holes.named[holes.is_reachable].tolist() == [[1, 1]]
+    facts = {"cells": [{"levels": own} for own in TWO_BLOCKS]}
+    lacking, apart = describe_holes(additive_samples((3, 3)).schema, facts)
+    assert "lacks 5" in lacking and "1 / 1" in lacking
+    assert "0 / 2; 1 / 2; 2 / 0; 2 / 1." in apart
+
+
+def test_the_holes_of_a_huge_grid_are_counted_and_sampled():
+    present = np.unique(np.random.default_rng(0).integers(0, 10, (300, 12)), axis=0)
+    holes = holes_of(present, (10,) * 12)
+    assert holes.count == 10**12 - 300 and len(np.unique(holes.named, axis=0)) == MOST_NAMED
+
+
+def test_the_forecasts_interval_holds_nine_times_in_ten_and_finds_a_hard_level():
+    random, grid, held, ranks = (
+        np.random.default_rng(0),
+        np.indices((8, 8)).reshape(2, -1).T,
+        [],
+        [],
+    )
+    for _ in range(100):
+        accuracy = 0.7 + random.normal(0, 0.07, 8)[grid[:, 0]] + random.normal(0, 0.07, 64)
+        holes, tried = np.split(random.permutation(64), [6])
+        measured = random.binomial(100, accuracy[tried].clip(0, 1)) / 100
+        found = forecast(
+            Tried(grid[tried], np.full(58, 100), measured, np.zeros(58)), grid[holes], np.zeros(6)
+        )
+        held.append(
+            np.mean((found.each[:, 1] <= accuracy[holes]) & (accuracy[holes] <= found.each[:, 2]))
+        )
+        ranks.append(np.corrcoef(found.each[:, 0], accuracy[holes])[0, 1])
+    assert 0.85 < np.mean(held) < 0.95 and np.mean(ranks) > 0.4
+
+
+def test_the_first_hole_to_fill_links_the_blocks_or_else_is_the_weakest():
+    holes = holes_of(TWO_BLOCKS, (3, 3))
+    order = collection_order(TWO_BLOCKS, holes.named, (3, 3), np.ones(5), np.zeros((5, 5)))
+    assert not holes.is_reachable[order[0]] and sorted(order) == list(range(5))
+    grid = np.indices((4, 4)).reshape(2, -1).T
+    is_hole = grid[:, 0] == grid[:, 1]
+    weakness = np.array([0.1, 0.2, 0.6, 0.3])
+    order = collection_order(grid[~is_hole], grid[is_hole], (4, 4), weakness, np.zeros((4, 4)))
+    assert order.tolist() == [2, 3, 1, 0]
+
+
+def test_a_study_names_its_holes_and_foresees_its_last_models_accuracy(
+    holed_study, later_rows, is_right
+):
+    (folder, metrics), (rows, is_hole) = holed_study, later_rows
+    table, stated = pd.read_csv(folder / "outputs/holes.csv"), metrics["model"]["holes"]
+    assert set(zip(table.a, table.b, strict=True)) == set(
+        zip(rows.a[is_hole], rows.b[is_hole], strict=True)
+    )
+    assert list(table.collect_rank) == [1, 2, 3, 4, 5]
+    assert ((table.low >= 0) & (table.low < table.expected) & (table.expected <= table.high)).all()
+    truth = is_right(recombo.load(folder / "outputs/deploy"), rows[is_hole]).mean()
+    assert stated["low"] <= truth <= stated["high"] and stated["high"] - stated["low"] < 0.6
+    assert "no row of 5 combination(s)" in verdict(metrics)
+    assert f"should get {stated['expected']:.0%} of them" in verdict(metrics)
+    page = (folder / "outputs/report.html").read_text()
+    assert page.count('<td class="hole">') == 5 and "recombo predict outputs/deploy" in page
+    assert page.index("by guessing") < page.index("that you lack") < page.index("λ")
+
+
+def test_knowing_what_was_seen_beats_the_plain_network_with_honest_confidence(holed_study):
+    model, plain = (holed_study[1][name] for name in ("model", "plain"))
+    assert model["unseen"] > plain["unseen"] + 0.3 and model["seen"] > 0.85
+    assert model["calibration_error"] < 0.12
+
+
+def test_a_grid_that_can_spare_nothing_gets_a_model_and_no_estimate(tmp_path):
+    frame = write_table(tmp_path / "rows.csv", ["a", "b", "c"], ["x", "y", "z"])
+    is_kept = (frame["shape"] + frame.color).isin(["ax", "ay", "bx", "cz"])
+    frame[is_kept].to_csv(tmp_path / "rows.csv", index=False)
+    settings = {"data.path": "rows.csv", "data.factors": "shape,color", "split.holdout": "none"}
+    with warnings.catch_warnings(action="ignore"):
+        metrics = recombo.run(tmp_path, {**QUICK, **settings})
+    assert metrics["model"]["unseen"] is None and metrics["model"]["chosen"] == ["joined"]
+    for words in ("Nothing was held out", "No model can reach 4", "Too few combinations"):
+        assert words in verdict(metrics)
+    table = pd.read_csv(tmp_path / "outputs/holes.csv")
+    assert len(table) == 5 and table.expected.isna().all() and not table.reachable[0]
+    found = recombo.load(tmp_path / "outputs/model").predict(frame)
+    assert ((found.shape_pred == frame["shape"]) & (found.color_pred == frame.color))[is_kept].all()
+
+
+def test_a_nuisance_is_modelled_and_not_scored(tmp_path):
+    samples = additive_samples((4, 4, 3), 8)
+    frame = pd.DataFrame(samples.inputs).add_prefix("x")
+    frame[["a", "b", "site"]] = samples.labels
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    settings = {
+        "data.path": str(tmp_path / "rows.csv"),
+        "data.factors": "a,b",
+        "data.nuisance": "site",
+    }
+    held_out = generated(settings).splits["test_unseen"].labels
+    assert (len(np.unique(held_out[:, :2], axis=0)), len(np.unique(held_out, axis=0))) >= (4, 10)
+    metrics = recombo.run(tmp_path / "study", {**QUICK, **settings, "tune.trials": 0})
+    assert metrics["model"]["unseen"] > 0.9 and list(metrics["model"]["unseen_by_factor"]) == [
+        "a",
+        "b",
+    ]
+    stored = json.loads((tmp_path / "study/outputs/model/model.json").read_text())
+    model = recombo.load(tmp_path / "study/outputs/model")
+    assert stored["plan"]["model"]["levels"] == [4, 4, 3] and list(model.factors) == ["a", "b"]
+    assert "site_pred" not in model.predict(frame)
+    np.testing.assert_allclose(model.predict_proba(frame)["a"].sum(axis=1), 1)
