@@ -6,8 +6,54 @@ stages:
       - pipeline/recombo/steps/generate.py
       - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/experiment
+      - pipeline/recombo/experiment/study.py
     outs: [data/splits, data/repeats, data/audit.json, outputs/inputs.json]
+  embed:
+    cmd: recombo stage embed
+    params: [data, embed]
+    deps:
+      - outputs/inputs.json
+      - pipeline/recombo/steps/embed.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/search
+      - pipeline/recombo/methods
+      - pipeline/recombo/experiment
+      - pipeline/recombo/cluster
+    outs:
+      - outputs/embed:
+          persist: true
+  project:
+    cmd: recombo stage project
+    params:
+      - seed
+      - repeats
+      - data.task
+      - data.path
+      - data.train
+      - model.target
+      - model.inputs
+      - model.encoder
+      - model.decoder
+      - model.composition
+      - train.augment
+      - methods.folds
+    deps:
+      - data/splits
+      - data/repeats
+      - outputs/embed
+      - pipeline/recombo/steps/project.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/search
+      - pipeline/recombo/methods
+      - pipeline/recombo/experiment
+      - pipeline/recombo/cluster
+    outs: [outputs/project]
   tune:
     cmd: recombo stage tune
     params:
@@ -52,6 +98,7 @@ stages:
       - pipeline/recombo/search
       - pipeline/recombo/methods
       - pipeline/recombo/experiment
+      - pipeline/recombo/cluster
       - pipeline/recombo/serving
     outs: [outputs/tune]
   train:
@@ -96,8 +143,56 @@ stages:
       - pipeline/recombo/search
       - pipeline/recombo/methods
       - pipeline/recombo/experiment
+      - pipeline/recombo/cluster
       - pipeline/recombo/serving
     outs: [outputs/train]
+  baselines:
+    cmd: recombo stage baselines
+    params:
+      - seed
+      - repeats
+      - data.task
+      - data.path
+      - data.train
+      - split.holdout
+      - model.target
+      - model.recipe
+      - model.seen_softmax
+      - model.level_prior
+      - model.replay
+      - model.reconstruction_weight
+      - model.prediction_weight
+      - model.encoder
+      - model.decoder
+      - model.composition
+      - model.slot_size
+      - model.hidden
+      - model.memory
+      - train.steps
+      - train.batch_size
+      - train.learning_rate
+      - train.weight_decay
+      - train.augment
+      - train.precision
+      - train.memory_mib
+      - tune.trials
+      - tune.steps
+      - methods
+      - ablations
+    deps:
+      - data/splits
+      - data/repeats
+      - outputs/project
+      - pipeline/recombo/steps/baselines.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/search
+      - pipeline/recombo/methods
+      - pipeline/recombo/experiment
+      - pipeline/recombo/cluster
+    outs: [outputs/baselines]
   infer:
     cmd: recombo stage infer
     params:
@@ -151,55 +246,10 @@ stages:
       - pipeline/recombo/search
       - pipeline/recombo/methods
       - pipeline/recombo/experiment
+      - pipeline/recombo/cluster
       - pipeline/recombo/serving
       - pipeline/recombo/evaluation
     outs: [outputs/infer, outputs/model, outputs/deploy]
-  baselines:
-    cmd: recombo stage baselines
-    params:
-      - seed
-      - repeats
-      - data.task
-      - data.path
-      - data.train
-      - split.holdout
-      - model.target
-      - model.recipe
-      - model.seen_softmax
-      - model.level_prior
-      - model.replay
-      - model.reconstruction_weight
-      - model.prediction_weight
-      - model.encoder
-      - model.decoder
-      - model.composition
-      - model.slot_size
-      - model.hidden
-      - model.memory
-      - train.steps
-      - train.batch_size
-      - train.learning_rate
-      - train.weight_decay
-      - train.augment
-      - train.precision
-      - train.memory_mib
-      - tune.trials
-      - tune.steps
-      - methods
-      - ablations
-    deps:
-      - data/splits
-      - data/repeats
-      - outputs/project
-      - pipeline/recombo/steps/baselines.py
-      - pipeline/recombo/core
-      - pipeline/recombo/data
-      - pipeline/recombo/models
-      - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/methods
-      - pipeline/recombo/experiment
-    outs: [outputs/baselines]
   evaluate:
     cmd: recombo stage evaluate
     params:
@@ -234,6 +284,7 @@ stages:
       - pipeline/recombo/search
       - pipeline/recombo/methods
       - pipeline/recombo/experiment
+      - pipeline/recombo/cluster
       - pipeline/recombo/serving
       - pipeline/recombo/evaluation
       - pipeline/recombo/report
@@ -245,48 +296,6 @@ stages:
       - outputs/plots
       - outputs/holes.csv
     metrics: [outputs/summary.json]
-  embed:
-    cmd: recombo stage embed
-    params: [data, embed]
-    deps:
-      - outputs/inputs.json
-      - pipeline/recombo/steps/embed.py
-      - pipeline/recombo/core
-      - pipeline/recombo/data
-      - pipeline/recombo/models
-      - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/methods
-      - pipeline/recombo/experiment
-    outs: [outputs/embed]
-  project:
-    cmd: recombo stage project
-    params:
-      - seed
-      - repeats
-      - data.task
-      - data.path
-      - data.train
-      - model.target
-      - model.inputs
-      - model.encoder
-      - model.decoder
-      - model.composition
-      - train.augment
-      - methods.folds
-    deps:
-      - data/splits
-      - data/repeats
-      - outputs/embed
-      - pipeline/recombo/steps/project.py
-      - pipeline/recombo/core
-      - pipeline/recombo/data
-      - pipeline/recombo/models
-      - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/methods
-      - pipeline/recombo/experiment
-    outs: [outputs/project]
 plots:
   - outputs/plots/methods.csv:
       template: bar_horizontal

@@ -130,11 +130,13 @@ def _study_here(assignments: list[str] | None) -> "Study":
 
 @app.command()
 def check(assignments: Assignments = None) -> None:
-    """Show this study's grid, leaks, feasibility and resources. Trains and saves nothing."""
+    """Show this study's grid, leaks, feasibility and resources. Trains nothing, and saves no -S."""
     study = _study_here(assignments)
     from recombo_stages.check import check_study
+    from recombo_stages.upgrade import bring_up_to_date
 
-    check_study(study, plain_console())
+    check_study(study, console := plain_console())
+    bring_up_to_date(study.folder, console)
 
 
 @app.command()

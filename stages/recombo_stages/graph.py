@@ -22,7 +22,7 @@ _CHECKOUT_CODE = "pipeline/recombo"
 LINKED_CODE = ".recombo/code"
 
 _SPLITS = ["data/splits", "data/repeats"]
-_FITTING = ["core", "data", "models", "training", "search", "methods", "experiment"]
+_FITTING = ["core", "data", "models", "training", "search", "methods", "experiment", "cluster"]
 _STORING = [*_FITTING, "serving"]
 _WORKING = [*_SPLITS, "outputs/project"]
 # All that a plan for the networks follows, but for λ and α.
@@ -49,8 +49,8 @@ def _flow(items: list[str]) -> CommentedSeq:
 
 def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
     raw = data_dependencies(study)
-    folder = study.folder / Path(study.settings.embed.model).expanduser()
-    encoder = [study.settings.embed.model] * (folder / "config.json").is_file()
+    folder = Path(study.settings.embed.model).expanduser()
+    encoder = [str(folder)] * (study.folder / folder / "config.json").is_file()
     plugins = [
         str(path.relative_to(study.folder) if path.is_relative_to(study.folder) else path)
         for path in study.plugin_sources()
@@ -89,7 +89,7 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
             "generate",
             [*_EVERY_STAGE, "data", "split"],
             raw,
-            ["core", "data", "experiment"],
+            ["core", "data", "experiment/study.py"],
             [*_SPLITS, "data/audit.json", "outputs/inputs.json"],
         ),
         stage(
@@ -97,8 +97,10 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
             ["data", "embed"],
             [*raw, *encoder, "outputs/inputs.json"],
             _FITTING,
-            ["outputs/embed"],
-        ),
+            [],
+        )
+        # DVC would delete the features before each rerun. The stage knows when they still hold.
+        | {"outs": [{"outputs/embed": {"persist": True}}]},
         stage(
             "project",
             [*_EVERY_STAGE, *_ORIGIN, *networks, "train.augment", "methods.folds"],
@@ -167,6 +169,9 @@ def refresh_graph(study: Study) -> None:
     wanted = stage_definitions(study, _code_folder(study.folder))
     if any(stages.get(name) != stage for name, stage in wanted.items()):
         stages.update(wanted)
+        # Of the stages that are ready, DVC runs the one that is listed first.
+        for name in [*wanted, *(name for name in list(stages) if name not in wanted)]:
+            stages[name] = stages.pop(name)
         document.setdefault("plots", _PLOTS)
         write_text(path, dump_yaml(document))
 

@@ -10,8 +10,10 @@ from rich.console import Console
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
 from recombo.core.params import save_settings
+from recombo.experiment.own_methods import check_methods
 from recombo.experiment.resources import Resources, cluster_address
 from recombo.experiment.study import Study
+from recombo.models.plugins import importable_from
 from recombo.report.verdict import result_table, verdict
 from recombo_stages.console import aligned
 from recombo_stages.relay import serve
@@ -25,6 +27,8 @@ def reproduce(study: Study, console: Console) -> int:
             raise RecomboError(f"params.yaml names {given} as data.{key}, which does not exist.")
     if not cluster_address(study.settings):
         Resources.detect().check(study.settings)
+    with importable_from(study.plugin_folders):
+        check_methods(study.settings)
     # The stages must find this installation, whether or not its environment is active.
     os.environ["PATH"] = os.pathsep.join(
         [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
@@ -52,10 +56,13 @@ def _summarise(study: Study, console: Console) -> None:
         if is_remote
         else "mlflow ui --backend-store-uri sqlite:///mlflow.db"
     )
+    model = "deploy" if (study.outputs / "deploy/model.json").exists() else "model"
+    holes = study.outputs / "holes.csv"
+    has_holes = holes.exists() and len(holes.read_bytes().splitlines()) > 1
     console.print(
-        f"\n{verdict(metrics)}\n\n"
-        "Report   outputs/report.html\n"
-        "Predict  recombo predict outputs/model INPUT -o predictions.csv\n"
+        f"\n{verdict(metrics)}\n\nReport   outputs/report.html\n"
+        + "Holes    outputs/holes.csv\n" * has_holes
+        + f"Predict  recombo predict outputs/{model} INPUT -o predictions.csv\n"
         f"Runs     {runs}\n"
         "Logs     .recombo/logs"
     )

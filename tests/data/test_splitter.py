@@ -1,10 +1,9 @@
-from itertools import product
-
 import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from random_grids import combinations, ragged_data
 from recombo import RecomboError
 from recombo.core.settings import Split
 from recombo.data.dataset import Dataset
@@ -18,28 +17,7 @@ def split(samples, seed=0, sides=None, **settings):
     return split_dataset(Dataset(samples, sides), Split(**settings), np.random.default_rng(seed))
 
 
-def combinations(*parts):
-    return {tuple(row) for part in parts for row in part.labels.tolist()}
-
-
-@st.composite
-def ragged_data(draw):
-    """Grids of two to four factors, with holes, uneven counts, groups and duplicate rows."""
-    counts = draw(st.lists(st.integers(2, 5), min_size=2, max_size=4))
-    random = np.random.default_rng(draw(st.integers(0, 10_000)))
-    cells = np.array(list(product(*map(range, counts))))
-    cells = cells[random.random(len(cells)) < draw(st.sampled_from([0.6, 0.9, 1]))]
-    assume(len(cells) > 3)
-    labels = cells.repeat(random.integers(1, 14, len(cells)), 0)
-    inputs = random.normal(size=(len(labels), 2))
-    copies = random.integers(0, len(labels), (2, draw(st.integers(0, 3))))
-    inputs[copies[0]] = inputs[copies[1]]
-    rows = np.arange(len(labels))
-    groups = draw(st.sampled_from([None, rows // 3, random.integers(0, 40, len(labels))]))
-    return samples_of(labels, inputs, counts, groups)
-
-
-@given(ragged_data(), st.sampled_from(["random", "corner"]), st.integers(0, 99))
+@given(ragged_data(), st.sampled_from(["random", "corner", "like_holes"]), st.integers(0, 99))
 def test_any_split_keeps_the_protocol(samples, holdout, seed):
     try:
         dealt = split(samples, seed, holdout=holdout)
@@ -131,3 +109,23 @@ def test_a_split_column_keeps_its_test_rows():
     with refused("holds out no combination"):
         every_tenth = np.where(np.arange(len(samples)) % 10, "train", "test")
         split(samples, sides=every_tenth, holdout="column", column="side")
+
+
+@given(ragged_data(), st.integers(0, 99))
+def test_holding_out_none_tests_nothing_and_loses_no_row(samples, seed):
+    dealt = split(samples, seed, holdout="none")
+    assert not any(len(dealt.splits[name]) for name in ("test_seen", "test_unseen", "ceiling"))
+    every_row = [row for part in (*dealt.splits.values(), dealt.unused) for row in part.ids]
+    assert sorted(every_row) == sorted(samples.ids)
+
+
+def test_like_holes_holds_out_the_levels_that_the_real_holes_have():
+    samples = additive_samples((6, 8), rows_each=2, features=2)
+    samples = samples.take((samples.labels[:, 0] > 1) | (samples.labels[:, 1] > 3))
+
+    def share_beside_holes(holdout):
+        dealt = (split(samples, seed, holdout=holdout, share=0.1) for seed in range(20))
+        held = [own for one in dealt for own in combinations(one.splits["test_unseen"])]
+        return np.mean([first <= 1 or second <= 3 for first, second in held])
+
+    assert share_beside_holes("like_holes") > 0.9 > 0.75 > share_beside_holes("random")

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, ttest_rel
 
+from recombo.data.schema import TESTS
+from recombo.evaluation import scoring
 from recombo.evaluation.metrics import accuracy, lead_interval, transfer_error_rate, wilson_interval
-from recombo.evaluation.scoring import score_methods
+from recombo.models.targets.base import Verdicts
 from recombo.report.verdict import verdict
 from support import samples_of
 
@@ -11,14 +13,18 @@ from support import samples_of
 def scored(rows=10, **right_of_ten):
     """Metrics of methods that get the given number of every ten rows right in each repeat."""
     labels = np.zeros((rows, 2), int)
-    predictions = {
-        (method, repeat, split): labels + [0, 1] * (np.arange(rows)[:, None] % 10 >= right)
-        for method, counts in right_of_ten.items()
-        for repeat, right in enumerate(counts)
-        for split in ("test_seen", "test_unseen")
-    }
-    tests = {key[1:]: samples_of(labels, labels, (2, 2)) for key in predictions}
-    return score_methods(predictions, tests, [labels] * len(right_of_ten["model"]))
+    samples, tests = samples_of(labels, labels, (2, 2)), []
+    for counts in zip(*right_of_ten.values(), strict=True):
+        verdicts = {
+            method: Verdicts(labels + [0, 1] * (np.arange(rows)[:, None] % 10 >= right))
+            for method, right in zip(right_of_ten, counts, strict=True)
+        }
+        tests.append(
+            dict.fromkeys(TESTS, scoring.Test(samples, labels, verdicts, {}, labels[:, 0]))
+        )
+    metrics = scoring.score_methods(tests, [labels] * len(tests))
+    metrics["model"]["chosen"] = ["slots"] * len(tests)
+    return metrics
 
 
 def test_a_row_is_right_only_if_every_factor_is():
@@ -49,6 +55,7 @@ def test_intervals_over_rows_match_known_answers():
         (1000, [6, 6, 6], [9, 9, 9], "The method does not beat the best baseline, linear (90.0%)"),
         (1000, [9, 6, 8], [9, 2, 8], "No detectable benefit: the model is not clearly ahead of"),
         (1000, [7], [7], "No detectable benefit: the model does not beat"),
+        (1000, [9, 6], [8, 3], "Two repeats are too few to tell: the model gets 75.0%"),
         (10, [9, 9, 9], [8, 8, 8], "Too few rows to tell"),
         (1000, [9], [8], "The model gets 90.0% of unseen combinations right (95% interval 88.0 to"),
     ],

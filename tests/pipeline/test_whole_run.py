@@ -6,15 +6,10 @@ from contextlib import contextmanager
 
 import pandas as pd
 import pytest
-from ruamel.yaml import YAML
 
 import recombo
-from recombo.core.params import load_settings, save_settings, settings_from
+from recombo.core.params import load_settings, save_settings
 from recombo.data.schema import SPLITS
-from recombo.experiment.study import Study
-from recombo_stages import STAGES
-from recombo_stages.graph import stage_definitions
-from support import CHECKOUT
 
 
 @contextmanager
@@ -119,9 +114,3 @@ def test_an_experiment_on_the_search_reruns_infer_and_evaluate_alone(finished):
     printed = finished.dvc("exp", "run", "--temp", "-S", "search.steps=3")
     assert re.findall(r"Running stage '(\w+)'", printed) == ["infer", "evaluate"]
     assert "3 search steps" in printed
-
-
-def test_the_checkouts_pipeline_is_up_to_date():
-    stages = YAML(typ="safe").load(CHECKOUT / "dvc.yaml")["stages"]
-    assert tuple(stages) == STAGES
-    assert stages == stage_definitions(Study(CHECKOUT, settings_from({})), "pipeline/recombo")

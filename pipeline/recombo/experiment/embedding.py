@@ -12,11 +12,20 @@ from recombo.data.pretrained.base import Encoder, Features, explained
 from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.data.schema import InputSpec
 from recombo.experiment.backend import Backend, Call
+from recombo.experiment.study import Study
 from recombo.models.precision import wants_bf16
 
 
-def find_encoder(setting: str, kind: str, base: Path) -> tuple[EncoderSpec | None, list[str]]:
+def encoder_of(study: Study, kind: str) -> tuple[EncoderSpec | None, list[str]]:
     """Fetches the weights. Also gives the notes for the user."""
+    wanted = study.settings.embed.model
+    if study.settings.data.path:
+        return find_encoder(wanted, kind, study.folder)
+    is_named = wanted not in ("auto", "none")
+    return None, ["embed.model is for the files of data.path, so it is not used."] * is_named
+
+
+def find_encoder(setting: str, kind: str, base: Path) -> tuple[EncoderSpec | None, list[str]]:
     if setting == "none" or (setting == "auto" and kind not in ENCODERS):
         return None, []
     if kind not in ENCODERS:
@@ -54,6 +63,11 @@ def fitted_to(
 def load_encoder(spec: EncoderSpec, device: str) -> Encoder:
     bf16 = wants_bf16(spec.options["precision"], torch.device(device))
     return ENCODERS[spec.kind](spec, device, bf16)
+
+
+def try_out(spec: EncoderSpec) -> None:
+    """Refuses one that cannot be loaded, or takes another kind of input."""
+    ENCODERS[spec.kind](spec)
 
 
 def chunked(spec: EncoderSpec, originals: Originals) -> Iterator[Originals]:

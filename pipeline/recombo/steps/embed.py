@@ -6,21 +6,25 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from recombo.core.files import content_hash, read_json, replacing, write_json
+from recombo.core.files import PACKAGE, code_hash, content_hash, read_json, replacing, write_json
 from recombo.core.record import Progress, Record
 from recombo.data.pretrained.store import DESCRIPTION, write_features
 from recombo.data.readers.load import load_dataset
 from recombo.experiment.backend import Backend
-from recombo.experiment.embedding import embedded, find_encoder, fitted_to
+from recombo.experiment.embedding import embedded, encoder_of, fitted_to
 from recombo.experiment.study import Study
+
+# All that lies between a file's bytes and its features.
+_CODE = [
+    PACKAGE / name
+    for name in ("data/readers", "data/kinds", "data/pretrained", "experiment/embedding.py")
+]
 
 
 def embed(study: Study, backend: Backend, progress: Progress) -> Record:
     settings, place = study.settings, study.outputs / "embed"
     kind = read_json(study.outputs / "inputs.json")["kind"]
-    wanted = settings.embed.model
-    # A built-in task downloads nothing unless it is asked to, and has no files to embed.
-    spec, notes = find_encoder(wanted if settings.data.path else "none", kind, study.folder)
+    spec, notes = encoder_of(study, kind)
     if spec is None:
         with replacing(place) as folder:
             write_json(folder / DESCRIPTION, {"encoder": None, "layers": [], "notes": notes})
@@ -33,7 +37,7 @@ def embed(study: Study, backend: Backend, progress: Progress) -> Record:
     digest = hashlib.sha256()
     for row in range(len(originals)):
         digest.update(pickle.dumps(originals[row]))
-    key = content_hash(asdict(spec), ids, digest.hexdigest(), study.code_hash(("data/pretrained",)))
+    key = content_hash(asdict(spec), ids, digest.hexdigest(), code_hash(_CODE))
 
     def chunks() -> Iterator[dict[str, Any]]:
         done = 0
@@ -41,7 +45,7 @@ def embed(study: Study, backend: Backend, progress: Progress) -> Record:
             progress(done := done + len(next(iter(chunk.values()))), len(ids))
             yield chunk
 
-    # DVC would not have called, but `recombo.run` does.
+    # Features take long, so they outlast any change that leaves the rows as they were.
     if not (place / DESCRIPTION).exists() or read_json(place / DESCRIPTION).get("key") != key:
         with replacing(place) as folder:
             layers = write_features(folder, ids, chunks())

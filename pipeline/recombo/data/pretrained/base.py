@@ -22,7 +22,7 @@ Features = dict[str, np.ndarray]
 class Encoder:
     # What `embed.model: auto` means.
     default: ClassVar[str]
-    # Its files beside the weights. The first is needed.
+    # The files that it may have beside the weights.
     files: ClassVar[tuple[str, ...]] = ("preprocessor_config.json",)
     # The name of the tensor that a network of this kind takes.
     takes: ClassVar[tuple[str, ...]]
@@ -40,9 +40,16 @@ class Encoder:
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         with explained(spec.name):
-            whole = AutoModel.from_pretrained(
-                folder, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
+            whole, loading = AutoModel.from_pretrained(
+                folder,
+                use_safetensors=True,
+                trust_remote_code=False,
+                dtype=torch.float32,
+                output_loading_info=True,
             )
+            # Transformers fills them in at random. A few, such as a pooler's, are never used.
+            if len(loading["missing_keys"]) > len(whole.state_dict()) / 4:
+                raise ValueError("its weights are not those of the network in its config.json")
             self.network = self._part_of(whole).eval().requires_grad_(False).to(device)
             if self.network.main_input_name not in self.takes:
                 raise ValueError(f"it takes {self.network.main_input_name}, not {spec.kind} inputs")

@@ -27,6 +27,9 @@ class LanguageEncoder(Encoder):
         from transformers import AutoTokenizer
 
         self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # Without its files, transformers makes up a tokenizer that knows no word.
+        if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):
+            raise ValueError("it has no tokenizer.json")
 
     def _pooled(self, decoded: list[Any]) -> dict[int, Tensor]:
         windows = self._tokenizer(

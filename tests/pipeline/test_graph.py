@@ -1,0 +1,260 @@
+"""dvc.yaml, held against what each stage really imports and reads."""
+
+import ast
+import importlib
+import json
+import shutil
+import sys
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from recombo.core.files import PACKAGE
+from recombo.core.params import flattened, settings_from
+from recombo.core.record import quietly
+from recombo.core.settings import Settings
+from recombo.core.settings.fields import Section
+from recombo.experiment.in_process import InProcessBackend
+from recombo.experiment.study import COMPUTING, Study
+from recombo.steps.in_process import run_in_process
+from recombo_stages import STAGES
+from recombo_stages.graph import stage_definitions
+from support import CHECKOUT, QUICK, write_encoder, write_images, write_pairs, write_table
+
+BRIEF = {**QUICK, "train.steps": 4, "tune.steps": 4, "tune.trials": 1}
+# They say where and how fast the work is done, and no result follows them.
+OF_MACHINES = ("cluster.", "tune.workers", "train.workers", "train.gpu_share")
+OWN = {"data.path": "rows.csv", "data.factors": "shape,color"}
+
+
+def a_table_with_a_hole(folder):
+    write_table(folder / "rows.csv").iloc[20:].to_csv(folder / "rows.csv", index=False)
+    more = {"ablations": "no_noise,no_memory", "methods.compare": "sklearn.svm:LinearSVC"}
+    return OWN | more
+
+
+def photos(folder):
+    write_encoder(folder / "encoder", "image")
+    return write_images(folder / "files", 3) | {"data.path": "files", "embed.model": "encoder"}
+
+
+def sequences(folder):
+    return {key: Path(path).name for key, path in write_pairs(folder).items()}
+
+
+def a_task(folder):
+    return {"data.task": "colored-digits", "data.rows": 200, "model.encoder": "mlp"}
+
+
+@dataclass
+class Trace:
+    code: set[Path] = field(default_factory=set)
+    keys: set[str] = field(default_factory=set)
+    # By the function's name, and the file and row groups that it was given.
+    calls: Counter = field(default_factory=Counter)
+
+
+@contextmanager
+def traced(settings):
+    trace, root = Trace(), str(PACKAGE)
+    prefixes = {id(getattr(settings, name)): f"{name}." for name in Settings.model_fields}
+    prefixes[id(settings)], every_key = "", set(flattened(settings.to_params()))
+
+    def on_call(frame, event, argument):
+        code = frame.f_code
+        if code.co_filename.startswith(root) and code.co_name != "<module>":
+            trace.code.add(Path(code.co_filename))
+            given = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+            if code.co_name in ("file_hash", "read_samples"):
+                groups = frame.f_locals.get("groups")
+                trace.calls[code.co_name, given, groups and tuple(groups)] += 1
+
+    def on_read(self, name):
+        if (prefix := prefixes.get(id(self))) is not None:
+            own = type(self).model_fields.get(name)
+            trace.keys |= every_key & {prefix + ((own and own.alias) or name)}
+            if name in ("model_dump", "model_copy"):
+                trace.keys |= {key for key in every_key if key.startswith(prefix)}
+        return object.__getattribute__(self, name)
+
+    before = sys.gettrace()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Section, "__getattribute__", on_read)
+        threading.settrace(on_call)
+        sys.settrace(on_call)
+        try:
+            yield trace
+        finally:
+            sys.settrace(before)
+            threading.settrace(None)
+
+
+def outputs_of(stage):
+    named = [*stage["outs"], *stage.get("metrics", [])]
+    return [own if isinstance(own, str) else next(iter(own)) for own in named]
+
+
+def copy(source, target):
+    target.parent.mkdir(parents=True, exist_ok=True)
+    (shutil.copytree if source.is_dir() else shutil.copy)(source, target)
+
+
+def files_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+
+
+def is_under(path, places):
+    return any(path.is_relative_to(place) for place in places)
+
+
+@dataclass
+class Apart:
+    folder: Path
+    settings: Settings
+    stages: dict
+    traces: dict[str, Trace]
+    undeclared: set[Path]
+
+
+@pytest.fixture(scope="module", params=[a_table_with_a_hole, photos, sequences, a_task])
+def apart(request, tmp_path_factory):
+    """A study whose every stage ran in a folder that held its declared deps and nothing else."""
+    folder, alone = tmp_path_factory.mktemp("whole"), tmp_path_factory.mktemp("alone")
+    settings = settings_from(BRIEF | request.param(folder))
+    stages, traces, undeclared = stage_definitions(Study(folder, settings), "code"), {}, set()
+    for name, stage in stages.items():
+        shutil.rmtree(alone)
+        alone.mkdir()
+        for dep in stage["deps"]:
+            if (folder / dep).exists() and not Path(dep).is_absolute():
+                copy(folder / dep, alone / dep)
+        step = getattr(importlib.import_module(f"recombo.steps.{name}"), name)
+        study, given = Study(alone, settings), files_in(alone)
+        arguments = {"generate": [quietly], "evaluate": [None]}
+        arguments = arguments.get(name, [InProcessBackend(settings), quietly])
+        with traced(settings) as traces[name]:
+            step(study, *arguments)
+        undeclared |= {f for f in files_in(alone) - given if not is_under(f, outputs_of(stage))}
+        for output in outputs_of(stage):
+            copy(alone / output, folder / output)
+    return Apart(folder, settings, stages, traces, undeclared)
+
+
+def test_the_declared_files_are_all_that_a_stage_reads_and_writes(apart):
+    """A stage that looks for a file and does without it would give other results."""
+    assert not apart.undeclared
+    outputs = apart.folder / "outputs"
+    results = json.loads((outputs / "metrics.json").read_text()), files_in(outputs)
+    shutil.rmtree(outputs)
+    metrics = run_in_process(apart.folder, flattened(apart.settings.to_params()))
+    assert (metrics, files_in(outputs)) == results
+
+
+@cache
+def imported_by(module):
+    """At its top. A later import counts where its code is run."""
+    names = []
+    for node in ast.parse(module.read_text()).body:
+        if isinstance(node, ast.ImportFrom):
+            names += [node.module, *(f"{node.module}.{own.name}" for own in node.names)]
+        elif isinstance(node, ast.Import):
+            names += [own.name for own in node.names]
+    places = [PACKAGE.joinpath(*n.split(".")[1:]) for n in names if n.startswith("recombo.")]
+    found = (file for own in places for file in (own.with_suffix(".py"), own / "__init__.py"))
+    return set(filter(Path.is_file, found))
+
+
+def with_imports(modules):
+    modules = {module for module in modules if module.suffix == ".py"}
+    while more := set().union(*map(imported_by, modules)) - modules:
+        modules |= more
+    return {"code" / module.relative_to(PACKAGE) for module in modules}
+
+
+def test_a_stage_depends_on_all_the_code_that_it_imports_or_runs(apart):
+    missing = {}
+    for name, trace in apart.traces.items():
+        used = with_imports(trace.code)
+        assert Path("code/core/files.py") in used
+        missing[name] = {str(f) for f in used if not is_under(f, apart.stages[name]["deps"])}
+    assert not any(missing.values()), missing
+
+
+def follows(stage, key):
+    return bool({key, key.partition(".")[0]} & set(stage["params"]))
+
+
+def test_a_stage_depends_on_all_the_settings_that_it_reads(apart):
+    missing = {}
+    for name, trace in apart.traces.items():
+        assert trace.keys
+        read = (key for key in trace.keys if not key.startswith(OF_MACHINES))
+        missing[name] = sorted(key for key in read if not follows(apart.stages[name], key))
+    assert not any(missing.values()), missing
+
+
+def test_a_stage_reads_and_hashes_a_split_once(apart):
+    for name, trace in apart.traces.items():
+        of_splits = {call: n for call, n in trace.calls.items() if ".parquet" in str(call[1])}
+        assert max(of_splits.values(), default=0) <= 1, (name, of_splits)
+    assert {"file_hash", "read_samples"} <= {name for name, *_ in apart.traces["tune"].calls}
+
+
+def test_evaluate_loads_no_model_and_does_not_search(apart):
+    computing = [PACKAGE / name for name in ("search", "serving", "training", "methods")]
+    assert any(is_under(module, computing) for module in apart.traces["infer"].code)
+    assert not [module for module in apart.traces["evaluate"].code if is_under(module, computing)]
+
+
+@pytest.fixture(scope="module")
+def default_stages():
+    return stage_definitions(Study(CHECKOUT, settings_from({})), "pipeline/recombo")
+
+
+def with_later_stages(stages, stale):
+    for name, stage in stages.items():
+        made = [output for earlier in stale for output in outputs_of(stages[earlier])]
+        stale |= {name} if set(made) & set(stage["deps"]) else set()
+    return stale
+
+
+@pytest.mark.parametrize(
+    ("key", "stale"),
+    [
+        ("model.alpha", {"tune", "train", "infer", "evaluate"}),
+        ("search.steps", {"infer", "evaluate"}),
+        ("methods.compare", {"baselines", "infer", "evaluate"}),
+        ("train.checkpoint_every", {"train", "infer", "evaluate"}),
+        ("tracking.experiment", {"evaluate"}),
+        ("cluster.address", set()),
+    ],
+)
+def test_a_setting_reruns_few_stages(default_stages, key, stale):
+    touched = {name for name, stage in default_stages.items() if follows(stage, key)}
+    assert with_later_stages(default_stages, touched) == stale
+
+
+def test_embed_follows_neither_the_seed_nor_the_split(default_stages):
+    embed = default_stages["embed"]
+    assert not any(follows(embed, key) for key in ("seed", "repeats", "split.share"))
+    assert set(embed["deps"]) & set(outputs_of(default_stages["generate"])) == {
+        "outputs/inputs.json"
+    }
+
+
+def test_the_reports_code_reruns_evaluate_alone_and_names_no_checkpoint(default_stages):
+    page = Path("pipeline/recombo/report/page.py")
+    assert [n for n, own in default_stages.items() if is_under(page, own["deps"])] == ["evaluate"]
+    assert "report" not in COMPUTING
+
+
+def test_the_checkouts_pipeline_is_up_to_date(default_stages):
+    stages = YAML(typ="safe").load(CHECKOUT / "dvc.yaml")["stages"]
+    assert tuple(stages) == STAGES
+    assert stages == default_stages
