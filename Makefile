@@ -1,9 +1,10 @@
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: setup run test test-all tools lint results bench
+.PHONY: setup run test test-all tools encoders lint results bench
 
 setup: .venv/installed
 
@@ -15,8 +16,10 @@ setup: .venv/installed
 run: setup
 	$(BIN)/recombo run
 
+# tests/conftest.py deals the tests to the workers.
 test: setup
-	tests/offline $(BIN)/pytest -m 'not slow'
+	OMP_NUM_THREADS=1 tests/offline $(BIN)/pytest -m 'not slow' \
+		--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
 # Adds the cluster, the killed drivers and the installs. See CONTRIBUTING.md.
 test-all: setup
@@ -27,6 +30,10 @@ test-all: setup
 tools:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge \
 		seaweedfs docker-compose shellcheck actionlint
+
+# The default pretrained encoders. Tests have no network, and skip without them.
+encoders: setup
+	$(BIN)/python tests/fetch_encoders.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import settings
 
 import recombo
+from recombo_stages.cli import main
 from support import QUICK, write_pairs, write_table
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -13,6 +15,37 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A developer's own tracking server must not receive test runs.
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# Each takes long to build, so all its tests go to one worker, and early.
+_COSTLY = ("wheel_environment", "sequence_study")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Groups the tests for xdist. Any others stay with their file, and share its fixtures."""
+
+    def costly(item):
+        return next((name for name in _COSTLY if name in item.fixturenames), None)
+
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(costly(item) or item.path.stem))
+    # The short tests come last, so that the workers end together.
+    items.sort(key=lambda item: (not costly(item), item.path.parent.name != "pipeline"))
+
+
+@pytest.fixture
+def typed(monkeypatch, capsys):
+    """Runs a line of the command in this process, and returns all that it printed."""
+
+    def run(line, status=0):
+        monkeypatch.setattr(sys, "argv", ["recombo", *line.split()])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        printed = "".join(capsys.readouterr())
+        assert ended.value.code == status, printed
+        return printed
+
+    return run
 
 
 @pytest.fixture(scope="session")

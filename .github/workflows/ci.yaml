@@ -24,6 +24,6 @@ jobs:
         run: |
           sudo apt-get install --yes strace iproute2
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make tools
+      - run: make tools encoders
       - run: make lint
       - run: make ${{ github.event_name == 'push' && 'test-all' || 'test' }}

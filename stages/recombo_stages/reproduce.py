@@ -43,11 +43,11 @@ def reproduce(study: Study, console: Console) -> int:
         ):
             status = serve([sys.executable, "-m", "dvc", "repro"], study.folder, log, runner.run)
     if status == 0:
-        _summarise(study, console)
+        summarise(study, console)
     return status
 
 
-def _summarise(study: Study, console: Console) -> None:
+def summarise(study: Study, console: Console) -> None:
     metrics = read_json(study.outputs / "metrics.json")
     console.print("\n" + aligned(result_table(metrics)))
     is_remote = study.settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI")

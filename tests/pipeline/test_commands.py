@@ -8,28 +8,21 @@ import pytest
 from recombo.core.params import settings_from
 from recombo.experiment.study import Study
 from recombo.steps.in_process import run_in_process
-from recombo_stages.cli import main
+from recombo_stages.console import plain_console
+from recombo_stages.reproduce import summarise
 from recombo_stages.scaffold import prepare_repository
 from support import SCRIPTS, command, refused, study_in, write_table
 
 
 @pytest.fixture
-def recombo(tmp_path, monkeypatch, capsys):
+def recombo(tmp_path, monkeypatch, typed):
     """Runs the command line in this process, in a new study of a table."""
-
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["recombo", *line.split()])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        printed = "".join(capsys.readouterr())
-        assert ended.value.code == status, printed
-        return printed
 
     write_table(tmp_path / "rows.csv")
     monkeypatch.chdir(tmp_path)
-    run("init study --data rows.csv --factors shape,color")
+    typed("init study --data rows.csv --factors shape,color")
     monkeypatch.chdir(tmp_path / "study")
-    return run
+    return typed
 
 
 def test_check_shows_the_grid_and_saves_nothing(recombo, tmp_path):
@@ -38,6 +31,25 @@ def test_check_shows_the_grid_and_saves_nothing(recombo, tmp_path):
     for words in ("compound divergence 1.000", "Duplicates: 0", "are connected", "Leaks: none"):
         assert words in printed
     assert not (tmp_path / "study/data").exists()
+
+
+def test_check_describes_the_inputs_and_methods_that_a_run_would_have(recombo):
+    printed = recombo("check -S methods.compare=sklearn.svm:LinearSVC")
+    assert "Variants to try on features" in printed and "raw inputs" not in printed
+    assert "mixed_effects" in printed and "sklearn.svm:LinearSVC" in printed
+    assert "Variants to try on the raw inputs" in recombo("check -S model.inputs=raw")
+
+
+@pytest.mark.parametrize("has_holes", [False, True])
+def test_the_summary_names_the_model_to_use_and_the_holes(table_study, tmp_path, capsys, has_holes):
+    folder = shutil.copytree(table_study, tmp_path / "study")
+    if has_holes:
+        shutil.copytree(folder / "outputs/model", folder / "outputs/deploy", dirs_exist_ok=True)
+    (folder / "outputs/holes.csv").write_text("shape,color\n" + "star,red\n" * has_holes)
+    summarise(study_in(folder), plain_console())
+    printed = capsys.readouterr().out
+    assert ("predict outputs/deploy" if has_holes else "predict outputs/model") in printed
+    assert ("outputs/holes.csv" in printed) == has_holes
 
 
 @pytest.mark.parametrize(
@@ -52,6 +64,12 @@ def test_check_shows_the_grid_and_saves_nothing(recombo, tmp_path):
         ("run -S data.path=gone.csv", "gone.csv"),
         ("run -S data.path=.", "overlaps"),
         ("check -S model.composition=mask_color", "cannot produce table"),
+        ("check -S methods.compare=forest", "forest is not a method"),
+        ("run -S methods.compare=sklearn.svm:Nothing", "Cannot import"),
+        ("run -S methods.compare=pathlib:Path", "no scikit-learn classifier"),
+        ("run -S methods.choose=best", "seen_softmax"),
+        ("check -S methods.choose=ceiling", "seen_softmax"),
+        ("check -S embed.model=facebook/dinov2-small", "of the kind table"),
         ("init . --task colored-digits", "already holds a pipeline"),
         ("init other --task digits", "overlapping-digits"),
         ("init other --data ../rows.csv", "--factors"),
@@ -93,6 +111,7 @@ def test_help_imports_nothing_heavy(tmp_path):
     assert "typer" in imported and not imported & {"torch", "ray", "mlflow", "numpy", "pydantic"}
 
 
+@pytest.mark.slow
 def test_a_damaged_parquet_file_stops_the_run_with_2(tmp_path):
     (tmp_path / "rows.parquet").write_bytes(b"PAR1 cut short")
     command("recombo", "init", "study", "--data", "rows.parquet", "--factors", "a,b", cwd=tmp_path)

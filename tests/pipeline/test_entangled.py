@@ -49,7 +49,9 @@ def test_slots_that_saw_no_label_tell_unseen_combinations(unlabelled):
     assert metrics["model"]["unseen"] > max(0.8, metrics["plain"]["unseen"] + 0.5)
 
 
-@pytest.mark.parametrize("study_name", ["unlabelled", "shapes"])
+@pytest.mark.parametrize(
+    "study_name", ["unlabelled", pytest.param("shapes", marks=pytest.mark.slow)]
+)
 def test_no_label_reaches_training_or_any_choice(request, tmp_path, study_name):
     folder = shutil.copytree(request.getfixturevalue(study_name)[0], tmp_path / "study")
     study = study_in(
@@ -84,6 +86,7 @@ def test_a_probe_finds_its_factor_in_whichever_slot_holds_it():
     assert (LocalSearcher(model)(samples.inputs).outputs == samples.labels).mean() > 0.98
 
 
+@pytest.mark.slow
 def test_a_composing_f_paints_unseen_pairs_better_than_an_unstructured_one(shapes):
     folder, metrics = shapes
     model = metrics["model"]
@@ -99,7 +102,7 @@ def test_a_composing_f_paints_unseen_pairs_better_than_an_unstructured_one(shape
 
 def test_a_word_seen_alone_is_used_in_company(sequence_study):
     metrics = json.loads((sequence_study / "outputs/metrics.json").read_text())
-    assert list(metrics) == ["model", "plain", "no_entropy"]
+    assert list(metrics) == ["model", "slots", "plain", "no_entropy"]
     assert min(scores["seen"] for scores in metrics.values()) > 0.85
     assert metrics["model"]["unseen"] > 0.9
     assert metrics["plain"]["unseen"] < 0.5

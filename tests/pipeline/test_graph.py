@@ -20,6 +20,7 @@ from recombo.core.params import flattened, settings_from
 from recombo.core.record import quietly
 from recombo.core.settings import Settings
 from recombo.core.settings.fields import Section
+from recombo.data import shards
 from recombo.experiment.in_process import InProcessBackend
 from recombo.experiment.study import COMPUTING, Study
 from recombo.steps.in_process import run_in_process
@@ -41,7 +42,7 @@ def a_table_with_a_hole(folder):
 
 def photos(folder):
     write_encoder(folder / "encoder", "image")
-    return write_images(folder / "files", 3) | {"data.path": "files", "embed.model": "encoder"}
+    return write_images(folder / "files") | {"data.path": "files", "embed.model": "encoder"}
 
 
 def sequences(folder):
@@ -122,7 +123,14 @@ class Apart:
     undeclared: set[Path]
 
 
-@pytest.fixture(scope="module", params=[a_table_with_a_hole, photos, sequences, a_task])
+@pytest.fixture(
+    scope="module",
+    params=[
+        a_table_with_a_hole,
+        photos,
+        *(pytest.param(own, marks=pytest.mark.slow) for own in (sequences, a_task)),
+    ],
+)
 def apart(request, tmp_path_factory):
     """A study whose every stage ran in a folder that held its declared deps and nothing else."""
     folder, alone = tmp_path_factory.mktemp("whole"), tmp_path_factory.mktemp("alone")
@@ -138,6 +146,8 @@ def apart(request, tmp_path_factory):
         study, given = Study(alone, settings), files_in(alone)
         arguments = {"generate": [quietly], "evaluate": [None]}
         arguments = arguments.get(name, [InProcessBackend(settings), quietly])
+        # As in a process of its own.
+        shards._whole_split.cache_clear()
         with traced(settings) as traces[name]:
             step(study, *arguments)
         undeclared |= {f for f in files_in(alone) - given if not is_under(f, outputs_of(stage))}
@@ -201,8 +211,8 @@ def test_a_stage_depends_on_all_the_settings_that_it_reads(apart):
 
 def test_a_stage_reads_and_hashes_a_split_once(apart):
     for name, trace in apart.traces.items():
-        of_splits = {call: n for call, n in trace.calls.items() if ".parquet" in str(call[1])}
-        assert max(of_splits.values(), default=0) <= 1, (name, of_splits)
+        again = [call for call, n in trace.calls.items() if ".parquet" in str(call[1]) and n > 1]
+        assert not again, name
     assert {"file_hash", "read_samples"} <= {name for name, *_ in apart.traces["tune"].calls}
 
 

@@ -14,18 +14,26 @@ from recombo.core.record import quietly
 from recombo.data.parquet import write_samples
 from recombo.data.schema import FINAL_FIT, TESTS
 from recombo.experiment.in_process import InProcessBackend
+from recombo.experiment.stopping_choice import Stopping
+from recombo.experiment.study_data import working_splits
+from recombo.methods import METHODS
+from recombo.search.answers import LocalSearcher
 from recombo.serving.bundle import load_bundle
 from recombo.steps.baselines import baselines
 from recombo.steps.evaluate import evaluate
-from recombo.steps.infer import infer
+from recombo.steps.infer import infer, searches
+from recombo.steps.project import project
 from recombo.steps.train import train
 from recombo.steps.tune import tune
 from support import QUICK, SHAPES, study_in, write_table
 
+BRIEF = {"train.steps": 30, "tune.steps": 8}
 CHOSEN = [
     "tune/choices.json",
     "infer/searches.json",
     "baselines/choices.json",
+    "baselines/entries-0",
+    "project/projection-0",
     "model/model.json",
     "model/weights.safetensors",
 ]
@@ -38,7 +46,7 @@ def rerun_with_scrambled(folder, splits):
         noise = 50 * random.normal(size=samples.inputs.shape).astype(np.float32)
         scrambled = replace(samples, inputs=noise, labels=random.permutation(samples.labels))
         write_samples(study.splits.path(0, split), scrambled)
-    for step in (tune, train, infer, baselines):
+    for step in (project, tune, train, baselines, infer):
         step(study, InProcessBackend(study.settings), quietly)
     evaluate(study, None)
 
@@ -67,9 +75,11 @@ def test_the_same_seed_gives_the_same_metrics(table_study, tmp_path):
     assert recombo.run(tmp_path) == json.loads((table_study / "outputs/metrics.json").read_text())
 
 
-def test_the_scaler_and_the_memory_come_from_training_rows(table_study):
-    training = study_in(table_study).splits.read(0, FINAL_FIT)
-    model = load_bundle(table_study / "outputs/model").model()
+def test_the_scaler_and_the_memory_come_from_training_rows(table_study, tmp_path):
+    folder = shutil.copytree(table_study, tmp_path / "study")
+    recombo.run(folder, {"model.inputs": "raw", **BRIEF})
+    training = study_in(folder).splits.read(0, FINAL_FIT)
+    model = load_bundle(folder / "outputs/model").model()
     np.testing.assert_allclose(model.scaler.offset, training.inputs.mean(0), atol=1e-5)
     np.testing.assert_allclose(model.memory, model.g(model.scaled(training.inputs)), atol=1e-5)
 
@@ -77,9 +87,9 @@ def test_the_scaler_and_the_memory_come_from_training_rows(table_study):
 def test_repeats_ablations_and_a_refit(tmp_path):
     write_table(tmp_path / "rows.csv")
     settings = {"data.path": "rows.csv", "data.factors": "shape,color", "repeats": 2}
-    settings |= {**QUICK, "train.steps": 30, "tune.steps": 8}
+    settings |= QUICK | BRIEF
     metrics = recombo.run(tmp_path, settings | {"ablations": "all", "train.refit": True})
-    methods = ["model", "encoder_only", "plain", "linear", "ceiling"]
+    methods = ["model", "encoder_only", "joined", "ceiling", "adapted", *METHODS]
     assert set(metrics) == {*methods, *load_settings(tmp_path / "params.yaml").ablations}
     assert all(list(scores["unseen_by_repeat"]) == ["0", "1"] for scores in metrics.values())
     rows = pd.read_parquet(tmp_path / "outputs/predictions.parquet").query("split == 'test_unseen'")
@@ -96,6 +106,7 @@ def test_repeats_ablations_and_a_refit(tmp_path):
     assert len(deploy.weights["memory"]) == 320
 
 
+@pytest.mark.slow
 def test_the_method_beats_the_plain_network_on_handwriting(tmp_path):
     settings = {"data.rows": 10_000, "tune.trials": 0, "tune.steps": 50, "train.steps": 400}
     metrics = recombo.run(tmp_path, {**settings, "search.steps": 0})
@@ -111,3 +122,29 @@ def test_a_small_grid_falls_back_to_the_given_settings(tmp_path):
         recombo.run(tmp_path, settings)
     bundle = load_bundle(tmp_path / "outputs/model")
     assert (bundle.plan.loss.alpha, bundle.search.steps) == (0.7, 0)
+
+
+def test_the_refitted_model_skips_by_its_own_errors(table_study, tmp_path, monkeypatch):
+    def skipping_half(search, spec, unseen, seen):
+        return Stopping(spec, 0.5), []
+
+    # Whether validation would choose to skip rows is beside the point here.
+    monkeypatch.setattr(searches, "choose_stopping", skipping_half)
+    folder = shutil.copytree(table_study, tmp_path / "study")
+    search = {"search.steps": 2, "search.early_stop": True, "methods.choose": "slots"}
+    recombo.run(folder, {**BRIEF, **search, "train.refit": True})
+    familiar = working_splits(study_in(folder), 0).read(0, ["val_seen"]).inputs
+    bundles = [load_bundle(folder / "outputs" / name) for name in ("model", "deploy")]
+    for bundle in bundles:
+        errors = LocalSearcher(bundle.model())(familiar, with_errors=True).errors[0]
+        assert bundle.search.skip_below == pytest.approx(np.median(errors), rel=1e-4)
+    assert bundles[0].search.skip_below != pytest.approx(bundles[1].search.skip_below, rel=1e-3)
+
+
+def test_with_nothing_held_out_the_model_is_fitted_on_every_row(table_study, tmp_path):
+    folder = shutil.copytree(table_study, tmp_path / "study")
+    metrics = recombo.run(folder, {**BRIEF, "split.holdout": "none"})
+    assert metrics["model"]["unseen"] is metrics["model"]["seen"] is None
+    assert metrics["model"]["validation_unseen"] > 0.5
+    assert len(load_bundle(folder / "outputs/model").weights["memory"]) == 320
+    assert "Nothing was held out" in (folder / "outputs/report.html").read_text()

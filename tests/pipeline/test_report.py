@@ -48,8 +48,10 @@ def test_the_searchs_fixes_and_steps_add_up(table_study, tmp_path):
     (row,) = re.findall(r"<tr><th>unseen</th>(.*?)</tr>", page_of(folder))
     rows, fixed, broke, steps, _ = map(float, re.findall(r"<td>(.*?)</td>", row))
     assert fixed + broke > 0
-    assert (fixed - broke) / rows == pytest.approx(metrics["encoder_only"]["model_lead"])
-    assert steps == metrics["model"]["unseen_steps"] == 20
+    assert (fixed - broke) / rows == pytest.approx(
+        metrics["slots"]["unseen"] - metrics["encoder_only"]["unseen"]
+    )
+    assert steps == metrics["slots"]["unseen_steps"] == 20
     assert set(pd.read_parquet(folder / "outputs/predictions.parquet").search_steps) == {20}
 
 
@@ -70,7 +72,13 @@ def test_trials_that_lie_close_together_get_readable_axes():
     assert {"0.05", "0.07", "0.7", "1.5"} <= set(re.findall(r">([\d.]+)</text>", drawn))
 
 
-@pytest.mark.parametrize("name", ["table_study", "sequence_study"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "table_study",
+        pytest.param("sequence_study", marks=pytest.mark.xdist_group("sequence_study")),
+    ],
+)
 def test_the_reports_command_makes_the_same_study(request, tmp_path, name):
     folder = shutil.copytree(request.getfixturevalue(name), tmp_path / "study")
     script = html.unescape(re.findall(r"<pre>(.*?)</pre>", page_of(folder), re.S)[0])

@@ -10,6 +10,7 @@ import pytest
 import recombo
 from recombo.core.params import load_settings, save_settings
 from recombo.data.schema import SPLITS
+from recombo_stages import STAGES
 
 
 @contextmanager
@@ -29,10 +30,18 @@ def test_the_run_leaves_every_output_and_a_short_summary(finished):
     assert {path.stem for path in (finished.folder / "data/splits").iterdir()} == set(SPLITS)
     outputs = finished.folder / "outputs"
     metrics = json.loads((outputs / "metrics.json").read_text())
-    assert list(metrics) == ["model", "encoder_only", "plain", "linear", "ceiling"]
+    assert list(metrics) == [
+        *("model", "slots", "encoder_only", "mixed_effects", "seen_softmax", "additive"),
+        *("plain_seen_softmax", "plain", "linear", "ceiling"),
+    ]
+    assert metrics["model"]["chosen"] == ["slots"]
     assert {path.suffix for path in (outputs / "model").glob("*.*")} == {".json", ".safetensors"}
     columns = ["id", "split", "repeat", "digit", "digit_pred", "color", "color_pred"]
-    assert list(pd.read_parquet(outputs / "predictions.parquet")) == [*columns, "search_steps"]
+    assert list(pd.read_parquet(outputs / "predictions.parquet")) == [
+        *columns,
+        "search_steps",
+        "confidence",
+    ]
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", (outputs / "report.html").read_text())
     lines = [line for line in finished.printed.splitlines() if "% after" not in line]
     assert len(lines) < 25 and "outputs/report.html" in finished.printed
@@ -78,9 +87,10 @@ def test_dvc_shows_the_metrics_and_the_plots(finished):
     ("setting", "stale"),
     [
         ({"search.steps": 3}, {"infer", "evaluate"}),
-        ({"model.alpha": 0.5}, {"tune"}),
-        ({"train.checkpoint_every": 9}, {"train"}),
-        ({"data.rows": 2000}, {"generate"}),
+        # The report prints every setting, and the paper's ablations start from this one.
+        ({"model.alpha": 0.5}, {"tune", "train", "evaluate"}),
+        ({"train.checkpoint_every": 9}, {"train", "evaluate"}),
+        ({"data.rows": 2000}, {"generate", "embed", "evaluate"}),
     ],
 )
 def test_a_setting_touches_only_the_stages_that_use_it(finished, setting, stale):
@@ -89,12 +99,18 @@ def test_a_setting_touches_only_the_stages_that_use_it(finished, setting, stale)
         assert stale_stages(finished) == stale
 
 
-@pytest.mark.parametrize("is_plugin", [False, True])
-def test_new_model_code_retrains_and_does_not_regenerate(finished, is_plugin):
-    plugin = finished.folder / "plugins/gain_decoder.py"
-    with restored(plugin if is_plugin else finished.package / "models/encoders.py") as module:
+@pytest.mark.parametrize(
+    ("file", "stale"),
+    [
+        ("plugins/gain_decoder.py", {"tune", "train", "infer", "baselines"}),
+        (".recombo/code/models/encoders.py", set(STAGES) - {"generate"}),
+        (".recombo/code/report/page.py", {"evaluate"}),
+    ],
+)
+def test_new_code_touches_only_the_stages_that_use_it(finished, file, stale):
+    with restored(finished.folder / file) as module:
         module.write_text(module.read_text() + "# A later version.\n")
-        assert stale_stages(finished) == {"tune", "train", "infer", "baselines"}
+        assert stale_stages(finished) == stale
 
 
 def test_predict_repeats_the_studys_own_predictions(finished):
@@ -114,3 +130,7 @@ def test_an_experiment_on_the_search_reruns_infer_and_evaluate_alone(finished):
     printed = finished.dvc("exp", "run", "--temp", "-S", "search.steps=3")
     assert re.findall(r"Running stage '(\w+)'", printed) == ["infer", "evaluate"]
     assert "3 search steps" in printed
+    finished.dvc("exp", "run", "--temp", "-S", "search.steps=0")
+    shown = finished.dvc("exp", "show", "--only-changed", "--drop", ".*/", "--md")
+    columns = [name.strip() for name in shown.splitlines()[0].strip("| ").split("|")]
+    assert {"model.unseen", "search.steps"} <= set(columns) and len(columns) < 20, columns

@@ -18,7 +18,8 @@ _WINDOW_SHARE = 1 / 8
 _SHARD_ROWS = 4000
 
 
-@lru_cache(maxsize=len(SPLITS) + len(EXTRAS))
+# One more, for the unused rows that a refit takes too.
+@lru_cache(maxsize=len(SPLITS) + len(EXTRAS) + 1)
 def _whole_split(file: parquet.Source, _hash: str) -> Samples:
     """A process reads each split of a repeat once, however many fits use it."""
     return parquet.read_samples(file)

@@ -1,0 +1,234 @@
+"""Pretrained encoders: what they compute, where they come from, and which are refused."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from huggingface_hub import constants
+from PIL import Image
+
+from recombo.core.params import settings_from
+from recombo.data.pretrained import ENCODERS
+from recombo.data.schema import InputSpec
+from recombo.experiment.embedding import encoder_of, find_encoder, fitted_to, load_encoder
+from recombo.experiment.study import Study
+from support import chord, refused, write_encoder, write_images
+
+COMMIT = "c0ffee" + "0" * 34
+INPUTS = {
+    "image": [
+        Image.new("RGB", size, (size[0] % 256, 9, 90)) for size in ((1, 1), (12, 12), (900, 40))
+    ],
+    "audio": [
+        (chord([440], rate, seconds), rate)
+        for rate, seconds in ((8000, 0.001), (44100, 0.5), (8000, 65))
+    ],
+    "document": ["", "a cat", "🙂 猫", "a long story " * 500],
+}
+
+
+@pytest.fixture(scope="module")
+def encoders(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("encoders")
+    for kind in ENCODERS:
+        write_encoder(folder / kind, kind)
+    return folder
+
+
+def features(setting, kind, inputs):
+    originals = [lambda own=own: own for own in inputs]
+    spec = find_encoder(str(setting), kind, Path())[0]
+    encoder = load_encoder(fitted_to(spec, InputSpec(kind, (1,)), originals, "fp32"), "cpu")
+    return np.hstack(list(encoder(originals).values()))
+
+
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_an_input_of_any_size_has_the_same_features_in_any_batch(encoders, kind):
+    together = features(encoders / kind, kind, INPUTS[kind])
+    assert together.shape == (len(INPUTS[kind]), 128) and np.isfinite(together).all()
+    assert len(np.unique(together, axis=0)) == len(together)
+    np.testing.assert_allclose(
+        features(encoders / kind, kind, INPUTS[kind][1:2]), together[1:2], atol=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "endings"),
+    [
+        (
+            "audio",
+            [
+                (np.append(chord([440], seconds=40), chord([p], seconds=2)), 8000)
+                for p in (440, 2000)
+            ],
+        ),
+        ("document", ["a long story " * 200 + ending for ending in ("of cats", "of dogs")]),
+    ],
+)
+def test_the_end_of_a_long_input_is_read(encoders, kind, endings):
+    first, second = features(encoders / kind, kind, endings)
+    assert np.abs(first - second).max() > 1e-3
+
+
+def test_a_whole_window_has_the_states_of_whispers_own_forward(encoders):
+    from transformers import WhisperFeatureExtractor, WhisperModel
+
+    wave = chord([300, 900], 16000, 30)
+    given = WhisperFeatureExtractor()(wave, sampling_rate=16000, return_tensors="pt")
+    states = WhisperModel.from_pretrained(encoders / "audio").encoder(**given)[0].detach()
+    found = features(encoders / "audio", "audio", [(wave, 16000)])
+    np.testing.assert_allclose(found[:, 64:96], states.mean(1), atol=1e-4)
+
+
+def pickled(folder):
+    weights = folder / "model.safetensors"
+    torch.save(safetensors.torch.load_file(weights), folder / "pytorch_model.bin")
+    weights.unlink()
+
+
+def with_own_code(folder):
+    classes = {"AutoConfig": "own.Config", "AutoModel": "own.Model"}
+    (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    (folder / "own.py").write_text(f"open({str(folder / 'ran')!r}, 'w').close()\n")
+
+
+def with_other_weights(folder):
+    safetensors.torch.save_file({"other": torch.zeros(1)}, folder / "model.safetensors")
+
+
+def without_a_tokenizer(folder):
+    (folder / "tokenizer.json").unlink()
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (pickled, "Pickled weights are never loaded"),
+        (with_own_code, "custom code"),
+        (with_other_weights, "not those of the network"),
+        (without_a_tokenizer, "tokenizer"),
+        (shutil.rmtree, "does not exist"),
+    ],
+)
+def test_an_unsafe_or_incomplete_encoder_is_refused(encoders, tmp_path, damage, words):
+    damage(folder := shutil.copytree(encoders / "document", tmp_path / "encoder"))
+    with refused(words):
+        features(folder, "document", ["a cat"])
+    assert not (folder / "ran").exists()
+
+
+def test_an_encoder_of_another_kind_is_refused(encoders):
+    with refused("takes pixel_values, not document inputs"):
+        features(encoders / "image", "document", ["a cat"])
+
+
+class HubFiles(BaseHTTPRequestHandler):
+    """Answers /OWNER/NAME/resolve/REVISION/FILE from the server's folders."""
+
+    def do_HEAD(self):
+        self.server.asked.append(self.path)
+        name, _, rest = self.path[1:].partition("/resolve/")
+        if not self.server.is_reachable:
+            return b""
+        folder = self.server.models.get(name)
+        file = folder and folder / rest.partition("/")[2]
+        content = file.read_bytes() if file and file.exists() else b""
+        self.send_response(200 if content else 404)
+        if not content:
+            self.send_header("X-Error-Code", "EntryNotFound" if folder else "RepoNotFound")
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(encoders, tmp_path, monkeypatch):
+    """A hub on loopback that has tiny encoders under the default names, and an empty cache."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubFiles) as server:
+        server.asked, server.is_reachable = [], True
+        server.models = {own.default: encoders / kind for kind, own in ENCODERS.items()}
+        address = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
+        for name, value in {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": template,
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_a_fetched_encoder_needs_no_network(hub, encoders, tmp_path, is_sharded):
+    from transformers import AutoModel
+
+    hub.models["an/encoder"] = folder = shutil.copytree(encoders / "document", tmp_path / "theirs")
+    (folder / "pytorch_model.bin").write_text("never fetched")
+    if is_sharded:
+        (folder / "model.safetensors").unlink()
+        AutoModel.from_pretrained(encoders / "document").save_pretrained(
+            folder, max_shard_size="30KB"
+        )
+    assert find_encoder("an/encoder", "document", tmp_path)[0].revision == COMMIT
+    assert not any(path.endswith(".bin") for path in hub.asked)
+    hub.asked.clear()
+    found = features("an/encoder", "document", ["a cat"])
+    np.testing.assert_allclose(
+        found, features(encoders / "document", "document", ["a cat"]), atol=1e-5
+    )
+    assert not hub.asked
+
+
+def test_a_model_that_the_hub_lacks_or_has_only_pickled_is_refused(hub, encoders, tmp_path):
+    with refused("Cannot get the encoder no/such", "embed.model"):
+        find_encoder("no/such", "image", tmp_path)
+    hub.models["an/old"] = folder = shutil.copytree(encoders / "image", tmp_path / "theirs")
+    pickled(folder)
+    with refused("an/old", "it has no model.safetensors"):
+        find_encoder("an/old", "image", tmp_path)
+
+
+def test_without_a_network_one_try_gives_an_error_or_under_auto_a_note(hub, tmp_path):
+    hub.is_reachable = False
+    with refused("Cannot get the encoder an/encoder", "recombo check"):
+        find_encoder("an/encoder", "image", tmp_path)
+    spec, (note,) = find_encoder("auto", "image", tmp_path)
+    assert spec is None and "facebook/dinov2-small cannot be had" in note
+    assert len([path for path in hub.asked if "/resolve/" in path]) == 2
+
+
+def test_a_built_in_task_downloads_nothing(hub, tmp_path):
+    assert encoder_of(Study(tmp_path, settings_from({})), "image") == (None, [])
+    spec, (note,) = encoder_of(Study(tmp_path, settings_from({"embed.model": "a/b"})), "image")
+    assert spec is None and "not used" in note and not hub.asked
+
+
+def test_check_fetches_the_weights_and_says_so(hub, typed, tmp_path, monkeypatch):
+    write_images(tmp_path / "files", 2)
+    monkeypatch.chdir(tmp_path)
+    typed("init study --data files --pattern {place}_{color}_{take}.png --factors place,color")
+    monkeypatch.chdir(tmp_path / "study")
+    printed = typed("check")
+    assert "Encoder: facebook/dinov2-small at c0ffee00" in printed and "needs no network" in printed
+    assert "Variants to try on features" in printed
+    assert list((tmp_path / "cache").rglob("model.safetensors"))
+    assert "not image inputs" in typed("check -S embed.model=openai/whisper-base", status=2)
