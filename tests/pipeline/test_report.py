@@ -84,7 +84,9 @@ def test_the_reports_command_makes_the_same_study(request, tmp_path, name):
     script = html.unescape(re.findall(r"<pre>(.*?)</pre>", page_of(folder), re.S)[0])
     command("sh", "-c", script.removesuffix("&& recombo run"), cwd=folder)
     ours, again = (study_in(own).settings.to_params() for own in (folder, folder / "again"))
-    ours["data"]["path"] = ours["data"]["path"] and str(folder / ours["data"]["path"])
+    for params, own in ((ours, folder), (again, folder / "again")):
+        for key in ("path", "train", "test"):
+            params["data"][key] = params["data"][key] and (own / params["data"][key]).resolve()
     assert again == ours
 
 
