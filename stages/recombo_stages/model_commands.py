@@ -1,5 +1,8 @@
 """The commands that use a stored model."""
 
+import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -55,4 +58,47 @@ def adapt(
     print(f"{found['outcome']} Wrote {output}.")
 
 
-COMMANDS = [predict, adapt]
+def imagine(
+    model: Model,
+    levels: Annotated[
+        list[str], Argument(metavar="FACTOR=LEVEL...", help="A level for each factor.")
+    ],
+    output: Annotated[
+        Path,
+        Option(
+            "-o",
+            "--output",
+            help="A table, .h5ad, .npy or .npz; or .png for pictures and spectrograms.",
+        ),
+    ],
+    rows: Annotated[int, Option("-n", "--rows", help="How many rows to draw.")] = 100,
+    seed: Annotated[int, Option(help="Another seed draws other rows.")] = 0,
+) -> None:
+    """Draw rows of any combination, whether the data had it or not."""
+    import recombo
+    from recombo.serving.export import write_imagined
+
+    given = _pairs(levels)
+    loaded = recombo.load(model)
+    with warnings.catch_warnings(record=True) as caveats:
+        warnings.simplefilter("always", UserWarning)
+        drawn = loaded.imagine(given, rows, seed)
+    write_imagined(drawn, loaded.level_names(given), output)
+    for caveat in caveats:
+        print(caveat.message, file=sys.stderr)
+    print(f"Wrote {rows} imagined row(s) to {output}.")
+
+
+def _pairs(words: list[str]) -> dict[str, str]:
+    found = {}
+    for word in words:
+        factor, sign, level = word.partition("=")
+        if not sign:
+            raise RecomboError(f"{word!r} should read FACTOR=LEVEL. Quote one that has a space.")
+        if factor in found:
+            raise RecomboError(f"{factor} is named twice. Give it one level.")
+        found[factor] = level
+    return found
+
+
+COMMANDS: list[Callable[..., None]] = [predict, adapt, imagine]

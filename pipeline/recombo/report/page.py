@@ -14,6 +14,7 @@ from recombo.evaluation.scoring import Tests
 from recombo.experiment.study import Study
 from recombo.report import breakdown, charts, provenance
 from recombo.report.glossary import meaning_of
+from recombo.report.imagined import imagined_section
 from recombo.report.verdict import factor_table, percent, result_table, verdict
 
 
@@ -23,6 +24,7 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
     details: dict[str, Any] = read_json(outputs / "infer/exhibits.json")
     factors, curve = tests[0]["test_unseen"].rows.schema.factors, searches[0]["curve"]
     holes = read_json(outputs / "infer/holes.json")["holes"]
+    details["imagined"] = imagined_section(details)
     if factors:
         details["combinations"] = breakdown.by_combination(facts[0]["cells"], holes, tests)
         details["effects"] = breakdown.search_effects(tests)

@@ -2,8 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,20 @@ import pandas as pd
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import replacing
+from recombo.data.dataset import Inputs
 from recombo.data.grid import is_among
-from recombo.data.lazy import AnyRows
+from recombo.data.lazy import AnyRows, LazyRows
 from recombo.methods.grid import Answer
+from recombo.methods.novelty import novelty
 from recombo.models.plugins import importable_from
 from recombo.models.targets import TARGETS
 from recombo.search.answers import LocalSearcher
 from recombo.serving.adapting import adaptations_of, adapted_here, summer
 from recombo.serving.answering import Answerer
 from recombo.serving.bundle import Bundle, load_bundle, save_bundle
-from recombo.serving.rows import RowReader, chunks_of
+from recombo.serving.imagining import Imaginer, levels_of
+from recombo.serving.rows import chunks_of
+from recombo.serving.unprojected import unprojected_reader
 
 
 class Predictor:
@@ -40,7 +45,7 @@ class Predictor:
         folder = None if isinstance(source, Bundle) else Path(source).expanduser().absolute()
         self._bundle = source if isinstance(source, Bundle) else load_bundle(folder or Path())
         self._plugins = folder / "plugins" if folder else plugins
-        self._read = RowReader(self._bundle, reads_paths)
+        self._read_unprojected = unprojected_reader(self._bundle, reads_paths)
         self._target = TARGETS[self._bundle.plan.model.target]
         try:
             with self._importing():
@@ -55,6 +60,17 @@ class Predictor:
     def _importing(self) -> AbstractContextManager[None]:
         return importable_from([self._plugins] if self._plugins else [])
 
+    def _projected(self, rows: AnyRows) -> AnyRows:
+        """As the networks read them."""
+        if (projection := self._bundle.projection) is None or not self._bundle.reads_features:
+            return rows
+        places, shape = np.arange(len(rows)), (projection.width,)
+        return LazyRows(lambda at: projection(rows[at]), places, shape, np.dtype(np.float32))
+
+    def _read(self, inputs: Any) -> tuple[Inputs, AnyRows]:
+        given, rows = self._read_unprojected(inputs)
+        return given, self._projected(rows)
+
     @property
     def factors(self) -> dict[str, list[str]]:
         """Each scored factor's levels."""
@@ -66,17 +82,18 @@ class Predictor:
         return self._bundle.method
 
     def predict(self, inputs: Any) -> pd.DataFrame:
-        """One row an input: id, <factor>_pred, <factor>_confidence, seen_combination and more.
+        """One row an input: id, <factor>_pred, <factor>_confidence, novelty and more.
 
         A model of sequences or images gives id and target_pred, and for sequences a confidence.
         """
-        given, rows = self._read(inputs)
+        given, rows = self._read_unprojected(inputs)
         frame = pd.concat(map(pd.DataFrame, map(self._columns, chunks_of(rows))), ignore_index=True)
         frame.insert(0, "id", pd.Series(given.ids))
         return frame if given.index is None else frame.set_axis(given.index)
 
-    def _columns(self, rows: np.ndarray) -> dict[str, Any]:
+    def _columns(self, unprojected: np.ndarray) -> dict[str, Any]:
         bundle, schema = self._bundle, self._bundle.schema.scored
+        rows = np.asarray(self._projected(unprojected))
         if not self._target.names_levels:
             scores = self._answer.committee.scores(rows)["slots"]
             assert scores.chances is not None
@@ -87,6 +104,8 @@ class Predictor:
         columns["seen_combination"] = is_among(answer.found, trained)
         if bundle.calibration:
             columns["confidence"] = answer.confidence
+        if (stored := bundle.parts.get("novelty")) and bundle.projection:
+            columns["novelty"] = novelty(stored, bundle.projection, bundle.grid, unprojected)
         return columns
 
     def _answers(self, rows: AnyRows) -> Iterator[Answer]:
@@ -112,6 +131,25 @@ class Predictor:
             raise RecomboError("A model of sequences has a vector for each word, and no slots.")
         chunks = chunks_of(self._read(inputs)[1])
         return np.concatenate([self._search(own, [self._bundle.search]).slots[0] for own in chunks])
+
+    @cached_property
+    def _imaginer(self) -> Imaginer:
+        with self._importing():
+            return Imaginer(self._bundle)
+
+    def imagine(self, levels: Mapping[str, Any], n: int = 1, seed: int = 0) -> Any:
+        """`n` rows of the combination that `levels` names, seen or not.
+
+        They are a data frame, an array of pictures or spectrograms, or a list of words. A model
+        that works on features alone warns of that, and gives a data frame of them.
+        """
+        return self._imaginer(levels, n, seed)
+
+    def level_names(self, levels: Mapping[str, Any]) -> dict[str, str]:
+        """The levels as the model spells them, in the order of its factors."""
+        factors = list(self._bundle.schema.factors.items())
+        named = levels_of(self._bundle.schema, levels).items()
+        return {factors[k][0]: factors[k][1][level] for k, level in named}
 
     def adapt(self, inputs: Any) -> "Predictor":
         """A new model that has learnt from a batch of unlabelled inputs. This one is untouched."""

@@ -6,12 +6,17 @@ import numpy as np
 
 from recombo.core.files import read_json
 from recombo.data.kinds import KINDS
+from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import Samples
 from recombo.evaluation import claims, pictures
+from recombo.evaluation.imagined import imagined_exhibits
 from recombo.experiment.study import Study
-from recombo.experiment.study_data import working_splits
+from recombo.experiment.study_data import final_splits, working_splits
 from recombo.models.slot_model import SlotModel
-from recombo.serving.bundle import Bundle
+from recombo.serving.assembly import IMAGINATION_SAMPLE
+from recombo.serving.bundle import Bundle, load_bundle
+from recombo.serving.imagining import Imaginer
+from recombo.serving.unprojected import unprojected
 
 
 def exhibits(study: Study, bundle: Bundle) -> dict[str, Any]:
@@ -38,4 +43,18 @@ def exhibits(study: Study, bundle: Bundle) -> dict[str, Any]:
         "fits": claims.measured_fits(study, rows),
         "examples": pictures.reconstructions(bundle, model, unseen),
         "swaps": pictures.slot_swaps(bundle, model, seen.at_most(500)),
+        **_imagined(study),
     }
+
+
+def _imagined(study: Study) -> dict[str, Any]:
+    """By the model that was handed over, if it can imagine and some combination is new to it."""
+    model, held_out = load_bundle(study.outputs / "model"), study.splits.read(0, ["test_unseen"])
+    if "imagination" not in model.parts or not len(held_out):
+        return {}
+    store, training = (
+        FeatureStore(study.outputs / "embed"),
+        study.splits.read(0, final_splits(study)),
+    )
+    sides = (unprojected(own, model, store, *IMAGINATION_SAMPLE) for own in (training, held_out))
+    return imagined_exhibits(Imaginer(model), *sides)

@@ -20,7 +20,7 @@ from recombo.experiment.study_data import (
 )
 from recombo.methods.committee import Fitted
 from recombo.serving.adapting import adaptable
-from recombo.serving.assembly import assembled, needed_fits
+from recombo.serving.assembly import completed, needed_fits, recogniser
 from recombo.serving.bundle import Bundle, load_bundle, save_bundle
 from recombo.steps.infer.choice import Decided
 from recombo.steps.infer.searches import search_for
@@ -28,14 +28,14 @@ from recombo.steps.infer.searches import search_for
 
 def model_of(study: Study, decided: Decided) -> Bundle:
     fits = {name: entry.fitted for name, entry in decided.entries.items()}
-    return _assembled(study, decided, decided.networks, fits, final_splits(study))
+    return _assembled(study, decided, decided.networks, fits)
 
 
 def hand_over(study: Study, decided: Decided, backend: Backend) -> None:
     """The first repeat's model, never the best one."""
-    _export(study, "model", model_of(study, decided))
+    _export(study, "model", model_of(study, decided), final_splits(study))
     if is_refitted(study):
-        _export(study, "deploy", _refitted(study, decided, backend))
+        _export(study, "deploy", _refitted(study, decided, backend), every_split(study))
     else:
         with replacing(study.outputs / "deploy") as folder:
             write_text(
@@ -43,12 +43,10 @@ def hand_over(study: Study, decided: Decided, backend: Backend) -> None:
             )
 
 
-def _assembled(
-    study: Study, decided: Decided, networks: Bundle, fits: dict[str, Fitted], splits: Sequence[str]
-) -> Bundle:
-    store, projection = FeatureStore(study.outputs / "embed"), projection_of(study, decided.repeat)
-    raw = study.splits.shards(decided.repeat, splits, study.settings.train.memory_mib)
-    bundle = assembled(networks, fits, decided.choice, raw, store.encoder, projection, store)
+def _assembled(study: Study, decided: Decided, networks: Bundle, fits: dict[str, Fitted]) -> Bundle:
+    encoder = FeatureStore(study.outputs / "embed").encoder
+    projection = projection_of(study, decided.repeat)
+    bundle = recogniser(networks, fits, decided.choice, study.splits.schema(), encoder, projection)
     if decided.adaptation is None:
         return bundle
     return adaptable(bundle, fits["mixed_effects"].result, decided.adaptation)
@@ -64,10 +62,12 @@ def _refitted(study: Study, decided: Decided, backend: Backend) -> Bundle:
     calls = [fit_call(entry.method, entry.options, training) for entry in entries.values()]
     found = zip(entries.items(), backend.run(calls, quietly), strict=True)
     fits = {name: Fitted(entry.method, fit) for (name, entry), fit in found}
-    return _assembled(study, decided, replace(networks, search=search), fits, every_split(study))
+    return _assembled(study, decided, replace(networks, search=search), fits)
 
 
-def _export(study: Study, name: str, bundle: Bundle) -> None:
+def _export(study: Study, name: str, bundle: Bundle, splits: Sequence[str]) -> None:
+    raw = study.splits.shards(0, splits, study.settings.train.memory_mib)
+    bundle = completed(bundle, raw, FeatureStore(study.outputs / "embed"))
     with replacing(study.outputs / name) as folder:
         save_bundle(folder, bundle)
         for source in study.plugin_sources():

@@ -1,0 +1,118 @@
+"""How well `novelty` tells foreign inputs from rows of unseen combinations, in finished studies."""
+
+import io
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import soundfile
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import recombo
+from recombo.core.params import load_settings
+from recombo.data.kinds import KINDS
+from recombo.data.store import SplitStore
+from suite import FOLDER
+
+_COUNT, _SIDE, _RATE = 40, 128, 16_000
+_OTHER_LANGUAGES = [
+    "Das Essen war kalt und der Kellner sehr unfreundlich.",
+    "Wir haben lange gewartet, aber die Suppe war ausgezeichnet.",
+    "La comida estaba deliciosa y el servicio fue rápido.",
+    "No volveremos nunca, la carne llegó quemada.",
+    "Le repas était excellent mais le service trop lent.",
+    "Une jolie terrasse, et des desserts faits maison.",
+    "Il cibo era ottimo, ma il cameriere era scortese.",
+    "O peixe estava fresco e a conta foi justa.",
+    "Het eten was lekker en de bediening vriendelijk.",
+    "Ruoka oli hyvää mutta palvelu hidasta.",
+    "Jedzenie było smaczne, ale czekaliśmy godzinę.",
+    "Yemekler çok lezzetliydi ama garson ilgisizdi.",
+    "Еда была вкусной, но обслуживание медленное.",
+    "这家餐厅的菜很好吃，服务也很周到。",
+    "料理はおいしかったが、店員の態度が悪かった。",
+    "كان الطعام لذيذا والخدمة سريعة.",
+]
+
+
+def _recording(wave: np.ndarray) -> bytes:
+    stream = io.BytesIO()
+    soundfile.write(stream, wave, _RATE, format="WAV")
+    return stream.getvalue()
+
+
+def _made_up(study: Path, random: np.random.Generator) -> dict[str, Any]:
+    unseen = SplitStore(study / "data").read(0, ["test_unseen"]).at_most(5 * _COUNT)
+    spec, rows, many = unseen.schema.input, unseen.inputs, range(_COUNT)
+    if spec.kind == "image":
+        colors, shape = random.integers(0, 256, (_COUNT, 3)).tolist(), (_SIDE, _SIDE, 3)
+        return {
+            "blank": [Image.new("RGB", shape[:2], tuple(color)) for color in colors],
+            "noise": [Image.fromarray(random.integers(0, 256, shape, np.uint8)) for _ in many],
+        }
+    if spec.kind == "audio":
+        turns = 2 * np.pi * np.arange(_RATE) / _RATE
+        pitches = np.geomspace(100, 3500, _COUNT)
+        return {
+            "sine tone": [_recording(0.3 * np.sin(pitch * turns)) for pitch in pitches],
+            "noise": [_recording(0.1 * random.normal(size=_RATE)) for _ in many],
+        }
+    if spec.kind == "document":
+        letters = list("abcdefghijklmnopqrstuvwxyz     ")
+        noise = ["".join(random.choice(letters, 80)) for _ in many]
+        return {"another language": _OTHER_LANGUAGES, "noise": noise}
+    if spec.kind != "table":
+        return {}
+    made = {
+        "times 1,000": 1000 * rows,
+        "columns shuffled": random.permuted(rows, axis=1),
+        "noise": random.normal(np.nanmean(rows, 0), np.nanstd(rows, 0), rows.shape),
+        "zeros": 0 * rows,
+    }
+    return {name: KINDS["table"].rendered(own, spec) for name, own in made.items()}
+
+
+def _data_of(study: Path) -> Path | None:
+    path = load_settings(study / "params.yaml").data.path
+    return (study / path).resolve() if path else None
+
+
+def _of_other_sets(study: Path, studies: list[Path], random: np.random.Generator) -> list[Path]:
+    suffixes = KINDS[SplitStore(study / "data").schema().input.kind].suffixes
+    folders = sorted(filter(None, set(map(_data_of, studies)) - {_data_of(study)}))
+    files = [f for own in folders for f in sorted(own.rglob("*")) if f.suffix.lower() in suffixes]
+    return [files[at] for at in random.permutation(len(files))[: 2 * _COUNT]]
+
+
+def main(root: Path = FOLDER) -> None:
+    studies = sorted(own.parents[2] for own in Path(root).glob("**/outputs/model/model.json"))
+    print(
+        "| study | unseen rows: median novelty | over 0.5 | AUROC | of each kind of foreign input |"
+    )
+    print("|---" * 5 + "|")
+    means = []
+    for study in studies:
+        model, random = recombo.load(study / "outputs/model"), np.random.default_rng(0)
+        ordinary = model.predict(study / "data/splits/test_unseen.parquet").get("novelty")
+        if ordinary is None or not (foreign := _made_up(study, random)):
+            continue
+        if others := _of_other_sets(study, studies, random):
+            foreign["another set"] = others
+        areas = {}
+        for name, inputs in foreign.items():
+            both = pd.concat([ordinary, model.predict(inputs).novelty])
+            areas[name] = roc_auc_score(np.arange(len(both)) >= len(ordinary), both)
+        means.append(np.mean(list(areas.values())))
+        each = "; ".join(f"{name} {area:.3f}" for name, area in areas.items())
+        rates = f"{ordinary.median():.2f} | {(ordinary > 0.5).mean():.1%}"
+        print(f"| {study.relative_to(root)} | {rates} | {means[-1]:.3f} | {each} |", flush=True)
+    if not means:
+        raise SystemExit(f"{root} holds no finished study whose model has novelty.")
+    print(f"| **mean** | | | {np.mean(means):.3f} | |")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
