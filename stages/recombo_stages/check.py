@@ -64,7 +64,7 @@ def _conversion(spec: InputSpec) -> str:
         for key in ("sheet", "array", "column", "encoding")
         if key in reading
     ]
-    return f"Read from {', '.join(chosen)}. " * bool(chosen) + KINDS[spec.kind].describe(spec)
+    return f"Read with the {', '.join(chosen)}. " * bool(chosen) + KINDS[spec.kind].describe(spec)
 
 
 def _describe_grid(schema: Schema, facts: dict[str, Any], console: Console) -> None:

@@ -64,7 +64,9 @@ def odd_columns(folder):
         "tags": [list(range(row % 5)) for row in range(24)],
         "grid": [[[1, 2], [3, 4]]] * 24,
         "about": [{"a": 1}] * 24,
-        "key": [b"\xff\xfe"] * 24,
+        "key": [b"\xff\xfe" * 50] * 24,
+        "url": ["https://example.org/a.jpg"] * 24,
+        "thumbnail": ["small/a.jpg"] * 24,
     }
     pq.write_table(pa.table({**FRAME.to_dict("list"), **odd}), folder / "t.parquet")
     return {"path": folder / "t.parquet"}

@@ -34,6 +34,13 @@ def test_one_row_needs_no_batch_axis(one):
     assert convert_inputs(one, spec_of(ROWS)).stored.tolist() == [[1.5, 4]]
 
 
+def test_only_the_shape_of_a_training_row_is_one_row():
+    series = np.random.default_rng(0).normal(size=(3, 5, 2))
+    assert len(convert_inputs(series[0], spec_of(series)).ids) == 1
+    with refused("(5, 2)", "10 features"):
+        convert_inputs(series[0], spec_of(series.reshape(3, 10)))
+
+
 @pytest.mark.parametrize("stack", [PIXELS, PIXELS[..., 0], PIXELS.transpose(0, 3, 1, 2)])
 def test_one_image_needs_no_batch_axis_and_any_usual_scale_will_do(stack):
     trained = dataset_of(stack, [0, 1, 0]).samples

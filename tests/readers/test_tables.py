@@ -26,6 +26,7 @@ SAVED = {
     "stray spaces": CLEAN.replace(",", " , ").encode(),
     "upper-case header": CLEAN.replace("shape,color", "SHAPE,Color").encode(),
     "thousands": CLEAN.replace("1200", '"1,200"').encode(),
+    "full-width digits": CLEAN.replace("1.5", "１．５").encode(),
     "trailing separator": CLEAN.replace("\n", ",\n").encode(),
     "decomposed accent": CLEAN.replace("é", "e\u0301").encode(),
 }

@@ -14,12 +14,13 @@ EVIDENCE_BYTES = 1 << 16
 
 def encoding_of(content: bytes, name: object, usual: str | None = None) -> str:
     """`usual` is the encoding to expect of text that is not Unicode."""
-    is_wide = b"\0" in content[:EVIDENCE_BYTES] or content[:2] in (b"\xff\xfe", b"\xfe\xff")
+    head = content[:EVIDENCE_BYTES]
+    is_wide = head.count(0) > max(1, len(head) / 50) or head[:2] in (b"\xff\xfe", b"\xfe\xff")
     if not is_wide:
         text = content.decode("utf-8", "surrogateescape")
         bad = len(re.findall("[\udc80-\udcff]", text))
-        # A few bad bytes among many good letters are damage, which decoding then points at.
-        if 2 * bad <= len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
+        # Bad bytes among good letters are damage, which decoding then points at.
+        if bad <= len(re.findall("[^\0-\x7f\udc80-\udcff]", text)):
             return "utf-8"
         if usual:
             return usual

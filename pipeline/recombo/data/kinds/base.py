@@ -60,6 +60,10 @@ class Kind:
     # Whether a row of empty cells is an input to answer for.
     keeps_blank_rows = False
 
+    def recognises(self, content: Any) -> bool:
+        """Whether a file's contents, or an object, is one input of this kind."""
+        return False
+
     def claims(self, source: Source, data: Data) -> bool:
         """Whether a user's training data is of this kind."""
         return False

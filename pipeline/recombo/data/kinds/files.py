@@ -19,10 +19,6 @@ from recombo.data.schema import InputSpec
 
 
 class FileKind(Kind):
-    def recognises(self, content: Any) -> bool:
-        """Whether an item without a name is of this kind."""
-        raise NotImplementedError
-
     def decoded(self, item: Any, name: str, spec: InputSpec) -> Any:
         """One input at full quality."""
         raise NotImplementedError

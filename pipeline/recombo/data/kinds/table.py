@@ -46,6 +46,7 @@ class TableKind(Kind):
             options["reading"] = {"mark": mark} if mark else {}
         else:
             require_numbers(source.array, source.name)
+            options["reading"] = {"row_shape": list(source.array.shape[1:])}
             whole = {_UNNAMED: math.prod(source.array.shape[1:])}
             widths, mark = dict.fromkeys(source.array_names or (), 1) or whole, None
         options["columns"] = [{"name": name, "width": width} for name, width in widths.items()]
@@ -67,8 +68,8 @@ class TableKind(Kind):
             raise RecomboError(
                 f"The model takes a table of {width} features, not {str(source.items[0])[:60]!r}."
             )
-        is_whole = array is not None and math.prod(array.shape) == width
-        if is_whole and not source.array_names and array.shape[:1] != (1,):
+        shapes = [(width,), tuple(spec.options.get("reading", {}).get("row_shape", [width]))]
+        if array is not None and array.shape in shapes and array.shape != (1, width):
             # One row, without an axis for rows.
             return Source(source.name, array=np.asarray(array)[None])
         if array is not None and len(array.shape) == 1:

@@ -11,6 +11,7 @@ from recombo.core.settings import Data
 from recombo.data.readers.arrays import ARRAY_SUFFIXES
 from recombo.data.readers.folders import files_under
 from recombo.data.readers.load import open_source, request_for
+from recombo.data.readers.request import Request
 
 
 def further_files(data: Data, study: Path) -> list[Path]:
@@ -22,11 +23,8 @@ def further_files(data: Data, study: Path) -> list[Path]:
     files = files_under(root) if root.is_dir() else []
     # Whatever is wrong with the data, `generate` will say.
     with suppress(RecomboError):
-        if not data.text and (
-            files or open_source(data, replace(request, peeks=True), study).items
-        ):
-            items = open_source(data, request, study).items or ()
-            files += [item for item in items if isinstance(item, Path)]
+        if not (data.text or data.pattern) and _paths(data, replace(request, peeks=True), study):
+            files += _paths(data, request, study)
     by_folder = defaultdict(set)
     for file in files:
         by_folder[file.parent].add(file)
@@ -40,3 +38,9 @@ def further_files(data: Data, study: Path) -> list[Path]:
         is_theirs = 2 * len(own) >= len(entries) and not any(map(Path.is_dir, entries))
         found += [folder] if is_theirs and folder.resolve() != study.resolve() else sorted(own)
     return found
+
+
+def _paths(data: Data, request: Request, study: Path) -> list[Path]:
+    return [
+        item for item in open_source(data, request, study).items or () if isinstance(item, Path)
+    ]

@@ -42,6 +42,8 @@ def survey_files(source: Source, notes: list[str]) -> Survey:
         found = images.range_for(images.bounds_of(own), _WHITES[depth], share)
         if found != [0, _WHITES[depth][0]]:
             options.setdefault("ranges", {})[depth] = found
+    if "I" in extremes:
+        options["reading"] = {"is_deep": True}
     if paged:
         notes.append(
             f"Only the first page or frame is read of {len(paged)} file(s), such as {paged[0]}. "
@@ -110,10 +112,12 @@ def range_of_array(source: Source, spec: InputSpec) -> list[float]:
         raise RecomboError(f"{source.name} has shape {array.shape}, and the model takes images.")
     is_float, ranges = array.dtype.kind == "f", options.get("ranges", {})
     of_files = None if array.dtype in (np.uint8, bool) else ranges.get("F" if is_float else "I")
-    usual = 65535.0 if array.dtype == np.uint16 else 1.0 if array.dtype.kind in "fb" else 255.0
+    reading = options.get("reading", {})
+    is_deep = array.dtype == np.uint16 and reading.get("is_deep")
+    usual = 65535.0 if is_deep else 1.0 if array.dtype.kind in "fb" else 255.0
     low, high = ranges.get("array") or of_files or [0.0, options.get("white", usual)]
     lowest, highest = _bounds(array)
-    was_whole = options.get("reading", {}).get("is_whole", True)
+    was_whole = reading.get("is_whole", True)
     is_fraction = (is_float or array.dtype == bool) and 0 < highest <= 1.1 and high > 16
     if is_fraction and was_whole and (low, high) == (0, 255):
         return [0.0, 1.0]

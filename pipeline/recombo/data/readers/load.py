@@ -29,7 +29,13 @@ def request_for(data: Data, split_column: str | None = None) -> Request:
     # A pattern's suffix tells the inputs from other files beside them.
     own = [suffixes for suffixes in known if Path(data.pattern or "").suffix.lower() in suffixes]
     suffixes = frozenset[str]().union(*(own or known))
-    return Request(list(filter(None, named)), data.features, data.sheet, data.encoding, suffixes)
+
+    def recognises(content: bytes) -> bool:
+        return any(kind.recognises(content) for kind in KINDS.values())
+
+    return Request(
+        list(filter(None, named)), data.features, data.sheet, data.encoding, suffixes, recognises
+    )
 
 
 def open_source(data: Data, request: Request, study: Path) -> Source:

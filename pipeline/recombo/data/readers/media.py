@@ -3,7 +3,7 @@
 import io
 import os
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -20,17 +20,16 @@ from recombo.data.readers.table import Table, folded, matching
 
 FILE_COLUMNS = ("file_name", "file name", "filename", "file", "path", "image", "audio")
 _FILE_FACTS = {"width", "height", "size", "channels", "duration", "length", "sample_rate", "bytes"}
-_SHORTEST_FILE = 40
 
 
 def stream_of(item: Path | bytes) -> Path | BinaryIO:
     return item if isinstance(item, Path) else io.BytesIO(item)
 
 
-def holds_files(cells: pa.Array) -> bool:
+def holds_files(cells: pa.Array, recognises: Callable[[bytes], bool] = bool) -> bool:
     """Hugging Face's {bytes, path} records, or plain bytes."""
     if is_binary(cells):
-        return any(len(cell) > _SHORTEST_FILE for cell in cells.drop_null().to_pylist())
+        return any(map(recognises, cells.drop_null().to_pylist()))
     return pa.types.is_struct(cells.type) and cells.type.get_field_index("bytes") >= 0
 
 
@@ -44,24 +43,30 @@ def are_file_names(names: Sequence[str], suffixes: frozenset[str]) -> bool:
     return 2 * sum(os.path.splitext(n.strip())[1].lower() in suffixes for n in names) > len(names)
 
 
-def file_column(table: Table, request: Request) -> str | None:
+def _file_columns(table: Table, request: Request) -> list[str]:
+    """Those that hold files, or else those that name them, as far as the request lets them."""
     head = table.head()
-    found = [name for name, cells in head.items() if holds_files(cells)]
-    named = [name for name, cells in head.items() if _names_files(cells, request.suffixes)]
-    if request.features and not request.is_new and found + named:
+    holding = [name for name, cells in head.items() if holds_files(cells, request.recognises)]
+    naming = [name for name, cells in head.items() if _names_files(cells, request.suffixes)]
+    found = holding + naming
+    if request.features and found and not request.is_new:
         chosen = matching(table.names, request.features, table.name)
-        found = [name for name in found + named if name in chosen]
-    else:
-        found = (
-            [name for name in found + named if name in (request.features or ())] or found or named
-        )
-        usual = [own for name in FILE_COLUMNS for own in found if folded(own) == name]
-        found = usual[:1] if usual and usual[0] in named else found
-    if len(found) > 1:
+        return [name for name in found if name in chosen]
+    known = [name for name in found if name in (request.features or ())]
+    usual = [name for title in FILE_COLUMNS for name in naming if folded(name) == title]
+    return known or holding or usual[:1] or naming
+
+
+def _only(columns: list[str], table: Table) -> str | None:
+    if len(columns) > 1:
         raise RecomboError(
-            f"{table.name} has files in {', '.join(found)}. Name one in data.features."
+            f"{table.name} has files in {', '.join(columns)}. Name one in data.features."
         )
-    return found[0] if found else None
+    return columns[0] if columns else None
+
+
+def file_column(table: Table, request: Request) -> str | None:
+    return _only(_file_columns(table, request), table)
 
 
 def refusal_of_paths(what: str) -> RecomboError:
@@ -159,20 +164,26 @@ def with_any_files(source: Source, request: Request) -> Source:
     """A table is a manifest if the files that it names are there. Otherwise they only say
     where its features came from."""
     table = source.columns
-    if table is None or not (column := file_column(table, request)):
+    if table is None or not (columns := _file_columns(table, request)):
         return source
-    head = table.head()[column]
-    if holds_files(head) or request.features:
-        return with_files(source, column)
-    for name in texts_of(head, cell_text):
+    head, complaints = table.head(), []
+
+    def is_there(name: str | None) -> bool:
         try:
-            located(name, source.folder, table.where(0))
+            return bool(located(name, source.folder, table.where(0)))
         except RecomboError as error:
-            complaint = error
-        else:
-            return with_files(source, column)
-    others = {*map(folded, table.names)} - {*map(folded, [column, "id", *request.columns])}
-    if folded(column) == "file_name" or others <= _FILE_FACTS:
-        raise RecomboError(f"{complaint} If columns hold the inputs, name them in data.features.")
-    note = f"The files in {column} are not beside {table.name}, so its columns are the inputs."
+            complaints.append(error)
+            return False
+
+    def has_files(cells: pa.Array) -> bool:
+        return holds_files(cells) or any(map(is_there, texts_of(cells, cell_text)))
+
+    if column := _only([own for own in columns if request.features or has_files(head[own])], table):
+        return with_files(source, column)
+    others = {*map(folded, table.names)} - {*map(folded, [*columns, "id", *request.columns])}
+    if folded(columns[0]) == "file_name" or others <= _FILE_FACTS:
+        raise RecomboError(
+            f"{complaints[0]} If columns hold the inputs, name them in data.features."
+        )
+    note = f"The files in {columns[0]} are not beside {table.name}, so its columns are the inputs."
     return replace(source, notes=[*source.notes, note])

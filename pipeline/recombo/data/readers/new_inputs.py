@@ -30,6 +30,7 @@ def convert_inputs(given: Any, spec: InputSpec, reads_paths: bool = True) -> Inp
         reading.get("sheet"),
         reading.get("encoding"),
         kind.suffixes,
+        kind.recognises,
         is_new=True,
         keeps_blank_rows=kind.keeps_blank_rows,
     )

@@ -16,6 +16,7 @@ from recombo.data.readers.table import Table
 EITHER_MARK = ".,"
 MARK_NAMES = {".": "decimal point", ",": "decimal comma"}
 _GAPS = {word.lower() for word in GAPS} | {"none", "-", "–", "—", "?", ".", "n.a."}
+_PLAIN = str.maketrans("\u2212－＋．，０１２３４５６７８９", "--+.,0123456789")
 _SPACES = re.compile(r"(?<=\d)[ \u00a0\u202f\u2009'’](?=\d{3}(?!\d))")
 _NUMBER = {
     mark: re.compile(
@@ -27,7 +28,7 @@ _NUMBER = {
 
 def number_in(text: str | None, marks: str) -> float:
     """As people write one: with thousands separators, a real minus sign, or a word for a gap."""
-    text = _SPACES.sub("", (text or "").strip().replace("\u2212", "-"))
+    text = _SPACES.sub("", (text or "").strip().translate(_PLAIN))
     for mark in marks:
         if _NUMBER[mark].fullmatch(text):
             return float(text.replace(".,"[mark == "."], "").replace(mark, "."))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -107,7 +108,8 @@ def read_parquet(paths: Sequence[Path], root: Path, request: Request, name: str)
     indices = [n for n in shards[0].metadata("pandas", "index_columns") if isinstance(n, str)]
 
     def read(chosen: Sequence[str]) -> Iterator[Part]:
-        return (part for shard in shards for part in shard.parts(chosen))
+        parts = (part for shard in shards for part in shard.parts(chosen))
+        return islice(parts, 1 if request.peeks else None)
 
     numbers = range(1, sum(shard.rows for shard in shards) + 1)
     repeated = told_apart(shards[0].titles)[1]

@@ -1,6 +1,6 @@
 """What a reader is asked to look for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 
@@ -14,6 +14,8 @@ class Request:
     encoding: str | None = None
     # Those of the files that may each be one input.
     suffixes: frozenset[str] = frozenset()
+    # Whether some bytes are such a file.
+    recognises: Callable[[bytes], bool] = bool
     # New inputs follow the training data's sheet, encoding and array only where they can.
     is_new: bool = False
     keeps_blank_rows: bool = False

@@ -65,7 +65,9 @@ class TextFile:
                             f"{path} has a line past the limit of {MAX_LINE:,} characters."
                         )
                     if "\0" in line:
-                        raise RecomboError(f"{path} is not text. Save it as UTF-8.")
+                        raise RecomboError(
+                            f"{path} has a NUL in {line[:60]!r}, so is not text. Save it as UTF-8."
+                        )
                     # Files that were joined end to end keep their byte order marks.
                     yield line.removeprefix("\ufeff").removesuffix("\x1a")
             except UnicodeError as error:
