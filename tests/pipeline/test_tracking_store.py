@@ -64,6 +64,9 @@ def test_a_temporary_experiment_finds_the_data_beside_a_moved_study_and_keeps_it
 
 def test_a_logged_model_requires_all_that_prediction_imports():
     graph = grimp.build_graph("recombo", include_external_packages=True, cache_dir=None)
+    # The package names its entry points, and imports them only when they are called.
+    for entry in graph.find_modules_directly_imported_by("recombo"):
+        graph.remove_import(importer="recombo", imported=entry)
     imported = graph.find_upstream_modules("recombo.serving.predictor")
     outside = {name for name in imported if "." not in name} - {"recombo", *sys.stdlib_module_names}
     known = packages_distributions()

@@ -29,7 +29,15 @@ from recombo.tracking.store import Store
 MODEL_NEEDS = (
     *("torch", "numpy", "scipy", "pandas", "pyarrow", "safetensors", "scikit-learn", "skops"),
     *("transformers", "huggingface-hub", "pillow", "soundfile", "h5py", "anndata", "openpyxl"),
-    *("charset-normalizer", "pydantic", "ruamel.yaml", "filelock", "joblib", "mlflow"),
+    *(
+        "charset-normalizer",
+        "pydantic",
+        "ruamel.yaml",
+        "filelock",
+        "joblib",
+        "cloudpickle",
+        "mlflow",
+    ),
 )
 _STATE, _STUDY_TAG = "mlflow.json", "recombo.study"
 _EXPORTED = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID")
