@@ -150,6 +150,15 @@ def test_adapting_gives_a_new_classifier_that_knows_the_holes(fitted):
     assert not fitted.model_.adaptations
 
 
+def test_imagined_rows_are_like_real_ones_and_have_the_form_of_x(fitted):
+    rows = fitted.imagine({"shape": SHAPES[1], "dose": 10}, 200)
+    real = X[(CODES == 1).all(1)]
+    assert list(rows) == list(X) and (rows.mean() - real.mean()).abs().max() < 0.3
+    lone = quick().fit(ROWS.inputs, CODES[:, 0])
+    rows = lone.imagine({"y": 2}, 50)
+    assert rows.shape == (50, 12) and lone.score(rows, [2] * 50) > 0.9
+
+
 def test_it_works_in_a_pipeline_under_a_grid_search():
     pipeline = make_pipeline(StandardScaler(), quick())
     grid = {"classifier__method": ["slots", "additive"]}

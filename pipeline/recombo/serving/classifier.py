@@ -179,6 +179,15 @@ class Classifier(ClassifierMixin, BaseEstimator):
             adapted.model_ = self.model_.adapt(inputs)
         return adapted
 
+    def imagine(self, levels: Mapping[str, Any], n: int = 1, seed: int = 0) -> Any:
+        """`n` rows of the combination that `levels` names, seen or not, as `predict` takes them."""
+        check_is_fitted(self, "model_")
+        with _as_value_errors():
+            rows = self.model_.imagine(levels, n, seed)
+        if self._takes_unnamed_numbers:
+            return np.stack(rows["x"].to_list()).reshape(n, -1)
+        return rows
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a folder that `recombo.load` and `recombo predict` open."""
         check_is_fitted(self, "model_")
