@@ -203,6 +203,7 @@ def test_a_fit_is_seeded_and_leaves_the_process_as_it_was(tmp_path, monkeypatch)
     [
         ({"method": "best"}, "best is not in this study"),
         ({"method": "sklearn.svm:SVR"}, "regressor"),
+        ({"method": 3}, "3 is not in this study"),
         ({"folds": 1}, "folds is 1"),
         ({"random_state": "x"}, "random_state"),
         ({"settings": {"train.step": 1}}, "train.steps"),

@@ -114,8 +114,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 )
         given |= overrides_of({key: getattr(self, name) for key, name in _PARAMETERS.items()})
         settings = settings_from({**given, **_OWN_DATA, "seed": seed_of(self.random_state)})
-        if is_plugin(self.method):
-            compared = {"compare": [*settings.methods.compare, self.method]}
+        if is_plugin(settings.methods.choose):
+            compared = {"compare": [*settings.methods.compare, settings.methods.choose]}
             methods = settings.methods.model_copy(update=compared)
             settings = settings.model_copy(update={"methods": methods})
         check_methods(settings)
