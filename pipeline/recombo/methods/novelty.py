@@ -25,6 +25,7 @@ _AXES, _FOLDS, _FITTED_FOLDS, _LEAST_TESTED = (32, 128), 5, 3, 20
 _LARGEST_FITTED, _LARGEST = 10.0, 1e12
 # Signs are logarithms, so a change of less than a tenth never counts as a whole unit.
 _LEAST_UNIT = 0.1
+_HARMLESS_GAIN = 3.0
 # In so many columns, equal values are no accident.
 _LEAST_BLANK = 8
 
@@ -86,14 +87,19 @@ def _fit(rows: Samples, projection: Projection) -> dict[str, np.ndarray]:
     left = np.square(scaled - inside @ axes.T).mean(0)
     schema = replace(rows.schema, input=InputSpec("features", inside.shape[1:]))
     additive = Additive().fit({}, Training(replace(rows, schema=schema, inputs=inside)), "cpu")
-    size = np.array(np.median(np.square(scaled).mean(1)) + 1e-6)
-    return {**additive.arrays, "axes": axes, "left": left + 0.1 * left.mean() + 1e-6, "size": size}
+    largest = np.nan_to_num(np.abs(rows.inputs.reshape(len(rows), -1), dtype=np.float32)).max(0)
+    return additive.arrays | {
+        "axes": axes,
+        "left": left + 0.1 * left.mean() + 1e-6,
+        "size": np.array(np.median(np.square(scaled).mean(1)) + 1e-6),
+        "largest": np.where(largest > 0, largest, np.inf),
+    }
 
 
 def _signs(
     fit: dict[str, np.ndarray], projection: Projection, grid: Grid, rows: np.ndarray
 ) -> np.ndarray:
-    scaled = _scaled(rows, projection)
+    scaled, flat = _scaled(rows, projection), rows.reshape(len(rows), -1).astype(float)
     inside = scaled @ fit["axes"]
     outside = np.square(scaled - inside @ fit["axes"].T, dtype=float)
     scores = Additive().scorer(Result(fit), grid, "cpu", "fp32")(inside).values
@@ -103,8 +109,9 @@ def _signs(
         # What lies off the axes: its amount, and its share of the row.
         (outside / fit["left"]).mean(1),
         outside.mean(1) / np.square(scaled, dtype=float).mean(1).clip(min=fit["size"]),
+        # A gain, which squashing would hide: most columns lie far past all that was seen.
+        np.median(np.nan_to_num(np.abs(flat)) / fit["largest"], 1).clip(min=_HARMLESS_GAIN),
     ]
-    flat = rows.reshape(len(rows), -1)
     is_blank = (flat == flat[:, :1]).all(1) | np.isnan(flat).all(1)
     return np.column_stack(
         [*np.log(np.array(sizes) + 1e-3), is_blank & (flat.shape[1] >= _LEAST_BLANK)]
