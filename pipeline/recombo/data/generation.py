@@ -10,7 +10,7 @@ import numpy as np
 from recombo.core.settings import Settings
 from recombo.data.readers.load import load_dataset
 from recombo.data.readers.pairs import Pair, read_pairs
-from recombo.data.schema import Samples
+from recombo.data.schema import PARTLY_LABELLED, Samples
 from recombo.data.splitting.audit import audit
 from recombo.data.splitting.inspection import describe_splits, duplicate_count, oddities
 from recombo.data.splitting.sequences import split_pairs
@@ -65,6 +65,8 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[Generated]:
             )
             generated = _audited(dealt.splits, notes + [lost] * bool(len(dealt.unused)))
             generated.splits["unused"] = dealt.unused
+            if dataset.partly_labelled:
+                generated.splits[PARTLY_LABELLED] = dataset.partly_labelled
             generated.facts["duplicates"] = duplicates
             yield generated
 

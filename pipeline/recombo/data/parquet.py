@@ -17,7 +17,7 @@ from recombo.core.errors import RecomboError
 from recombo.core.files import replacing
 from recombo.core.storage import Storage
 from recombo.data.lazy import AnyRows, collect
-from recombo.data.schema import InputSpec, Samples, Schema
+from recombo.data.schema import PARTLY_LABELLED, InputSpec, Samples, Schema
 
 # Version 2 adds the column `target`. A split without one is still written as version 1.
 FORMAT_VERSION = 2
@@ -55,7 +55,8 @@ def _table(samples: Samples) -> pa.Table:
     columns = {"id": pa.array(samples.ids, pa.string())}
     columns["sources"] = lists(samples.sources, pa.string())
     for k, (factor, levels) in enumerate(samples.schema.factors.items()):
-        columns[factor] = pa.array(levels, pa.string()).take(samples.labels[:, k])
+        own = samples.labels[:, k]
+        columns[factor] = pa.array(levels, pa.string()).take(pa.array(own, mask=own < 0))
     columns["input"] = lists(samples.inputs)
     if target := samples.schema.target:
         is_text = target.kind == "sequence"
@@ -161,9 +162,10 @@ def _labels(table: pa.Table, schema: Schema, path: Source) -> np.ndarray:
     labels = np.zeros((table.num_rows, len(schema.factors)), np.int64)
     for k, (name, levels) in enumerate(schema.factors.items()):
         column = pc.index_in(table[name], pa.array(levels))
-        if column.null_count:
+        may_lack = table[name].null_count if path.name == f"{PARTLY_LABELLED}.parquet" else 0
+        if column.null_count > may_lack:
             raise RecomboError(f"{path} is damaged: {name} holds a level that its schema lacks.")
-        labels[:, k] = column.to_numpy()
+        labels[:, k] = column.fill_null(-1).to_numpy()
     return labels
 
 

@@ -16,6 +16,8 @@ SPLITS = ("train", "val_seen", "val_unseen", "test_seen", "test_unseen")
 EXTRAS = ("refit", "ceiling")
 FINAL_FIT = ("train", "val_seen", "val_unseen", "refit")
 TESTS = ("test_seen", "test_unseen")
+# Rows that lack a label. They could be of any combination, so no model that is tested sees them.
+PARTLY_LABELLED = "partly_labelled"
 
 
 @dataclass(frozen=True)
