@@ -2,9 +2,12 @@
 
 import re
 import shlex
+import shutil
 import sys
 from itertools import pairwise, takewhile
 
+import numpy as np
+import pandas as pd
 import pytest
 import typer
 
@@ -72,13 +75,32 @@ def follow(lines, folder):
     return command("sh", "-ec", "\n".join(lines), cwd=folder)
 
 
-def test_the_tutorials_check_prints_what_it_shows(public_data, tmp_path):
-    page = CHECKOUT / "docs/tutorial.md"
-    (tmp_path / "fsdd").symlink_to(public_data / "fsdd")
-    lines = shell_lines(page)
-    printed = follow(lines[1 : lines.index("recombo check") + 1], tmp_path)
-    (shown,) = re.findall(r"\n\n```\n(.*?)```", page.read_text(), re.S)
-    assert set(shown.splitlines()) - {"…"} <= set(printed.splitlines())
+@pytest.fixture
+def tutorial(public_data, tmp_path):
+    """Its commands between the download and the server, beside a tenth of the recordings."""
+    (tmp_path / "fsdd/recordings").mkdir(parents=True)
+    for path in (public_data / "fsdd/recordings").glob("*_[0-4].wav"):
+        shutil.copyfile(path, tmp_path / "fsdd/recordings" / path.name)
+    return shell_lines(CHECKOUT / "docs/tutorial.md")[1:-1]
+
+
+def test_the_tutorials_check_prints_what_it_shows(tutorial, tmp_path):
+    printed = follow(tutorial[: tutorial.index("recombo check") + 1], tmp_path)
+    (shown,) = re.findall(r"\n\n```\n(.*?)```", (CHECKOUT / "docs/tutorial.md").read_text(), re.S)
+    assert {" ".join(line.split()) for line in shown.splitlines()} - {"…"} <= {
+        " ".join(line.split()) for line in printed.splitlines()
+    }
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_to_its_end(tutorial, tmp_path):
+    short = "recombo run -S tune.trials=0 -S train.steps=60 -S methods.folds=3"
+    printed = follow([short if line == "recombo run" else line for line in tutorial], tmp_path)
+    assert "no row of 6 combination(s)" in printed and "recombo predict outputs/deploy" in printed
+    assert len(np.load(tmp_path / "spoken/theo_nine.npy")) == 16
+    found = pd.read_csv(tmp_path / "spoken/predictions.csv", dtype=str)
+    named = found.digit_pred + "_" + found.speaker_pred
+    assert len(found) == 30 and (named == found.id.str.rpartition("_")[0]).mean() > 0.6
 
 
 def test_a_study_of_sequences_starts_as_the_manual_says(tmp_path):

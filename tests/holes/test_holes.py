@@ -126,3 +126,23 @@ def test_a_nuisance_is_modelled_and_not_scored(tmp_path):
     assert stored["plan"]["model"]["levels"] == [4, 4, 3] and list(model.factors) == ["a", "b"]
     assert "site_pred" not in model.predict(frame)
     np.testing.assert_allclose(model.predict_proba(frame)["a"].sum(axis=1), 1)
+
+
+def test_rows_that_lack_one_label_teach_the_other(tmp_path):
+    """Three rows of each combination have both labels, and many more have one."""
+    samples, random = additive_samples((3, 3), 120, 40, noise=3), np.random.default_rng(0)
+    frame = pd.DataFrame(samples.inputs).add_prefix("x")
+    frame[["a", "b"]] = samples.labels.astype(str)
+    take, scores = np.arange(len(frame)) % 120, []
+    tested, rows = frame[take >= 80], frame[take < 80].copy()
+    is_whole, lacks_a = take[take < 80] < 3, random.random(len(rows)) < 0.5
+    rows.loc[~is_whole & lacks_a, "a"] = rows.loc[~is_whole & ~lacks_a, "b"] = None
+    settings = {"data.path": "rows.csv", "data.factors": "a,b", "split.holdout": "none"}
+    settings |= {**QUICK, "tune.trials": 0, "train.steps": 5, "methods.choose": "additive"}
+    for given in (rows[is_whole], rows):
+        given.to_csv(tmp_path / "rows.csv", index=False)
+        with warnings.catch_warnings(action="ignore"):
+            recombo.run(tmp_path, settings)
+        found = recombo.load(tmp_path / "outputs/model").predict(tested)
+        scores.append(((found.a_pred == tested.a) & (found.b_pred == tested.b)).mean())
+    assert scores[1] > scores[0] + 0.1

@@ -11,6 +11,7 @@ from threadpoolctl import threadpool_limits
 from recombo.core.settings import Settings
 from recombo.data.kinds import KINDS
 from recombo.data.lazy import AnyRows, LazyRows
+from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection, View, views_of
 from recombo.data.schema import InputSpec, Samples
 from recombo.data.splitting.folds import folds_of
@@ -22,6 +23,12 @@ from recombo.models.targets import TARGETS
 _ROWS, _PROJECTION_ROWS, _THREADS = 8000, 4000, 2
 # The rows' inputs as a view has them, before the projection.
 Source = Callable[[Samples, View], AnyRows]
+
+
+def source_of(store: FeatureStore | None) -> Source:
+    return lambda rows, view: (
+        store.rows(rows.ids, view.layers) if store and view.layers else rows.inputs
+    )
 
 
 def needs_raw_inputs(settings: Settings) -> bool:

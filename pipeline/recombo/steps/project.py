@@ -6,25 +6,20 @@ from typing import Any
 from recombo.core.files import replacing, write_json
 from recombo.core.record import Progress, Record
 from recombo.core.results import write_result
-from recombo.data.lazy import AnyRows
 from recombo.data.parquet import group_sizes, read_samples, write_parts
 from recombo.data.pretrained.store import FeatureStore
-from recombo.data.projection import View
-from recombo.data.schema import FINAL_FIT, Samples
+from recombo.data.schema import FINAL_FIT
 from recombo.data.store import SplitStore
 from recombo.experiment.backend import Backend
 from recombo.experiment.study import Study
 from recombo.experiment.study_data import every_split, working_splits
-from recombo.experiment.view_choice import choose_view, networks_read_features, projected
+from recombo.experiment.view_choice import choose_view, networks_read_features, projected, source_of
 
 
 def project(study: Study, backend: Backend, progress: Progress) -> Record:
     settings, store = study.settings, FeatureStore(study.outputs / "embed")
     choices: list[dict[str, Any]] = []
-
-    def source(rows: Samples, view: View) -> AnyRows:
-        return store.rows(rows.ids, view.layers) if view.layers else rows.inputs
-
+    source = source_of(store)
     with replacing(study.outputs / "project") as folder:
         for repeat in study.repeats if study.target.names_levels else ():
             progress(repeat, settings.repeats)

@@ -54,7 +54,10 @@ def read_labels(
             "Label them, or set data.unlabelled: skip."
         )
     if len(lacking):
-        notes.append(f"Skipped {len(lacking)} row(s) that lack a label, such as {examples}.")
+        notes.append(
+            f"Skipped {len(lacking)} row(s) that lack a label, such as {examples}. Those that have "
+            "another label still teach a model that is fitted on everything."
+        )
     factors = {f: _levels(f, own[is_whole], least_levels, notes) for f, own in texts.items()}
     labels = np.empty(gaps.shape, np.int64)
     for k, (factor, levels) in enumerate(factors.items()):

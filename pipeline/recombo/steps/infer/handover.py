@@ -8,8 +8,10 @@ from pathlib import Path
 from recombo.core.files import replacing, write_text
 from recombo.core.record import quietly
 from recombo.data.pretrained.store import FeatureStore
+from recombo.data.schema import PARTLY_LABELLED
 from recombo.experiment.backend import Backend
 from recombo.experiment.contest import fit_call
+from recombo.experiment.partly_labelled import taught
 from recombo.experiment.study import Study
 from recombo.experiment.study_data import (
     every_split,
@@ -18,6 +20,7 @@ from recombo.experiment.study_data import (
     projection_of,
     training_of,
 )
+from recombo.experiment.view_choice import projected, source_of
 from recombo.methods.committee import Fitted
 from recombo.serving.adapting import adaptable
 from recombo.serving.assembly import completed, needed_fits, recogniser
@@ -28,6 +31,8 @@ from recombo.steps.infer.searches import search_for
 
 def model_of(study: Study, decided: Decided) -> Bundle:
     fits = {name: entry.fitted for name, entry in decided.entries.items()}
+    if study.settings.split.holdout == "none":
+        fits = _with_partly_labelled(study, decided, fits)
     return _assembled(study, decided, decided.networks, fits)
 
 
@@ -62,7 +67,27 @@ def _refitted(study: Study, decided: Decided, backend: Backend) -> Bundle:
     calls = [fit_call(entry.method, entry.options, training) for entry in entries.values()]
     found = zip(entries.items(), backend.run(calls, quietly), strict=True)
     fits = {name: Fitted(entry.method, fit) for (name, entry), fit in found}
-    return _assembled(study, decided, replace(networks, search=search), fits)
+    networks = replace(networks, search=search)
+    fits = _with_partly_labelled(study, decided, networks.every_fit | fits)
+    return _assembled(study, decided, networks, fits)
+
+
+def _with_partly_labelled(
+    study: Study, decided: Decided, fits: dict[str, Fitted]
+) -> dict[str, Fitted]:
+    path, calibration = (
+        study.splits.path(0, PARTLY_LABELLED),
+        decided.choice.calibrations.get(decided.choice.name),
+    )
+    if not path.exists() or calibration is None:
+        return fits
+    partly, training = (
+        study.splits.read(0, [PARTLY_LABELLED]),
+        training_of(study, 0, every_split(study)),
+    )
+    if training.projection is None and (projection := projection_of(study, 0)):
+        partly = projected(partly, source_of(FeatureStore(study.outputs / "embed")), projection)
+    return taught(fits, decided.entries, calibration, training, partly)
 
 
 def _export(study: Study, name: str, bundle: Bundle, splits: Sequence[str]) -> None:
