@@ -89,6 +89,8 @@ def test_labels_come_in_any_form():
         np.testing.assert_equal(samples.inputs, VALUES)
     assert dataset_of(VALUES, list("wxyz")).samples.schema.factors == {"y": tuple("wxyz")}
     assert dataset_of(VALUES, np.ones(4)).samples.schema.factors == {"y": ("1",)}
+    months = pd.Series(pd.PeriodIndex(["2024-01", None, "2024-02", "2024-01"], freq="M"))
+    assert dataset_of(VALUES, months).samples.schema.factors == {"y": ("2024-01", "2024-02")}
     assert dataset_of(both, "shape").samples.schema.factors == {"shape": ("a", "b")}
     with refused("X has 4 rows, and y has 3"):
         dataset_of(VALUES, [1, 2, 3])

@@ -63,6 +63,7 @@ def odd_columns(folder):
         "when": pa.array([1_700_000_000_000_000] * 24, pa.timestamp("ms")),
         "tags": [list(range(row % 5)) for row in range(24)],
         "grid": [[[1, 2], [3, 4]]] * 24,
+        "month": pa.array(pd.period_range("2024-01", periods=24, freq="M")),
         "about": [{"a": 1}] * 24,
         "key": [b"\xff\xfe" * 50] * 24,
         "url": ["https://example.org/a.jpg"] * 24,

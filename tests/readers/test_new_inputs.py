@@ -53,6 +53,17 @@ def test_one_image_needs_no_batch_axis_and_any_usual_scale_will_do(stack):
         convert_inputs(stack * 257.0, trained.schema.input)
 
 
+def test_pixel_arrays_may_differ_in_size():
+    stored = convert_inputs([PIXELS[0], np.full((20, 30), 9, np.uint8)], spec_of(PIXELS)).stored
+    assert (stored[0] == PIXELS[0].transpose(2, 0, 1)).all() and (stored[1] == 9).all()
+
+
+@pytest.mark.parametrize("name", ["", "a" * 5000], ids=len)
+def test_a_text_that_is_no_path_is_refused_by_a_table_model(name):
+    with refused():
+        convert_inputs(name, spec_of(ROWS))
+
+
 def test_the_training_datas_decimal_mark_settles_a_doubt(tmp_path):
     (tmp_path / "t.tsv").write_text("shape\tcolor\tx\na\tx\t10.234\nb\ty\t2,5\n")
     spec = loaded(tmp_path / "t.tsv").samples.schema.input

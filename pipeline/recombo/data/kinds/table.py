@@ -46,6 +46,11 @@ class TableKind(Kind):
             options["reading"] = {"mark": mark} if mark else {}
         else:
             require_numbers(source.array, source.name)
+            if len(source.array.shape) < 2:
+                raise RecomboError(
+                    f"{source.name} has one axis, and needs a row for each input. "
+                    "Reshape it to (-1, 1) if it is one feature."
+                )
             options["reading"] = {"row_shape": list(source.array.shape[1:])}
             whole = {_UNNAMED: math.prod(source.array.shape[1:])}
             widths, mark = dict.fromkeys(source.array_names or (), 1) or whole, None

@@ -60,7 +60,8 @@ def plain(cells: Any) -> pa.Array:
     """One array, without the encodings that only save space."""
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.combine_chunks()
-    if isinstance(cells, pa.ExtensionArray):
+    # A tensor is a list, but a period is no number.
+    if isinstance(cells, pa.ExtensionArray) and not pa.types.is_integer(cells.storage.type):
         cells = cells.storage
     if pa.types.is_dictionary(cells.type):
         cells = cells.dictionary_decode()
@@ -81,6 +82,9 @@ def texts_of(
         if pa.types.is_floating(cells.type):
             # NumPy spells a float32 0.1 as 0.1, and Python as 0.10000000149011612.
             distinct, which = np.unique(cells.to_numpy(zero_copy_only=False), return_inverse=True)
+        elif isinstance(cells, pa.ExtensionArray):
+            values = cells.to_pandas().astype(object)
+            distinct, which = values.where(values.notna(), None), np.arange(len(cells))
         elif pa.types.is_nested(cells.type) or pa.types.is_null(cells.type):
             distinct, which = cells.to_pylist(), np.arange(len(cells))
         else:

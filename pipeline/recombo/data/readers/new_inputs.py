@@ -54,6 +54,8 @@ def convert_inputs(given: Any, spec: InputSpec, reads_paths: bool = True) -> Inp
 
 
 def _is_path(given: Any, kind: Kind, reads_paths: bool) -> bool:
+    if isinstance(given, str) and not given:
+        return False
     if not (isinstance(given, str) and kind.is_written):
         return isinstance(given, str | os.PathLike)
     if not reads_paths or "\0" in given:

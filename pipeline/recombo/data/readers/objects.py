@@ -63,6 +63,8 @@ def open_object(given: Any, request: Request, folder: Path | None) -> Source:
         return _of_frame(pd.DataFrame(list(map(dict, rows)), dtype=object), folder)
     if any(isinstance(row, _ITEMS) for row in rows):
         return Source("The list", items=rows, folder=folder)
+    if all(map(_is_picture, rows)) and len({row.shape for row in rows}) > 1:
+        return Source("The list", items=list(map(Image.fromarray, rows)))
     try:
         array = np.asarray(rows)
         return Source("The array", array=array.astype(float) if array.dtype.kind in "OU" else array)
@@ -71,6 +73,11 @@ def open_object(given: Any, request: Request, folder: Path | None) -> Source:
             f"The rows should be numbers, and all of one shape ({error}). "
             "Give an array, or a list of files or PIL images."
         ) from None
+
+
+def _is_picture(row: Any) -> bool:
+    is_bytes = isinstance(row, np.ndarray) and row.dtype == np.uint8 and row.ndim > 1
+    return is_bytes and row.size > 0 and row.shape[2:] in ((), (3,), (4,))
 
 
 def _frame_of(columns: Mapping[Any, Any]) -> pd.DataFrame:

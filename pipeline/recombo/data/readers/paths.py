@@ -1,5 +1,6 @@
 """Opens a file or a folder. Training and prediction both come this way."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,8 +21,8 @@ def open_path(
     labels: Path | None = None,
 ) -> Source:
     suffix = path.suffix.lower()
-    if not path.exists():
-        raise RecomboError(f"{path} does not exist. Check the path.")
+    if not os.path.exists(path):
+        raise RecomboError(f"{str(path)[:300]} does not exist. Check the path.")
     if path.is_dir():
         return open_folder(path, request, pattern, labels)
     if pattern:
