@@ -19,7 +19,7 @@ FIXTURES = Path(__file__).parent / "fixtures/format-1"
     "name",
     [
         *(f"format-1/{kind}" for kind in ("table", "image", "audio", "text")),
-        *(f"format-2/{kind}" for kind in ("sequence", "unlabelled")),
+        *(f"format-2/{kind}" for kind in ("sequence", "unlabelled", "study")),
     ],
 )
 def test_a_stored_model_still_gives_its_answers(name):

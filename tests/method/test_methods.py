@@ -9,14 +9,15 @@ from recombo.core.params import settings_from
 from recombo.core.results import read_result, write_result
 from recombo.data.grid import is_among
 from recombo.data.projection import Projection, View
-from recombo.experiment.contest import grid_of
+from recombo.data.splitting.folds import folds_of
+from recombo.experiment.contest import grid_of, score_fold, validated
 from recombo.experiment.planner import Planner
 from recombo.experiment.view_choice import projected
 from recombo.methods import METHODS, method_named
 from recombo.methods.base import Training
 from recombo.methods.slots import options_of
 from recombo.search.objective import SearchSpec
-from support import QUICK, plan_for, samples_of
+from support import QUICK, additive_samples, plan_for, samples_of
 
 NAMES = [*METHODS, "sklearn.linear_model:LogisticRegression"]
 SMALL, TOO_LARGE = (4, 4), (5,) * 5
@@ -103,3 +104,31 @@ def test_a_grid_too_large_to_list_is_scored_by_levels(name):
         assert not candidates(name, training)
     else:
         assert is_right(name, TOO_LARGE).mean() > (0.25 if name in MISLED_BY_HOLES else 0.9)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "additive",
+        "seen_softmax",
+        pytest.param(
+            "mixed_effects",
+            marks=pytest.mark.xfail(
+                reason="the projection has fitted the folds' noise, so new rows look like holes"
+            ),
+        ),
+    ],
+)
+def test_a_calibration_on_few_wide_rows_holds_for_new_ones(name):
+    rows = additive_samples((4, 3), rows_each=10, features=1200)
+    rows = rows.take(rows.labels[:, 0] != rows.labels[:, 1])
+    is_new = np.arange(len(rows)) % 2 == 0
+    projection = Projection.fit(View(), rows.inputs[~is_new], False)
+    rows = projected(rows, lambda own, _: own.inputs, projection).sample()
+    training, new = rows.take(~is_new), rows.take(is_new)
+    method, options, grid = method_named(name), candidates(name, training)[0], grid_of(training)
+    folds = [score_fold(name, options, fold, None, "cpu") for fold in folds_of(training, 4, 0)]
+    calibration = validated(rows.schema, [name], [folds])[0]
+    score = method.scorer(method.fit(options, Training(training), "cpu"), grid, "cpu", "fp32")
+    found = grid.answer(calibration.log_chances({name: score(new.inputs)}, grid)).found
+    assert (found == new.labels).all(1).mean() > 0.8

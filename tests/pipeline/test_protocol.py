@@ -84,6 +84,7 @@ def test_the_scaler_and_the_memory_come_from_training_rows(table_study, tmp_path
     np.testing.assert_allclose(model.memory, model.g(model.scaled(training.inputs)), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_repeats_ablations_and_a_refit(tmp_path):
     write_table(tmp_path / "rows.csv")
     settings = {"data.path": "rows.csv", "data.factors": "shape,color", "repeats": 2}

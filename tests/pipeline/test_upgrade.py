@@ -1,0 +1,68 @@
+"""A study of photos as the last release left it, but for its outputs and DVC's cache."""
+
+import json
+import shutil
+
+import pytest
+from ruamel.yaml import YAML
+
+import recombo
+from recombo.core.params import flattened, settings_from
+from recombo_stages import STAGES
+from recombo_stages.scaffold import prepare_repository
+from support import CHECKOUT, command, study_in, write_images
+
+STORED = CHECKOUT / "tests/fixtures/format-2/study"
+OWN_STAGE = {"cmd": "cp outputs/metrics.json kept.json", "deps": ["outputs/metrics.json"]}
+
+
+def read(path):
+    return YAML(typ="safe").load(path)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    write_images(tmp_path / "files")
+    shutil.copy(STORED / "params.yaml", tmp_path)
+    prepare_repository(study_in(tmp_path))
+    shutil.copy(STORED / "pipeline.lock", tmp_path / "dvc.lock")
+    shutil.copytree(STORED / "model", tmp_path / "outputs/model")
+    pipeline = read(STORED / "pipeline.yaml")
+    pipeline["stages"]["keep"] = OWN_STAGE
+    YAML().dump(pipeline, tmp_path / "dvc.yaml")
+    (link := tmp_path / ".recombo/code").unlink()
+    link.symlink_to("an/earlier/install")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_check_brings_it_up_to_date_and_changes_no_meaning(folder, typed):
+    settings = study_in(folder).settings
+    printed = typed("check -S seed=7")
+    assert "Brought params.yaml and dvc.yaml up to date" in printed and "Encoder: none" in printed
+    assert study_in(folder).settings == settings
+    params, stages = flattened(read(folder / "params.yaml")), read(folder / "dvc.yaml")["stages"]
+    assert set(params) == set(flattened(settings_from({}).to_params()))
+    assert (params["seed"], params["embed.model"]) == (0, "none")
+    assert list(stages) == [*STAGES, "keep"] and stages["keep"] == OWN_STAGE
+    assert stages["evaluate"]["metrics"] == ["outputs/summary.json"]
+    assert "outputs/metrics.json" in stages["evaluate"]["outs"]
+    assert [path.name for path in (folder / "outputs").iterdir()] == ["model"]
+    assert "Brought" not in typed("check")
+    assert set(json.loads(command("dvc", "status", "--json", cwd=folder))) == set(stages)
+
+
+def test_check_leaves_the_files_of_a_running_study_alone(folder, typed):
+    before = (folder / "dvc.yaml").read_text()
+    with study_in(folder).locked():
+        assert "Another run is at work" in typed("check")
+    assert (folder / "dvc.yaml").read_text() == before
+
+
+@pytest.mark.slow
+def test_plain_dvc_repro_works_after_one_check(folder, typed):
+    typed("check")
+    printed = command("dvc", "repro", cwd=folder)
+    assert "no pretrained encoder" in printed and "cannot be had" not in printed
+    assert json.loads((folder / "kept.json").read_text())["linear"]["seen"] == 1
+    assert len(recombo.load(folder / "outputs/model").predict(folder / "files")) == 72
