@@ -270,7 +270,9 @@ stages:
     deps:
       - data/splits
       - data/repeats
+      - outputs/project
       - data/audit.json
+      - outputs/embed
       - outputs/tune
       - outputs/train
       - outputs/infer

@@ -134,7 +134,14 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
             "evaluate",
             # The report prints them all, but where a study runs changes nothing.
             [name for name in Settings.model_fields if name != "cluster"],
-            [*_SPLITS, "data/audit.json", *results, "outputs/model", "outputs/deploy"],
+            [
+                *_WORKING,
+                "data/audit.json",
+                "outputs/embed",
+                *results,
+                "outputs/model",
+                "outputs/deploy",
+            ],
             [*_STORING, "evaluation", "report"],
             [f"outputs/{name}" for name in _RESULTS],
         )
