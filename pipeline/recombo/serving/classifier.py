@@ -58,7 +58,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         method: str = "auto",
         *,
         encoder: str = "auto",
-        folds: int = 5,
+        folds: int = 4,
         settings: Mapping[str, Any] | None = None,
         random_state: Any = 0,
     ) -> None:

@@ -68,7 +68,7 @@ def fit_dataset(dataset: Dataset, settings: Settings) -> Fitting:
         plan = planner.plan(variant, *planner.start(variant), seed)
         # The networks' folds are most of the time that someone waits for.
         setting = planner.setting(seed)
-        setting = replace(setting, trial_steps=-(-setting.trial_steps // 2))
+        setting = replace(setting, trial_steps=-(-setting.trial_steps // 3))
         folds = folds_of(_all_scored(rows), settings.methods.folds, seed)
         folds = [replace(fold, rows=rows) for fold in folds]
         contest = Contest(setting, training, None, folds)
