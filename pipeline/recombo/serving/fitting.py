@@ -12,9 +12,7 @@ from recombo.core.files import write_json
 from recombo.core.record import quietly
 from recombo.core.settings import Settings
 from recombo.data.dataset import Dataset
-from recombo.data.lazy import AnyRows
 from recombo.data.pretrained.store import DESCRIPTION, FeatureStore, write_features
-from recombo.data.projection import View
 from recombo.data.schema import Samples
 from recombo.data.splitting.folds import folds_of
 from recombo.experiment.adaptation_choice import choose_adaptation
@@ -26,7 +24,7 @@ from recombo.experiment.own_methods import passed_over
 from recombo.experiment.planner import Planner
 from recombo.experiment.search_choice import unvalidated
 from recombo.experiment.torch_state import borrowed_torch
-from recombo.experiment.view_choice import choose_view, networks_read_features, projected
+from recombo.experiment.view_choice import choose_view, networks_read_features, projected, source_of
 from recombo.methods import METHODS, method_named
 from recombo.methods.base import Options, Training
 from recombo.methods.slots import options_of
@@ -49,10 +47,7 @@ def fit_dataset(dataset: Dataset, settings: Settings) -> Fitting:
         borrowed_torch(settings.train.threads),
         _embedded(dataset, settings, backend, notes) as store,
     ):
-
-        def source(rows: Samples, view: View) -> AnyRows:
-            return store.rows(rows.ids, view.layers) if store and view.layers else rows.inputs
-
+        source = source_of(store)
         raw, seed, layers = (
             _with_two_factors(dataset.samples),
             settings.seed,
