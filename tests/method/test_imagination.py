@@ -20,7 +20,9 @@ def grid(counts, rows_each):
     return np.array(list(product(*map(range, counts)))).repeat(rows_each, 0)
 
 
-@pytest.mark.parametrize("counts, each", [((4, 4), 100), ((3, 3, 3), 100), ((50, 45), 4)])
+@pytest.mark.parametrize(
+    "counts, each", [((4, 4), 100), ((3, 3, 3), 100), ((50, 45), 4), ((50, 45), 1)]
+)
 def test_a_hole_gets_the_sum_of_its_levels_and_their_spread(counts, each):
     samples, hole = additive_samples(counts, each), [1] * len(counts)
     truth = additive_samples(counts, 1, noise=0)

@@ -1,5 +1,6 @@
 import base64
 import json
+from dataclasses import replace
 from itertools import product
 
 import anndata
@@ -12,6 +13,7 @@ from PIL import Image
 import recombo
 from recombo.report.imagined import imagined_section
 from recombo.serving.bundle import bundle_of
+from recombo.serving.imagining import fit_imagination
 from recombo.serving.predictor import Predictor
 from recombo_stages.model_commands import imagine
 from support import (
@@ -19,6 +21,7 @@ from support import (
     QUICK,
     additive_samples,
     fitted,
+    generated,
     plan_for,
     refused,
     write_images,
@@ -160,6 +163,18 @@ def test_a_model_of_pretrained_features_says_so_and_gives_them(tmp_path):
     assert len(found) == 5 and found.columns[0].startswith("layer")
     assert model.predict(tmp_path / "files").novelty.median() < 0.15
     assert model.predict([Image.new("RGB", (12, 12), "white")]).novelty[0] > 0.9
+
+
+@pytest.mark.slow
+def test_h_spells_some_held_out_words_to_the_letter():
+    splits = generated({"data.task": "compound-words"}).splits
+    training, schema = splits["train"], splits["train"].schema
+    plan = plan_for(training, {"train.steps": 1000, "model.hidden": 128})
+    bundle = bundle_of(plan, fitted(plan, training).weights(), training)
+    model = Predictor(replace(bundle, parts={"imagination": fit_imagination(bundle, training, {})}))
+    names = [schema.names_of(own) for own in splits["test_unseen"].labels]
+    found = [model.imagine(dict(zip(schema.factors, own, strict=True)))[0] for own in names]
+    assert np.mean(np.array(found) == list(map("".join, names))) > 0.25
 
 
 def test_a_model_of_networks_alone_imagines_from_its_memory():

@@ -18,8 +18,9 @@ _SHARPNESS, _EFFECTS = (0.3, 1.5), (0.1, 1.0, 10.0)
 _INTERACTIONS, _NUGGETS = (0.03, 0.3, 3.0), (0.03, 0.3)
 # The share of a level's effect that it has in common with no other level.
 _OWN_SHARE = 0.05
-# Past so many multiplications for all the priors, only a few are weighed.
-_MOST_WORK = 2e10
+# Past so many multiplications for all the priors, only a few are weighed. Looking up one
+# factor's part of a covariance costs as much as some hundreds.
+_MOST_WORK, _ENTRY_WORK = 2e10, 300
 _ROUNDS, _BLOCK_COLUMNS, _LEAST_WEIGHT = 10, 256, 1e-4
 
 
@@ -110,7 +111,8 @@ def predicted_means(
     size = float(np.median(variances[variances > 0])) if variances.any() else 1.0
     shrinking = np.sqrt(variances / (size * max(_EFFECTS))).clip(min=1)
     scaled /= shrinking
-    priors = _priors(len(unlikeness), count**2 * (count + width))
+    entries = len(unlikeness) * count * (count + len(wanted))
+    priors = _priors(len(unlikeness), count**2 * (count + width) + _ENTRY_WORK * entries)
 
     def precisions(own: list[_Prior]) -> Iterator[tuple[np.ndarray, float]]:
         for prior in own:

@@ -38,10 +38,10 @@ class Imagination:
     def fit(cls, rows: np.ndarray, labels: np.ndarray, levels: tuple[int, ...]) -> "Imagination":
         rows = rows.reshape(len(rows), -1).astype(np.float32)
         seen, random, width = Seen.of(labels), np.random.default_rng(0), rows.shape[1]
-        means, deviations = _moments(seen, rows)
+        means, _, deviations = _moments(seen, rows, levels)
         shapes = Shapes.of(rows, means, deviations)
         latent = shapes.latent(rows, random)
-        centres, spreads = _moments(seen, latent)
+        _, centres, spreads = _moments(seen, latent, levels)
         noise = np.sqrt(seen.counts @ np.square(deviations) / len(rows))
         scale = np.sqrt(np.square(noise) + means.var(0))
 
@@ -59,7 +59,7 @@ class Imagination:
 
         kept = random.permutation(len(rows))[: np.clip(_SCATTER_VALUES // width, *_SCATTER_ROWS)]
         scatter = (latent[kept] - centres[seen.which[kept]]) / spreads[seen.which[kept]]
-        is_unknown = np.isnan(scatter) | (seen.counts[seen.which[kept], None] == 1)
+        is_unknown = np.isnan(scatter) | ~scatter.any(1, keepdims=True)
         scatter[is_unknown] = random.normal(size=is_unknown.sum())
         means, log_spreads, scale, furthest = (
             own.astype(np.float32) for own in (*tables, scale, centres.max(0))
@@ -106,18 +106,21 @@ class Imagination:
         return cls(tuple(stored.notes["levels"]), stored.notes["is_listed"], shapes, **arrays)
 
 
-def _moments(seen: Seen, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each combination's mean and deviation. No deviation is zero."""
-    means, freedom = seen.means(rows), seen.counts[:, None] - 1
-    squares = seen.means(np.square(rows - means[seen.which])) * seen.counts[:, None]
-    if freedom.any():
-        usual = np.median((squares / freedom.clip(min=1))[freedom[:, 0] > 0], 0)
-        usual = np.maximum(usual, 1e-3 * squares.sum(0) / freedom.sum())
-    else:
-        # With one row a combination there is no scatter to measure.
-        usual = 0.01 * means.var(0)
+def _moments(seen: Seen, rows: np.ndarray, levels: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    """Each combination's mean, the centre of its scatter, and its deviation: never zero."""
+    means = centres = seen.means(rows)
+    counts = seen.counts[:, None]
+    freedom = counts - 1.0
+    if np.median(counts) < 2:
+        # Lone rows have no scatter about their own mean, but they do about their levels' sum.
+        centres = design_of(seen.combinations, levels) @ seen.effects(means, levels)
+        freedom = counts * max(1, len(rows) - sum(levels) + len(levels) - 1) / len(rows)
+    squares = seen.means(np.square(rows - centres[seen.which])) * counts
+    pooled, is_measured = squares.sum(0) / freedom.sum(), freedom[:, 0] > 0
+    typical = np.median(squares[is_measured] / freedom[is_measured], 0)
+    usual = np.maximum(typical, 1e-3 * pooled) if centres is means else pooled
     variances = (squares + _PRIOR_ROWS * usual) / (freedom + _PRIOR_ROWS)
-    return means, np.sqrt(variances + 1e-12 * means.var(0) + 1e-30)
+    return means, centres, np.sqrt(variances + 1e-12 * means.var(0) + 1e-70)
 
 
 def _listed_means(

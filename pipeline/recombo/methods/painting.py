@@ -4,16 +4,20 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
 from recombo.core.journal import Result
+from recombo.data.kinds import KINDS
 from recombo.data.lazy import blocks
 from recombo.data.schema import Samples
+from recombo.models.optimizer import AdamW
 from recombo.models.slot_model import SlotModel
 
 _KEPT_BYTES, _KEPT_ROWS, _CHUNK_ROWS = 1 << 21, (64, 1000), 64
 # A row is so many times as likely to be painted over for each level that it has right.
 _LIKENESS = 30.0
+_SEARCH_STEPS, _SEARCH_RATE = 40, 0.02
 
 
 def examples_of(rows: Samples) -> Result:
@@ -37,6 +41,32 @@ class Painter:
             self._labels = examples.arrays["labels"]
         else:
             self._slots, self._labels = model.memory, model.answer(model.memory)[0].numpy()
+        if KINDS[model.spec.kind].is_written:
+            # A word has one spelling, and what h leaves of another word would only misspell it.
+            self._slots, self._examples = self._slots_of_levels(), None
+
+    def _slots_of_levels(self) -> Tensor:
+        """Rows of one level share a slot, which is searched for so that h spells them all."""
+        model, labels = self._model, torch.from_numpy(self._labels)[:, self._slot_of.argsort()]
+        members = [one_hot(own).float() for own in labels.T]
+        means = [
+            nn.Parameter(own.T @ self._slots[:, k] / own.sum(0).clamp(min=1)[:, None])
+            for k, own in enumerate(members)
+        ]
+
+        def shared() -> Tensor:
+            return torch.stack([own[labels[:, k]] for k, own in enumerate(means)], 1)
+
+        if self._examples is not None and model.h is not None:
+            inputs = model.scaled(self._examples)
+            optimizer = AdamW(means, 0.0)
+            for _ in range(_SEARCH_STEPS):
+                for own in means:
+                    own.grad = None
+                with torch.enable_grad():
+                    model.h.error(shared(), inputs).mean().backward()
+                optimizer.step(_SEARCH_RATE)
+        return shared().detach()
 
     def knows(self, combination: np.ndarray) -> np.ndarray:
         """For each factor, whether some row has its level."""
