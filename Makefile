@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: setup run test test-all tools encoders lint results bench
+.PHONY: setup run test test-all tools encoders lint results bench gpu
 
 setup: .venv/installed
 
@@ -48,3 +48,8 @@ results: setup
 # The figures of docs/performance.md. PARTS="kernels study" picks some.
 bench: setup
 	$(BIN)/python benchmarks/speed.py $(PARTS)
+
+# The GPU tests and figures, with any Python that has PyTorch. It installs nothing.
+gpu:
+	PYTHONPATH=pipeline $(PYTHON) -m pytest --noconftest tests/gpu
+	PYTHONPATH=pipeline $(PYTHON) benchmarks/gpu.py

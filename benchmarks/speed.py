@@ -1,32 +1,68 @@
 """Prints every figure of docs/performance.md, and writes them by name to build/bench.json.
 
-Usage: python benchmarks/speed.py [kernels] [workers] [tuning] [study] [scaling]
+Usage: python benchmarks/speed.py [kernels] [workers] [tuning] [study] [relay] [scaling]
+RECOMBO_BASELINE may name the `recombo` script of another release, for `study` to time as well.
 """
 
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import psutil
+
 import kernels
 import on_ray
 import scale
 from common import record, timed
 
+RECOMBO = Path(sys.executable).with_name("recombo")
+
+
+def run(folder: Path, program: Path, *arguments: str) -> str:
+    folder.mkdir(exist_ok=True)
+    variables = {**os.environ, "PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
+    options = {"cwd": folder, "env": variables, "capture_output": True, "text": True}
+    return subprocess.run([program, *arguments], check=True, **options).stderr
+
+
+def busy_seconds() -> float:
+    """Of the whole machine, since Ray's workers are no children of the command."""
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
+
+
+def default_study(name: str, folder: Path, program: Path) -> float:
+    run(folder, program, "init", ".")
+    before = busy_seconds()
+    seconds, printed = timed(lambda: run(folder, program, "run"))
+    stages = [" ".join(own) for own in re.findall(r"^(\w+) \((\d+) s\)", printed, re.MULTILINE)]
+    record(name, seconds, f"{', '.join(stages)}; {busy_seconds() - before:.0f} CPU seconds")
+    return seconds
+
 
 def fixed_costs(folder: Path) -> None:
-    def recombo(*arguments: str) -> str:
-        line = [Path(sys.executable).with_name("recombo"), *arguments]
-        return subprocess.run(line, cwd=folder, check=True, capture_output=True, text=True).stderr
-
-    record("help_seconds", timed(lambda: recombo("--help"), 5)[0], "recombo --help")
-    recombo("init", ".")
-    seconds, printed = timed(lambda: recombo("run"))
-    stages = re.findall(r"^(\w+) \((\d+) s\)", printed, re.MULTILINE)
-    record("study_seconds", seconds, ", ".join(f"{name} {own}" for name, own in stages))
+    ours = folder / "ours"
+    record("help_seconds", timed(lambda: run(ours, RECOMBO, "--help"), 5)[0], "recombo --help")
+    seconds = default_study("study_seconds", ours, RECOMBO)
     predict = ("predict", "outputs/model", "data/splits/val_seen.parquet", "-o", "new.csv")
-    record("predict_seconds", timed(lambda: recombo(*predict))[0], "2,000 rows, start to end")
+    record("predict_seconds", timed(lambda: run(ours, RECOMBO, *predict))[0], "2,000 rows")
+    if other := os.environ.get("RECOMBO_BASELINE"):
+        theirs = default_study("baseline_seconds", folder / "theirs", Path(other).absolute())
+        record("study", seconds / theirs, "of the time that RECOMBO_BASELINE takes")
+
+
+def relay_saving(folder: Path) -> None:
+    """A tiny study is all start-up. Under DVC alone, each stage starts a process and a Ray."""
+    tiny = ("data.rows=1000", "tune.trials=1", "tune.steps=4", "train.steps=4", "search.steps=1")
+    seconds = []
+    for program, word in ((RECOMBO, "run"), (RECOMBO.with_name("dvc"), "repro")):
+        run(folder / word, RECOMBO, "init", ".", *(own for key in tiny for own in ("-S", key)))
+        seconds.append(timed(lambda own=program, word=word: run(folder / word, own, word))[0])
+    shown = f"s: {seconds[0]:.0f} by `recombo run`, {seconds[1]:.0f} by `dvc repro`"
+    record("relay_saving", seconds[1] - seconds[0], shown)
 
 
 if __name__ == "__main__":
@@ -35,6 +71,7 @@ if __name__ == "__main__":
         "workers": on_ray.workers,
         "tuning": on_ray.tuning,
         "study": fixed_costs,
+        "relay": relay_saving,
         "scaling": scale.main,
     }
     for name in sys.argv[1:] or parts:

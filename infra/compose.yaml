@@ -8,9 +8,10 @@ x-s3: &s3
   AWS_DEFAULT_REGION: us-east-1
   AWS_EC2_METADATA_DISABLED: "true"
 
+# `bucket` builds the image. Several builds of one tag would race.
 x-recombo: &recombo
   image: recombo
-  build: {context: .., dockerfile: infra/Dockerfile}
+  pull_policy: never
   init: true
 
 x-ray: &ray
@@ -44,6 +45,8 @@ services:
 
   bucket:
     <<: *recombo
+    build: {context: .., dockerfile: infra/Dockerfile}
+    pull_policy: build
     command: [python, -c, "import s3fs; s3fs.S3FileSystem().makedirs('recombo', exist_ok=True)"]
     environment: *s3
     depends_on: [s3]

@@ -4,16 +4,20 @@ kind: RayJob
 metadata:
   name: recombo
 spec:
-  # The study is on a volume, so a retry goes on from where the last try stopped.
+  # The study is on a volume, so a retry goes on from where the last try stopped. KubeRay never
+  # retries after its own deadline, so `timeout` ends each try, and the deadline is a last resort.
   entrypoint: >-
-    env --chdir=/studies/my-study recombo run -S cluster.code=image
-    -S train.workers=2 -S train.gpus=2 -S tune.gpu_share=0.25 -S infer.gpus=2 -S infer.actors=4
+    timeout --foreground 4h env --chdir=/studies/my-study recombo run -S cluster.code=image
+    -S train.workers=2 -S train.gpus=2 -S infer.gpus=2 -S infer.actors=4
   backoffLimit: 2
-  activeDeadlineSeconds: 14400
+  activeDeadlineSeconds: 46800
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
   rayClusterSpec:
     rayVersion: "2.61.0"
+    # Ray starts no head without a token. KubeRay 1.6 or later makes one, and hands it round.
+    authOptions:
+      mode: token
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:

@@ -40,7 +40,7 @@ class Site(ExitStack):
         return self.enter_context(running(arguments, self.logs / f"{name}.log", port, **options))
 
     def start_s3(self, weed, host="127.0.0.1"):
-        """With the bucket `recombo`. The test reaches it on loopback; `host` is where it listens."""
+        """With the bucket `recombo`. It listens on `host`, and the test uses loopback."""
         import s3fs
 
         self.s3_port = free_port()

@@ -57,7 +57,7 @@ class Host:
         found = set()
         for process in self.node.family():
             try:
-                found |= set(re.findall(r"^ray::(\w+\.\w+)", " ".join(process.cmdline())))
+                found |= set(re.findall(r"^ray::(\w+)", " ".join(process.cmdline())))
             except psutil.Error:
                 continue
         return found
@@ -106,7 +106,7 @@ def test_a_study_crosses_hosts_and_outlives_a_cut_link(site, tmp_path):
     assert run.status() == 0, run.log.read_text()
 
     for titles in seen.values():
-        assert {"ImplicitFunc", "RayTrainWorker", "Actor"} <= {t.split(".")[0] for t in titles}
+        assert {"ImplicitFunc", "RayTrainWorker", "Actor"} <= titles
     assert not (study / ".recombo/work").exists()
     assert json.loads((study / "outputs/metrics.json").read_text())["model"]["unseen"] > 0.9
 

@@ -1,6 +1,7 @@
 """The files in infra/, checked with the real tools as far as one machine without Docker allows."""
 
 import json
+import re
 import secrets
 import signal
 import subprocess
@@ -48,6 +49,7 @@ def test_compose_needs_every_secret_and_publishes_on_loopback_alone(program):
         assert refusal.returncode and missing in refusal.stderr
     services = json.loads(configured(SECRETS).stdout)["services"].values()
     assert {port["host_ip"] for own in services for port in own.get("ports", [])} == {"127.0.0.1"}
+    assert [own["image"] for own in services if "build" in own] == ["recombo"]
 
 
 def test_the_rayjob_gives_valid_settings_that_its_workers_can_meet():
@@ -58,6 +60,9 @@ def test_the_rayjob_gives_valid_settings_that_its_workers_can_meet():
     (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
     limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
     assert settings.train.gpus <= group["maxReplicas"] * int(limits["nvidia.com/gpu"])
+    assert job["rayClusterSpec"]["authOptions"] == {"mode": "token"}
+    hours = int(re.search(r"timeout \S+ (\d+)h", job["entrypoint"])[1])
+    assert 3600 * hours * (1 + job["backoffLimit"]) < job["activeDeadlineSeconds"]
     assert version("ray").rpartition(".")[0] in job["rayClusterSpec"]["rayVersion"]
 
 

@@ -116,6 +116,7 @@ def test_a_full_disk_is_named_and_loses_no_finished_work(tmp_path):
     first, second = printed.split("status 2")
     assert "No space left on device" in first and "finished work is kept" in first
     assert "Error in train" in first and "tune (" not in second
+    assert not (tmp_path / "study/.recombo/draft").exists()
     kept = Counter(line for line in second.splitlines() if line.startswith("kept"))
     assert list(kept.values()) == [2] * QUICK["tune.trials"]
     assert json.loads((tmp_path / "study/outputs/metrics.json").read_text())["model"]["seen"] > 0.9

@@ -1,11 +1,12 @@
+import threading
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from recombo.core.journal import Journal
+from recombo.core.journal import Journal, Result, save_result
 from recombo.core.storage import Storage
-from recombo.experiment.checkpoints import TrainJob, continuing_fit, finished_fit
+from recombo.experiment.checkpoints import TrainJob, await_fit, continuing_fit, finished_fit
 from recombo.training.loop import fit_model, take_turns
 from support import additive_samples, as_shards, plan_for, refused
 
@@ -46,3 +47,12 @@ def test_a_storage_that_cannot_be_used_is_named_without_its_password(tmp_path):
     with pytest.raises(Exception, match="Cannot use nosuchstore://bucket") as caught:
         Storage("nosuchstore://name:secret@bucket").exists()
     assert "secret" not in str(caught.value)
+
+
+def test_a_fit_that_shows_late_is_awaited_and_a_missing_one_is_named(tmp_path, monkeypatch):
+    place = Storage(str(tmp_path)) / "train" / "fit"
+    threading.Timer(0.3, save_result, [place / "model", Result({"w": np.ones(2)}, [])]).start()
+    assert await_fit(place).arrays["w"].tolist() == [1, 1]
+    monkeypatch.setattr("recombo.core.journal.LONGEST_DELAY", 0.1)
+    with refused(f"{tmp_path}/other", "missing or damaged", "cluster.storage"):
+        await_fit(Storage(str(tmp_path)) / "other")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from recombo.experiment.search_choice import Scored, choose
+from recombo.experiment.search_choice import Scored, choose, scores_of
 from recombo.experiment.stopping_choice import ALLOWED_LOSS, choose_stopping
 from recombo.models.compositions import Composition
 from recombo.models.slot_model import SlotModel
@@ -15,7 +15,7 @@ from recombo.search.latent import latent_search
 from recombo.search.nearest import NearestMemory
 from recombo.search.objective import SearchSpec, memory_term, search_objective
 from recombo.training.examples import Examples
-from support import additive_samples, fitted, plan_for
+from support import additive_samples, fitted, plan_for, refused
 
 SAMPLES = additive_samples()
 _noise = (
@@ -187,3 +187,15 @@ def test_validation_chooses_the_steps(short, long, steps):
 def test_without_labels_a_search_must_repair_unseen_rows(searched, steps):
     scores = [Scored(SearchSpec(), 0.8, 0.9), Scored(SearchSpec(5), *searched)]
     assert choose(scores, may_skip=True, target="input").steps == steps
+
+
+def test_a_diverged_search_is_refused_and_a_diverged_candidate_loses(model):
+    search, wild = LocalSearcher(model), SearchSpec(5, learning_rate=1e30)
+    with refused("search diverged", "search.learning_rate (now 1e+30)"):
+        search(NOISY, [SearchSpec(), wild])
+    specs = [SearchSpec(), wild, SearchSpec(5)]
+    scores = scores_of(search, model.spec, specs, Examples(NOISY, SAMPLES.labels))
+    assert scores[1] < 0 < scores[2]
+    assert (
+        choose([Scored(*own, None) for own in zip(specs, scores, strict=True)], False) == specs[2]
+    )

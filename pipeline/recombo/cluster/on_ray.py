@@ -70,18 +70,18 @@ class RayBackend(ExitStack):
     def train(self, jobs: Sequence[TrainJob], progress: Progress) -> list[Result]:
         """A fit is named by its plan and rows alone, so other workers or devices may resume it."""
         places = [self._journal.place("fit", job) for job in jobs]
+        resumed_at = sum(map(steps_done, places))
         with ExitStack() as starting:
 
             def poll() -> None:
-                if done := sum(map(steps_done, places)):
+                if (done := sum(map(steps_done, places))) != resumed_at:
                     starting.close()
                 progress(done, sum(job.plan.steps for job in jobs))
 
             if left := [fit for fit in zip(jobs, places, strict=True) if not finished_fit(fit[1])]:
                 starting.enter_context(status("waiting for the workers and their first steps"))
-                (self._fit_by_ddp if self._settings.train.workers > 1 else self._fit_alone)(
-                    left, poll
-                )
+                fit_all = self._fit_by_ddp if self._settings.train.workers > 1 else self._fit_alone
+                fit_all(left, poll)
         return [await_fit(place) for place in places]
 
     def _fit_by_ddp(self, fits: list[tuple[TrainJob, Storage]], poll: Callable[[], None]) -> None:

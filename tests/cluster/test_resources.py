@@ -1,0 +1,79 @@
+"""GPUs that are counted and do not work, shares of those that do, and DVC's stale lock."""
+
+import json
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+
+from processes import running
+from recombo.cluster.worker import prepare_process
+from recombo.core.params import settings_from
+from recombo.experiment.resources import Resources, gpu_share
+from recombo_stages.relay import serve
+from support import refused
+
+
+def old_driver():
+    warnings.warn("CUDA initialization: The NVIDIA driver is too old. Update it.", stacklevel=1)
+    return False
+
+
+@pytest.mark.parametrize(
+    ("is_available", "capability", "reason"),
+    [
+        (old_driver, (9, 0), "driver is too old"),
+        (lambda: True, (7, 0), "no kernels for compute capability 7.0"),
+        (lambda: True, (8, 9), ""),
+    ],
+)
+def test_only_gpus_that_work_are_used(monkeypatch, is_available, capability, reason):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda number: capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    found = Resources.detect()
+    assert found.gpus == (0 if reason else 2) and bool(found.notes) == bool(reason)
+    if reason:
+        with refused("train.gpus asks for 1", reason):
+            found.check(settings_from({"train.gpus": 1}))
+        with refused("cannot use its GPU", reason):
+            prepare_process(use_gpu=True)
+
+
+@pytest.mark.parametrize(
+    ("setting", "pieces", "gpus", "share"),
+    [
+        ("auto", 2, 4, 1),
+        ("auto", 6, 2, 0.33),
+        ("auto", 40, 1, 0.25),
+        ("auto", 2, 0, 0.5),
+        (1, 9, 1, 1),
+    ],
+)
+def test_small_fits_share_a_gpu_only_once_each_has_work(setting, pieces, gpus, share):
+    assert gpu_share(setting, pieces, gpus) == share
+
+
+def test_a_dvc_lock_is_dropped_unless_a_dvc_holds_it(tmp_path):
+    lock = tmp_path / ".dvc/tmp/rwlock"
+    lock.parent.mkdir(parents=True)
+
+    def survives(content):
+        lock.write_text(content)
+        with open(os.devnull, "w") as log:
+            assert serve(["true"], tmp_path, log, lambda stage: 0) == 0
+        return lock.exists()
+
+    def held_by(pid):
+        return json.dumps({"write": {"outputs/train": {"pid": pid, "cmd": "dvc repro"}}})
+
+    for name in ("dvc", "stranger"):
+        waiting = [sys.executable, "-c", "import time; print('up', flush=True); time.sleep(60)"]
+        with running([*waiting, name], tmp_path / "log") as holder:
+            holder.printed("up")
+            assert survives(held_by(holder.process.pid)) == (name == "dvc")
+    assert not survives('{"write": {"outp')
