@@ -1,4 +1,5 @@
 import shutil
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -20,14 +21,25 @@ def program():
     return find
 
 
-@pytest.fixture(scope="module")
-def own_home(tmp_path_factory):
+@contextmanager
+def _home_in(home):
     """For processes of another user. Yields a MonkeyPatch that lasts as long."""
-    home = tmp_path_factory.mktemp("home")
     (home / ".gitconfig").write_text("[safe]\n    directory = *\n")
     # With this file in its home, Ray's dashboard does not ask cloud metadata addresses.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(home))
         patch.setenv("DVC_SITE_CACHE_DIR", str(home / "dvc"))
+        yield patch
+
+
+@pytest.fixture
+def own_home(tmp_path_factory):
+    with _home_in(tmp_path_factory.mktemp("home")) as patch:
+        yield patch
+
+
+@pytest.fixture(scope="module")
+def module_home(tmp_path_factory):
+    with _home_in(tmp_path_factory.mktemp("home")) as patch:
         yield patch

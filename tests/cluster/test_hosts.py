@@ -13,12 +13,12 @@ import pytest
 
 from processes import wait_for
 from servers import Site
-from support import QUICK, command, set_options, write_table
+from support import QUICK, command, set_options, write_encoder, write_images
 
 pytestmark = pytest.mark.slow
 
 HEAD, WORKERS = "192.0.2.1", ("192.0.2.2", "192.0.2.3")
-SETTINGS = {**QUICK, "train.steps": 600, "train.workers": 2, "train.checkpoint_every": 50}
+SETTINGS = {**QUICK, "train.steps": 400, "train.workers": 2, "train.checkpoint_every": 50}
 SETTINGS |= {"cluster.storage": "s3://recombo/work"}
 # So that the head gives a silent node up in seconds.
 IMPATIENT = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "3000"}
@@ -82,9 +82,11 @@ def test_a_study_crosses_hosts_and_outlives_a_cut_link(site, tmp_path):
     seen = {host: set() for host in hosts}
     for host in hosts:
         host.join()
-    write_table(tmp_path / "rows.csv")
-    options = ["--data", "rows.csv", "--factors", "shape,color"]
-    options += set_options({**SETTINGS, "cluster.address": site.address})
+    # A node needs the encoder's folder, as it would need a hub's cache.
+    settings = (
+        SETTINGS | write_images(tmp_path / "photos") | write_encoder(site.logs / "e", "image")
+    )
+    options = set_options({**settings, "cluster.address": site.address})
     command("recombo", "init", "study", *options, cwd=tmp_path)
     study = tmp_path / "study"
 
@@ -94,6 +96,10 @@ def test_a_study_crosses_hosts_and_outlives_a_cut_link(site, tmp_path):
         return condition()
 
     run = site.start("run", ["recombo", "run"], cwd=study)
+    run.wait_until(lambda: watching(lambda: "embed (" in run.log.read_text()))
+    assert "rows through" in run.log.read_text() and any("Actor" in own for own in seen.values())
+    for titles in seen.values():
+        titles.clear()
     run.wait_until(lambda: watching(lambda: site.s3.glob("recombo/work/*/train/*/checkpoint-*")))
     ip(f"link set {hosts[1].link} down")
     assert not site.s3.glob("recombo/work/*/train/*/model")

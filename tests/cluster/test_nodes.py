@@ -45,10 +45,10 @@ def start_mlflow(site, port):
 
 
 @pytest.fixture(scope="module")
-def site(loopback_only, own_home, program, tmp_path_factory):
+def site(loopback_only, module_home, program, tmp_path_factory):
     pytest.importorskip("s3fs", reason="needs recombo[cluster]")
     weed, port = program("weed"), free_port()
-    with Site(tmp_path_factory.mktemp("site"), own_home) as site:
+    with Site(tmp_path_factory.mktemp("site"), module_home) as site:
         site.study = tmp_path_factory.mktemp("driver") / "study"
         site.dashboard = f"http://{HOST}:{port}"
         site.start_s3(weed)

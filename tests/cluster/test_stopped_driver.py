@@ -16,16 +16,19 @@ from recombo.tracking.runs import mlflow
 from recombo_stages import STAGES
 from support import QUICK, command, set_options, write_table
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("own_home")]
+pytestmark = pytest.mark.slow
 
 SETTINGS = {
     "data.rows": 5000,
     "model.hidden": 24,
     "tune.trials": 12,
-    "tune.steps": 80,
-    "train.steps": 1500,
+    "tune.steps": 60,
+    "train.steps": 600,
     "train.batch_size": 16,
     "train.checkpoint_every": 50,
+    "methods.folds": 2,
+    # One, so that shards end one at a time and each stop leaves some to do.
+    "infer.actors": 1,
     "search.steps": 100,
     "search.weight": 0.2,
     "search.learning_rate": 0.2,
@@ -68,7 +71,7 @@ def stop_after_more_work(folder, stage, send, number, status):
     return {path: path.stat().st_mtime_ns for path in finished()}
 
 
-def test_a_run_stopped_nine_times_gives_the_uninterrupted_result(tmp_path):
+def test_a_run_stopped_nine_times_gives_the_uninterrupted_result(own_home, tmp_path):
     folder, whole = tmp_path / "study", tmp_path / "whole"
     command("recombo", "init", folder, *set_options(SETTINGS), cwd=tmp_path)
     kept = {}
