@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 
 from common import FULL, record, timed
-from kernels import DEVICE, examples, search_ratios, train_ratio
+from one_core import DEVICE, examples, search_ratios, train_ratio
 from plain_loops import eager_fit
 from recombo.training.loop import FITS_TOGETHER, Fit, take_turns
 

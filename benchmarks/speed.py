@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-import kernels
 import on_ray
+import one_core
 import scale
 from common import record, timed
 
@@ -67,7 +67,7 @@ def relay_saving(folder: Path) -> None:
 
 if __name__ == "__main__":
     parts = {
-        "kernels": lambda _folder: kernels.main(),
+        "kernels": lambda _folder: one_core.main(),
         "workers": on_ray.workers,
         "tuning": on_ray.tuning,
         "study": fixed_costs,
