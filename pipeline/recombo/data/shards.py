@@ -18,8 +18,8 @@ _WINDOW_SHARE = 1 / 8
 _SHARD_ROWS = 4000
 
 
-# One more, for the unused rows that a refit takes too.
-@lru_cache(maxsize=len(SPLITS) + len(EXTRAS) + 1)
+# With the unused rows that a refit takes too, each as it was read and as features.
+@lru_cache(maxsize=2 * (len(SPLITS) + len(EXTRAS) + 1))
 def _whole_split(file: parquet.Source, _hash: str) -> Samples:
     """A process reads each split of a repeat once, however many fits use it."""
     return parquet.read_samples(file)
