@@ -11,7 +11,9 @@ from recombo.data.kinds import KINDS
 from recombo.data.lazy import AnyRows, blocks
 from recombo.data.schema import InputSpec
 
-COMPONENTS = 256
+COMPONENTS, _LEAST_COMPONENTS = 256, 12
+# New rows must have this share of the variance that a component finds in its own.
+_LEAST_KEPT = 0.3
 _LARGEST_DEVIATION, _KNEE = 10.0, 0.3
 
 
@@ -98,9 +100,23 @@ def _standardised(rows: np.ndarray, arrays: dict[str, np.ndarray]) -> np.ndarray
 
 
 def _principal_axes(scaled: np.ndarray) -> np.ndarray:
+    """As many as hold for new rows too.
+
+    A component that only follows its own rows' noise is nearly zero on any other. Folds would
+    never see that, and the gate would take new rows of seen combinations for holes.
+    """
     if scaled.shape[1] <= COMPONENTS:
         return np.eye(scaled.shape[1], dtype=np.float32)
+    count = min(COMPONENTS, len(scaled) // 2)
+    if count > _LEAST_COMPONENTS:
+        own, new = np.split(np.random.default_rng(0).permutation(scaled), [3 * len(scaled) // 5])
+        axes = _leading_axes(own, count)
+        inside, outside = (np.square(rows @ axes).mean(0) for rows in (own, new))
+        count = max(_LEAST_COMPONENTS, int((outside > _LEAST_KEPT * inside).sum()))
+    return _leading_axes(scaled, max(count, 1))
+
+
+def _leading_axes(rows: np.ndarray, count: int) -> np.ndarray:
     from sklearn.utils.extmath import randomized_svd
 
-    count = min(COMPONENTS, max(1, len(scaled) // 2))
-    return np.asarray(randomized_svd(scaled, count, n_iter=2, random_state=0)[2].T)
+    return np.asarray(randomized_svd(rows, count, n_iter=2, random_state=0)[2].T)

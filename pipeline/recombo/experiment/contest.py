@@ -20,13 +20,13 @@ from recombo.experiment.backend import Backend, Call
 from recombo.experiment.jobs import TuningData, score_plan
 from recombo.methods import method_named
 from recombo.methods.base import Options, Scores, Setting, Training
-from recombo.methods.calibration import Calibration, Tested, accuracies, calibrate
+from recombo.methods.calibration import LEAST_SIDE_ROWS, Calibration, Tested, accuracies, calibrate
 from recombo.methods.committee import Committee, Fitted
 from recombo.methods.grid import Grid
 from recombo.training.plan import FitPlan
 
 JOINED = "joined"
-# With no combination to validate on, these together do best over the suite of real data sets.
+# With too little to validate on, these together do best over the suite of real data sets.
 _UNVALIDATED = ("seen_softmax", "additive")
 
 
@@ -206,7 +206,9 @@ def choose(schema: Schema, entries: Mapping[str, Entry], wanted: str, may_gate: 
             calibrations[own], validation[own] = validated(
                 schema, [own], [entry.folds], may_gate and methods[name].is_gated
             )
-    is_blind = all(own["unseen"] is None for own in validation.values())
+    tested = tested_rows(schema, [entry.folds for entry in scored.values()][:1])
+    sides = np.concatenate([np.zeros(0, int), *(fold.is_seen for fold in tested)])
+    is_blind = np.bincount(sides, minlength=2).min() < LEAST_SIDE_ROWS
     members = [n for n in scored if (n in _UNVALIDATED if is_blind else methods[n].joins)]
     if len(members) > 1 and (wanted == JOINED or may_gate):
         folds = [entries[name].folds for name in members]

@@ -23,7 +23,7 @@ _GAP = 4.0
 _FLOOR = 2e-3
 # Rows of one combination err alike, so the gate takes them for no more than so many.
 _ROWS_A_COMBINATION = 10
-_LEAST_SIDE_ROWS, _MOST_SCORES = 10, 400_000
+LEAST_SIDE_ROWS, _MOST_SCORES = 10, 400_000
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def calibrate(members: list[str], folds: Sequence[Tested], is_gated: bool) -> Ca
     values = (values - values.max(1, keepdims=True)) * scales
     counts = np.array([(~seen).sum(), seen.sum()])
     balance = 1 / counts[seen.astype(int)]
-    if not (is_gated and grid.is_listed and counts.min() >= _LEAST_SIDE_ROWS):
+    if not (is_gated and grid.is_listed and counts.min() >= LEAST_SIDE_ROWS):
         # Seen rows alone would favour a member that knows nothing else, so all count alike.
         values = values if counts[0] else values.mean(2, keepdims=True)
         weights = _weights(values, places, np.ones(values.shape[:2], bool), balance, grid.blocks)

@@ -46,6 +46,9 @@ class MixedEffects(Method):
         as_holes, seen = stored["as_holes"][grid.is_seen] @ stored["loose"], grid.is_seen
         holes = seen if seen.all() else ~seen
 
+        # A wider bell is lower.
+        heights = np.where(seen, *(np.log(own.diagonal()).sum() for own in metrics[:2]))
+
         def scores(rows: np.ndarray) -> Scores:
             whitened = [rows @ metric for metric in metrics]
             tight, loose, wide = map(squared_distances, whitened, points)
@@ -56,7 +59,7 @@ class MixedEffects(Method):
                 wide[np.arange(len(rows)), nearest],
             ]
             # The logarithm lets each row have a noise level of its own, as heavy tails do.
-            values = -rows.shape[1] / 2 * np.log(np.where(seen, tight, loose))
+            values = heights - rows.shape[1] / 2 * np.log(np.where(seen, tight, loose))
             return Scores(values, np.log(np.stack(evidence, 1)))
 
         return scores
