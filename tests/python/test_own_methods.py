@@ -134,6 +134,7 @@ def assert_scored_and_handed_over(folder):
         assert metrics[name].keys() == metrics["additive"].keys()
         assert metrics[name]["seen"] > 0.9 and metrics[name]["validation_unseen"] > 0
         assert name in (folder / "outputs/report.html").read_text()
+    assert not (folder / "outputs/model/plugins").exists()
     model = recombo.load(folder / "outputs/model")
     found = model.predict(folder / "rows.csv").set_index("id").loc[tested["id"]]
     assert model.method == LOGISTIC and list(found["color_pred"]) == list(tested["color_pred"])
@@ -148,6 +149,10 @@ def test_it_runs_on_ray(tmp_path):
     command("recombo", "init", ".", cwd=tmp_path)
     command("recombo", "run", *set_options(SETTINGS), cwd=prepare(tmp_path))
     assert_scored_and_handed_over(tmp_path)
+    assert "-packages" not in (tmp_path / "dvc.yaml").read_text()
+    printed = command("recombo", "run", "-S", "methods.compare=forest", cwd=tmp_path, status=2)
+    assert "forest is not a method" in printed
+    assert "forest" not in (tmp_path / "params.yaml").read_text()
 
 
 class Marker:
@@ -198,3 +203,14 @@ def test_the_best_is_passed_over_with_a_note_if_it_needs_pickle():
     assert model.method_ != tree == model.validation_.mean(axis=1).idxmax()
     with refused(tree, "cannot be stored without pickle"):
         model.set_params(method=tree).fit(*circles())
+
+
+@pytest.mark.slow
+def test_a_study_has_that_note_too(tmp_path):
+    X, y = circles()
+    tree, quick = "sklearn.tree:DecisionTreeClassifier", {"tune.trials": 0, "train.steps": 2}
+    # With a third level, combinations are left to validate on once some are held out.
+    X, y = np.vstack([X, X + 20]), np.vstack([y, y + np.array([2, 0])])
+    with pytest.warns(UserWarning, match=f"{tree} did better.*without pickle"):
+        metrics = recombo.run(tmp_path, {**quick, "methods.compare": tree}, X=X, y=y)
+    assert metrics["model"]["chosen"] != [tree] and metrics[tree]["seen"] > 0.5

@@ -8,7 +8,7 @@ import scipy.linalg  # noqa: F401  (loads the BLAS of its own, in time to be lim
 from threadpoolctl import ThreadpoolController
 
 from recombo.core.journal import Result
-from recombo.core.record import Progress
+from recombo.core.record import Progress, phase_of
 from recombo.core.settings import Settings
 from recombo.experiment.backend import Call, Trial, TuneJob
 from recombo.experiment.checkpoints import TrainJob
@@ -34,9 +34,9 @@ class InProcessBackend:
         self._blas = ThreadpoolController().select(user_api="blas")
 
     def tune(self, jobs: Sequence[TuneJob], progress: Progress) -> list[list[Trial]]:
-        return [self._tune(job) for job in jobs]
+        return [self._tune(job, phase_of(progress, n, len(jobs))) for n, job in enumerate(jobs)]
 
-    def _tune(self, job: TuneJob) -> list[Trial]:
+    def _tune(self, job: TuneJob, progress: Progress) -> list[Trial]:
         waves = Waves(job, self._settings.tune)
         while (number := waves.propose()) is not None:
             trial = waves.trials[number]
@@ -49,6 +49,7 @@ class InProcessBackend:
             except DivergedError as error:
                 trial.failure = str(error)
             waves.finish(number)
+            progress(number + 1, max(job.trials, len(waves.trials)))
         return waves.trials
 
     def train(self, jobs: Sequence[TrainJob], progress: Progress) -> list[Result]:
@@ -60,6 +61,7 @@ class InProcessBackend:
             for step in curve_steps(job.plan):
                 yield from fit.steps_until(step)
                 curve.append({"step": step, **fit.losses()})
+                progress(len(trained) - 1 + step / job.plan.steps, len(jobs))
             result.arrays.update(fit.snapshot().weights())
 
         is_shared = self._device == "cuda" and self._settings.train.gpu_share == "auto"
@@ -72,11 +74,13 @@ class InProcessBackend:
         return local_searcher(spec, weights, self._settings.infer.precision, self._search_device)
 
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Result]:
+        results = []
         with self._blas.limit(limits=1):
-            return [
-                call.function(*call.arguments, self._device if call.uses_gpu else "cpu")
-                for call in calls
-            ]
+            for call in calls:
+                device = self._device if call.uses_gpu else "cpu"
+                results.append(call.function(*call.arguments, device))
+                progress(len(results), len(calls))
+        return results
 
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
         with self._blas.limit(limits=1):

@@ -72,18 +72,23 @@ class Study:
     def _plugin_modules(self) -> set[str]:
         model = self.settings.model
         names = (model.encoder, model.composition, *self.settings.methods.compare)
-        return {name.partition(":")[0].partition(".")[0] for name in names if ":" in name}
+        return {_top_module(name) for name in names if ":" in name}
 
     def plugin_sources(self) -> list[Path]:
-        """The file or folder of each plug-in's code. plugins/ counts whole, helpers and all."""
-        sources = set()
+        """The file or folder of each plug-in's code. plugins/ counts whole, helpers and all.
+
+        An installed method, such as one of scikit-learn's, is a library like any other.
+        """
+        sources, model = set(), self.settings.model
+        networks = {_top_module(name) for name in (model.encoder, model.composition) if ":" in name}
         for module in self._plugin_modules():
             spec = PathFinder.find_spec(module, [*map(str, self.plugin_folders), *sys.path])
             if spec is None:
                 continue
             for place in map(Path, spec.submodule_search_locations or [str(spec.origin)]):
                 shared = self.plugin_folders[0]
-                sources.add(shared if place.is_relative_to(shared) else place)
+                if module in networks or not place.parent.name.endswith("-packages"):
+                    sources.add(shared if place.is_relative_to(shared) else place)
         return sorted(sources)
 
     @property
@@ -132,3 +137,7 @@ class Study:
             for leftover in self.outputs.glob(".*.partial"):
                 remove(leftover)
             yield
+
+
+def _top_module(path: str) -> str:
+    return path.partition(":")[0].partition(".")[0]

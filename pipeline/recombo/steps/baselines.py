@@ -7,6 +7,7 @@ from recombo.data.schema import FINAL_FIT
 from recombo.experiment.ablations import applying
 from recombo.experiment.backend import Backend
 from recombo.experiment.contest import JOINED, Entry, enter, screen
+from recombo.experiment.own_methods import check_methods
 from recombo.experiment.study import Study
 from recombo.experiment.study_data import contest_of, is_cross_validated, training_of
 from recombo.methods import METHODS, method_named
@@ -16,6 +17,7 @@ _PLAN_KEYS = ("steps", "learning_rate", "weight_decay", "augment")
 
 
 def baselines(study: Study, backend: Backend, progress: Progress) -> Record:
+    check_methods(study.settings)
     choices = []
     with replacing(study.outputs / "baselines") as folder:
         for repeat in study.repeats:

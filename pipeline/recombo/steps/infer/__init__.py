@@ -9,6 +9,7 @@ from recombo.core.record import Progress, Record, phase_of
 from recombo.core.results import write_result
 from recombo.evaluation.holes import assess_holes
 from recombo.experiment.backend import Backend
+from recombo.experiment.own_methods import passed_over
 from recombo.experiment.study import Study
 from recombo.experiment.study_data import every_split, training_of
 from recombo.steps.infer.choice import Decided, decide
@@ -25,6 +26,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
             if repeat == 0:
                 first = decided
                 hand_over(study, decided, backend)
+                record.notes += passed_over(decided.entries, decided.choice)
                 write_json(folder / "exhibits.json", exhibits(study, decided.networks))
             found = _test(
                 study, decided, folder, backend, phase_of(progress, 2 * repeat + 1, phases)

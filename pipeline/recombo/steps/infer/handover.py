@@ -22,6 +22,7 @@ from recombo.experiment.study_data import (
 )
 from recombo.experiment.view_choice import projected, source_of
 from recombo.methods.committee import Fitted
+from recombo.models.plugins import is_plugin
 from recombo.serving.adapting import adaptable
 from recombo.serving.assembly import completed, needed_fits, recogniser
 from recombo.serving.bundle import Bundle, load_bundle, save_bundle
@@ -95,7 +96,9 @@ def _export(study: Study, name: str, bundle: Bundle, splits: Sequence[str]) -> N
     bundle = completed(bundle, raw, FeatureStore(study.outputs / "embed"))
     with replacing(study.outputs / name) as folder:
         save_bundle(folder, bundle)
-        for source in study.plugin_sources():
+        # A user's own method is stored without its code, and loading it must run none.
+        has_code = is_plugin(bundle.plan.model.encoder) or is_plugin(bundle.plan.model.composition)
+        for source in study.plugin_sources() if has_code else ():
             if source.parent == study.folder:
                 _copy_code(
                     source, folder / "plugins" / ("" if source.name == "plugins" else source.name)
