@@ -59,7 +59,7 @@ class Training:
 class Scores:
     # Laid out as the grid says, in any unit. For an entangled output, the answers themselves.
     values: np.ndarray
-    # Anything else that tells whether a row's combination was seen.
+    # Columns that tend to be higher where a row's combination was seen.
     evidence: np.ndarray | None = None
     # Of an entangled answer.
     chances: np.ndarray | None = None

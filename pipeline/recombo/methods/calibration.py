@@ -22,7 +22,7 @@ _GAP = 4.0
 # A mislabelled row may cost no more than the logarithm of this.
 _FLOOR = 2e-3
 # Rows of one combination err alike, so the gate takes them for no more than so many.
-_ROWS_A_COMBINATION = 10
+_ROWS_A_COMBINATION, _GATE_RIDGE = 10, 0.2
 LEAST_SIDE_ROWS, _MOST_SCORES = 10, 400_000
 
 
@@ -142,19 +142,20 @@ def _weights(
 def _gate(
     evidence: np.ndarray, is_seen: np.ndarray, balance: np.ndarray, combinations: int
 ) -> list[float]:
-    """Logistic regression by Newton's method, on evidence whose columns are decorrelated."""
+    """Logistic regression. No weight is negative, so that a few odd folds cannot invert a sign."""
     centre, deviation = evidence.mean(0), evidence.std(0) + 1e-9
-    scaled = (evidence - centre) / deviation
-    spreads, axes = np.linalg.eigh(scaled.T @ scaled / len(scaled))
-    basis = axes / np.sqrt(spreads.clip(min=0) + 1e-3)
-    inputs = np.column_stack([scaled @ basis, np.ones(len(scaled))])
-    worth = min(len(balance), _ROWS_A_COMBINATION * combinations)
-    weights, shares = np.zeros(inputs.shape[1]), balance * worth / balance.sum()
-    for _ in range(25):
-        chances = expit(inputs @ weights)
-        curvature = (inputs.T * shares * chances * (1 - chances)) @ inputs + np.eye(len(weights))
-        weights -= np.linalg.solve(curvature, inputs.T @ (shares * (chances - is_seen)) + weights)
-    slopes = basis @ weights[:-1] / deviation
+    inputs = np.column_stack([(evidence - centre) / deviation, np.ones(len(evidence))])
+    shares = balance / balance.sum() * min(len(balance), _ROWS_A_COMBINATION * combinations)
+    signs = np.where(is_seen, 1, -1)
+
+    def loss(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        margins = signs * (inputs @ weights)
+        value = _GATE_RIDGE / 2 * weights @ weights - shares @ log_expit(margins)
+        return value, _GATE_RIDGE * weights - (shares * signs * expit(-margins)) @ inputs
+
+    bounds = [*[(0, None)] * len(centre), (None, None)]
+    weights = minimize(loss, np.zeros(inputs.shape[1]), jac=True, bounds=bounds).x
+    slopes = weights[:-1] / deviation
     return [*slopes.tolist(), float(weights[-1] - centre @ slopes)]
 
 

@@ -47,19 +47,24 @@ class MixedEffects(Method):
         holes = seen if seen.all() else ~seen
 
         # A wider bell is lower.
-        heights = np.where(seen, *(np.log(own.diagonal()).sum() for own in metrics[:2]))
+        narrow, broad = (np.log(own.diagonal()).sum() for own in metrics[:2])
+        heights = np.where(seen, narrow, broad)
 
         def scores(rows: np.ndarray) -> Scores:
             whitened = [rows @ metric for metric in metrics]
             tight, loose, wide = map(squared_distances, whitened, points)
             nearest = np.where(seen, tight, np.inf).argmin(1)
-            evidence = [
-                *(own[:, side].min(1) for own in (tight, loose) for side in (seen, holes)),
-                squared_distances(whitened[1], as_holes).min(1),
-                wide[np.arange(len(rows)), nearest],
+            to_seen, to_hole = (np.log(loose[:, side].min(1)) for side in (seen, holes))
+            # Which way these point differs between data sets, so the gate gets both signs.
+            unsigned = [
+                np.log(tight[:, holes].min(1)) - to_hole,
+                np.log(tight[:, seen].min(1)) - to_seen,
+                np.log(squared_distances(whitened[1], as_holes).min(1)) - to_seen,
+                np.log(wide[np.arange(len(rows)), nearest]) - to_seen,
             ]
+            evidence = [to_hole - to_seen, *unsigned, *np.negative(unsigned)]
             # The logarithm lets each row have a noise level of its own, as heavy tails do.
             values = heights - rows.shape[1] / 2 * np.log(np.where(seen, tight, loose))
-            return Scores(values, np.log(np.stack(evidence, 1)))
+            return Scores(values, np.stack(evidence, 1))
 
         return scores
