@@ -83,7 +83,7 @@ def percents(values: Iterable[float | None], between: str = ", ") -> str:
 def main() -> None:
     for name in sys.argv[1:] or [*SCRIPTS, *STUDIES]:
         if name in SCRIPTS:
-            subprocess.run([sys.executable, Path(__file__).with_name(f"{name}.py")], check=True)
+            subprocess.run([sys.executable, Path(__file__).parent / f"real/{name}.py"], check=True)
             continue
         started = time.monotonic()
         metrics = json.loads((run(name) / "outputs/metrics.json").read_text())
