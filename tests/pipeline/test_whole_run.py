@@ -32,7 +32,7 @@ def test_the_run_leaves_every_output_and_a_short_summary(finished):
     metrics = json.loads((outputs / "metrics.json").read_text())
     assert list(metrics) == [
         *("model", "slots", "encoder_only", "mixed_effects", "seen_softmax", "additive"),
-        *("plain_seen_softmax", "plain", "linear", "ceiling"),
+        *("plain_seen_softmax", "plain", "linear", "ceiling", "adapted"),
     ]
     assert metrics["model"]["chosen"] == ["slots"]
     assert {path.suffix for path in (outputs / "model").glob("*.*")} == {".json", ".safetensors"}
@@ -44,7 +44,9 @@ def test_the_run_leaves_every_output_and_a_short_summary(finished):
     ]
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", (outputs / "report.html").read_text())
     lines = [line for line in finished.printed.splitlines() if "% after" not in line]
-    assert len(lines) < 25 and "outputs/report.html" in finished.printed
+    assert (
+        len(lines) - len(STAGES) - len(metrics) < 14 and "outputs/report.html" in finished.printed
+    )
     assert "mlflow ui --backend-store-uri sqlite:///mlflow.db" in finished.printed
     assert re.search(rf"^model +{100 * metrics['model']['unseen']:.1f}", finished.printed, re.M)
 
