@@ -25,9 +25,21 @@ def count_combinations(parts: Iterable[np.ndarray]) -> Counter[tuple[int, ...]]:
     )
 
 
+def numbered(labels: np.ndarray) -> np.ndarray:
+    """A number for each row, from 0 and in sorted order. Rows of one combination share theirs."""
+    numbers = np.zeros(len(labels), np.int64)
+    for column in labels.T:
+        # Numbering anew after each factor keeps a grid of any size from overflowing.
+        wide = numbers * (int(column.max(initial=0)) + 2) + column
+        numbers = np.unique(wide, return_inverse=True)[1]
+    return numbers
+
+
 def is_among(labels: np.ndarray, combinations: np.ndarray) -> np.ndarray:
-    known = set(map(tuple, combinations.tolist()))
-    return np.fromiter((tuple(row) in known for row in labels.tolist()), bool, len(labels))
+    if not len(combinations):
+        return np.zeros(len(labels), bool)
+    numbers = numbered(np.concatenate([labels, combinations]))
+    return np.isin(numbers[: len(labels)], numbers[len(labels) :])
 
 
 def _link(combinations: np.ndarray) -> tuple[DisjointSet, np.ndarray]:

@@ -87,7 +87,8 @@ def collection_order(
     design, wanted = design_of(present, levels), design_of(holes, levels)
     normal = design.T @ design + 0.01 * sparse.eye_array(sum(levels))
     leverage = wanted @ splu(normal.tocsc()).solve(wanted.T.toarray())
-    is_open, order = np.ones(len(holes), bool), []
+    is_open = np.ones(len(holes), bool)
+    order: list[int] = []
     while True:
         doubt = 1 + leverage.diagonal()
         mended = weakness[:, None] * np.square(leverage) / np.outer(doubt, doubt) + confusions / 2

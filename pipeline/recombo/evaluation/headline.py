@@ -28,8 +28,10 @@ def interval_of(scores: dict[str, Any], name: str) -> list[float] | None:
 def summary(metrics: Metrics) -> dict[str, Any]:
     """What `dvc metrics` and `dvc exp show` list."""
     model, rival = metrics["model"], best_rival(metrics)
-    own = {key: model[key] for key in ("unseen", "seen", "calibration_error") if key in model}
-    found = {"model": {**own, "chosen": ", ".join(dict.fromkeys(model["chosen"]))}}
+    own: dict[str, Any] = {
+        key: model[key] for key in ("unseen", "seen", "calibration_error") if key in model
+    }
+    found: Metrics = {"model": {**own, "chosen": ", ".join(dict.fromkeys(model["chosen"]))}}
     if rival:
         found["model"]["lead"] = metrics[rival]["model_lead"]
         found["best_rival"] = {"name": rival, "unseen": metrics[rival]["unseen"]}

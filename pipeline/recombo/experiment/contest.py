@@ -95,7 +95,7 @@ def fold_result(
             Committee(fitted, grid, projection, device).scores(tested.inputs).items()
         ):
             # The best score is made zero first, so that single precision keeps the gaps.
-            arrays = {"values": np.float32(scores.values - scores.values.max(1, keepdims=True))}
+            arrays = {"values": (scores.values - scores.values.max(1, keepdims=True)).astype("f")}
             arrays |= {} if scores.evidence is None else {"evidence": scores.evidence}
             parts[own] = Result(arrays)
     return packed(parts)
@@ -221,7 +221,7 @@ def choose(schema: Schema, entries: Mapping[str, Entry], wanted: str, may_gate: 
     if wanted not in (*eligible, "slots"):
         cause = "cannot be stored without pickle" if wanted in scored else "is not in this study"
         raise RecomboError(
-            f"methods.choose: {wanted} {cause}. Use auto or one of: {', '.join(eligible)}."
+            f"methods.choose: {wanted} {cause}. Use one of: {', '.join(['auto', *eligible])}."
         )
     return Choice(wanted, calibrations, validation)
 

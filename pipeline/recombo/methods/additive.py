@@ -20,7 +20,8 @@ class Additive(Method):
         moments = Moments.of(*training.features())
         effects, interaction = fit_effects(moments, levels)
         metric = whitening(moments.noise + interaction)
-        return Result({"metric": np.float32(metric), "effects": np.float32(effects @ metric)})
+        arrays = {"metric": metric, "effects": effects @ metric}
+        return Result({name: array.astype(np.float32) for name, array in arrays.items()})
 
     def scorer(self, fitted: Result, grid: Grid, device: str, precision: str) -> Scorer:
         metric, effects = (fitted.arrays[name].astype(float) for name in ("metric", "effects"))

@@ -37,7 +37,7 @@ class MixedEffects(Method):
             # It sees only what no combination explains, and so how noisy a row is in itself.
             "wide": whitening(moments.noise + _WIDE * (interaction + moments.spread)),
         }
-        return Result({name: np.float32(array) for name, array in arrays.items()})
+        return Result({name: array.astype(np.float32) for name, array in arrays.items()})
 
     def scorer(self, fitted: Result, grid: Grid, device: str, precision: str) -> Scorer:
         stored = {name: array.astype(float) for name, array in fitted.arrays.items()}

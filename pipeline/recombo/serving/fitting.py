@@ -21,6 +21,7 @@ from recombo.experiment.contest import JOINED, Choice, Contest, Entry, choose, e
 from recombo.experiment.embedding import embedded, find_encoder, fitted_to
 from recombo.experiment.in_process import InProcessBackend
 from recombo.experiment.own_methods import passed_over
+from recombo.experiment.partly_labelled import taught
 from recombo.experiment.planner import Planner
 from recombo.experiment.search_choice import unvalidated
 from recombo.experiment.torch_state import borrowed_torch
@@ -72,10 +73,13 @@ def fit_dataset(dataset: Dataset, settings: Settings) -> Fitting:
         networks = bundle_of(plan, entries["slots"].fit.arrays, rows)
         networks = replace(networks, search=unvalidated(settings.search, plan))
         fits = {name: entry.fitted for name, entry in entries.items()}
+        if (partly := dataset.partly_labelled) and choice.name in choice.calibrations:
+            partly = partly if training.projection else projected(partly, source, projection)
+            fits = taught(fits, entries, choice.calibrations[choice.name], training, partly)
         encoder = store.encoder if store else None
         bundle = assembled(networks, fits, choice, raw, encoder, projection, store)
         if adaptation := choose_adaptation(contest, entries, choice):
-            bundle = adaptable(bundle, entries["mixed_effects"].fit, adaptation)
+            bundle = adaptable(bundle, fits["mixed_effects"].result, adaptation)
     return Fitting(bundle, choice, notes + passed_over(entries, choice))
 
 

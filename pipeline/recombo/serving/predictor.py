@@ -18,15 +18,14 @@ from recombo.data.grid import is_among
 from recombo.data.lazy import AnyRows, LazyRows
 from recombo.methods.grid import Answer
 from recombo.methods.novelty import novelty
-from recombo.models.plugins import importable_from
+from recombo.models.plugins import importable_from, is_plugin
 from recombo.models.targets import TARGETS
 from recombo.search.answers import LocalSearcher
 from recombo.serving.adapting import adaptations_of, adapted_here, summer
 from recombo.serving.answering import Answerer
 from recombo.serving.bundle import Bundle, load_bundle, save_bundle
 from recombo.serving.imagining import Imaginer, levels_of
-from recombo.serving.rows import chunks_of
-from recombo.serving.unprojected import unprojected_reader
+from recombo.serving.rows import RowReader, chunks_of
 
 
 class Predictor:
@@ -45,7 +44,7 @@ class Predictor:
         folder = None if isinstance(source, Bundle) else Path(source).expanduser().absolute()
         self._bundle = source if isinstance(source, Bundle) else load_bundle(folder or Path())
         self._plugins = folder / "plugins" if folder else plugins
-        self._read_unprojected = unprojected_reader(self._bundle, reads_paths)
+        self._read_unprojected = RowReader(self._bundle, reads_paths)
         self._target = TARGETS[self._bundle.plan.model.target]
         try:
             with self._importing():
@@ -58,7 +57,10 @@ class Predictor:
             ) from error
 
     def _importing(self) -> AbstractContextManager[None]:
-        return importable_from([self._plugins] if self._plugins else [])
+        """A model's own code is within reach only if its networks are built from it."""
+        spec = self._bundle.plan.model
+        is_needed = is_plugin(spec.encoder) or is_plugin(spec.composition)
+        return importable_from([self._plugins] if self._plugins and is_needed else [])
 
     def _projected(self, rows: AnyRows) -> AnyRows:
         """As the networks read them."""

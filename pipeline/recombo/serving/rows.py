@@ -1,4 +1,4 @@
-"""From a user's inputs to the rows that a stored model's networks read."""
+"""From a user's inputs to rows before any projection: stored inputs, or an encoder's layers."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 
 from recombo.core.errors import RecomboError
 from recombo.data.dataset import Inputs
-from recombo.data.lazy import AnyRows, LazyRows, blocks, collect
+from recombo.data.lazy import AnyRows, blocks, collect
 from recombo.data.pretrained.base import Encoder
 from recombo.data.pretrained.store import DESCRIPTION, FeatureStore, as_stored
 from recombo.data.readers.new_inputs import convert_inputs
@@ -30,26 +30,22 @@ class RowReader:
         return load_encoder(self._bundle.encoder, "cpu")
 
     def __call__(self, given: Any) -> tuple[Inputs, AnyRows]:
-        bundle, projection = self._bundle, self._bundle.projection
+        bundle = self._bundle
         inputs = convert_inputs(given, bundle.schema.input, self._reads_paths)
-        if projection is None or not bundle.reads_features:
+        if bundle.encoder is None or bundle.projection is None:
             return inputs, inputs.stored
-        if bundle.encoder and inputs.originals is not None:
-            layers = projection.view.layers
-            found = map(self._encoder, chunked(bundle.encoder, inputs.originals))
-            parts = (np.hstack([as_stored(own[layer]) for layer in layers]) for own in found)
-            return inputs, collect(map(projection, parts))
-        source = self._embedded_split(given, inputs) if bundle.encoder else inputs.stored
-        shape, rows = (projection.width,), np.arange(len(source))
-        return inputs, LazyRows(lambda at: projection(source[at]), rows, shape, np.dtype("f"))
+        layers = bundle.projection.view.layers
+        if inputs.originals is None:
+            return inputs, self._store_beside(given).rows(inputs.ids, layers)
+        found = map(self._encoder, chunked(bundle.encoder, inputs.originals))
+        return inputs, collect(np.hstack([as_stored(own[n]) for n in layers]) for own in found)
 
-    def _embedded_split(self, given: Any, inputs: Inputs) -> AnyRows:
+    def _store_beside(self, given: Any) -> FeatureStore:
         """A split's file has only small copies, but its study has their features."""
-        assert self._bundle.projection is not None
         for study in Path(given).absolute().parents if isinstance(given, str | os.PathLike) else ():
             store = FeatureStore(study / "outputs/embed")
             if (store.folder / DESCRIPTION).is_file() and store.encoder == self._bundle.encoder:
-                return store.rows(inputs.ids, self._bundle.projection.view.layers)
+                return store
         raise RecomboError(
             f"This model reads its inputs through {self._bundle.encoder}, and these were "
             "converted already. Give it the raw files, or a split that lies in its study."

@@ -5,12 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from recombo.data.lazy import AnyRows
 from recombo.data.pretrained.store import FeatureStore
-from recombo.data.projection import Projection
 from recombo.data.schema import Samples, evenly_spaced
 from recombo.serving.bundle import Bundle
-from recombo.serving.rows import RowReader
 
 
 def unprojected(
@@ -30,19 +27,3 @@ def unprojected(
     firsts = np.unique(rows.labels, axis=0, return_index=True)[1]
     spaced = np.arange(len(rows))[evenly_spaced(len(rows), count)]
     return rows.take(np.union1d(spaced, firsts) if len(firsts) <= count else spaced).sample()
-
-
-class _Unchanged(Projection):
-    @property
-    def width(self) -> int:
-        return len(self.arrays["mean"])
-
-    def __call__(self, rows: AnyRows) -> np.ndarray:
-        return np.asarray(rows, np.float32).reshape(len(rows), self.width)
-
-
-def unprojected_reader(bundle: Bundle, reads_paths: bool) -> RowReader:
-    own = bundle.projection
-    return RowReader(
-        replace(bundle, projection=own and _Unchanged(own.view, own.arrays)), reads_paths
-    )

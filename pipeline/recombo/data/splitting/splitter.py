@@ -4,10 +4,10 @@ The unit that is dealt is a set of rows chained by a shared group or by identica
 """
 
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -15,7 +15,7 @@ from recombo.core.errors import RecomboError
 from recombo.core.settings import Split
 from recombo.data.dataset import Dataset
 from recombo.data.duplicates import first_occurrence
-from recombo.data.grid import combinations_of, is_among, missing_levels
+from recombo.data.grid import combinations_of, is_among, missing_levels, numbered
 from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples
 from recombo.data.splitting.holdout import held_out_combinations, refuse_lost_levels
 from recombo.data.splitting.validation_combinations import validation_combinations
@@ -97,8 +97,10 @@ def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -
 
 def units_of(samples: Samples) -> np.ndarray:
     """A number for each row. Rows of one number share a group or an input."""
-    first: dict[str, int] = {}
-    mates = [first.setdefault(group, row) for row, group in enumerate(samples.sources[:, 0])]
+    groups = (
+        pa.array(samples.sources[:, 0], pa.large_string()).dictionary_encode().indices.to_numpy()
+    )
+    mates = np.unique(groups, return_index=True)[1][groups]
     rows = np.tile(np.arange(len(samples)), 2)
     links = np.concatenate([mates, first_occurrence(samples.inputs)])
     graph = coo_array((np.ones(len(rows), bool), (rows, links)), shape=(len(samples),) * 2)
@@ -114,34 +116,30 @@ def _deal(
     mixed_shares: dict[str, float] = _MIXED_SHARES,
 ) -> np.ndarray:
     """Each row's split. Units of one combination are dealt together, so shares hold in each."""
-    combination_of_row = np.unique(labels, axis=0, return_inverse=True)[1].ravel()
-    strata: dict[int, tuple[int, int]] = {}
-    for unit, kind, combination in zip(
-        units.tolist(), kinds.tolist(), combination_of_row.tolist(), strict=True
-    ):
-        known_kind, known_combination = strata.setdefault(unit, (kind, combination))
-        strata[unit] = (
-            kind if kind == known_kind else -1,
-            combination if combination == known_combination else -1,
-        )
-    members = defaultdict(list)
-    for unit, stratum in strata.items():
-        members[stratum].append(unit)
-    homes: dict[int, str] = {}
-    for (kind, _), own in members.items():
-        shares = shares_of_kind.get(kind, mixed_shares)
-        homes |= dict(zip(own, _apportion(len(own), shares, random), strict=True))
-    rows = zip(units.tolist(), kinds.tolist(), strict=True)
-    return np.array([_DESTINATIONS[homes[unit]][kind] for unit, kind in rows], object)
+    _, first_rows, unit_of_row = np.unique(units, return_index=True, return_inverse=True)
+
+    def shared(values: np.ndarray) -> np.ndarray:
+        """Each unit's value, or −1 if its rows differ."""
+        differs = np.bincount(unit_of_row, values != values[first_rows][unit_of_row]) > 0
+        return np.where(differs, -1, values[first_rows])
+
+    kind_of_unit, order = shared(kinds), np.argsort(first_rows)
+    strata = numbered(np.stack([kind_of_unit, shared(numbered(labels))], 1))[order]
+    members = np.split(order[np.argsort(strata, kind="stable")], np.bincount(strata).cumsum()[:-1])
+    homes = np.zeros(len(first_rows), np.int8)
+    for own in sorted(members, key=lambda own: first_rows[own[0]]):
+        shares = shares_of_kind.get(kind_of_unit[own[0]], mixed_shares)
+        homes[own] = _apportion(len(own), shares, random)
+    return np.array(list(_DESTINATIONS.values()), object)[homes[unit_of_row], kinds]
 
 
-def _apportion(count: int, shares: dict[str, float], random: np.random.Generator) -> list[str]:
-    """Homes in random order. The first home always gets one; the rest round at random."""
+def _apportion(count: int, shares: dict[str, float], random: np.random.Generator) -> np.ndarray:
+    """Homes by number, in random order. The first always gets one; the rest round at random."""
     edges = np.cumsum(list(shares.values())) / sum(shares.values())
     picks = np.searchsorted(edges, (np.arange(count) + random.random()) / count)
     picks[0] = 0
-    names = list(shares)
-    return [names[min(pick, len(names) - 1)] for pick in random.permutation(picks)]
+    numbers = np.array([list(_DESTINATIONS).index(name) for name in shares])
+    return numbers[random.permutation(picks).clip(max=len(numbers) - 1)]
 
 
 def _is_workable(

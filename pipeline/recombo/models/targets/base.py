@@ -103,7 +103,7 @@ class Target:
 
     def test_columns(self, tested: Samples, found: np.ndarray) -> dict[str, Any]:
         """The truth beside the judged answers, for predictions.parquet."""
-        columns = {}
+        columns: dict[str, Any] = {}
         for k, (factor, levels) in enumerate(tested.schema.factors.items()):
             names = np.array(levels, object)
             columns |= {factor: names[tested.labels[:, k]], f"{factor}_pred": names[found[:, k]]}
