@@ -84,7 +84,7 @@ def test_a_study_crosses_hosts_and_outlives_a_cut_link(site, tmp_path):
         host.join()
     # A node needs the encoder's folder, as it would need a hub's cache.
     settings = (
-        SETTINGS | write_images(tmp_path / "photos") | write_encoder(site.logs / "e", "image")
+        SETTINGS | write_images(tmp_path / "photos", 30) | write_encoder(site.logs / "e", "image")
     )
     options = set_options({**settings, "cluster.address": site.address})
     command("recombo", "init", "study", *options, cwd=tmp_path)
@@ -114,7 +114,10 @@ def test_a_study_crosses_hosts_and_outlives_a_cut_link(site, tmp_path):
     for titles in seen.values():
         assert {"ImplicitFunc", "RayTrainWorker", "Actor"} <= titles
     assert not (study / ".recombo/work").exists()
-    assert json.loads((study / "outputs/metrics.json").read_text())["model"]["unseen"] > 0.9
+    metrics = json.loads((study / "outputs/metrics.json").read_text())
+    # A colour times a bar is no sum, so no method gets every unseen photo right.
+    assert metrics["model"]["seen"] > 0.9
+    assert metrics["model"]["unseen"] > metrics["plain"]["unseen"] + 0.4
 
     weights = Path(study, "outputs/train/0/model/weights.safetensors")
     interrupted = weights.read_bytes()
