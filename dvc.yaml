@@ -22,9 +22,7 @@ stages:
       - pipeline/recombo/methods
       - pipeline/recombo/experiment
       - pipeline/recombo/cluster
-    outs:
-      - outputs/embed:
-          persist: true
+    outs: [outputs/embed]
   project:
     cmd: recombo stage project
     params:

@@ -97,10 +97,8 @@ def stage_definitions(study: Study, code: str) -> dict[str, dict[str, Any]]:
             ["data", "embed"],
             [*raw, *encoder, "outputs/inputs.json"],
             _FITTING,
-            [],
-        )
-        # DVC would delete the features before each rerun. The stage knows when they still hold.
-        | {"outs": [{"outputs/embed": {"persist": True}}]},
+            ["outputs/embed"],
+        ),
         stage(
             "project",
             [*_EVERY_STAGE, *_ORIGIN, *networks, "train.augment", "methods.folds"],

@@ -97,8 +97,7 @@ def traced(settings):
 
 
 def outputs_of(stage):
-    named = [*stage["outs"], *stage.get("metrics", [])]
-    return [own if isinstance(own, str) else next(iter(own)) for own in named]
+    return [*stage["outs"], *stage.get("metrics", [])]
 
 
 def copy(source, target):

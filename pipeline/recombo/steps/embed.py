@@ -45,7 +45,7 @@ def embed(study: Study, backend: Backend, progress: Progress) -> Record:
             progress(done := done + len(next(iter(chunk.values()))), len(ids))
             yield chunk
 
-    # Features take long, so they outlast any change that leaves the rows as they were.
+    # DVC would not have called, but `recombo.run` does.
     if not (place / DESCRIPTION).exists() or read_json(place / DESCRIPTION).get("key") != key:
         with replacing(place) as folder:
             layers = write_features(folder, ids, chunks())
