@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import recombo
-from recombo.core.params import load_settings, save_settings
+from recombo.core.params import flattened, load_settings, save_settings
 from recombo.data.schema import SPLITS
 from recombo_stages import STAGES
 
@@ -135,4 +135,6 @@ def test_an_experiment_on_the_search_reruns_infer_and_evaluate_alone(finished):
     finished.dvc("exp", "run", "--temp", "-S", "search.steps=0")
     shown = finished.dvc("exp", "show", "--only-changed", "--drop", ".*/", "--md")
     columns = [name.strip() for name in shown.splitlines()[0].strip("| ").split("|")]
-    assert {"model.unseen", "search.steps"} <= set(columns) and len(columns) < 20, columns
+    settings = flattened(load_settings(finished.folder / "params.yaml").to_params())
+    assert {"model.unseen", "search.steps"} <= set(columns) and "seed" not in columns
+    assert len(set(columns) - set(settings)) <= 10, columns
