@@ -106,19 +106,7 @@ def test_a_grid_too_large_to_list_is_scored_by_levels(name):
         assert is_right(name, TOO_LARGE).mean() > (0.25 if name in MISLED_BY_HOLES else 0.9)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "additive",
-        "seen_softmax",
-        pytest.param(
-            "mixed_effects",
-            marks=pytest.mark.xfail(
-                reason="the projection has fitted the folds' noise, so new rows look like holes"
-            ),
-        ),
-    ],
-)
+@pytest.mark.parametrize("name", ["additive", "seen_softmax", "mixed_effects"])
 def test_a_calibration_on_few_wide_rows_holds_for_new_ones(name):
     rows = additive_samples((4, 3), rows_each=10, features=1200)
     rows = rows.take(rows.labels[:, 0] != rows.labels[:, 1])

@@ -104,7 +104,7 @@ def test_raw_inputs_and_a_split_give_the_studys_own_predictions(studies, kind):
 def test_the_default_encoders(tmp_path, kind):
     spec = find_encoder("auto", kind, tmp_path)[0] or pytest.skip("needs `make encoders`")
     metrics = run_on_features(tmp_path, kind, {"embed.model": "auto"})
-    assert metrics["seen_softmax"]["seen"] > 0.7
+    assert metrics["model"]["seen"] > 0.7
     encoder = json.loads((tmp_path / "study/outputs/model/model.json").read_text())["encoder"]
     assert (encoder["name"], len(encoder["revision"])) == (spec.name, 40)
     assert_predicts_as_its_study(tmp_path / "study", kind)

@@ -45,7 +45,7 @@ def test_a_prediction_says_whether_its_combination_was_in_training(table_study, 
 def test_raw_files_predict_as_their_split_does(tmp_path, write):
     files, study = tmp_path / "files", tmp_path / "study"
     metrics = recombo.run(study, {**QUICK, **write(files), "train.steps": 80, "tune.steps": 12})
-    assert metrics["slots"]["seen"] > 0.8
+    assert metrics["model"]["seen"] > 0.8
     predictor = recombo.load(study / "outputs/model")
     split = predictor.predict(study / "data/splits/test_unseen.parquet")
     paths = [files / name for name in split.id]

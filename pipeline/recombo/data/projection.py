@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from recombo.core.journal import Result
 from recombo.data.kinds import KINDS
@@ -14,6 +15,8 @@ from recombo.data.schema import InputSpec
 COMPONENTS, _LEAST_COMPONENTS = 256, 12
 # New rows must have this share of the variance that a component finds in its own.
 _LEAST_KEPT = 0.3
+# Among so few rows, each bends the components towards itself.
+_FEW_ROWS, _PARTS = range(10, 501), 20
 _LARGEST_DEVIATION, _KNEE = 10.0, 0.3
 
 
@@ -72,7 +75,14 @@ class Projection:
         scaled = _standardised(rows, arrays)
         basis = _principal_axes(scaled)
         size = np.sqrt((scaled @ basis).var(0).mean()) or 1.0
-        return cls(view, {**arrays, "basis": np.ascontiguousarray(basis / size, np.float32)})
+        arrays["basis"] = np.ascontiguousarray(basis / size, np.float32)
+        if scaled.shape[1] > COMPONENTS and len(scaled) in _FEW_ROWS:
+            arrays["own"] = scaled @ arrays["basis"]
+            arrays["as_new"] = (_cross_fitted(scaled, basis) / size).astype(np.float32)
+            gaps = np.sort(cdist(*[np.unique(arrays["own"], axis=0)] * 2), 1)[:, :2]
+            # A row is known again within this distance, which allows for an encoder's rounding.
+            arrays["reach"] = np.median(gaps[:, -1:], 0) / 4
+        return cls(view, arrays)
 
     @property
     def width(self) -> int:
@@ -83,7 +93,12 @@ class Projection:
         for block in blocks(rows):
             flat = block.reshape(len(block), -1).astype(np.float32)
             flat = np.arcsinh(flat / self.arrays["knee"]) if self.view.is_squashed else flat
-            parts.append(_standardised(flat, self.arrays) @ self.arrays["basis"])
+            features = _standardised(flat, self.arrays) @ self.arrays["basis"]
+            if "own" in self.arrays:
+                distances = cdist(features, self.arrays["own"])
+                is_own = distances.min(1) < self.arrays["reach"]
+                features[is_own] = self.arrays["as_new"][distances[is_own].argmin(1)]
+            parts.append(features)
         return np.concatenate(parts)
 
     def stored(self) -> Result:
@@ -114,6 +129,23 @@ def _principal_axes(scaled: np.ndarray) -> np.ndarray:
         inside, outside = (np.square(rows @ axes).mean(0) for rows in (own, new))
         count = max(_LEAST_COMPONENTS, int((outside > _LEAST_KEPT * inside).sum()))
     return _leading_axes(scaled, max(count, 1))
+
+
+def _cross_fitted(scaled: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """Each row on components that were fitted without it, and turned to match the basis.
+
+    Methods and their folds then see features as noisy as those of later rows.
+    """
+    span = np.linalg.qr(scaled.T)[0]
+    rows, basis = scaled @ span, span.T @ basis
+    found = np.empty((len(rows), basis.shape[1]))
+    parts = np.random.default_rng(0).permutation(len(rows)) % _PARTS
+    for part in np.unique(parts):
+        centre = rows[parts != part].mean(0)
+        axes = np.linalg.svd(rows[parts != part] - centre, False)[2][: basis.shape[1]].T
+        left, _, right = np.linalg.svd(axes.T @ basis)
+        found[parts == part] = (rows[parts == part] - centre) @ axes @ left @ right + centre @ basis
+    return found
 
 
 def _leading_axes(rows: np.ndarray, count: int) -> np.ndarray:
