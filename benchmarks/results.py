@@ -14,15 +14,11 @@ from pathlib import Path
 
 from recombo.report.verdict import percent
 
-DATA = Path(os.environ.get("RECOMBO_DATA", "."))
 FOLDER = Path(os.environ.get("RECOMBO_RESULTS", "build/results"))
 
 OVERLAPPING = ["--task", "overlapping-digits"]
 COLORED = ["--task", "colored-digits"]
 MNIST = ["--source", "mnist"]
-SPOKEN = ["--data", f"{DATA}/fsdd/recordings", "--pattern", "{digit}_{speaker}_{take}.wav"]
-MICE = ["--data", f"{DATA}/tables/mice.csv", "--features", "*_N", "--group", r"MouseID:^(\d+)_"]
-PENGUINS = ["--data", f"{DATA}/tables/penguins.csv"]
 
 ABLATIONS = (
     "no_noise,no_norm,no_h,no_search,no_memory,paper,only_seen_softmax,only_level_prior,"
@@ -54,9 +50,6 @@ STUDIES = {
         for split in ("turn-left", "around-right", "simple", "length")
     },
     "words": (["--task", "compound-words"], "repeats=5"),
-    "spoken": ([*SPOKEN, "--factors", "digit,speaker"], "repeats=5"),
-    "mice": ([*MICE, "--factors", "Genotype,Treatment,Behavior"], "repeats=3"),
-    "penguins": ([*PENGUINS, "--factors", "species,sex"], "repeats=3"),
 }
 
 # These print tables of their own. All but `imagining` need the finished studies of `suite`.
