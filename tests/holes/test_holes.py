@@ -75,7 +75,7 @@ def test_a_study_names_its_holes_and_foresees_its_last_models_accuracy(
     assert ((table.low >= 0) & (table.low < table.expected) & (table.expected <= table.high)).all()
     truth = is_right(recombo.load(folder / "outputs/deploy"), rows[is_hole]).mean()
     assert stated["low"] <= truth <= stated["high"] and stated["high"] - stated["low"] < 0.6
-    assert "no row of 5 combination(s)" in verdict(metrics)
+    assert "no row of 5 of the combinations" in verdict(metrics)
     assert f"should get {stated['expected']:.0%} of them" in verdict(metrics)
     page = (folder / "outputs/report.html").read_text()
     assert page.count('<td class="hole">') == 5 and "recombo predict outputs/deploy" in page

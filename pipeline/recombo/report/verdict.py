@@ -17,7 +17,7 @@ def verdict(metrics: Metrics) -> str:
 def of_holes(holes: dict[str, Any] | None) -> str:
     if not holes:
         return ""
-    text = f"The data has no row of {holes['count']:,} combination(s). "
+    text = f"The data has no row of {holes['count']:,} of the combinations. "
     if holes["unreachable"]:
         text += (
             f"No model can reach {holes['unreachable']:,} of them, whose levels are not connected. "
@@ -68,7 +68,7 @@ def _of_tests(metrics: Metrics) -> str:
         text = f"{opening}: the model {relation} {rival}, and {score}."
     if model["seen"] is not None:
         text += f" On seen combinations it gets {model['seen']:.1%}."
-    text += f" {handed}."
+    text += f" {handed}." * (chosen != [name])
     if "ceiling" in metrics and metrics["ceiling"]["unseen"] > model["unseen"]:
         ceiling = metrics["ceiling"]["unseen"]
         text += f" The ceiling, a plain network that has seen them all, gets {ceiling:.1%}."
