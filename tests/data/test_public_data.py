@@ -29,7 +29,8 @@ def test_no_mouse_crosses_splits(public_data, seed):
 def test_penguins_by_sex_fall_back_to_defaults(public_data):
     path = str(public_data / "tables/penguins.csv")
     result = generated({"data.path": path, "data.factors": "species,sex"})
-    assert sum(map(len, result.splits.values())) == 333
+    sizes = {name: len(rows) for name, rows in result.splits.items()}
+    assert (sizes.pop("partly_labelled"), sum(sizes.values())) == (11, 333)
     notes = " ".join(result.facts["notes"])
     assert "Skipped 11 row(s)" in notes and "too small for validation" in notes
 

@@ -134,7 +134,7 @@ def test_sequences_are_predicted_from_any_form_and_whatever_their_batch(sequence
         assert list(model.predict(given).target_pred) == ["HOP", "NOD SIT SIT"]
     together, alone = (model.predict(given).target_confidence[0] for given in (texts, "hop"))
     assert together == pytest.approx(alone, abs=1e-5)
-    with refused("Input 2", "'fly'"):
+    with refused("row 2", "'fly'"):
         model.predict(["hop", "fly"])
     with refused("12 words"):
         model.predict("hop " * 12)

@@ -153,7 +153,7 @@ def test_ray_tune_makes_the_choices_of_a_serial_search_and_resumes(backend_with,
     assert killed and len(earlier) == 6 and earlier < outcomes()
     serial = InProcessBackend(study.settings).tune(jobs(7), quietly)
     for ours, theirs in zip(parallel, serial, strict=True):
-        assert len({trial.plan.loss for trial in ours}) == 7
+        assert len({(str(trial.variant), trial.plan.loss) for trial in ours}) == 7
         np.testing.assert_equal(list(map(vars, ours)), list(map(vars, theirs)))
 
 

@@ -34,7 +34,8 @@ def test_the_report_opens_with_its_verdict_and_agrees_with_the_outputs(table_stu
     metrics = json.loads((outputs / "metrics.json").read_text())
     assert f"{metrics['model']['unseen']:.1%}" in re.findall(r"<p.*?</p>", page, re.S)[0]
     assert re.findall(r"<h2>(.*?)</h2>", page) == [
-        *("Methods", "Combinations", "Latent search", "Tuning λ and α"),
+        *("Combinations", "Methods", "Imagined beside real", "How the model was chosen"),
+        *("Inside g, h and f", "Latent search", "Tuning λ and α"),
         *("What the slots hold", "Provenance"),
     ]
     assert page.count('class="held"') == 4

@@ -50,6 +50,7 @@ class Imaginer:
             )
         self._bundle, self.is_painted = bundle, not stored or stored.notes["by"] == "h"
         self._layers: dict[str, int] = stored.notes.get("layers", {}) if stored else {}
+        self._knows: Callable[[np.ndarray], np.ndarray] = np.ones_like
         self._draw: Drawer = (
             Imagination.from_stored(stored) if stored and not self.is_painted else self._painter()
         )
@@ -59,6 +60,7 @@ class Imaginer:
         if not isinstance(model, SlotModel) or model.h is None or self._bundle.reads_features:
             raise RecomboError("This model holds nothing to imagine with. Run its study again.")
         painter = Painter(model, self._bundle.parts.get("imagination"))
+        self._knows = painter.knows
 
         def draw(combination: np.ndarray, count: int, random: np.random.Generator) -> np.ndarray:
             if not painter.knows(combination).all():
@@ -69,6 +71,10 @@ class Imaginer:
             return painter(combination, count, random)
 
         return draw
+
+    def can_draw(self, labels: np.ndarray) -> np.ndarray:
+        """For each row. h paints from remembered rows, among which a rare level may be missing."""
+        return np.array([self._knows(own).all() for own in labels])
 
     @property
     def gives_features(self) -> bool:

@@ -1,10 +1,9 @@
 """Recordings: float32 (mel bands, frames)."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recombo.core.settings import Data
 from recombo.data.kinds.base import Preset
 from recombo.data.kinds.files import FileKind
 from recombo.data.lazy import AnyRows
@@ -12,6 +11,9 @@ from recombo.data.readers import audio
 from recombo.data.readers.media import named_items
 from recombo.data.readers.source import Source
 from recombo.data.schema import InputSpec
+
+if TYPE_CHECKING:
+    from recombo.core.settings import Data
 
 _BANDS, _FRAMES = 40, 32
 _HIGHEST_RATE = 16_000
@@ -31,7 +33,7 @@ class AudioKind(FileKind):
     def recognises(self, content: Any) -> bool:
         return isinstance(content, bytes) and audio.is_recording(content)
 
-    def learn(self, source: Source, data: Data, notes: list[str]) -> tuple[InputSpec, AnyRows]:
+    def learn(self, source: Source, data: "Data", notes: list[str]) -> tuple[InputSpec, AnyRows]:
         """All share a low rate, so that bandwidth cannot give a recording away. It is not the
         very lowest, which one odd file would set."""
         rates = []

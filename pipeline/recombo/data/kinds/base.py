@@ -2,17 +2,20 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.core.settings import Data
 from recombo.data.lazy import AnyRows, LazyItems
 from recombo.data.png import data_uri
 from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
 from recombo.data.schema import InputSpec
+
+if TYPE_CHECKING:
+    # Training and search must import without pydantic, as `make gpu` does.
+    from recombo.core.settings import Data
 
 _STRIP_FEATURES = 128
 
@@ -64,11 +67,11 @@ class Kind:
         """Whether a file's contents, or an object, is one input of this kind."""
         return False
 
-    def claims(self, source: Source, data: Data) -> bool:
+    def claims(self, source: Source, data: "Data") -> bool:
         """Whether a user's training data is of this kind."""
         return False
 
-    def learn(self, source: Source, data: Data, notes: list[str]) -> tuple[InputSpec, AnyRows]:
+    def learn(self, source: Source, data: "Data", notes: list[str]) -> tuple[InputSpec, AnyRows]:
         """Settles the conversion for a set that it claimed, and applies it."""
         raise NotImplementedError
 

@@ -3,11 +3,11 @@
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.core.settings import Data
 from recombo.data.kinds.base import Kind, Preset
 from recombo.data.lazy import AnyRows, LazyItems, collect
 from recombo.data.levels import tidy
@@ -18,6 +18,9 @@ from recombo.data.readers.table_files import read_table
 from recombo.data.readers.text_files import suffix_of
 from recombo.data.readers.texts import open_lines, with_texts
 from recombo.data.schema import InputSpec
+
+if TYPE_CHECKING:
+    from recombo.core.settings import Data
 
 _WIDTH = 2048
 _BLOCK_ROWS = 512
@@ -31,10 +34,10 @@ class DocumentKind(Kind):
     def preset(self, shape: tuple[int, ...], is_paper: bool) -> Preset:
         return Preset("mlp", 128, 16, 64, 800, 400, 3)
 
-    def claims(self, source: Source, data: Data) -> bool:
+    def claims(self, source: Source, data: "Data") -> bool:
         return data.text is not None
 
-    def learn(self, source: Source, data: Data, notes: list[str]) -> tuple[InputSpec, AnyRows]:
+    def learn(self, source: Source, data: "Data", notes: list[str]) -> tuple[InputSpec, AnyRows]:
         if empty := [row for row, text in enumerate(source.items or ()) if not text.strip()]:
             notes.append(f"{len(empty)} row(s) have no text, such as {source.where(empty[0])}.")
         reading = {"is_table": True} if suffix_of(Path(source.name)) == ".txt" else {}

@@ -3,12 +3,11 @@
 import math
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.core.settings import Data
 from recombo.data.kinds.base import Kind
 from recombo.data.lazy import AnyRows, LazyItems, collect
 from recombo.data.limits import check_room
@@ -16,6 +15,9 @@ from recombo.data.readers import media
 from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
 from recombo.data.schema import InputSpec
+
+if TYPE_CHECKING:
+    from recombo.core.settings import Data
 
 
 class FileKind(Kind):
@@ -26,7 +28,7 @@ class FileKind(Kind):
     def stored(self, original: Any, spec: InputSpec) -> np.ndarray:
         raise NotImplementedError
 
-    def claims(self, source: Source, data: Data) -> bool:
+    def claims(self, source: Source, data: "Data") -> bool:
         if source.items is None or data.text:
             return False
         first = source.items[0]

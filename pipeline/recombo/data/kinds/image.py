@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from recombo.core.settings import Data
 from recombo.data.kinds.base import Preset, picture
 from recombo.data.kinds.files import FileKind
 from recombo.data.lazy import AnyRows, LazyItems, blocks, collect
@@ -14,6 +13,9 @@ from recombo.data.readers import image_sets, images
 from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
 from recombo.data.schema import InputSpec
+
+if TYPE_CHECKING:
+    from recombo.core.settings import Data
 
 _AUTO_SIDE = 32
 _FEW_SHADES = 16
@@ -43,12 +45,12 @@ class ImageKind(FileKind):
     def recognises(self, content: Any) -> bool:
         return not isinstance(content, bytes) or images.is_image(content)
 
-    def claims(self, source: Source, data: Data) -> bool:
+    def claims(self, source: Source, data: "Data") -> bool:
         if source.array is None:
             return super().claims(source, data)
         return image_sets.is_of_pictures(source, is_told=data.image_size != "auto")
 
-    def learn(self, source: Source, data: Data, notes: list[str]) -> tuple[InputSpec, AnyRows]:
+    def learn(self, source: Source, data: "Data", notes: list[str]) -> tuple[InputSpec, AnyRows]:
         survey = image_sets.survey_files if source.array is None else image_sets.survey_array
         channels, size, options = survey(source, notes)
         longest = min(max(size), _AUTO_SIDE) if data.image_size == "auto" else data.image_size

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.core.settings import Data
 from recombo.data.kinds.base import Kind, Preset
 from recombo.data.lazy import AnyRows, blocks, collect
 from recombo.data.limits import check_room, check_width
@@ -19,6 +18,9 @@ from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
 from recombo.data.readers.table import Table, listed
 from recombo.data.schema import InputSpec
+
+if TYPE_CHECKING:
+    from recombo.core.settings import Data
 
 # The column that stands for an array whose values have no names.
 _UNNAMED = "x"
@@ -34,10 +36,10 @@ class TableKind(Kind):
     def preset(self, shape: tuple[int, ...], is_paper: bool) -> Preset:
         return Preset("mlp", 128, 16, 64, 800, 400, 3)
 
-    def claims(self, source: Source, data: Data) -> bool:
+    def claims(self, source: Source, data: "Data") -> bool:
         return source.items is None
 
-    def learn(self, source: Source, data: Data, notes: list[str]) -> tuple[InputSpec, AnyRows]:
+    def learn(self, source: Source, data: "Data", notes: list[str]) -> tuple[InputSpec, AnyRows]:
         options: dict[str, Any] = {"decimal": data.decimal}
         if table := source.columns:
             widths = feature_widths(table, data.features, source.taken, notes)

@@ -57,4 +57,7 @@ def _imagined(study: Study) -> dict[str, Any]:
         study.splits.read(0, final_splits(study)),
     )
     sides = (unprojected(own, model, store, *IMAGINATION_SAMPLE) for own in (training, held_out))
-    return imagined_exhibits(Imaginer(model), *sides)
+    training, held_out = sides
+    imaginer = Imaginer(model)
+    held_out = held_out.take(imaginer.can_draw(held_out.labels))
+    return imagined_exhibits(imaginer, training, held_out) if len(held_out) else {}
