@@ -94,7 +94,7 @@ def test_the_tutorials_check_prints_what_it_shows(tutorial, tmp_path):
 
 @pytest.mark.slow
 def test_the_tutorial_runs_to_its_end(tutorial, tmp_path):
-    short = "recombo run -S tune.trials=0 -S train.steps=60 -S methods.folds=3"
+    short = "recombo run -S tune.trials=0 -S train.steps=60"
     printed = follow([short if line == "recombo run" else line for line in tutorial], tmp_path)
     assert "no row of 6 of the" in printed and "recombo predict outputs/deploy" in printed
     assert len(np.load(tmp_path / "spoken/theo_nine.npy")) == 16
