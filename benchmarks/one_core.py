@@ -12,9 +12,9 @@ import torch
 
 from common import FULL, PAPER, mnist_splits, record, timed
 from plain_loops import autograd_search, eager_fit
+from recombo.core.precision import wants_bf16
 from recombo.data.lazy import blocks
 from recombo.evaluation.metrics import accuracy
-from recombo.models.precision import wants_bf16
 from recombo.models.slot_model import SlotModel
 from recombo.search.answers import CHUNK_ROWS, LocalSearcher, chunks_of
 from recombo.search.descent import LEARNING_RATES

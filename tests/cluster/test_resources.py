@@ -27,6 +27,9 @@ def old_driver():
         (old_driver, (9, 0), "driver is too old"),
         (lambda: True, (7, 0), "no kernels for compute capability 7.0"),
         (lambda: True, (8, 9), ""),
+        (lambda: True, (9, 0), ""),
+        (lambda: True, (10, 0), "no kernels for compute capability 10.0"),
+        (lambda: True, (13, 0), ""),
     ],
 )
 def test_only_gpus_that_work_are_used(monkeypatch, is_available, capability, reason):
@@ -34,7 +37,7 @@ def test_only_gpus_that_work_are_used(monkeypatch, is_available, capability, rea
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", is_available)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda number: capability)
-    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_86", "sm_90a", "compute_120"])
     found = Resources.detect()
     assert found.gpus == (0 if reason else 2) and bool(found.notes) == bool(reason)
     if reason:
@@ -42,6 +45,28 @@ def test_only_gpus_that_work_are_used(monkeypatch, is_available, capability, rea
             found.check(settings_from({"train.gpus": 1}))
         with refused("cannot use its GPU", reason):
             prepare_process(use_gpu=True)
+
+
+@pytest.mark.parametrize(
+    ("architectures", "capability", "is_usable"),
+    [
+        (["sm_80", "sm_90"], (12, 0), False),
+        (["sm_80", "sm_90", "compute_90"], (12, 0), True),
+        (["sm_75"], (8, 9), False),
+        (["sm_86"], (8, 0), False),
+        (["sm_100a", "compute_100a"], (10, 3), False),
+        (["compute_100f"], (10, 3), True),
+        (["compute_100f"], (12, 0), False),
+        (["gfx90a"], (9, 0), True),
+    ],
+)
+def test_a_newer_gpu_needs_compatible_code(monkeypatch, architectures, capability, is_usable):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda number: capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: architectures)
+    assert Resources.detect().gpus == is_usable
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,15 @@ def features(setting, kind, inputs):
     return np.hstack(list(encoder(originals).values()))
 
 
+def test_an_encoder_runs_without_tf32(encoders):
+    seen = set()
+    with torch.nn.modules.module.register_module_forward_hook(
+        lambda *_: seen.add(torch.backends.cudnn.allow_tf32)
+    ):
+        features(encoders / "image", "image", INPUTS["image"])
+    assert seen == {False} and torch.backends.cudnn.allow_tf32
+
+
 @pytest.mark.parametrize("kind", ENCODERS)
 def test_an_input_of_any_size_has_the_same_features_in_any_batch(encoders, kind):
     together = features(encoders / kind, kind, INPUTS[kind])

@@ -5,14 +5,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
+from recombo.data.pretrained import ENCODERS
+from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.models.build import frozen
+from recombo.models.graphs import WARM_UP_CALLS, CudaGraphs, GraphedStep
 from recombo.models.spec import ModelSpec
 from recombo.search.answers import LocalSearcher
 from recombo.search.objective import SearchSpec
 from recombo.training.examples import Examples
 from recombo.training.loop import Fit, fit_model, run_interleaved
 from recombo.training.plan import FitPlan, LossSpec
+from tiny_encoders import write_encoder
 
 pytestmark = [
     pytest.mark.gpu,
@@ -57,8 +62,10 @@ def test_no_step_makes_the_host_wait():
     assert np.isfinite(fit.losses()["loss"])
 
 
-def test_fits_side_by_side_and_a_resumed_one_end_as_they_would_alone():
+@pytest.mark.parametrize("encoder", ["mlp", "plugin_encoders:WithDropout"])
+def test_fits_side_by_side_and_a_resumed_one_end_as_they_would_alone(encoder):
     plan, examples = task("table")
+    plan = replace(plan, model=replace(plan.model, encoder=encoder))
     plans = [replace(plan, seed=seed, steps=40) for seed in range(4)]
     fits = [Fit(seeded_plan, examples, "cuda") for seeded_plan in plans]
     run_interleaved(fit.steps_until(17) for fit in fits)
@@ -70,6 +77,75 @@ def test_fits_side_by_side_and_a_resumed_one_end_as_they_would_alone():
         fit.losses()
         alone = fit_model(seeded_plan, examples, "cuda")
         torch.testing.assert_close(fit.snapshot().memory, alone.memory, atol=1e-2, rtol=0)
+
+
+def test_training_leaves_the_callers_random_state_alone():
+    plan, examples = task("table")
+    model = replace(plan.model, encoder="plugin_encoders:WithDropout")
+    torch.cuda.manual_seed(123)
+    expected = torch.rand(4, device="cuda")
+    torch.cuda.manual_seed(123)
+    fit_model(replace(plan, model=model, steps=20), examples, "cuda")
+    assert torch.equal(torch.rand(4, device="cuda"), expected)
+
+
+def test_a_graph_owns_the_memory_that_it_writes():
+    # A long inner dimension makes cuBLAS use its workspace.
+    left = torch.randn(64, 16_384, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        step = GraphedStep(CudaGraphs(left.device))
+        for _ in range(WARM_UP_CALLS + 1):
+            expected = step(lambda: left @ left.T).clone()
+        assert step.is_captured
+        # Newer releases of PyTorch do this when any other graph of the stream is deleted.
+        torch._C._cuda_clearCublasWorkspaces()
+        bystanders = [torch.zeros(1 << 19, device="cuda") for _ in range(128)]
+        assert torch.equal(step(None), expected)
+        assert not any(tensor.any() for tensor in bystanders)
+
+
+def test_deleted_graphs_give_their_memory_back():
+    plan, examples = task("image")
+    reserved = []
+    for _ in range(12):
+        fit_model(replace(plan, steps=12), examples, "cuda")
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] <= 1.1 * reserved[1]
+
+
+def test_a_plug_in_that_breaks_its_capture_trains_eagerly(caplog):
+    plan, examples = task("table")
+    plan = replace(plan, steps=20)
+    losses = []
+    for name in ("Synchronizing", "WithDropout"):
+        model = replace(plan.model, encoder=f"plugin_encoders:{name}")
+        fit = Fit(replace(plan, model=model), examples, "cuda")
+        losses.append(fit.run_until(plan.steps))
+        assert fit.graphed_steps[1].is_captured == (name == "WithDropout")
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
+    assert "without a CUDA graph" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ENCODERS)
+def test_a_pretrained_encoder_gives_the_features_of_the_cpu(tmp_path, kind):
+    write_encoder(tmp_path, kind)
+    random = np.random.default_rng(0)
+    inputs = {
+        "image": [Image.fromarray(random.integers(0, 255, (16, 16, 3), np.uint8))] * 20,
+        "audio": [(0.1 * random.normal(size=length), 8000) for length in (4000, 9000)],
+        "document": ["", "a cat", "a long story " * 50],
+    }[kind]
+    originals = [lambda value=value: value for value in inputs]
+    encoder_class = ENCODERS[kind]
+    folder, revision = fetch(str(tmp_path), None, encoder_class.files)
+    spec = EncoderSpec(kind, str(folder), revision, encoder_class.options_for(folder, originals))
+    on_cpu, fp32, bf16 = (
+        np.hstack(list(encoder_class(spec, *arguments)(originals).values()))
+        for arguments in (("cpu", False), ("cuda", False), ("cuda", True))
+    )
+    assert np.linalg.norm(fp32 - on_cpu) < 1e-5 * np.linalg.norm(on_cpu)
+    assert np.linalg.norm(bf16 - on_cpu) < 0.03 * np.linalg.norm(on_cpu)
 
 
 def test_fp32_rounds_as_on_the_cpu():

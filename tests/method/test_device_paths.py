@@ -289,7 +289,7 @@ def test_tf32_is_off_however_it_was_asked_for(asked):
     """In a new process, since mixing the old and new TF32 settings cannot be undone."""
     script = f"""
 import torch
-from recombo.models.precision import without_tf32
+from recombo.core.precision import without_tf32
 cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
 {asked}
 uses = lambda: [backend.fp32_precision == "tf32" for backend in (cudnn.conv, cudnn.rnn, matmul)]
@@ -316,7 +316,7 @@ def test_the_gpu_suite_needs_no_ray_dvc_mlflow_or_pydantic():
     script = """
 import sys
 sys.modules.update(dict.fromkeys(["ray", "dvc", "mlflow", "pydantic", "optuna"]))
-sys.path[:0] = ["benchmarks", "tests/gpu"]
+sys.path[:0] = ["benchmarks", "tests", "tests/gpu"]
 import gpu, test_cuda
 """
     subprocess.run([sys.executable, "-c", script], cwd=CHECKOUT, check=True)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -7,11 +8,13 @@ import torch
 from recombo.models.optimizer import AdamW
 from recombo.training.batches import draw
 from recombo.training.examples import BatchStream, Examples
-from recombo.training.loop import Fit
+from recombo.training.loop import Fit, run_interleaved
+from recombo.training.random_state import StepRandomState
 from support import additive_samples, fitted, plan_for, refused
 
 SAMPLES = additive_samples()
 PLAN = plan_for(SAMPLES, {"train.steps": 40})
+DROPOUT_PLAN = replace(PLAN, model=replace(PLAN.model, encoder="plugin_encoders:WithDropout"))
 
 
 def test_the_seed_fixes_the_weights():
@@ -27,6 +30,30 @@ def test_a_restored_fit_ends_as_an_uninterrupted_one():
     resumed.run_until(PLAN.steps)
     whole = fitted(PLAN, SAMPLES)
     np.testing.assert_equal(resumed.snapshot().weights(), whole.weights())
+
+
+def test_training_leaves_the_callers_random_state_alone():
+    before = torch.get_rng_state()
+    fitted(DROPOUT_PLAN, SAMPLES)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_dropout_does_not_depend_on_other_fits_or_on_a_restart():
+    examples = Examples.from_samples(SAMPLES, "labels")
+    stopped, resumed = (Fit(DROPOUT_PLAN, examples) for _ in range(2))
+    other = Fit(replace(DROPOUT_PLAN, seed=1), examples)
+    run_interleaved(fit.steps_until(17) for fit in (stopped, other))
+    resumed.restore(stopped.state())
+    resumed.run_until(PLAN.steps)
+    np.testing.assert_equal(resumed.snapshot().weights(), fitted(DROPOUT_PLAN, SAMPLES).weights())
+
+
+def test_each_step_seed_and_worker_draws_other_numbers():
+    draws = set()
+    for seed, rank, step in product(range(2), repeat=3):
+        with StepRandomState(seed, rank, torch.device("cpu")).at_step(step):
+            draws.add(torch.rand(()).item())
+    assert len(draws) == 8
 
 
 @pytest.mark.parametrize("workers", [2, 3, 5])

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 import recombo
@@ -99,6 +100,25 @@ def test_the_features_reach_the_methods(studies, kind):
 @pytest.mark.parametrize("kind", ENCODERS)
 def test_raw_inputs_and_a_split_give_the_studys_own_predictions(studies, kind):
     assert_predicts_as_its_study(studies(kind), kind)
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_a_model_keeps_its_precision_on_other_hardware(tmp_path, monkeypatch, recwarn, has_bf16):
+    def set_native_bf16(value):
+        for check in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"):
+            monkeypatch.setattr(torch.cpu, check, lambda: value)
+
+    set_native_bf16(has_bf16)
+    settings = {"embed.precision": "auto", "infer.gpus": 0}
+    run_on_features(tmp_path, "image", write_encoder(tmp_path / "encoder", "image") | settings)
+    folder = tmp_path / "study/outputs/model"
+    options = json.loads((folder / "model.json").read_text())["encoder"]["options"]
+    assert options["precision"] == ("bf16" if has_bf16 else "fp32")
+    here = recombo.load(folder).predict(tmp_path / "files")
+    set_native_bf16(not has_bf16)
+    elsewhere = recombo.load(folder).predict(tmp_path / "files")
+    pd.testing.assert_frame_equal(here, elsewhere, check_exact=True)
+    assert sum("emulate bf16" in str(warning.message) for warning in recwarn) == has_bf16
 
 
 @pytest.mark.slow

@@ -1,1 +1,1 @@
-"""Errors, settings, files, storage and the result cache. Imports no other part of recombo."""
+"""Errors, settings, files, storage, precision and the result cache. Imports no other layer."""

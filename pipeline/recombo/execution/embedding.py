@@ -1,19 +1,20 @@
 """Selects and loads a pretrained encoder, and computes its features in chunks of rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from recombo.core.errors import RecomboError
+from recombo.core.precision import wants_bf16
 from recombo.data.dataset import Originals
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.base import Encoder, Features, wrap_encoder_errors
 from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.data.schema import InputSpec
 from recombo.execution.backend import Backend, Call
-from recombo.models.precision import wants_bf16
 from recombo.study import Study
 
 
@@ -58,6 +59,21 @@ def find_encoder(setting: str, kind: str, base: Path) -> tuple[EncoderSpec | Non
     ]
 
 
+def resolve_precision(setting: str, backend: Backend) -> str:
+    """Resolve `embed.precision` to fp32 or bf16, for the device that will compute the features.
+
+    A model stores the result, so that it computes the same features on other hardware.
+    """
+    if setting != "auto":
+        return setting
+    (is_bf16,) = backend.map(Call(_make_bf16_check, ()), [setting])
+    return "bf16" if is_bf16 else "fp32"
+
+
+def _make_bf16_check(device: str) -> Callable[[str], bool]:
+    return partial(wants_bf16, device=torch.device(device))
+
+
 def configure_encoder(
     spec: EncoderSpec, inputs: InputSpec, originals: Originals, precision: str
 ) -> EncoderSpec:
@@ -73,6 +89,7 @@ def configure_encoder(
 
 
 def load_encoder(spec: EncoderSpec, device: str) -> Encoder:
+    # Models of format 3 may hold `auto`.
     bf16 = wants_bf16(spec.options["precision"], torch.device(device))
     return ENCODERS[spec.kind](spec, device, bf16)
 

@@ -32,15 +32,27 @@ def find_cuda_problem() -> str:
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
             return str(caught[0].message).split(". ")[0] if caught else "CUDA finds no device"
-        # The names look like "sm_75" or "sm_90a".
-        capabilities = [
-            name[3:].rstrip("af") for name in torch.cuda.get_arch_list() if "sm_" in name
+        # A ROCm build lists only AMD's architectures, which are not checked.
+        architectures = [
+            name for name in torch.cuda.get_arch_list() if name.startswith(("sm_", "compute_"))
         ]
         for device in range(torch.cuda.device_count()):
             major, minor = torch.cuda.get_device_capability(device)
-            if 10 * major + minor < min(map(int, capabilities), default=0):
+            if architectures and not any(_runs_on(name, major, minor) for name in architectures):
                 return f"this PyTorch has no kernels for compute capability {major}.{minor}"
     return ""
+
+
+def _runs_on(architecture: str, major: int, minor: int) -> bool:
+    """Whether code built for an architecture, such as "sm_90a", runs on this compute capability."""
+    kind, _, version = architecture.partition("_")
+    built_for = divmod(int(version.rstrip("af")), 10)
+    if version.endswith("a"):
+        return built_for == (major, minor)
+    # The driver compiles PTX ("compute_") for any later GPU. Machine code ("sm_"), and code for one
+    # family ("f"), needs the same major version.
+    is_portable = kind == "compute" and not version.endswith("f")
+    return built_for <= (major, minor) and (is_portable or built_for[0] == major)
 
 
 def gpu_share(setting: float | str, tasks: int, gpus: int) -> float:

@@ -65,8 +65,9 @@ class CudaGraphs:
     def capture(self, step: Callable[[], T]) -> Callable[[], T]:
         """Records the step's kernels without running them. Returns a function to replay them."""
         graph = torch.cuda.CUDAGraph()
-        # Not `torch.cuda.graph`, which stalls every other fit and empties the allocator's cache.
-        with self._use_stream(), _gc_disabled():
+        # Returns the memory pools of deleted graphs, which a capture cannot reclaim by itself.
+        torch.cuda.empty_cache()
+        with self._use_stream(), _gc_disabled(), _private_cublas_workspace():
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 output = step()
@@ -78,6 +79,20 @@ class CudaGraphs:
             return output
 
         return replay
+
+
+@contextmanager
+def _private_cublas_workspace() -> Iterator[None]:
+    """Makes a capture allocate its cuBLAS workspace in the graph's own memory pool.
+
+    Otherwise the graph points at its stream's workspace, which PyTorch frees when any other graph
+    of that stream is deleted (pytorch/pytorch#193402). `torch.compile` does the same.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

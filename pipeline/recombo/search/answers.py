@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from recombo.core.errors import RecomboError
+from recombo.core.precision import wants_bf16, without_tf32
 from recombo.data.lazy import AnyRows, blocks
 from recombo.models.build import Model, frozen
 from recombo.models.network import Weights
-from recombo.models.precision import wants_bf16, without_tf32
 from recombo.models.sequence import SequenceModel
 from recombo.models.spec import ModelSpec
 from recombo.search.kernels import kernel_for

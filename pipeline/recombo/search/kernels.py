@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from recombo.core.precision import without_tf32
 from recombo.models.compositions import SIGMOID_OFFSET, Sum
-from recombo.models.precision import without_tf32
 from recombo.models.predictors import LevelPrior
 from recombo.models.slot_model import SlotModel
 from recombo.search.nearest import NearestMemory

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from recombo.models.precision import without_tf32
+from recombo.core.precision import without_tf32
 from recombo.search.descent import Descent
 from recombo.search.kernels import Kernel
 from recombo.search.objective import MIN_CONVERGENCE_STEPS, SearchSpec, has_converged

@@ -21,7 +21,12 @@ from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.schema import FINAL_FIT, Samples
 from recombo.data.splitting.splitter import split_dataset
 from recombo.execution.backend import Backend
-from recombo.execution.embedding import compute_embeddings, configure_encoder, find_encoder
+from recombo.execution.embedding import (
+    compute_embeddings,
+    configure_encoder,
+    find_encoder,
+    resolve_precision,
+)
 from recombo.methods import staged_methods
 from recombo.methods.base import FitContext
 from recombo.methods.network import trial_fit
@@ -110,7 +115,8 @@ def _embedded(
         yield None
         return
     spec = dataset.samples.schema.input
-    encoder = configure_encoder(encoder, spec, dataset.originals, settings.embed.precision)
+    precision = resolve_precision(settings.embed.precision, backend)
+    encoder = configure_encoder(encoder, spec, dataset.originals, precision)
     partly_labelled = dataset.partly_labelled.ids if dataset.partly_labelled else ()
     ids = [*dataset.samples.ids, *partly_labelled]
     with TemporaryDirectory(prefix="recombo-") as folder:

@@ -9,9 +9,11 @@ from typing import Any
 from warnings import warn
 
 import numpy as np
+import torch
 
 from recombo.bundle import Bundle
 from recombo.core.errors import RecomboError
+from recombo.core.precision import wants_bf16
 from recombo.data.dataset import Inputs
 from recombo.data.lazy import AnyRows, blocks, collect
 from recombo.data.loading.new_inputs import convert_inputs
@@ -32,8 +34,16 @@ class RowReader:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        assert self._bundle.encoder is not None
-        return load_encoder(self._bundle.encoder, "cpu")
+        spec = self._bundle.encoder
+        assert spec is not None
+        if spec.options["precision"] == "bf16" and not wants_bf16("auto", torch.device("cpu")):
+            warn(
+                "This model's encoder computes in bf16, as it did in training. This CPU has to "
+                "emulate bf16, which is several times slower. To avoid that, train the model with "
+                "embed.precision: fp32.",
+                stacklevel=2,
+            )
+        return load_encoder(spec, "cpu")
 
     def __call__(self, source: Any) -> tuple[Inputs, AnyRows]:
         """The converted inputs with their ids, and the rows that the projection reads."""

@@ -14,11 +14,22 @@ from recombo.data.loading.files import load_dataset
 from recombo.data.pretrained.store import DESCRIPTION_FILE, write_features
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.execution.backend import Backend
-from recombo.execution.embedding import compute_embeddings, configure_encoder, find_study_encoder
+from recombo.execution.embedding import (
+    compute_embeddings,
+    configure_encoder,
+    find_study_encoder,
+    resolve_precision,
+)
 from recombo.study import Study
 
 # All the code that lies between a file's bytes and its features.
-_CODE = ("data/readers", "data/kinds", "data/pretrained", "execution/embedding.py")
+_CODE = (
+    "core/precision.py",
+    "data/readers",
+    "data/kinds",
+    "data/pretrained",
+    "execution/embedding.py",
+)
 
 
 def embed(study: Study, backend: Backend, progress: Progress) -> Record:
@@ -32,9 +43,8 @@ def embed(study: Study, backend: Backend, progress: Progress) -> Record:
     originals = dataset.originals
     assert originals is not None
     ids = [*dataset.samples.ids, *(dataset.partly_labelled.ids if dataset.partly_labelled else ())]
-    spec = configure_encoder(
-        spec, dataset.samples.schema.input, originals, settings.embed.precision
-    )
+    precision = resolve_precision(settings.embed.precision, backend)
+    spec = configure_encoder(spec, dataset.samples.schema.input, originals, precision)
 
     def chunks() -> Iterator[dict[str, np.ndarray]]:
         done = 0

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recombo.core.precision import wants_bf16, without_tf32
 from recombo.data.shards import Shards
 from recombo.models.build import Model, build_model, frozen
 from recombo.models.graphs import GraphedStep, graphs_for
 from recombo.models.network import Weights
 from recombo.models.optimizer import AdamW
-from recombo.models.precision import wants_bf16, without_tf32
 from recombo.models.slot_model import SlotModel
 from recombo.training.augment import augment_frames
 from recombo.training.examples import BatchStream, Examples
@@ -24,6 +24,7 @@ from recombo.training.history import DivergedError as DivergedError
 from recombo.training.history import LossHistory
 from recombo.training.losses import TrainingLoss
 from recombo.training.plan import FitPlan
+from recombo.training.random_state import StepRandomState, seeded_cpu
 from recombo.training.sequence_losses import SequenceLoss
 
 # The fraction of training after which the replay loss is added.
@@ -55,8 +56,8 @@ class Fit:
         self._device = torch.device(device)
         self._workers = workers
         self._data = BatchStream(rows, plan.model.target, plan.seed, plan.batch_size)
-        torch.manual_seed(plan.seed)
-        self.model = build_model(plan.model)
+        with seeded_cpu(plan.seed):
+            self.model = build_model(plan.model)
         self._loss = self._build_loss().to(device)
         if workers > 1:
             self._loss = nn.parallel.DistributedDataParallel(self._loss, broadcast_buffers=False)
@@ -64,6 +65,7 @@ class Fit:
         self._optimizer = AdamW(self._trainable, plan.weight_decay)
         self._feed = build_feed(plan, self._data, rank, workers, self._device)
         self._history = LossHistory(plan, workers)
+        self._random_state = StepRandomState(plan.seed, rank, self._device)
         needs_stream = self._device.type == "cuda" and workers == 1
         self._cuda_stream = torch.cuda.Stream(self._device) if needs_stream else None
         with self._use_cuda_stream():
@@ -95,7 +97,7 @@ class Fit:
         while self.step < step:
             progress = (self.step + 0.5) / self.plan.steps
             use_replay_loss = self.plan.loss.replay and progress >= REPLAY_START
-            with self._use_cuda_stream():
+            with self._use_cuda_stream(), self._random_state.at_step(self.step):
                 self._feed.prepare(self.step)
                 graph = self.graphed_steps[1 if use_replay_loss else 0]
                 names, terms = graph(partial(self._train_step, use_replay_loss))
@@ -152,7 +154,6 @@ class Fit:
         state |= self._optimizer.state()
         state["step"] = torch.tensor(self.step)
         state["first_loss"] = torch.tensor(self._history.first_loss)
-        state["random"] = torch.get_rng_state()
         return {name: value.cpu().numpy() for name, value in state.items()}
 
     def restore(self, state: Weights) -> None:
@@ -164,7 +165,6 @@ class Fit:
             value.copy_(torch.tensor(state[name]))
         self.step = int(state["step"])
         self._history.first_loss = float(state["first_loss"])
-        torch.set_rng_state(torch.tensor(state["random"]))
 
 
 def run_interleaved(fits: Iterable[Iterator[None]]) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from recombo.core.errors import RecomboError
+from recombo.core.precision import without_tf32
 from recombo.data.dataset import Originals
 from recombo.data.pretrained.weights import EncoderSpec, fetch
 
@@ -87,6 +88,7 @@ class Encoder:
             with (
                 wrap_encoder_errors(self.spec.name),
                 torch.inference_mode(),
+                without_tf32(),
                 torch.autocast(self._device.type, torch.bfloat16, self._bf16),
             ):
                 prepared = [self._prepare(originals[row]()) for row in rows]
