@@ -61,6 +61,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/project]
   tune:
@@ -115,6 +116,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/tune]
   train:
@@ -167,6 +169,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/train]
   baselines:
@@ -222,8 +225,60 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/baselines]
+  finetune:
+    cmd: recombo stage finetune
+    params:
+      - seed
+      - repeats
+      - data.task
+      - data.path
+      - data.train
+      - split.holdout
+      - train.memory_mib
+      - model.target
+      - model.inputs
+      - model.encoder
+      - model.decoder
+      - model.composition
+      - train.augment
+      - model.finetune
+      - model.memory
+      - finetune
+      - methods.folds
+      - methods.choose
+      - tune.trials
+      - tune.wave
+      - train.weight_decay
+      - train.precision
+      - train.refit
+    deps:
+      - data/splits
+      - data/repeats
+      - outputs/project
+      - data/audit.json
+      - outputs/embed
+      - pipeline/recombo/steps/finetune.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
+      - pipeline/recombo/study.py
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/search
+      - pipeline/recombo/tuning
+      - pipeline/recombo/execution
+      - pipeline/recombo/cluster
+      - pipeline/recombo/methods
+      - pipeline/recombo/calibration.py
+      - pipeline/recombo/bundle.py
+      - pipeline/recombo/imagining
+      - pipeline/recombo/monitoring
+      - pipeline/recombo/selection
+      - pipeline/recombo/finetuning
+      - pipeline/recombo/steps/study_data.py
+    outs: [outputs/finetune]
   infer:
     cmd: recombo stage infer
     params:
@@ -269,6 +324,7 @@ stages:
       - outputs/tune
       - outputs/train
       - outputs/baselines
+      - outputs/finetune
       - pipeline/recombo/steps/infer
       - pipeline/recombo/core
       - pipeline/recombo/data
@@ -285,6 +341,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
       - pipeline/recombo/serving
       - pipeline/recombo/evaluation
@@ -304,6 +361,7 @@ stages:
       - embed
       - methods
       - model
+      - finetune
       - tune
       - train
       - search
@@ -338,6 +396,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
       - pipeline/recombo/serving
       - pipeline/recombo/evaluation

@@ -36,6 +36,7 @@ methods:
 model:
   target: auto                  # input: Y = X, no labels
   inputs: auto                  # what the networks read
+  finetune: auto                # train the pretrained encoder: true, false or a number of top layers
   recipe: auto                  # full has the additions
   seen_softmax: auto
   level_prior: auto
@@ -50,6 +51,15 @@ model:
   slot_size: auto
   hidden: auto
   memory: 1000                  # training rows whose slots are kept
+finetune:                       # tuning chooses each auto
+  epochs: auto
+  batch_size: 32                # over all workers
+  micro_batch_size: auto        # rows at a time; lower saves memory
+  learning_rate: auto           # of the encoder
+  alpha: auto
+  lambda: auto
+  augment: auto
+  folds: 3                      # of methods.folds, each a further fit
 tune:
   trials: 6                     # 0 keeps the given lambda and alpha
   steps: auto                   # of one trial

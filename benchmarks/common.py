@@ -19,6 +19,7 @@ from recombo.models.spec import ModelSpec
 from recombo.training.plan import FitPlan, LossSpec
 
 RESULTS = Path("build/bench.json")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 T = TypeVar("T")
 
 # The `paper` and `full` recipes as `auto` configures them for overlapping MNIST, with fewer steps.
@@ -64,6 +65,17 @@ def timed(function: Callable[[], T], times: int = 1) -> tuple[float, T]:
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - started)
     return min(seconds), result
+
+
+def matmul_peak(dtype: torch.dtype) -> float:
+    """The most FLOP/s that a square matmul reaches on the device."""
+    sizes = [256, 512, 1024, 2048, *([8192] if DEVICE == "cuda" else [])]
+    rates = []
+    for size in sizes:
+        matrix = torch.randn(size, size, device=DEVICE).to(dtype)
+        seconds, _ = timed(lambda matrix=matrix: matrix @ matrix, times=10)
+        rates.append(2 * size**3 / seconds)
+    return max(rates)
 
 
 def record(name: str, value: float, explanation: str) -> None:

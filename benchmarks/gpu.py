@@ -1,15 +1,18 @@
-"""Benchmarks training, concurrent fits and the latent search against plain PyTorch on a GPU.
+"""Benchmarks training, concurrent fits, the latent search and fine-tuning on a GPU.
 
 It needs no Ray, DVC, MLflow or pydantic. `make gpu` runs it after the GPU tests.
 """
 
 import sys
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from common import FULL, record, timed
-from one_core import DEVICE, examples, search_ratios, train_ratio
+from common import DEVICE, FULL, record, timed
+from finetuning_speed import vit_base_ratios
+from one_core import examples, search_ratios, train_ratio
 from plain_loops import eager_fit
 from recombo.training.loop import MAX_FITS_PER_GPU, Fit, run_interleaved
 
@@ -51,6 +54,8 @@ def main() -> None:
         "gpu_search", "gpu_search", max_rows=10_000, batch_sizes=(250, 1000, 4000, 20_000)
     )
     sweep_ratio(STEPS)
+    with tempfile.TemporaryDirectory() as folder:
+        vit_base_ratios(Path(folder))
 
 
 if __name__ == "__main__":

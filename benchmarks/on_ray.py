@@ -19,14 +19,13 @@ from recombo.cluster.worker import prepare_process
 from recombo.core.params import settings_from
 from recombo.core.record import no_progress
 from recombo.data.splitting.holdout_split import HoldoutSplit
-from recombo.execution.checkpoints import TrainJob
 from recombo.execution.resources import Resources
 from recombo.search.objective import SearchSpec
 from recombo.selection.features import PARTS, is_cross_validated
 from recombo.study import Study
 from recombo.training.loop import fit_model
 from recombo.tuning.planner import Planner
-from recombo.tuning.trials import TuneJob, score_plan
+from recombo.tuning.trials import TrainJob, TuneJob, score_plan
 
 # Both lengths are 30% of the defaults, to keep the baseline to minutes.
 SETTINGS = {"train.steps": 900, "tune.steps": 120, "train.gpus": 0}

@@ -10,7 +10,7 @@ from itertools import product
 import numpy as np
 import torch
 
-from common import FULL, PAPER, mnist_splits, record, timed
+from common import DEVICE, FULL, PAPER, matmul_peak, mnist_splits, record, timed
 from plain_loops import autograd_search, eager_fit
 from recombo.core.precision import wants_bf16
 from recombo.data.lazy import blocks
@@ -26,7 +26,6 @@ from recombo.training.examples import Examples
 from recombo.training.loop import fit_model
 from recombo.tuning.early_stopping import choose_stopping
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 BF16 = wants_bf16("auto", torch.device(DEVICE))
 # How far below the baseline's accuracy a search may be, and still count as matching it.
 MAX_ACCURACY_GAP = 0.003
@@ -162,15 +161,7 @@ def peak_ratio(name: str, model: SlotModel, raw_inputs: np.ndarray, spec: Search
     n_weights = sum(weight.numel() for weight in model.h.parameters() if weight.ndim == 2)
     rate = steps * len(inputs) * 2 * (2 * n_weights + model.memory.numel()) / seconds
 
-    sizes = [256, 512, 1024, 2048]
-    if DEVICE == "cuda":
-        sizes.append(8192)
-    dtype = torch.bfloat16 if BF16 else torch.float32
-    peak_rate = 0.0
-    for size in sizes:
-        matrix = torch.randn(size, size, device=DEVICE).to(dtype)
-        matmul_seconds, _ = timed(lambda matrix=matrix: matrix @ matrix, times=10)
-        peak_rate = max(peak_rate, 2 * size**3 / matmul_seconds)
+    peak_rate = matmul_peak(torch.bfloat16 if BF16 else torch.float32)
     summary = f"{rate / 1e9:.0f} of {peak_rate / 1e9:.0f} GFLOP/s in {'bf16' if BF16 else 'fp32'}"
     record(name, rate / peak_rate, summary)
 

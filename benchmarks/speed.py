@@ -1,6 +1,7 @@
 """Prints every figure of docs/performance.md, and writes them by name to build/bench.json.
 
 Usage: python benchmarks/speed.py [kernels] [workers] [tuning] [study] [relay] [scaling]
+                                  [finetuning]
 RECOMBO_BASELINE may name the `recombo` script of another release, for `study` to time as well.
 """
 
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+import finetuning_cpu
 import on_ray
 import one_core
 import scale
@@ -76,6 +78,7 @@ if __name__ == "__main__":
         "study": fixed_costs,
         "relay": relay_saving,
         "scaling": scale.main,
+        "finetuning": finetuning_cpu.main,
     }
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:

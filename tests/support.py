@@ -33,6 +33,7 @@ SCRIPTS = Path(sys.executable).parent
 QUICK = {"tune.trials": 2, "tune.steps": 40, "train.steps": 120, "model.hidden": 32} | {
     "embed.model": "none",
     "methods.folds": 2,
+    "model.finetune": False,
 }
 SHAPES = ("circle", "heart", "square", "star")
 COLORS = ("blue", "green", "red", "yellow")

@@ -8,6 +8,7 @@ import recombo
 from recombo.bundle import Bundle, load_bundle
 from recombo.serving.adapting import adapt_in_process, make_sums_function
 from recombo.serving.inference import Inference
+from recombo.serving.rows import Batch
 from recombo.steps.study_data import network_rows
 from recombo.study import Study
 from suite import print_table, studies
@@ -39,7 +40,10 @@ def changes(study: Study) -> dict[str, np.ndarray]:
 
     before, compute_sums = accuracies(model), make_sums_function(model, "fp32", "cpu")
     return {
-        name: accuracies(adapt_in_process(model, rows, name, compute_sums)) - before
+        name: accuracies(
+            adapt_in_process(model, Batch(rows), name, compute_sums, np.zeros(len(rows), bool))
+        )
+        - before
         for name, rows in batches(*(test.inputs for test in tests)).items()
     }
 

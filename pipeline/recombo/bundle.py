@@ -31,6 +31,9 @@ from recombo.search.objective import SearchSpec
 from recombo.training.plan import FitPlan
 
 FORMAT_VERSION = 4
+# In `Bundle.parts`: the fine-tuned encoder, and the best model that does without it.
+FINETUNED_PART = "finetuned_encoder"
+FROZEN_PART = "frozen_model"
 _WEIGHTS = "weights.safetensors"
 _DESCRIPTION = "model.json"
 _REMEDY = "Copy the model's whole folder again, or run its study."
@@ -52,7 +55,7 @@ class Bundle:
     fits: dict[str, FittedMethod] = field(default_factory=dict)
     encoder: EncoderSpec | None = None
     projection: Projection | None = None
-    # What novelty, imagining and adaptation need, each under its own name.
+    # What novelty, imagining, adaptation and fine-tuning need, each under its own name.
     parts: dict[str, Result] = field(default_factory=dict)
 
     @classmethod
@@ -87,6 +90,17 @@ class Bundle:
     @property
     def calibration_or_identity(self) -> Calibration:
         return self.calibration or Calibration.identity(SLOTS)
+
+    def without_finetuning(self) -> "Bundle":
+        """The model for rows that come without their photo, recording or text."""
+        if FROZEN_PART not in self.parts:
+            return self
+        frozen = self.parts[FROZEN_PART].notes
+        parts = {
+            k: part for k, part in self.parts.items() if k not in (FINETUNED_PART, FROZEN_PART)
+        }
+        calibration = Calibration(**frozen["calibration"])
+        return replace(self, method=frozen["method"], calibration=calibration, parts=parts)
 
     def ensemble(self, device: str = "cpu", precision: str = "fp32") -> Ensemble:
         """The members that predict. It takes rows as the networks read them."""

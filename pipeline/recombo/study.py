@@ -23,11 +23,13 @@ if TYPE_CHECKING:
 # The code whose results the journal keeps.
 COMPUTING = (
     *("core", "data", "models", "training", "search", "tuning", "execution", "methods"),
+    "finetuning",
     *("calibration.py", "bundle.py", "imagining", "monitoring", "selection", "serving"),
 )
 _RESULT_PATHS = (
     *("data/splits", "data/repeats", "data/audit.json", "outputs/inputs.json"),
     *(f"outputs/{stage}" for stage in ("project", "tune", "train", "baselines", "infer")),
+    "outputs/finetune",
     *(f"outputs/{name}" for name in ("model", "deploy", "plots", "report.html", "holes.csv")),
     *(f"outputs/{name}" for name in ("metrics.json", "summary.json")),
     *(f"outputs/{name}" for name in ("predictions.parquet", "method_predictions.parquet")),

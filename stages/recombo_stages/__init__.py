@@ -2,7 +2,17 @@
 
 import os
 
-STAGES = ("generate", "embed", "project", "tune", "train", "baselines", "infer", "evaluate")
+STAGES = (
+    "generate",
+    "embed",
+    "project",
+    "tune",
+    "train",
+    "baselines",
+    "finetune",
+    "infer",
+    "evaluate",
+)
 
 # Set before any library is imported, and inherited by every stage and worker.
 os.environ["DVC_NO_ANALYTICS"] = "1"

@@ -33,6 +33,7 @@ _BACKEND_CODE = [*_READING_CODE, "models", "training", "search", "tuning", "exec
 _FITTING_CODE = [
     *_BACKEND_CODE,
     *("methods", "calibration.py", "bundle.py", "imagining", "monitoring", "selection"),
+    "finetuning",
     "steps/study_data.py",
 ]
 _SCORING_CODE = [*_FITTING_CODE, "serving", "evaluation"]
@@ -50,7 +51,7 @@ _PLAN = [
     *(
         f"model.{key}"
         for key in Model.model_fields
-        if key not in ("alpha", "norm_weight", "inputs")
+        if key not in ("alpha", "norm_weight", "inputs", "finetune")
     ),
     *(f"train.{key}" for key in ("steps", "batch_size", "learning_rate", "weight_decay")),
     *("train.augment", "train.precision", "tune.trials", "tune.steps"),
@@ -132,11 +133,23 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
         code=_FITTING_CODE,
         outs=["outputs/baselines"],
     )
+    add(
+        "finetune",
+        params=[
+            *_ROWS,
+            *_NETWORK_INPUTS,
+            *("model.finetune", "model.memory", "finetune", "methods.folds", "methods.choose"),
+            *("tune.trials", "tune.wave", "train.weight_decay", "train.precision", "train.refit"),
+        ],
+        inputs=[*_PROJECTED, "data/audit.json", "outputs/embed"],
+        code=_FITTING_CODE,
+        outs=["outputs/finetune"],
+    )
     fitted = [*_PROJECTED, "data/audit.json", "outputs/embed", "outputs/tune", "outputs/train"]
     add(
         "infer",
         params=[*_PLAN, "search", "infer", "methods", "train.refit", "ablations"],
-        inputs=[*fitted, "outputs/baselines"],
+        inputs=[*fitted, "outputs/baselines", "outputs/finetune"],
         code=_SCORING_CODE,
         outs=["outputs/infer", _persistent("model"), _persistent("deploy")],
     )

@@ -7,12 +7,12 @@ import pytest
 from recombo.core.journal import Journal, Result, save_result
 from recombo.core.storage import Storage
 from recombo.execution.checkpoints import (
-    TrainJob,
     await_fit,
     load_finished_fit,
     train_with_checkpoints,
 )
 from recombo.training.loop import fit_model, run_interleaved
+from recombo.tuning.trials import TrainJob
 from support import additive_samples, as_shards, plan_for, refused
 
 SAMPLES = additive_samples()

@@ -21,14 +21,13 @@ from recombo.core.journal import Result
 from recombo.core.record import STATUS, no_progress
 from recombo.data.shards import Shards
 from recombo.execution.backend import Call
-from recombo.execution.checkpoints import TrainJob
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.resources import Resources
 from recombo.search.answers import LocalSearcher
 from recombo.search.objective import SearchSpec
 from recombo.steps.study_data import load_context
 from recombo.training.loop import fit_model
-from recombo.tuning.trials import TuneJob
+from recombo.tuning.trials import TrainJob, TuneJob
 from support import additive_samples, as_shards, plan_for, refused, study_in
 
 SAMPLES = additive_samples()

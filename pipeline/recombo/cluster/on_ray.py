@@ -15,14 +15,15 @@ from recombo.core.journal import Journal, Result, load_result, save_result
 from recombo.core.record import Progress, status
 from recombo.core.storage import Storage
 from recombo.execution.backend import Call
-from recombo.execution.checkpoints import TrainJob, await_fit, load_finished_fit, read_steps_done
+from recombo.execution.checkpoints import await_fit, load_finished_fit, read_steps_done
 from recombo.execution.resources import gpu_share
 from recombo.models.network import Weights
 from recombo.models.spec import ModelSpec
 from recombo.search.answers import Searcher
 from recombo.study import Study
 from recombo.training.loop import MAX_FITS_PER_GPU
-from recombo.tuning.trials import Trial, TuneJob
+from recombo.tuning.jobs import Job, SearchJob
+from recombo.tuning.trials import Trial
 
 if TYPE_CHECKING:
     from recombo.cluster.training import WorkerGroup
@@ -69,7 +70,10 @@ class RayBackend(ExitStack):
             is_local=self._cluster.is_local,
         )
 
-    def tune(self, jobs: Sequence[TuneJob], progress: Progress) -> list[list[Trial]]:
+    def trains_on_gpu(self) -> bool:
+        return self._prepare_for_training() is not None
+
+    def tune(self, jobs: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
         from recombo.cluster.tuning import tune_on_ray
 
         gpus = self._prepare_for_training()
@@ -77,7 +81,7 @@ class RayBackend(ExitStack):
         group = self._worker_group("tune.workers", workers) if workers > 1 else None
         return tune_on_ray(jobs, self._settings, gpus, group, self._journal, progress)
 
-    def train(self, jobs: Sequence[TrainJob], progress: Progress) -> list[Result]:
+    def train(self, jobs: Sequence[Job], progress: Progress) -> list[Result]:
         # The cache key is only the plan and the rows, so other workers or devices can resume a fit.
         folders = [self._journal.entry_location("fit", job) for job in jobs]
         initial_steps = sum(map(read_steps_done, folders))
@@ -104,14 +108,14 @@ class RayBackend(ExitStack):
                     self._fit_as_tasks(unfinished, poll)
         return [await_fit(folder) for folder in folders]
 
-    def _fit_with_ddp(self, fits: list[tuple[TrainJob, Storage]], poll: Callable[[], None]) -> None:
+    def _fit_with_ddp(self, fits: list[tuple[Job, Storage]], poll: Callable[[], None]) -> None:
         from recombo.cluster.training import fit_on_ray
 
         group = self._worker_group("train.workers", self._settings.train.workers)
         calls = [partial(fit_on_ray, job, folder, job.plan.steps, group) for job, folder in fits]
         run_concurrently(calls, group.max_concurrent_fits(), poll)
 
-    def _fit_as_tasks(self, fits: list[tuple[TrainJob, Storage]], poll: Callable[[], None]) -> None:
+    def _fit_as_tasks(self, fits: list[tuple[Job, Storage]], poll: Callable[[], None]) -> None:
         """Run single-worker fits as plain Ray tasks, which avoids Ray Train's start-up time."""
         train = self._settings.train
         gpus = self._prepare_for_training()

@@ -11,8 +11,9 @@ from recombo.cluster.worker import prepare_process
 from recombo.core.errors import RecomboError
 from recombo.core.storage import Storage
 from recombo.execution.backend import Call
-from recombo.execution.checkpoints import TrainJob, load_finished_fit, train_with_checkpoints
-from recombo.training.loop import run_interleaved
+from recombo.execution.checkpoints import load_finished_fit, train_with_checkpoints
+from recombo.tuning.jobs import Job
+from recombo.tuning.trials import run_fits
 
 _TASK_LOST_ERRORS = (
     *WORKER_LOST_ERRORS,
@@ -26,14 +27,15 @@ def _run_call(call: Call, use_gpu: bool, threads: int) -> Any:
 
 
 def fit_interleaved(
-    fits: Sequence[tuple[TrainJob, Storage]], checkpoint_every: int, device: str
+    fits: Sequence[tuple[Job, Storage]], checkpoint_every: int, device: str
 ) -> None:
-    """Train the unfinished jobs in this process, alternating between them at every step."""
-    run_interleaved(
+    """Train the unfinished jobs in this process. Small ones alternate at every step."""
+    steps = (
         train_with_checkpoints(job, folder, job.plan.steps, checkpoint_every, device=device)
         for job, folder in fits
         if not load_finished_fit(folder)
     )
+    run_fits([job for job, _ in fits], steps)
 
 
 class TaskGroup(ExitStack):
@@ -70,7 +72,8 @@ class TaskGroup(ExitStack):
         except _TASK_LOST_ERRORS as error:
             raise RecomboError(
                 f"A worker keeps dying ({type(error).__name__}), perhaps for lack of memory. "
-                "Lower train.memory_mib or train.batch_size, then run again: finished work is kept."
+                "Lower train.memory_mib or train.batch_size, or when fine-tuning "
+                "finetune.micro_batch_size. Then run again: finished work is kept."
             ) from error
         return {self.pending.pop(ready[0]): result}
 

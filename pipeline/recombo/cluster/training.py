@@ -15,8 +15,9 @@ from recombo.cluster.runtime import MAX_RETRIES, WORKER_LOST_ERRORS, wait_for_ca
 from recombo.cluster.worker import prepare_process
 from recombo.core.errors import RecomboError
 from recombo.core.storage import Storage
-from recombo.execution.checkpoints import TrainJob, train_with_checkpoints
+from recombo.execution.checkpoints import train_with_checkpoints
 from recombo.training.loop import run_interleaved
+from recombo.tuning.jobs import Job
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _train_on_worker(config: dict[str, Any]) -> None:
     run_interleaved([fit])
 
 
-def fit_on_ray(job: TrainJob, folder: Storage, stop_step: int, group: WorkerGroup) -> None:
+def fit_on_ray(job: Job, folder: Storage, stop_step: int, group: WorkerGroup) -> None:
     """Train up to `stop_step`, saving to `folder`, and retry if a worker dies.
 
     Ray's own retries would also repeat a fit that diverged, or wait forever for a lost node.
@@ -81,7 +82,7 @@ def fit_on_ray(job: TrainJob, folder: Storage, stop_step: int, group: WorkerGrou
                 raise
 
 
-def _run_trainer(job: TrainJob, folder: Storage, stop_step: int, group: WorkerGroup) -> None:
+def _run_trainer(job: Job, folder: Storage, stop_step: int, group: WorkerGroup) -> None:
     backend = "nccl" if group.use_gpu else "gloo"
     config = {"job": job, "folder": folder, "stop_step": stop_step, "group": group}
     # Ray Train gets a local folder. Given the shared storage, it would send the workers this

@@ -5,7 +5,6 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from ray import tune
@@ -21,7 +20,8 @@ from recombo.core.settings import Settings
 from recombo.core.storage import Storage
 from recombo.execution.checkpoints import await_fit, read_steps_done
 from recombo.execution.resources import gpu_share
-from recombo.tuning.trials import Trial, TuneJob
+from recombo.tuning.jobs import SearchJob
+from recombo.tuning.trials import Trial
 from recombo.tuning.waves import Waves
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class _WaveSearcher(_NoSnapshotMixin, Searcher):
                     self._record_outcome(waves, number, outcome)
                     continue
                 self._running[trial_id] = waves, number, folder
-                plan = asdict(waves.trials[number].plan)
+                plan = waves.trials[number].plan
                 return {"repeat": repeat, "number": number, "name": folder.name, "plan": plan}
         if all(waves.is_exhausted for waves in self._repeats):
             return str(Searcher.FINISHED)
@@ -156,7 +156,7 @@ class _ProgressCallback(_NoSnapshotMixin, tune.Callback):
 
 
 def tune_on_ray(
-    jobs: Sequence[TuneJob],
+    jobs: Sequence[SearchJob],
     settings: Settings,
     gpus: int | None,
     group: "WorkerGroup | None",
@@ -184,7 +184,7 @@ def tune_on_ray(
     callback = _ProgressCallback(searcher, sum(waves.total for waves in repeats), progress)
     trainable = tune.with_parameters(
         run_trial,
-        data_by_repeat=[job.data for job in jobs],
+        job_factories=[job.job_factory() for job in jobs],
         storage=journal.storage,
         use_gpu=gpus is not None,
         group=group,

@@ -1,8 +1,9 @@
 """Progress reporting, and the record of results that a stage returns."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,32 @@ def no_progress(done: float, total: float) -> None:
     """A progress callback that does nothing."""
 
 
+@contextmanager
+def progress_bar(title: str, only_in_terminal: bool = False) -> Iterator[Progress]:
+    """Yield a callback that draws a bar on stderr, from its first call on."""
+    from tqdm import tqdm
+
+    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+    with ExitStack() as stack:
+
+        @cache
+        def bar() -> Any:
+            disable = None if only_in_terminal else False
+            return stack.enter_context(
+                tqdm(desc=title, total=100, bar_format=layout, disable=disable)
+            )
+
+        yield lambda done, total: bar().update(round(100 * done / total) - bar().n)
+
+
 def phase_progress(progress: Progress, number: int, phases: int) -> Progress:
     """Return a callback for phase `number` (from 0) of `phases` equal parts of `progress`."""
     return lambda done, total: progress(number + done / total, phases)
+
+
+def span_progress(progress: Progress, start: float, end: float) -> Progress:
+    """Return a callback for the part of `progress` between two fractions of the whole."""
+    return lambda done, total: progress(start + (end - start) * done / total, 1)
 
 
 @dataclass

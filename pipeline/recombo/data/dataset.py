@@ -29,6 +29,11 @@ class Dataset:
     # Rows that have some labels but not all. A missing label is -1.
     partly_labelled: Samples | None = None
 
+    @property
+    def all_ids(self) -> list[str]:
+        """The id of each of `originals`: the labelled rows, and then the partly labelled ones."""
+        return [*self.samples.ids, *(self.partly_labelled.ids if self.partly_labelled else ())]
+
 
 @dataclass(frozen=True)
 class Inputs:

@@ -130,9 +130,9 @@ def read_inputs(path: Source, groups: Sequence[int] | None = None) -> AnyRows:
         return collect(_read_arrays(file, "input", _parse_schema(file, path).input, groups, path))
 
 
-def read_ids(path: Source) -> np.ndarray:
+def read_ids(path: Source, groups: Sequence[int] | None = None) -> np.ndarray:
     with open_parquet(path) as file:
-        return np.asarray(_read_columns(file, ["id"], None, path)["id"].to_numpy())
+        return np.asarray(_read_columns(file, ["id"], groups, path)["id"].to_numpy())
 
 
 def read_samples(

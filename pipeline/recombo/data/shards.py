@@ -101,3 +101,6 @@ class InputShard:
 
     def read(self) -> np.ndarray:
         return np.asarray(parquet.read_inputs(self.file, self.groups))
+
+    def read_ids(self) -> np.ndarray:
+        return parquet.read_ids(self.file, self.groups)

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 from recombo.core.journal import Result
 from recombo.core.record import Progress
-from recombo.execution.checkpoints import TrainJob
 from recombo.models.network import Weights
 from recombo.models.spec import ModelSpec
 from recombo.search.answers import Searcher
-from recombo.tuning.trials import Trial, TuneJob
+from recombo.tuning.jobs import Job, SearchJob
+from recombo.tuning.trials import Trial
 
 
 @dataclass(frozen=True)
@@ -26,10 +26,13 @@ class Call:
 class Backend(Protocol):
     """Runs work: in this process, or on Ray."""
 
-    def tune(self, jobs: Sequence[TuneJob], progress: Progress) -> list[list[Trial]]:
+    def trains_on_gpu(self) -> bool:
+        """Whether `tune` and `train` use GPUs."""
+
+    def tune(self, jobs: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
         """Runs each job's hyperparameter search, and returns its trials."""
 
-    def train(self, jobs: Sequence[TrainJob], progress: Progress) -> list[Result]:
+    def train(self, jobs: Sequence[Job], progress: Progress) -> list[Result]:
         """Runs long fits, and returns each one's weights, with its loss curve as the notes."""
 
     def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:

@@ -1,32 +1,19 @@
 """Training that saves checkpoints and resumes from the latest one, on any number of workers."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import torch
 
 from recombo.core.journal import Result, await_result, load_result, save_result
 from recombo.core.storage import Storage
-from recombo.data.splitting.holdout_split import HoldoutSplit, Rows
-from recombo.training.loop import Fit
-from recombo.training.plan import FitPlan
-from recombo.tuning.trials import TRIAL_STAGES, Curve, curve_steps, training_source, trial_point
+from recombo.tuning.jobs import Job, Trainer
+from recombo.tuning.trials import TRIAL_STAGES, Curve, curve_steps, trial_point
 
 _CHECKPOINT_PREFIX = "checkpoint-"
 _MODEL_FILE = "model"
 _STEP_FILE = "step"
 # The previous checkpoint is the fallback if the latest is damaged.
 _MAX_CHECKPOINTS = 2
-
-
-@dataclass(frozen=True)
-class TrainJob:
-    """A model to train: its plan and its training rows."""
-
-    plan: FitPlan
-    rows: Rows
-    # Only for a tuning trial, which is scored after each of its stages.
-    validation: HoldoutSplit | None = None
 
 
 def load_finished_fit(folder: Storage) -> Result | None:
@@ -39,8 +26,8 @@ def await_fit(folder: Storage) -> Result:
     return await_result(folder, load_finished_fit)
 
 
-def save_finished_fit(folder: Storage, fit: Fit, curve: Curve) -> None:
-    save_result(folder / _MODEL_FILE, Result(fit.snapshot().weights(), curve))
+def save_finished_fit(folder: Storage, fit: Trainer, curve: Curve) -> None:
+    save_result(folder / _MODEL_FILE, Result(fit.weights(), curve))
 
 
 def load_latest_checkpoint(folder: Storage) -> Result | None:
@@ -62,7 +49,7 @@ def _list_checkpoints(folder: Storage) -> list[str]:
 
 
 def train_with_checkpoints(
-    job: TrainJob,
+    job: Job,
     folder: Storage,
     stop_step: int,
     checkpoint_every: int,
@@ -77,7 +64,7 @@ def train_with_checkpoints(
     `report` receives the step and the losses at each point of the learning curve.
     """
     plan = job.plan
-    fit = Fit(plan, training_source(job.rows, plan), device, rank, world_size)
+    fit = job.start(device, rank, world_size)
     curve: Curve = []
     if checkpoint := load_latest_checkpoint(folder):
         fit.restore(checkpoint.arrays)
@@ -94,7 +81,7 @@ def train_with_checkpoints(
         losses = fit.losses()
         point = {"step": step, **losses}
         if rank == 0:
-            curve.append(trial_point(fit, losses, job.validation) if job.validation else point)
+            curve.append(trial_point(job, fit, losses) if job.validation else point)
             (folder / _STEP_FILE).write(str(step).encode())
             if step < plan.steps and (job.validation or step % checkpoint_every == 0):
                 _save_checkpoint(folder, fit, curve)
@@ -104,7 +91,7 @@ def train_with_checkpoints(
         folder.keep_only({_MODEL_FILE, _STEP_FILE})
 
 
-def _save_checkpoint(folder: Storage, fit: Fit, curve: Curve) -> None:
+def _save_checkpoint(folder: Storage, fit: Trainer, curve: Curve) -> None:
     name = f"{_CHECKPOINT_PREFIX}{fit.step:09d}"
     save_result(folder / name, Result(fit.state(), curve))
     # A later checkpoint can only be a damaged one, so it does not count towards the limit.

@@ -11,13 +11,13 @@ from recombo.core.journal import Result
 from recombo.core.record import Progress, phase_progress
 from recombo.core.settings import Settings
 from recombo.execution.backend import Call
-from recombo.execution.checkpoints import TrainJob
 from recombo.execution.resources import Resources
 from recombo.models.network import Weights
 from recombo.models.spec import ModelSpec
 from recombo.search.answers import Searcher, local_searcher
-from recombo.training.loop import MAX_FITS_PER_GPU, DivergedError, Fit, run_interleaved
-from recombo.tuning.trials import Curve, Trial, TuneJob, curve_steps, training_source, trial_stages
+from recombo.training.loop import MAX_FITS_PER_GPU, DivergedError
+from recombo.tuning.jobs import Job, SearchJob
+from recombo.tuning.trials import Curve, Trial, curve_steps, run_fits, trial_stages
 from recombo.tuning.waves import Waves
 
 
@@ -35,19 +35,22 @@ class InProcessBackend:
         # One thread, as on a Ray worker, so that both round alike.
         self._blas = ThreadpoolController().select(user_api="blas")
 
-    def tune(self, jobs: Sequence[TuneJob], progress: Progress) -> list[list[Trial]]:
+    def trains_on_gpu(self) -> bool:
+        return self._device == "cuda"
+
+    def tune(self, jobs: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
         return [
             self._tune(job, phase_progress(progress, n, len(jobs))) for n, job in enumerate(jobs)
         ]
 
-    def _tune(self, job: TuneJob, progress: Progress) -> list[Trial]:
+    def _tune(self, job: SearchJob, progress: Progress) -> list[Trial]:
         waves = Waves(job, self._settings.tune)
         while (number := waves.propose()) is not None:
             trial = waves.trials[number]
             try:
-                for point, fit in trial_stages(trial.plan, job.data, self._device):
+                for point, fit in trial_stages(job.job_factory()(trial.plan), self._device):
                     if fit.step == trial.plan.steps:
-                        trial.weights = fit.snapshot().weights()
+                        trial.weights = fit.weights()
                     if not waves.should_continue(number, point):
                         break
             except DivergedError as error:
@@ -56,23 +59,24 @@ class InProcessBackend:
             progress(number + 1, max(job.trials, len(waves.trials)))
         return waves.trials
 
-    def train(self, jobs: Sequence[TrainJob], progress: Progress) -> list[Result]:
+    def train(self, jobs: Sequence[Job], progress: Progress) -> list[Result]:
         results: list[Result] = []
 
-        def steps_of(job: TrainJob) -> Iterator[None]:
-            fit = Fit(job.plan, training_source(job.rows, job.plan), self._device)
+        def steps_of(job: Job) -> Iterator[None]:
+            fit = job.start(self._device)
             result = Result({}, Curve())
             results.append(result)
             for step in curve_steps(job.plan):
                 yield from fit.steps_until(step)
                 result.notes.append({"step": step, **fit.losses()})
                 progress(len(results) - 1 + step / job.plan.steps, len(jobs))
-            result.arrays.update(fit.snapshot().weights())
+            result.arrays.update(fit.weights())
 
         shares_gpu = self._device == "cuda" and self._settings.train.gpu_share == "auto"
         group_size = MAX_FITS_PER_GPU if shares_gpu else 1
         for start in range(0, len(jobs), group_size):
-            run_interleaved(map(steps_of, jobs[start : start + group_size]))
+            group = jobs[start : start + group_size]
+            run_fits(group, map(steps_of, group))
         return results
 
     def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:

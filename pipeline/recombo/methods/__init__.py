@@ -6,6 +6,7 @@ To add a method, write a `Method` subclass in a file of its own, and add one lin
 from recombo.methods.additive import Additive
 from recombo.methods.base import Method, StagedMethod
 from recombo.methods.estimator import Estimator
+from recombo.methods.finetuned import FINETUNED, Finetuned, OnFinetunedFeatures
 from recombo.methods.linear import Linear
 from recombo.methods.logistic import Logistic
 from recombo.methods.mixed_effects import MixedEffects
@@ -22,11 +23,16 @@ METHODS: dict[str, Method] = {
     "linear": Linear(),
     "logistic": Logistic(),
 }
+# These are compared only where the encoder is fine-tuned.
+FINETUNED_METHODS: dict[str, Method] = {
+    FINETUNED: Finetuned(),
+    "finetuned_mixed_effects": OnFinetunedFeatures("mixed_effects", MixedEffects()),
+}
 
 
 def get_method(name: str) -> Method:
     """A registered method, or the user's scikit-learn classifier at `module:name`."""
-    return Estimator(name) if ":" in name else METHODS[name]
+    return Estimator(name) if ":" in name else (METHODS | FINETUNED_METHODS)[name]
 
 
 def staged_methods() -> dict[str, StagedMethod]:

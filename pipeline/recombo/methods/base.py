@@ -110,6 +110,8 @@ class Method:
     is_rival = True
     # Whether it reads the projected features even where the networks read raw inputs.
     reads_features = True
+    # Whether it reads the features of the fine-tuned encoder instead.
+    reads_finetuned = False
     # Whether a fit is slow, and may use a GPU.
     is_network = False
     # Whether calibration may move probability between seen combinations and holes.

@@ -48,10 +48,15 @@ class Ensemble:
     def features(self, rows: np.ndarray) -> np.ndarray:
         return self._projection(rows) if self._projection else rows
 
-    def scores(self, rows: np.ndarray) -> dict[str, Scores]:
+    def scores(self, rows: np.ndarray, finetuned: np.ndarray | None = None) -> dict[str, Scores]:
+        """`finetuned` has the same rows' fine-tuned features, if any member reads those."""
         needs_features = any(method.reads_features for method in self._methods.values())
         features = self.features(rows) if needs_features else rows
-        return {
-            name: score(features if self._methods[name].reads_features else rows)
-            for name, score in self._scorers.items()
-        }
+        scores = {}
+        for name, method in self._methods.items():
+            inputs = features if method.reads_features else rows
+            if method.reads_finetuned:
+                assert finetuned is not None
+                inputs = finetuned.astype(np.float32)
+            scores[name] = self._scorers[name](inputs)
+        return scores

@@ -10,7 +10,6 @@ from recombo.core.results import digest_of
 from recombo.core.settings import Search
 from recombo.data.splitting.holdout_split import Rows
 from recombo.execution.backend import Backend
-from recombo.execution.checkpoints import TrainJob
 from recombo.methods.base import FitContext, InferenceChoice, Options, StagedMethod, Tuning
 from recombo.methods.network import Network, network_options, plan_of
 from recombo.models.build import frozen
@@ -18,7 +17,7 @@ from recombo.search.answers import local_searcher
 from recombo.search.objective import SearchSpec
 from recombo.tuning.early_stopping import StoppingRule
 from recombo.tuning.search import SEEN_ROWS, default_search, tune_search
-from recombo.tuning.trials import Trial, TuneJob
+from recombo.tuning.trials import TrainJob, Trial, TuneJob
 
 SLOTS = "slots"
 # The same fit without the search.

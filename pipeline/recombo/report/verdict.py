@@ -74,7 +74,7 @@ def _comparison(model: dict[str, Any], name: str, scores: dict[str, Any]) -> str
 
 def _selected(model: dict[str, Any]) -> str:
     first, *others = dict.fromkeys(model["chosen"])
-    name = "an ensemble of several methods (joined)" if first == "joined" else first
+    name = f"an ensemble of several methods ({first})" if first.startswith("joined") else first
     if others:
         return f"The selected model is {name}. Other repeats chose {', '.join(others)}."
     return f"The selected model is {name}."
@@ -89,8 +89,9 @@ def _holes_result(holes: dict[str, Any]) -> list[str]:
     if holes["expected"] is None:
         sentences.append("Too few combinations can be left out to estimate any accuracy on them.")
     else:
+        model = "a model without fine-tuning" if holes.get("without_finetuning") else "the model"
         sentences.append(
-            f"Fitted on everything, the model should get {holes['expected']:.0%} of "
+            f"Fitted on everything, {model} should get {holes['expected']:.0%} of "
             f"{'the others' if holes['unreachable'] else 'them'} right "
             f"(90% interval {100 * holes['low']:.0f} to {100 * holes['high']:.0f})."
         )

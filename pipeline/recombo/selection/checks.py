@@ -2,11 +2,11 @@
 
 from recombo.core.errors import RecomboError
 from recombo.core.settings import Settings
-from recombo.methods import METHODS
+from recombo.methods import FINETUNED_METHODS, METHODS
 from recombo.methods.estimator import Estimator
 from recombo.models.plugins import is_plugin
 from recombo.models.targets import TARGETS
-from recombo.selection.choice import JOINED
+from recombo.selection.choice import JOINED, JOINED_FROZEN
 
 
 def method_names(settings: Settings) -> list[str]:
@@ -32,6 +32,10 @@ def check_methods(settings: Settings) -> None:
             )
         Estimator(name).build_estimator(settings.seed)
     known = ["auto", JOINED, *method_names(settings)]
+    if settings.model.finetune is not False:
+        known += [*FINETUNED_METHODS, JOINED_FROZEN]
+    if methods.choose in FINETUNED_METHODS and methods.choose not in known:
+        raise RecomboError(f"methods.choose: {methods.choose} needs model.finetune: true.")
     if methods.choose not in known:
         raise RecomboError(
             f"methods.choose: {methods.choose} is not in this study. Use one of "

@@ -76,7 +76,8 @@ def score_validation_rows(fitted: FittedMethod, fold: HoldoutSplit, device: str)
     groups = np.array([zlib.crc32(str(group).encode()) for group in rows.sources[:, 0]])
     parts = {"rows": Result({"labels": rows.labels, "trained": grid.trained, "groups": groups})}
     ensemble = Ensemble(fitted.with_variants(fitted.method), grid, fold.projection, device)
-    for name, scores in ensemble.scores(rows.inputs).items():
+    # A fine-tuned method's fold has that encoder's features as its inputs.
+    for name, scores in ensemble.scores(rows.inputs, finetuned=rows.inputs).items():
         # The best score is made zero first, so that single precision keeps the margins.
         values = scores.values - scores.values.max(1, keepdims=True)
         arrays = {"values": values.astype(np.float32)}
@@ -131,7 +132,7 @@ def cross_validate(
     best = {}
     for name, option_list in candidates.items():
         folds = [list(islice(results, len(context.folds))) for _ in option_list]
-        index = _best_index(context.training.rows.schema, name, folds)
+        index = best_index(context.training.rows.schema, name, folds)
         best[name] = option_list[index], folds[index]
     calls = [FitRequest(name, best[name][0], context.training).call() for name in best]
     fits = backend.run(calls, phase_progress(progress, 1, 2))
@@ -140,7 +141,7 @@ def cross_validate(
     return fitted
 
 
-def _best_index(schema: Schema, name: str, results: list[list[Result]]) -> int:
+def best_index(schema: Schema, name: str, results: list[list[Result]]) -> int:
     """Which of a method's candidates does best, given `results[candidate][fold]`."""
     if len(results) == 1:
         return 0

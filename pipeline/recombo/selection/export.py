@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from recombo.bundle import Bundle
+from recombo.bundle import FINETUNED_PART, FROZEN_PART, Bundle
+from recombo.core.journal import Result
 from recombo.core.record import no_progress
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import Samples, Schema
 from recombo.execution.backend import Backend
+from recombo.finetuning.encoder import FinetunedEncoder
 from recombo.imagining.sampler import fit_sampler
 from recombo.methods import staged_methods
 from recombo.methods.base import TrainingSet
@@ -29,7 +31,7 @@ _NOVELTY_SAMPLE = (1 << 22, 1000, 4000)
 
 def required_fits(selection: Selection) -> dict[str, FittedMethod]:
     """The fits that a stored model needs: the staged, the members and mixed effects."""
-    names = [*staged_methods(), *selection.members]
+    names = [*staged_methods(), *selection.members, *selection.frozen.members]
     if selection.adaptation:
         names.append("mixed_effects")
     return {name: selection.candidates[name].fitted for name in names}
@@ -52,6 +54,7 @@ def build_bundle(
     features: Features,
     raw_schema: Schema,
     partly_labelled: Samples | None = None,
+    finetuned_encoder: FinetunedEncoder | None = None,
 ) -> Bundle:
     """A model that predicts and adapts. `fits` are the `required_fits`, fitted on `training`."""
     if partly_labelled:
@@ -59,17 +62,25 @@ def build_bundle(
         fits = refit_with_pseudo_labels(selection, fits, training, rows)
     projection, store = features.projection, features.store
     bundle = replace(
-        Bundle.of_fits(fits, selection.members, training.rows),
+        Bundle.of_fits(fits, [*selection.members, *selection.frozen.members], training.rows),
         schema=raw_schema,
         method=selection.name,
         calibration=selection.calibration,
         encoder=store.encoder if store and projection and projection.view.layers else None,
         projection=projection,
     )
-    if selection.adaptation is None:
-        return bundle
-    adaptation = Adaptation.of(fits["mixed_effects"].result, bundle.grid, selection.adaptation)
-    return replace(bundle, parts={"adaptation": adaptation.stored()})
+    parts = {}
+    if selection.adaptation:
+        fit = fits["mixed_effects"].result
+        parts["adaptation"] = Adaptation.of(fit, bundle.grid, selection.adaptation).stored()
+    if selection.frozen_name:
+        assert finetuned_encoder is not None
+        frozen = {
+            "method": selection.frozen_name,
+            "calibration": vars(selection.frozen.calibration),
+        }
+        parts |= {FINETUNED_PART: finetuned_encoder.stored(), FROZEN_PART: Result(notes=frozen)}
+    return replace(bundle, parts=parts)
 
 
 def add_imagining_and_novelty(bundle: Bundle, raw: Samples, store: FeatureStore | None) -> Bundle:

@@ -13,8 +13,9 @@ import numpy as np
 
 from recombo.bundle import Bundle
 from recombo.core.files import write_json
-from recombo.core.record import no_progress
+from recombo.core.record import Progress, no_progress
 from recombo.core.settings import Settings, Split
+from recombo.core.storage import Storage
 from recombo.data.dataset import Dataset
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
 from recombo.data.pretrained.weights import EncoderSpec
@@ -27,11 +28,11 @@ from recombo.execution.embedding import (
     find_encoder,
     resolve_precision,
 )
-from recombo.methods import staged_methods
+from recombo.methods import FINETUNED_METHODS, staged_methods
 from recombo.methods.base import FitContext
 from recombo.methods.network import trial_fit
 from recombo.selection.checks import method_names
-from recombo.selection.choice import JOINED, Selection, select_model
+from recombo.selection.choice import JOINED, JOINED_FROZEN, Selection, select_model
 from recombo.selection.cross_validation import (
     FitRequest,
     FittedCandidate,
@@ -39,6 +40,8 @@ from recombo.selection.cross_validation import (
     tune_methods,
 )
 from recombo.selection.export import add_imagining_and_novelty, build_bundle, required_fits
+from recombo.selection.finetuning import finetune
+from recombo.selection.finetuning_inputs import finetuning_budget, may_finetune, prepare_inputs
 from recombo.selection.staged import validate_staged
 from recombo.selection.views import select_features
 
@@ -52,8 +55,13 @@ class FitResult:
     notes: list[str]
 
 
-def fit_model(dataset: Dataset, settings: Settings, backend: Backend) -> FitResult:
-    """Selects and fits a model on all the rows, as a study with `split.holdout: none` does."""
+def fit_model(
+    dataset: Dataset, settings: Settings, backend: Backend, progress: Progress = no_progress
+) -> FitResult:
+    """Selects and fits a model on all the rows, as a study with `split.holdout: none` does.
+
+    `progress` follows only the fine-tuning, which takes far longer than the rest.
+    """
     seed = settings.seed
     # generate
     no_test = Split.model_validate({"holdout": "none"})
@@ -61,6 +69,7 @@ def fit_model(dataset: Dataset, settings: Settings, backend: Backend) -> FitResu
     raw = Samples.concatenate([*(split.splits[name] for name in FINAL_FIT), split.unused])
     # embed
     encoder, notes = find_encoder(settings.embed.model, raw.schema.input.kind, Path())
+    is_finetunable = may_finetune(settings, encoder)
     with _embedded(dataset, encoder, settings, backend) as store:
         # project
         features, _ = select_features(settings, raw, store, seed)
@@ -74,20 +83,43 @@ def fit_model(dataset: Dataset, settings: Settings, backend: Backend) -> FitResu
         )
         # tune, train and baselines
         candidates = _fit_candidates(context, backend)
+        # finetune
+        finetuned = None
+        if is_finetunable and store and store.encoder and _may_choose_finetuned(settings):
+            budget = finetuning_budget(settings, store.encoder, dataset, raw.ids)
+            if layers := budget.layers(backend.trains_on_gpu()):
+                folder = Storage(str(store.folder)) / "finetune-inputs"
+                inputs = prepare_inputs(
+                    budget, layers, store.encoder, dataset, folder, backend, no_progress
+                )
+                finetuned = finetune(context, inputs, raw, None, backend, progress).model
+                candidates |= finetuned.candidates
+            else:
+                notes.append(budget.describe(has_gpu=False))
         # infer
         selection = select_model(context, candidates)
         fits = required_fits(selection)
         bundle = build_bundle(
-            selection, fits, context.training, features, raw.schema, dataset.partly_labelled
+            selection,
+            fits,
+            context.training,
+            features,
+            raw.schema,
+            dataset.partly_labelled,
+            finetuned.encoder if finetuned else None,
         )
         bundle = add_imagining_and_novelty(bundle, raw, store)
     return FitResult(bundle, selection, [*dataset.notes, *notes, *selection.notes])
 
 
+def _may_choose_finetuned(settings: Settings) -> bool:
+    return settings.methods.choose in ("auto", JOINED, JOINED_FROZEN, *FINETUNED_METHODS)
+
+
 def _fit_candidates(context: FitContext, backend: Backend) -> dict[str, FittedCandidate]:
     """Where `methods.choose` names one method, those that cannot affect it are left out."""
     methods, names = context.settings.methods, method_names(context.settings)
-    if methods.choose not in ("auto", JOINED):
+    if not _may_choose_finetuned(context.settings):
         # Every model adapts by mixed effects.
         names = [n for n in names if n in (methods.choose, *methods.compare, "mixed_effects")]
     context.planner.check()
@@ -117,11 +149,9 @@ def _embedded(
     spec = dataset.samples.schema.input
     precision = resolve_precision(settings.embed.precision, backend)
     encoder = configure_encoder(encoder, spec, dataset.originals, precision)
-    partly_labelled = dataset.partly_labelled.ids if dataset.partly_labelled else ()
-    ids = [*dataset.samples.ids, *partly_labelled]
     with TemporaryDirectory(prefix="recombo-") as folder:
         layers = write_features(
-            Path(folder), ids, compute_embeddings(encoder, dataset.originals, backend)
+            Path(folder), dataset.all_ids, compute_embeddings(encoder, dataset.originals, backend)
         )
         write_json(Path(folder, DESCRIPTION_FILE), {"encoder": asdict(encoder), "layers": layers})
         yield FeatureStore(Path(folder))

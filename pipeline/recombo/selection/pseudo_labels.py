@@ -24,10 +24,11 @@ def refit_with_pseudo_labels(
     training: TrainingSet,
     partly_labelled: Samples,
 ) -> dict[str, FittedMethod]:
-    """`fits`, with all but the networks fitted again on these rows too.
+    """`fits`, with those that need no network fitted again on these rows too.
 
     A row that seems to be of a hole is left out, so that a guess never makes a hole count as seen.
     """
+    selection = selection.frozen
     if selection.calibration is None:
         return dict(fits)
     grid = Grid.of(training.rows)
@@ -43,7 +44,8 @@ def refit_with_pseudo_labels(
     enlarged = TrainingSet(Samples.concatenate([training.sample(), rows]), training.projection)
     refitted = dict(fits)
     for name, fit in fits.items():
-        if not get_method(fit.method).is_network:
+        method = get_method(fit.method)
+        if not (method.is_network or method.reads_finetuned):
             options = selection.candidates[name].options
             refitted[name] = replace(fit, result=fit_method(fit.method, options, enlarged, "cpu"))
     return refitted

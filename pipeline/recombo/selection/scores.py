@@ -1,6 +1,7 @@
 """Validation scores from out-of-fold predictions, with the calibration cross-fitted too."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
@@ -31,11 +32,14 @@ def fold_predictions(schema: Schema, results: Sequence[Sequence[Result]]) -> lis
 
 
 def validation_scores(
-    members: list[str], folds: Sequence[FoldPredictions], is_gated: bool
+    members: list[str], folds: Sequence[FoldPredictions], is_gated: bool, limit: int | None = None
 ) -> Accuracies:
-    """The accuracy of these members together, on rows that had no part in their calibration."""
+    """The accuracy of these members together, on rows that had no part in their calibration.
+
+    With a `limit`, only so many of the first folds are scored. All of them still calibrate.
+    """
     correct: dict[str, list[bool]] = {"unseen": [], "seen": []}
-    for fold, others in _leave_one_out(folds):
+    for fold, others in islice(_leave_one_out(folds), limit):
         log_probabilities = calibrate(members, others, is_gated).log_probabilities(
             fold.scores, fold.grid
         )

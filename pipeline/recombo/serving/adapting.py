@@ -10,16 +10,15 @@ import numpy as np
 
 from recombo.bundle import Bundle
 from recombo.core.journal import Result
-from recombo.data.lazy import AnyRows
 from recombo.data.schema import evenly_spaced
 from recombo.monitoring.adaptation import Adaptation, SufficientStatistics, adapt
 from recombo.serving.inference import Inference
-from recombo.serving.rows import chunks_of
+from recombo.serving.rows import Batch, chunks_of
 
 # The passes before the last need no more rows than this to find the holes.
 EARLY_PASS_ROWS = 40_000
-# Rows, or a shard that can read them; the adaptation so far; and the batch's log prior.
-WorkItem = tuple[Any, Adaptation, np.ndarray]
+# A part of the batch, the adaptation so far, and the batch's log prior.
+WorkItem = tuple[Batch, Adaptation, np.ndarray]
 
 
 def make_sums_function(
@@ -31,10 +30,10 @@ def make_sums_function(
     def compute_sums(item: WorkItem) -> SufficientStatistics:
         part, state, log_prior = item
         total = state.empty_statistics
-        for rows in chunks_of(part if isinstance(part, np.ndarray) else part.read()):
+        for rows, finetuned in part.chunks():
             whitened = inference.ensemble.features(rows) @ state.basis
             total += state.sufficient_statistics(
-                inference.unadapted_log_probabilities(rows), whitened, log_prior
+                inference.unadapted_log_probabilities(rows, finetuned), whitened, log_prior
             )
         return total
 
@@ -43,7 +42,7 @@ def make_sums_function(
 
 def adapt_bundle(
     bundle: Bundle,
-    read_batch: Callable[[bool], Iterable[Any]],
+    read_batch: Callable[[bool], Iterable[Batch]],
     map_sums: Callable[[Iterable[WorkItem]], Iterator[SufficientStatistics]],
     source: dict[str, Any],
     n_blank: int = 0,
@@ -86,25 +85,24 @@ def adapt_bundle(
 
 def adapt_in_process(
     bundle: Bundle,
-    rows: AnyRows,
+    batch: Batch,
     name: str,
     compute_sums: Callable[[WorkItem], SufficientStatistics],
-    is_blank: np.ndarray | None = None,
+    is_blank: np.ndarray,
 ) -> Bundle:
-    """Adapts to `rows`, without those that `is_blank` marks, which count as foreign."""
-    n_rows = len(rows)
+    """Adapts to `batch`, without the rows that `is_blank` marks, which count as foreign."""
     digest = hashlib.sha256()
-    for chunk in chunks_of(rows):
+    for chunk in chunks_of(batch.rows):
         digest.update(chunk.tobytes())
-    if is_blank is not None and is_blank.any():
-        rows = rows[np.flatnonzero(~is_blank)]
-    sample = np.asarray(rows[evenly_spaced(len(rows), EARLY_PASS_ROWS)])
+    kept = np.flatnonzero(~is_blank)
+    sample = batch.take(kept[evenly_spaced(len(kept), EARLY_PASS_ROWS)])
+    sample_parts = [Batch(*chunk) for chunk in sample.chunks()]
     return adapt_bundle(
         bundle,
-        read_batch=lambda is_last: chunks_of(rows if is_last else sample),
+        read_batch=lambda is_last: [batch.take(kept)] if is_last else sample_parts,
         map_sums=partial(map, compute_sums),
-        source={"input": name, "rows": n_rows, "sha256": digest.hexdigest()},
-        n_blank=n_rows - len(rows),
+        source={"input": name, "rows": len(is_blank), "sha256": digest.hexdigest()},
+        n_blank=len(is_blank) - len(kept),
     )
 
 

@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from recombo.core.arguments import ArgumentError, check_overrides, check_path
 from recombo.core.errors import RecomboError
 from recombo.core.params import settings_from
+from recombo.core.record import progress_bar
 from recombo.core.settings import Settings
 from recombo.data.columns import has_named_columns
 from recombo.data.dataset import Dataset
@@ -40,8 +41,13 @@ from recombo.serving.predictor import Predictor
 register_old_modules()
 
 # The keys of params.yaml that are parameters of the estimator.
-_PARAMETERS = {"methods.choose": "method", "embed.model": "encoder", "methods.folds": "folds"}
-_SECTIONS = ("embed", "methods", "model", "tune", "train", "search", "infer")
+_PARAMETERS = {
+    "methods.choose": "method",
+    "embed.model": "encoder",
+    "methods.folds": "folds",
+    "model.finetune": "finetune",
+}
+_SECTIONS = ("embed", "methods", "model", "finetune", "tune", "train", "search", "infer")
 # Settings must name some data. These say that it is the user's own, and nothing reads them.
 _PLACEHOLDER_DATA = {"data.path": "X", "data.factors": ["y0", "y1"]}
 
@@ -58,6 +64,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         `auto`, or the method that predicts: a built-in name or `module:Class`.
     encoder : str, default="auto"
         For photos, recordings and texts: `auto`, `none`, a Hugging Face name or a folder.
+    finetune : "auto", bool or int, default="auto"
+        Whether to train the encoder too, or how many of its top layers. `auto` does so on a GPU,
+        or if it would take two CPU cores at most 20 minutes. A progress bar follows it.
     folds : int, default=4
         The number of folds over the training combinations.
     settings : dict, default=None
@@ -88,12 +97,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         method: str = "auto",
         *,
         encoder: str = "auto",
+        finetune: str | bool | int = "auto",
         folds: int = 4,
         settings: Mapping[str, Any] | None = None,
         random_state: Any = 0,
     ) -> None:
         self.method = method
         self.encoder = encoder
+        self.finetune = finetune
         self.folds = folds
         self.settings = settings
         self.random_state = random_state
@@ -120,8 +131,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
             check_categorical_labels(labels)
             dataset = _with_two_factors(dataset_from_memory(inputs, y, groups))
             backend = InProcessBackend(settings)
-            with isolated_torch_state(settings.train.threads):
-                result = fit_model(dataset, settings, backend)
+            with isolated_torch_state(settings.train.threads), progress_bar("Fine-tuning") as bar:
+                result = fit_model(dataset, settings, backend, bar)
             model = Predictor(result.bundle)
         for note in result.notes:
             warn(note, stacklevel=2)
@@ -253,7 +264,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "model_" in state:
             state = {**state, "model_": Predictor(state["model_"])}
-        super().__setstate__(state)
+        # Earlier releases had no such parameter, and never trained the encoder.
+        super().__setstate__({"finetune": False, **state})
 
     @property
     def _takes_unnamed_numbers(self) -> bool:

@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from recombo.bundle import Bundle, holds_model, load_bundle, save_bundle
+from recombo.bundle import FINETUNED_PART, Bundle, holds_model, load_bundle, save_bundle
 from recombo.core.errors import RecomboError
 from recombo.data.dataset import Inputs
 from recombo.data.grid import is_among
 from recombo.data.lazy import AnyRows, LazyRows
 from recombo.imagining.sampler import RowSampler, parse_levels
+from recombo.methods.grid import Prediction
 from recombo.models.plugins import importable_from, is_plugin
 from recombo.models.targets import TARGETS
 from recombo.monitoring.novelty import novelty
 from recombo.search.answers import LocalSearcher
 from recombo.serving.adapting import adapt_in_process, adaptations_of, make_sums_function
 from recombo.serving.inference import Inference
-from recombo.serving.rows import RowReader, chunks_of, chunks_with_masks
+from recombo.serving.rows import Batch, RowReader, chunks_of
 from recombo.serving.training_rows import without_training_rows
 
 
@@ -47,7 +48,7 @@ class Predictor:
             folder = Path(source).expanduser().absolute()
             self._bundle, plugins = load_bundle(folder), folder / "plugins"
         self._plugins = plugins
-        self._read_unprojected = RowReader(self._bundle, reads_paths)
+        self._reader = RowReader(self._bundle, reads_paths)
         self._target = TARGETS[self._bundle.plan.model.target]
         try:
             with self._plugins_importable():
@@ -79,11 +80,9 @@ class Predictor:
 
         A model of sequences or images gives id and target_pred, and for sequences a confidence.
         """
-        converted, rows = self._read_unprojected(inputs)
-        parts = [
-            pd.DataFrame(self._predict_columns(chunk, is_blank))
-            for chunk, is_blank in chunks_with_masks(rows, converted.is_blank)
-        ]
+        converted, batch = self._read_unprojected(inputs)
+        chunks = zip(batch.chunks(), chunks_of(converted.is_blank), strict=True)
+        parts = [pd.DataFrame(self._predict_columns(*chunk, blank)) for chunk, blank in chunks]
         frame = pd.concat(parts, ignore_index=True)
         frame.insert(0, "id", pd.Series(converted.ids))
         return frame if converted.index is None else frame.set_axis(converted.index)
@@ -91,11 +90,9 @@ class Predictor:
     def predict_proba(self, inputs: Any) -> pd.DataFrame:
         """The probability of each level. The columns are (factor, level), and the index the ids."""
         self._target.require_levels("give their probabilities")
-        converted, rows = self._read(inputs)
-        parts = [
-            np.hstack(self._inference.predict(chunk, is_blank).marginals)
-            for chunk, is_blank in chunks_with_masks(rows, converted.is_blank)
-        ]
+        converted, batch = self._read(inputs)
+        chunks = zip(batch.chunks(), chunks_of(converted.is_blank), strict=True)
+        parts = [np.hstack(self._predict(*chunk, blank).marginals) for chunk, blank in chunks]
         pairs = [(factor, level) for factor, levels in self.factors.items() for level in levels]
         index = pd.Index(converted.ids, name="id") if converted.index is None else converted.index
         columns = pd.MultiIndex.from_tuples(pairs, names=["factor", "level"])
@@ -105,7 +102,7 @@ class Predictor:
         """The slots of g, h and f after the search, as (rows, factors, slot size)."""
         if not self._target.has_slots:
             raise RecomboError("A model of sequences has a vector for each word, and no slots.")
-        _, rows = self._read(inputs)
+        rows = self._network_inputs(self._reader(inputs)[1])
         search = [self._bundle.search]
         return np.concatenate([self._searcher(chunk, search).slots[0] for chunk in chunks_of(rows)])
 
@@ -126,10 +123,11 @@ class Predictor:
     def adapt(self, inputs: Any) -> "Predictor":
         """A new model that has learnt from a batch of unlabelled inputs. This one is unchanged."""
         name = str(inputs)[:200] if isinstance(inputs, str | os.PathLike) else type(inputs).__name__
+        converted, batch = self._read(inputs)
+        scoring = self._bundle.without_finetuning() if batch.finetuned is None else self._bundle
         with self._plugins_importable():
-            compute_sums = make_sums_function(self._bundle, "fp32", "cpu")
-        converted, rows = self._read(inputs)
-        bundle = adapt_in_process(self._bundle, rows, name, compute_sums, converted.is_blank)
+            compute_sums = make_sums_function(scoring, "fp32", "cpu")
+        bundle = adapt_in_process(self._bundle, batch, name, compute_sums, converted.is_blank)
         return Predictor(bundle, plugins=self._plugins)
 
     def save(self, path: str | os.PathLike[str], *, training_rows: bool = True) -> None:
@@ -160,9 +158,25 @@ class Predictor:
         with self._plugins_importable():
             return RowSampler(self._bundle)
 
-    def _read(self, inputs: Any) -> tuple[Inputs, AnyRows]:
-        converted, rows = self._read_unprojected(inputs)
-        return converted, self._network_inputs(rows)
+    @cached_property
+    def _frozen_inference(self) -> Inference:
+        with self._plugins_importable():
+            return Inference(self._bundle.without_finetuning())
+
+    def _read_unprojected(self, inputs: Any) -> tuple[Inputs, Batch]:
+        converted, rows = self._reader(inputs)
+        return converted, Batch(rows, self._reader.finetuned_features(inputs, converted))
+
+    def _read(self, inputs: Any) -> tuple[Inputs, Batch]:
+        converted, batch = self._read_unprojected(inputs)
+        return converted, Batch(self._network_inputs(batch.rows), batch.finetuned)
+
+    def _predict(
+        self, rows: np.ndarray, finetuned: np.ndarray | None, is_blank: np.ndarray
+    ) -> Prediction:
+        lacks_features = finetuned is None and FINETUNED_PART in self._bundle.parts
+        inference = self._frozen_inference if lacks_features else self._inference
+        return inference.predict(rows, is_blank, finetuned)
 
     def _network_inputs(self, rows: AnyRows) -> AnyRows:
         projection = self._bundle.projection
@@ -175,14 +189,16 @@ class Predictor:
             np.dtype(np.float32),
         )
 
-    def _predict_columns(self, unprojected: np.ndarray, is_blank: np.ndarray) -> dict[str, Any]:
+    def _predict_columns(
+        self, unprojected: np.ndarray, finetuned: np.ndarray | None, is_blank: np.ndarray
+    ) -> dict[str, Any]:
         bundle, schema = self._bundle, self._bundle.schema.scored
         rows = np.asarray(self._network_inputs(unprojected))
         if not self._target.predicts_levels:
             (scores,) = self._inference.ensemble.scores(rows).values()
             assert scores.confidence is not None
             return self._target.columns(schema, scores.values, scores.confidence)
-        prediction, grid = self._inference.predict(rows, is_blank), self._inference.ensemble.grid
+        prediction, grid = self._predict(rows, finetuned, is_blank), self._inference.ensemble.grid
         columns = self._target.columns(schema, prediction.levels, prediction.level_probabilities)
         columns["seen_combination"] = is_among(prediction.levels, grid.scored.trained)
         if bundle.calibration:

@@ -1,9 +1,11 @@
 """From a user's inputs to rows before any projection: stored inputs, or an encoder's layers."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 from warnings import warn
@@ -11,18 +13,44 @@ from warnings import warn
 import numpy as np
 import torch
 
-from recombo.bundle import Bundle
+from recombo.bundle import FINETUNED_PART, Bundle
 from recombo.core.errors import RecomboError
+from recombo.core.files import read_json
 from recombo.core.precision import wants_bf16
 from recombo.data.dataset import Inputs
 from recombo.data.lazy import AnyRows, blocks, collect
 from recombo.data.loading.new_inputs import convert_inputs
 from recombo.data.pretrained.base import Encoder
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, to_float16
+from recombo.data.pretrained.weights import EncoderSpec
+from recombo.data.shards import InputShard
 from recombo.execution.embedding import load_encoder, split_into_chunks
+from recombo.finetuning.encoder import FEATURE_LAYER, FinetunedEncoder
+from recombo.finetuning.features import BackboneRunner
 from recombo.imagining.sampler import imagined_feature_spec
 
 _CHUNK_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Rows for a model, and the fine-tuned encoder's features of them if it has one."""
+
+    # An array, lazy rows, or a shard that the worker reads.
+    rows: AnyRows | InputShard
+    finetuned: AnyRows | None = None
+
+    def take(self, indices: np.ndarray | slice) -> "Batch":
+        assert not isinstance(self.rows, InputShard)
+        return Batch(
+            self.rows[indices], None if self.finetuned is None else self.finetuned[indices]
+        )
+
+    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
+        """Yields both, in memory, a chunk of rows at a time."""
+        rows = self.rows.read() if isinstance(self.rows, InputShard) else self.rows
+        finetuned = repeat(None) if self.finetuned is None else chunks_of(self.finetuned)
+        return zip(chunks_of(rows), finetuned, strict=False)
 
 
 class RowReader:
@@ -36,14 +64,17 @@ class RowReader:
     def _encoder(self) -> Encoder:
         spec = self._bundle.encoder
         assert spec is not None
-        if spec.options["precision"] == "bf16" and not wants_bf16("auto", torch.device("cpu")):
-            warn(
-                "This model's encoder computes in bf16, as it did in training. This CPU has to "
-                "emulate bf16, which is several times slower. To avoid that, train the model with "
-                "embed.precision: fp32.",
-                stacklevel=2,
-            )
+        _warn_if_emulated(spec)
         return load_encoder(spec, "cpu")
+
+    @cached_property
+    def _finetuned_encoder(self) -> FinetunedEncoder:
+        return FinetunedEncoder.from_stored(self._bundle.parts[FINETUNED_PART])
+
+    @cached_property
+    def _finetuned_runner(self) -> BackboneRunner:
+        _warn_if_emulated(self._finetuned_encoder.spec)
+        return self._finetuned_encoder.runner("cpu")
 
     def __call__(self, source: Any) -> tuple[Inputs, AnyRows]:
         """The converted inputs with their ids, and the rows that the projection reads."""
@@ -66,6 +97,28 @@ class RowReader:
             np.hstack([to_float16(c[layer]) for layer in layers]) for c in chunks
         )
 
+    def finetuned_features(self, source: Any, inputs: Inputs) -> AnyRows | None:
+        """The fine-tuned encoder's features, if the model has one and the inputs allow it."""
+        if FINETUNED_PART not in self._bundle.parts:
+            return None
+        encoder = self._finetuned_encoder
+        if inputs.originals is not None:
+            runner, chunks = (
+                self._finetuned_runner,
+                split_into_chunks(encoder.spec, inputs.originals),
+            )
+            return collect(runner.features(runner.to_arrays(chunk)) for chunk in chunks)
+        for folder in _parent_folders(source):
+            for path in folder.glob(f"outputs/finetune/0/*/{DESCRIPTION_FILE}"):
+                if read_json(path)["weights"] == encoder.digest:
+                    return FeatureStore(path.parent).rows(inputs.ids, [FEATURE_LAYER])
+        warn(
+            "These inputs were converted already, so the fine-tuned encoder cannot read them. The "
+            "best model without it predicts instead. Give the raw inputs to use the selected one.",
+            stacklevel=4,
+        )
+        return None
+
     def _imagined_features(self, source: Any) -> Inputs | None:
         """Reads the features that `imagine` gives in place of photos, recordings or texts."""
         if spec := imagined_feature_spec(self._bundle):
@@ -75,8 +128,7 @@ class RowReader:
 
     def _features_of_split(self, source: Any) -> FeatureStore:
         """A split's file has only small copies of the inputs, but its study has their features."""
-        parents = Path(source).absolute().parents if isinstance(source, str | os.PathLike) else ()
-        for folder in parents:
+        for folder in _parent_folders(source):
             store = FeatureStore(folder / "outputs/embed")
             if (
                 store.folder / DESCRIPTION_FILE
@@ -88,10 +140,19 @@ class RowReader:
         )
 
 
+def _parent_folders(source: Any) -> Sequence[Path]:
+    return Path(source).absolute().parents if isinstance(source, str | os.PathLike) else ()
+
+
+def _warn_if_emulated(spec: EncoderSpec) -> None:
+    if spec.options["precision"] == "bf16" and not wants_bf16("auto", torch.device("cpu")):
+        warn(
+            "This model's encoder computes in bf16, as it did in training. This CPU has to emulate "
+            "bf16, which is several times slower. To avoid that, train the model with "
+            "embed.precision: fp32.",
+            stacklevel=2,
+        )
+
+
 def chunks_of(rows: AnyRows) -> Iterator[np.ndarray]:
     return blocks(rows, _CHUNK_ROWS)
-
-
-def chunks_with_masks(rows: AnyRows, mask: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield each chunk of rows with its part of `mask`."""
-    return zip(chunks_of(rows), chunks_of(mask), strict=True)

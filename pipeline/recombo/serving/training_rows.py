@@ -9,6 +9,8 @@ from recombo.bundle import Bundle
 from recombo.core.journal import Result
 from recombo.data.projection import Projection
 from recombo.imagining.sampler import NO_SAMPLER
+from recombo.methods.finetuned import FINETUNED
+from recombo.models.network import Weights
 from recombo.models.plugins import is_plugin
 
 _MIN_GROUP_ROWS = 10
@@ -24,16 +26,23 @@ def without_training_rows(bundle: Bundle) -> Bundle:
                 f"{fit.method} is saved as it is. It may hold training rows, as an SVM does.",
                 stacklevel=3,
             )
-    weights = dict(bundle.weights)
-    if len(weights.get("memory", ())):
-        slots = weights["memory"].swapaxes(0, 1)
-        weights["memory"] = np.stack([_group_means(vectors) for vectors in slots], axis=1)
+    weights, fits = _with_grouped_memory(bundle.weights), dict(bundle.fits)
+    if head := fits.get(FINETUNED):
+        result = replace(head.result, arrays=_with_grouped_memory(head.result.arrays))
+        fits[FINETUNED] = replace(head, result=result)
     projection = bundle.projection
     if projection:
         arrays = {key: a for key, a in projection.arrays.items() if key not in _PROJECTION_ROWS}
         projection = Projection(projection.view, arrays)
     parts = {**bundle.parts, "imagination": Result(notes={"by": NO_SAMPLER})}
-    return replace(bundle, weights=weights, projection=projection, parts=parts)
+    return replace(bundle, weights=weights, fits=fits, projection=projection, parts=parts)
+
+
+def _with_grouped_memory(weights: Weights) -> Weights:
+    if not len(weights.get("memory", ())):
+        return weights
+    slots = weights["memory"].swapaxes(0, 1)
+    return weights | {"memory": np.stack([_group_means(vectors) for vectors in slots], axis=1)}
 
 
 def _group_means(vectors: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ from typing import Any
 
 from recombo.core.files import replacing, write_json
 from recombo.core.record import Progress, Record, phase_progress
-from recombo.core.results import pack_results, write_result
 from recombo.data.schema import FINAL_FIT
 from recombo.execution.backend import Backend
 from recombo.methods import staged_methods
@@ -19,7 +18,7 @@ from recombo.selection.cross_validation import (
     tune_methods,
 )
 from recombo.selection.features import is_cross_validated
-from recombo.steps.study_data import load_context, training_set
+from recombo.steps.study_data import load_context, save_candidates, training_set
 from recombo.study import Study
 from recombo.tuning.ablations import active_ablations
 
@@ -33,10 +32,7 @@ def baselines(study: Study, backend: Backend, progress: Progress) -> Record:
         for repeat in study.repeats:
             repeat_progress = phase_progress(progress, repeat, len(study.repeats))
             candidates = _fit_baselines(study, repeat, backend, repeat_progress)
-            stored = pack_results(
-                {name: candidate.stored() for name, candidate in candidates.items()}
-            )
-            write_result(folder / f"candidates-{repeat}", stored)
+            save_candidates(folder / f"candidates-{repeat}", candidates)
             choices.append(_chosen_options(candidates))
         write_json(folder / "choices.json", choices)
     return Record(

@@ -42,7 +42,7 @@ def embed(study: Study, backend: Backend, progress: Progress) -> Record:
     dataset = load_dataset(settings.data, None, study.data_root)
     originals = dataset.originals
     assert originals is not None
-    ids = [*dataset.samples.ids, *(dataset.partly_labelled.ids if dataset.partly_labelled else ())]
+    ids = dataset.all_ids
     precision = resolve_precision(settings.embed.precision, backend)
     spec = configure_encoder(spec, dataset.samples.schema.input, originals, precision)
 

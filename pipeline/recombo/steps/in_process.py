@@ -9,7 +9,7 @@ from warnings import warn
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
 from recombo.core.params import load_settings, save_settings, settings_from
-from recombo.core.record import Progress, Record
+from recombo.core.record import Progress, Record, progress_bar
 from recombo.core.settings import Settings
 from recombo.data.loading.saving import (
     OPENING_SETTINGS,
@@ -25,6 +25,7 @@ from recombo.steps.baselines import baselines
 from recombo.steps.draft import DraftStudy, draft_folder
 from recombo.steps.embed import embed
 from recombo.steps.evaluate import evaluate
+from recombo.steps.finetune import finetune
 from recombo.steps.generate import generate
 from recombo.steps.infer import infer
 from recombo.steps.notebook import CellProgress
@@ -89,10 +90,22 @@ def _settings(folder: Path, overrides: Mapping[str, Any]) -> Settings:
     return load_settings(params, overrides) if params.exists() else settings_from(overrides)
 
 
+def _finetune_with_bar(study: Study, backend: InProcessBackend, progress: Progress) -> Record:
+    """The one stage that can take an hour, so a terminal shows its progress too."""
+    with progress_bar("Fine-tuning", only_in_terminal=True) as bar:
+
+        def report(done: float, total: float) -> None:
+            progress(done, total)
+            bar(done, total)
+
+        return finetune(study, backend, report)
+
+
 def _run_stages(study: Study, backend: InProcessBackend) -> None:
     stages: dict[str, Callable[[Progress], Record]] = {"generate": partial(generate, study)}
-    for step in (embed, project, tune, train, baselines, infer):
+    for step in (embed, project, tune, train, baselines, finetune, infer):
         stages[step.__name__] = partial(step, study, backend)
+    stages["finetune"] = partial(_finetune_with_bar, study, backend)
     stages["evaluate"] = lambda progress: evaluate(study, None)
     cell = CellProgress(len(stages))
     for name, stage in stages.items():

@@ -1,7 +1,7 @@
 """A study's rows, in the forms that its stages fit on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from recombo.data.shards import Shards
 from recombo.data.splitting.holdout_split import HoldoutSplit, Rows, Subset
 from recombo.data.store import SplitStore
 from recombo.methods.base import FitContext, TrainingSet
+from recombo.selection.cross_validation import FittedCandidate
 from recombo.selection.features import PARTS, Features, is_cross_validated
 from recombo.study import Study
 
@@ -134,6 +135,26 @@ def load_holdouts(study: Study, repeat: int) -> dict[str, HoldoutSplit]:
             is_balanced=is_cross_validated(study.settings),
         )
     return holdouts
+
+
+def finetuned_folder(study: Study, repeat: int, name: str = "model") -> Path:
+    """Where the finetune stage keeps "model" or "deploy". It is absent if nothing was trained."""
+    return study.outputs / "finetune" / str(repeat) / name
+
+
+def finetuned_features(study: Study, repeat: int) -> FeatureStore | None:
+    folder = finetuned_folder(study, repeat)
+    return FeatureStore(folder) if folder.exists() else None
+
+
+def load_candidates(path: Path) -> dict[str, FittedCandidate]:
+    """What the baselines or the finetune stage fitted, by name."""
+    stored = unpack_results(read_result(path))
+    return {name: FittedCandidate.from_stored(result) for name, result in stored.items()}
+
+
+def save_candidates(path: Path, candidates: Mapping[str, FittedCandidate]) -> None:
+    write_result(path, pack_results({name: c.stored() for name, c in candidates.items()}))
 
 
 def trial_folder(study: Study, repeat: int, name: str) -> Path:

@@ -10,7 +10,6 @@ from recombo.core.journal import Result
 from recombo.core.record import Progress, Record, phase_progress
 from recombo.data.shards import Shards
 from recombo.execution.backend import Backend, Call
-from recombo.execution.checkpoints import TrainJob
 from recombo.methods.base import FitContext
 from recombo.methods.network import network_options
 from recombo.methods.slots import Slots
@@ -19,7 +18,7 @@ from recombo.study import Study
 from recombo.training.plan import FitPlan
 from recombo.tuning.ablations import TRAINED_ABLATIONS, ablated_plan, active_ablations
 from recombo.tuning.planner import Variant
-from recombo.tuning.trials import fit_weights
+from recombo.tuning.trials import TrainJob, fit_weights
 
 
 def train(study: Study, backend: Backend, progress: Progress) -> Record:

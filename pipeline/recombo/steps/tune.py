@@ -29,7 +29,7 @@ def tune(study: Study, backend: Backend, progress: Progress) -> Record:
             for number, trial in enumerate(tuning.trials):
                 if repeat == 0:
                     _save_trial(folder / f"trials/{number}", trial, context)
-                params = {**_hyperparameters(trial), "outcome": _outcome(trial)}
+                params = {**_hyperparameters(trial), "outcome": trial.outcome}
                 trial_record = Record(params=params, curves={"": trial.curve})
                 record.trials[f"trial {repeat}.{number}"] = trial_record
             choice = _hyperparameters(best)
@@ -52,13 +52,7 @@ def _hyperparameters(trial: Trial) -> dict[str, Any]:
     return {**asdict(trial.variant), "lambda": loss.norm_weight, "alpha": loss.alpha}
 
 
-def _outcome(trial: Trial) -> str:
-    if trial.failure:
-        return "diverged"
-    return "stopped" if trial.weights is None else "finished"
-
-
 def _describe(trial: Trial) -> dict[str, Any]:
     last_point = trial.curve[-1] if trial.curve else {}
     scores = {key: last_point.get(key) for key in ("step", "val_unseen", "val_seen", "score")}
-    return {**_hyperparameters(trial), "outcome": _outcome(trial), **scores}
+    return {**_hyperparameters(trial), "outcome": trial.outcome, **scores}

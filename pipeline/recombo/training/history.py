@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from recombo.core.errors import RecomboError
-from recombo.training.plan import FitPlan
 
 # A loss can blow up for good and still stay finite, so it is compared with the first loss.
 _MAX_LOSS_GROWTH = 1e6
@@ -19,8 +18,10 @@ class DivergedError(RecomboError):
 class LossHistory:
     """Running totals of each loss term, with a check for divergence."""
 
-    def __init__(self, plan: FitPlan, workers: int) -> None:
-        self._plan = plan
+    def __init__(self, batch_size: int, workers: int, advice: str) -> None:
+        """`advice` says which setting to change if the loss diverges."""
+        self._batch_size = batch_size
+        self._advice = advice
         self._workers = workers
         self.first_loss = 0.0
         self._pending: list[tuple[int, tuple[str, ...], Tensor]] = []
@@ -50,7 +51,7 @@ class LossHistory:
     def pop_means(self) -> dict[str, float]:
         """Returns each term's mean per row since the last call, and their sum as `loss`."""
         self.flush()
-        rows = self._steps * self._plan.batch_size
+        rows = self._steps * self._batch_size
         means = {name: total / rows for name, total in self._totals.items()}
         self._totals.clear()
         self._steps = 0
@@ -61,7 +62,5 @@ class LossHistory:
             self.first_loss = abs(loss)
         if not abs(loss) <= _MAX_LOSS_GROWTH * (self.first_loss + 1):  # Also true of NaN.
             raise DivergedError(
-                f"Training diverged at step {step + 1}: the loss is {loss:.3g}. Lower "
-                f"train.learning_rate (now {self._plan.learning_rate:g}), or lower model.alpha, "
-                "model.lambda or model.reconstruction_weight."
+                f"Training diverged at step {step + 1}: the loss is {loss:.3g}. {self._advice}."
             )

@@ -64,7 +64,11 @@ class Fit:
         self._trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         self._optimizer = AdamW(self._trainable, plan.weight_decay)
         self._feed = build_feed(plan, self._data, rank, workers, self._device)
-        self._history = LossHistory(plan, workers)
+        advice = (
+            f"Lower train.learning_rate (now {plan.learning_rate:g}), or lower model.alpha, "
+            "model.lambda or model.reconstruction_weight"
+        )
+        self._history = LossHistory(plan.batch_size, workers, advice)
         self._random_state = StepRandomState(plan.seed, rank, self._device)
         needs_stream = self._device.type == "cuda" and workers == 1
         self._cuda_stream = torch.cuda.Stream(self._device) if needs_stream else None
@@ -147,6 +151,10 @@ class Fit:
             chunks = np.array_split(rows, math.ceil(len(rows) / _MEMORY_CHUNK_ROWS))
             model.memory = torch.cat([model.g(model.preprocess(inputs[chunk])) for chunk in chunks])
         return model
+
+    def weights(self) -> Weights:
+        """The weights of `snapshot()`."""
+        return self.snapshot().weights()
 
     def state(self) -> Weights:
         """A checkpoint: all that a resumed fit needs, as a flat dict of arrays."""

@@ -82,8 +82,10 @@ class TrainingLoss(nn.Module):
             centres = model.f.centres_of(targets) if isinstance(model.f, LevelPrior) else 0
             terms["norm"] = spec.norm_weight * squared_norm(slots - centres)
         if model.h is not None:
+            # If the inputs are a trained encoder's features, it must not simplify them to suit h.
             with self._autocast():
-                terms["reconstruction"] = spec.reconstruction_weight * model.h.error(noisy, inputs)
+                error = model.h.error(noisy, inputs.detach())
+            terms["reconstruction"] = spec.reconstruction_weight * error
             if donors is not None:
                 terms["replay"] = self._replay_loss(inputs, targets, slots.detach(), donors)
         return {name: term.sum() for name, term in terms.items()}

@@ -10,19 +10,19 @@ from typing import Any
 import optuna
 
 from recombo.core.settings import Tune
-from recombo.tuning.planner import Variant
-from recombo.tuning.trials import DECIDING_STAGE, TRIAL_STAGES, Trial, TuneJob
+from recombo.tuning.jobs import SearchJob
+from recombo.tuning.trials import DECIDING_STAGE, TRIAL_STAGES, Trial
 
 
 class Waves:
     """The trials of one repeat. Each variant gets one, and then Optuna tunes the best variant."""
 
-    def __init__(self, job: TuneJob, settings: Tune) -> None:
+    def __init__(self, job: SearchJob, settings: Tune) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.trials: list[Trial] = []
         self._job = job
         self._settings = settings
-        self._variants = {str(variant): variant for variant in job.planner.variants()}
+        self._variants = {str(variant): variant for variant in job.variants()}
         self._running: set[int] = set()
         # The number of trials in waves that have finished.
         self._completed = 0
@@ -51,9 +51,7 @@ class Waves:
             return None
         proposal = self._optuna.ask()
         variant = self._suggest(proposal)
-        planner, params = self._job.planner, proposal.params
-        plan = planner.plan(variant, params["lambda"], params["alpha"], self._job.seed)
-        self.trials.append(Trial(variant, planner.trial_plan(plan)))
+        self.trials.append(Trial(variant, self._job.trial_plan(variant, proposal.params)))
         self._running.add(number)
         return number
 
@@ -83,34 +81,21 @@ class Waves:
             self._optuna.tell(index, trial.score if trial.curve and not trial.failure else 0.0)
         self._completed = len(self.trials)
 
-    def _bounds(self, variant: Variant) -> dict[str, tuple[float, float]]:
-        ranges = {"lambda": self._settings.lambda_range, "alpha": self._settings.alpha_range}
-        starts = self._job.planner.initial_values(variant)
-        factor = self._job.planner.target.tuning_factor
-        bounds = {}
-        for (name, setting), start in zip(ranges.items(), starts, strict=True):
-            if not self._job.trials:
-                bounds[name] = (start, start)
-            elif setting == "auto":
-                bounds[name] = (start / factor, start * factor)
-            else:
-                bounds[name] = (setting[0], setting[1])
-        return bounds
-
     def _initial_params(self, name: str) -> dict[str, Any]:
         variant = self._variants[name]
         params: dict[str, Any] = {"variant": name}
-        starts = self._job.planner.initial_values(variant)
-        for (key, (low, high)), start in zip(self._bounds(variant).items(), starts, strict=True):
-            params[key] = min(max(start, low), high)
+        starts = self._job.initial_values(variant)
+        for key, (low, high) in self._job.bounds(variant, self._settings).items():
+            params[key] = min(max(starts[key], low), high)
         return params
 
-    def _suggest(self, proposal: optuna.Trial) -> Variant:
+    def _suggest(self, proposal: optuna.Trial) -> Any:
+        """Fills in the proposal's parameters, and returns its variant."""
         scored = [trial for trial in self.trials[: self._completed] if trial.curve]
         if len(self.trials) >= len(self._variants) and scored:
             variant = max(scored, key=lambda trial: (len(trial.curve), trial.score)).variant
         else:
             variant = self._variants[proposal.suggest_categorical("variant", list(self._variants))]
-        for key, (low, high) in self._bounds(variant).items():
+        for key, (low, high) in self._job.bounds(variant, self._settings).items():
             proposal.suggest_float(key, low, high, log=low > 0)
         return variant

@@ -6,7 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from recombo.core.settings.data import Data
 from recombo.core.settings.fields import Count, Section, as_list
-from recombo.core.settings.model import Embed, Methods, Model, Search
+from recombo.core.settings.model import Embed, Finetune, Methods, Model, Search
 from recombo.core.settings.outputs import Serving, Tracking
 from recombo.core.settings.running import Cluster, Infer, Train, Tune
 from recombo.core.settings.split import Split
@@ -15,6 +15,7 @@ from recombo.core.settings.split import Split
 # new study is created with.
 MISSING_KEY_DEFAULTS = {
     "embed.model": "none",
+    "model.finetune": False,
     "serving.input_schema": False,
     "serving.read_paths": True,
     "train.refit": False,
@@ -44,6 +45,7 @@ class Settings(Section):
     embed: Embed = Embed.model_validate({})
     methods: Methods = Methods.model_validate({})
     model: Model = Model.model_validate({})
+    finetune: Finetune = Field(Finetune.model_validate({}), description="tuning chooses each auto")
     tune: Tune = Tune.model_validate({})
     train: Train = Train.model_validate({})
     search: Search = Field(Search.model_validate({}), description="validation chooses each auto")
@@ -71,6 +73,8 @@ class Settings(Section):
         for name, workers in (("train", self.train.workers), ("tune", self.tune.workers)):
             if self.train.batch_size != "auto" and self.train.batch_size < 2 * workers:
                 raise ValueError(f"train.batch_size must give each of {name}.workers two rows")
+            if self.requires_finetuning and self.finetune.batch_size < workers:
+                raise ValueError(f"finetune.batch_size must give each of {name}.workers a row")
         if self.tune.workers > 1 and self.tune.gpu_share not in ("auto", 1):
             raise ValueError("tune.gpu_share is for trials of one worker; make it 1")
         prior = self.model.level_prior
@@ -87,6 +91,13 @@ class Settings(Section):
         default = "image" if self.data.task == "colored-shapes" else "labels"
         return default if self.model.target == "auto" else self.model.target
 
+    @property
+    def requires_finetuning(self) -> bool:
+        """Whether the encoder must be trained whatever it costs, as opposed to `auto` or false."""
+        if self.model.finetune == "auto":
+            return self.methods.choose.startswith("finetuned")
+        return self.model.finetune is not False
+
     def _check_target(self) -> None:
         """Reject settings that do not apply to a target other than labels."""
         if self.target == "labels":
@@ -96,6 +107,7 @@ class Settings(Section):
         is_set_by_key = {
             "model.seen_softmax": model.seen_softmax is True,
             "model.level_prior": model.level_prior is True,
+            "model.finetune": self.requires_finetuning,
             "search.objective": search.objective == "prior",
         }
         if self.target == "sequence":

@@ -1,4 +1,4 @@
-"""The `embed`, `methods`, `model` and `search` sections of params.yaml."""
+"""The `embed`, `methods`, `model`, `finetune` and `search` sections of params.yaml."""
 
 from typing import Annotated, Literal
 
@@ -39,6 +39,9 @@ class Model(Section):
         "auto", description="input: Y = X, no labels"
     )
     inputs: Literal["auto", "raw", "features"] = Field("auto", description="what the networks read")
+    finetune: Auto | bool | Count = Field(
+        "auto", description="train the pretrained encoder: true, false or a number of top layers"
+    )
     recipe: Literal["auto", "full", "paper"] = Field("auto", description="full has the additions")
     seen_softmax: Auto | bool = "auto"
     level_prior: Auto | bool = "auto"
@@ -60,6 +63,19 @@ class Model(Section):
     slot_size: Auto | Annotated[int, Field(ge=1, le=4096)] = "auto"
     hidden: Auto | Annotated[int, Field(ge=1, le=16384)] = "auto"
     memory: Count = Field(1000, description="training rows whose slots are kept")
+
+
+class Finetune(Section):
+    """How the pretrained encoder is trained, if `model.finetune` asks for that."""
+
+    epochs: Auto | Positive = "auto"
+    batch_size: int = Field(32, ge=1, le=65536, description="over all workers")
+    micro_batch_size: Auto | Count = Field("auto", description="rows at a time; lower saves memory")
+    learning_rate: Auto | Positive = Field("auto", description="of the encoder")
+    alpha: Auto | NonNegative = "auto"
+    norm_weight: Auto | NonNegative = Field("auto", alias="lambda")
+    augment: Auto | bool = "auto"
+    folds: int = Field(3, ge=2, le=100, description="of methods.folds, each a further fit")
 
 
 class Search(Section):

@@ -30,12 +30,12 @@ class LanguageEncoder(Encoder):
     def _load_preprocessing(self, folder: Path) -> None:
         from transformers import AutoTokenizer
 
-        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        self.tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         # If the files are missing, transformers builds a tokenizer with an empty vocabulary.
-        if len(self._tokenizer) <= len(self._tokenizer.all_special_tokens):
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_tokens):
             raise ValueError("it has no tokenizer.json")
-        limits = (_MAX_WINDOW_TOKENS, self._tokenizer.model_max_length, self._position_count())
-        self._window_tokens = min(limit for limit in limits if limit > 0)
+        limits = (_MAX_WINDOW_TOKENS, self.tokenizer.model_max_length, self._position_count())
+        self.window_tokens = min(limit for limit in limits if limit > 0)
 
     def _position_count(self) -> int:
         """The number of positions that the network can embed, or at most 0 if it has no limit."""
@@ -46,10 +46,10 @@ class LanguageEncoder(Encoder):
         return count if padding_index is None else count - padding_index - 1
 
     def _encode_batch(self, prepared: list[Any]) -> dict[int, Tensor]:
-        windows = self._tokenizer(
+        windows = self.tokenizer(
             [text or " " for text in prepared],
             truncation=True,
-            max_length=self._window_tokens,
+            max_length=self.window_tokens,
             return_overflowing_tokens=True,
         )
         # Batch windows of equal length: padding would make features depend on the batch.

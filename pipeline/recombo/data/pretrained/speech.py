@@ -28,11 +28,16 @@ class SpeechEncoder(Encoder):
 
         self._extractor = AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
 
-    def _prepare(self, decoded: Any) -> Any:
-        """Encode and pool one recording. Recordings differ in length, so they are not batched."""
+    @property
+    def window_samples(self) -> int:
+        """The longest stretch of a resampled recording that the network reads at once."""
+        seconds = getattr(self._extractor, "chunk_length", None) or _WINDOW_SECONDS
+        return int(seconds * self._extractor.sampling_rate)
+
+    def resample(self, wave: np.ndarray, rate: int) -> np.ndarray:
+        """Return the waveform at the model's rate, padded if it is very short."""
         from scipy.signal import resample_poly
 
-        wave, rate = decoded
         model_rate = self._extractor.sampling_rate
         # Downsample to the dataset's rate first: higher frequencies would leak how the recording
         # was made.
@@ -41,13 +46,25 @@ class SpeechEncoder(Encoder):
             divisor = math.gcd(rate, new_rate)
             wave = resample_poly(wave, new_rate // divisor, rate // divisor)
             rate = new_rate
-        wave = np.pad(wave, (0, max(0, round(_MIN_SECONDS * model_rate) - len(wave))))
-        window_seconds = getattr(self._extractor, "chunk_length", None) or _WINDOW_SECONDS
-        n_windows = math.ceil(len(wave) / (window_seconds * model_rate))
+        return np.pad(wave, (0, max(0, round(_MIN_SECONDS * model_rate) - len(wave))))
+
+    def extract(self, wave: np.ndarray) -> Tensor:
+        """Return the network's input for one window: (1, bands, frames) or (1, samples)."""
+        rate = self._extractor.sampling_rate
+        with torch.autocast("cpu", enabled=False):
+            inputs = self._extractor(
+                wave.astype(np.float32), sampling_rate=rate, padding="longest", return_tensors="pt"
+            )
+        return inputs[self.network.main_input_name]
+
+    def _prepare(self, decoded: Any) -> Any:
+        """Encode and pool one recording. Recordings differ in length, so they are not batched."""
+        wave = self.resample(*decoded)
+        n_windows = math.ceil(len(wave) / self.window_samples)
         # First and second moments of each layer, weighted by window length.
         totals: dict[int, Tensor] = {}
         for window in np.array_split(wave, n_windows):
-            states = self._hidden_states(window.astype(np.float32))
+            states = self._hidden_states(window)
             for layer, state in select_layers(states).items():
                 moments = torch.stack([state[0].mean(0), state[0].square().mean(0)])
                 totals[layer] = totals.get(layer, 0) + moments * (len(window) / len(wave))
@@ -58,22 +75,28 @@ class SpeechEncoder(Encoder):
 
     def _hidden_states(self, wave: np.ndarray) -> list[Tensor]:
         """Return the first layer's input and every layer's output, each (1, frames, width)."""
-        network = self.network
-        rate = self._extractor.sampling_rate
-        with torch.autocast("cpu", enabled=False):
-            inputs = self._extractor(
-                wave, sampling_rate=rate, padding="longest", return_tensors="pt"
-            )
-        values = inputs[network.main_input_name].to(self._device)
-        if network.config.model_type != "whisper":
-            return list(network(values, output_hidden_states=True).hidden_states)
-        # Run the layers directly: Whisper's forward() needs 30 s of audio, and padding a short
-        # clip to that length multiplies its cost.
-        embeddings = gelu(network.conv2(gelu(network.conv1(values)))).mT
-        states = [embeddings + network.embed_positions.weight[: embeddings.shape[1]]]
-        for layer in network.layers:
-            states.append(layer(states[-1], None))
-        return [*states[:-1], network.layer_norm(states[-1])]
+        values = self.extract(wave).to(self._device)
+        if self.network.config.model_type == "whisper":
+            return whisper_states(self.network, values)
+        return list(self.network(values, output_hidden_states=True).hidden_states)
 
     def _encode_batch(self, prepared: list[Any]) -> dict[int, Tensor]:
         return {layer: torch.stack([pooled[layer] for pooled in prepared]) for layer in prepared[0]}
+
+
+def whisper_states(network: Any, frames: Tensor, mask: Tensor | None = None) -> list[Tensor]:
+    """Return the hidden states for (rows, bands, frames). `mask` is false at padded frames.
+
+    This runs the layers directly: Whisper's forward() needs 30 s of audio, and padding a short
+    clip to that length multiplies its cost.
+    """
+    hidden, attention_mask = gelu(network.conv1(frames)), None
+    if mask is not None:
+        hidden = hidden * mask[:, None]
+        # The second convolution has a stride of two.
+        attention_mask = torch.where(mask[:, None, None, ::2], 0.0, -torch.inf)
+    embeddings = gelu(network.conv2(hidden)).mT
+    states = [embeddings + network.embed_positions.weight[: embeddings.shape[1]]]
+    for layer in network.layers:
+        states.append(layer(states[-1], attention_mask))
+    return [*states[:-1], network.layer_norm(states[-1])]

@@ -86,12 +86,19 @@ class VisionEncoder(Encoder):
             for key in ("image_mean", "image_std")
         )
 
-    def _prepare(self, decoded: Any) -> Any:
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and the height of the network's input."""
         height = self.spec.options["side"]
-        width = self.spec.options.get("width", height)
-        return decoded.resize((width, height), Image.Resampling.BICUBIC)
+        return self.spec.options.get("width", height), height
 
-    def _pixel_values(self, images: list[Image.Image]) -> Tensor:
+    def resize(self, image: Image.Image) -> Image.Image:
+        return image.resize(self.size, Image.Resampling.BICUBIC)
+
+    def _prepare(self, decoded: Any) -> Any:
+        return self.resize(decoded)
+
+    def pixel_values(self, images: list[Image.Image]) -> Tensor:
         """Return the network's input, (images, channels, height, width)."""
         if self._processor is None:
             pixels = torch.from_numpy(np.stack(list(map(np.asarray, images)))).to(self._device)
@@ -99,21 +106,24 @@ class VisionEncoder(Encoder):
         inputs = self._processor(images, do_resize=False, do_center_crop=False, return_tensors="pt")
         return inputs["pixel_values"].to(self._device, torch.float32)
 
+    def run_network(self, pixels: Tensor, **options: Any) -> Any:
+        """Return the network's outputs for a result of `pixel_values`."""
+        if self.network.config.model_type == "vit_mae":
+            # It sorts the patches by this noise, which is random unless it is given.
+            n_patches = self.network.embeddings.patch_embeddings.num_patches
+            options["noise"] = torch.arange(n_patches).to(pixels).expand(len(pixels), -1)
+        return self.network(pixel_values=pixels, **options)
+
     def _encode_batch(self, prepared: list[Any]) -> dict[int, Tensor]:
         batches = []
-        for batch in self._pixel_values(prepared).split(_BATCH_SIZE):
-            options = {}
-            if self.network.config.model_type == "vit_mae":
-                # It sorts the patches by this noise, which is random unless it is given.
-                n_patches = self.network.embeddings.patch_embeddings.num_patches
-                options["noise"] = torch.arange(n_patches).to(batch).expand(len(batch), -1)
-            outputs = self.network(pixel_values=batch, output_hidden_states=True, **options)
+        for batch in self.pixel_values(prepared).split(_BATCH_SIZE):
+            outputs = self.run_network(batch, output_hidden_states=True)
             states = select_layers([*outputs.hidden_states[:-1], outputs.last_hidden_state])
-            batches.append({layer: _pool(state) for layer, state in states.items()})
+            batches.append({layer: pool_image_states(state) for layer, state in states.items()})
         return {layer: torch.cat([pooled[layer] for pooled in batches]) for layer in batches[0]}
 
 
-def _pool(state: Tensor) -> Tensor:
+def pool_image_states(state: Tensor) -> Tensor:
     """Global average pooling for a CNN, or the CLS token and mean patch token for a ViT."""
     if state.ndim == 4:
         return state.mean((2, 3))

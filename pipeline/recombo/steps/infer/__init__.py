@@ -67,4 +67,6 @@ def _holes(
     # Raw rows are projected here, and others are read by the workers.
     rows = (raw_rows if features.is_projected else network_rows)(study, 0, all_splits(study))
     folds, seed = study.settings.methods.folds, study.seed(0)
-    return assess_holes(rows, features, selected.selection, folds, seed, backend, progress)
+    # An encoder for each combination left out would take too long.
+    holes = assess_holes(rows, features, selected.selection.frozen, folds, seed, backend, progress)
+    return holes | {"without_finetuning": True} if selected.selection.frozen_name else holes

@@ -5,7 +5,7 @@ from typing import Any
 from recombo.core.settings import Settings
 from recombo.methods import get_method
 from recombo.methods.slots import ENCODER_ONLY
-from recombo.selection.choice import JOINED
+from recombo.selection.choice import JOINED, JOINED_FROZEN
 from recombo.steps.infer.selection import SelectedRepeat
 from recombo.tuning.ablations import active_ablations
 
@@ -37,9 +37,10 @@ def describe_methods(
         described = ("rival" if method.is_rival else "method", method.description)
         for variant in candidate.fitted.with_variants(name):
             rows[variant] = _DERIVED.get(variant, described)
-    if JOINED in selection.calibrations:
-        members = ", ".join(selection.calibrations[JOINED].members)
-        rows[JOINED] = ("method", f"An ensemble of {members}, weighted by cross-validation.")
+    for name in (JOINED, JOINED_FROZEN):
+        if name in selection.calibrations:
+            members = ", ".join(selection.calibrations[name].members)
+            rows[name] = ("method", f"An ensemble of {members}, weighted by cross-validation.")
     for name in active_ablations(settings):
         rows.setdefault(name, ("ablation", _ABLATION))
     if is_adapted:

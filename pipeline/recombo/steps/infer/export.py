@@ -6,8 +6,10 @@ from pathlib import Path
 
 from recombo.bundle import Bundle, save_bundle
 from recombo.core.files import replacing, write_text
+from recombo.core.results import read_result
 from recombo.data.schema import PARTLY_LABELLED
 from recombo.execution.backend import Backend
+from recombo.finetuning.encoder import FinetunedEncoder
 from recombo.methods.ensemble import FittedMethod
 from recombo.models.plugins import is_plugin
 from recombo.selection.export import add_imagining_and_novelty, build_bundle, refit, required_fits
@@ -15,6 +17,7 @@ from recombo.steps.infer.selection import SelectedRepeat, deploy_fits
 from recombo.steps.study_data import (
     all_splits,
     final_splits,
+    finetuned_folder,
     has_refit,
     load_features,
     raw_rows,
@@ -28,7 +31,7 @@ def tested_model(study: Study, selected: SelectedRepeat) -> Bundle:
     fits = required_fits(selected.selection)
     # Rows that lack a label could be of any combination, so no model that is tested may see them.
     is_untested = study.settings.split.holdout == "none"
-    return _build(study, selected, fits, final_splits(study), is_untested)
+    return _build(study, selected, "model", fits, final_splits(study), is_untested)
 
 
 def export_models(study: Study, selected: SelectedRepeat, backend: Backend) -> None:
@@ -45,12 +48,13 @@ def _refitted_model(study: Study, selected: SelectedRepeat, backend: Backend) ->
     """The same choices, fitted on every row."""
     training = training_set(study, 0, all_splits(study))
     fits = refit(selected.selection, deploy_fits(study, selected), training, backend)
-    return _build(study, selected, fits, all_splits(study), with_partly_labelled=True)
+    return _build(study, selected, "deploy", fits, all_splits(study), with_partly_labelled=True)
 
 
 def _build(
     study: Study,
     selected: SelectedRepeat,
+    name: str,
     fits: Mapping[str, FittedMethod],
     splits: Sequence[str],
     with_partly_labelled: bool,
@@ -58,6 +62,10 @@ def _build(
     repeat, partly_labelled = selected.repeat, None
     if with_partly_labelled and study.splits.path(repeat, PARTLY_LABELLED).exists():
         partly_labelled = study.splits.read(repeat, [PARTLY_LABELLED])
+    finetuned_encoder = None
+    if selected.selection.frozen_name:
+        stored = read_result(finetuned_folder(study, repeat, name) / "encoder")
+        finetuned_encoder = FinetunedEncoder.from_stored(stored)
     return build_bundle(
         selected.selection,
         fits,
@@ -65,6 +73,7 @@ def _build(
         load_features(study, repeat),
         study.splits.schema(),
         partly_labelled,
+        finetuned_encoder,
     )
 
 

@@ -20,10 +20,12 @@ from recombo.calibration import Calibration
 from recombo.core.journal import Result
 from recombo.core.record import Progress
 from recombo.core.results import digest_of, pack_results
+from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection
 from recombo.data.schema import TESTS
 from recombo.data.shards import InputShard
 from recombo.execution.backend import Backend, Call
+from recombo.finetuning.encoder import FEATURE_LAYER
 from recombo.methods.ensemble import Ensemble, FittedMethod
 from recombo.methods.grid import Grid
 from recombo.serving.adapting import (
@@ -33,10 +35,10 @@ from recombo.serving.adapting import (
     make_sums_function,
 )
 from recombo.serving.inference import Inference
-from recombo.serving.rows import chunks_of
+from recombo.serving.rows import Batch
 from recombo.steps.infer.export import tested_model
 from recombo.steps.infer.selection import SelectedRepeat
-from recombo.steps.study_data import network_rows
+from recombo.steps.study_data import finetuned_features, network_rows
 from recombo.study import Study
 
 Arrays = dict[str, np.ndarray]
@@ -50,7 +52,8 @@ def predict_tests(
     rows = {split: network_rows(study, selected.repeat, [split]) for split in TESTS}
     shards = {split: rows[split].input_shards() for split in TESTS}
     precision = study.settings.infer.precision
-    results = _predict_all_methods(selected, shards, precision, backend, progress)
+    load = partial(_with_finetuned_features, finetuned_features(study, selected.repeat))
+    results = _predict_all_methods(selected, shards, load, precision, backend, progress)
     if selected.selection.adaptation is None or study.settings.split.holdout == "none":
         return results, None
 
@@ -60,20 +63,27 @@ def predict_tests(
     model = tested_model(study, selected)
     model = adapt_bundle(
         model,
-        read_batch=lambda is_last: pooled if is_last else early,
+        read_batch=lambda is_last: map(load, pooled if is_last else early),
         map_sums=partial(backend.map, Call(make_sums_function, (model, precision))),
         source={"input": "the test inputs", "rows": row_count},
     )
-    adapted = iter(backend.map(Call(_make_adapted_predictor, (model, precision)), pooled))
+    adapted = backend.map(Call(_make_adapted_predictor, (model, precision)), map(load, pooled))
     for split in TESTS:
         arrays = _concatenate(list(islice(adapted, len(shards[split])))).arrays
         results[split] = Result(results[split].arrays | arrays)
     return results, adaptations_of(model)[-1]
 
 
+def _with_finetuned_features(store: FeatureStore | None, shard: InputShard) -> Batch:
+    if store is None:
+        return Batch(shard)
+    return Batch(shard, np.asarray(store.rows(shard.read_ids(), [FEATURE_LAYER])))
+
+
 def _predict_all_methods(
     selected: SelectedRepeat,
     shards: TestShards,
+    load: Callable[[InputShard], Batch],
     precision: str,
     backend: Backend,
     progress: Progress,
@@ -98,7 +108,7 @@ def _predict_all_methods(
     items = [(split, shard) for split in TESTS for shard in shards[split]]
     results = {item: result for item in items if (result := backend.recall("shard", (key, item)))}
     missing = [item for item in items if item not in results]
-    for number, result in enumerate(backend.map(build, (shard for _, shard in missing))):
+    for number, result in enumerate(backend.map(build, (load(shard) for _, shard in missing))):
         item = missing[number]
         results[item] = backend.once("shard", (key, item), partial(replace, result))
         progress(number + 1, len(missing))
@@ -112,12 +122,12 @@ def _make_predictor(
     projection: Projection | None,
     precision: str,
     device: str,
-) -> Callable[[InputShard], Result]:
+) -> Callable[[Batch], Result]:
     """Without calibrations, each fit's scores are its output: an image or a sequence."""
     ensemble = Ensemble(fits, grid, projection, device, precision)
 
-    def predict(rows: np.ndarray) -> Arrays:
-        scores, arrays = ensemble.scores(rows), {}
+    def predict(rows: np.ndarray, finetuned: np.ndarray | None) -> Arrays:
+        scores, arrays = ensemble.scores(rows, finetuned), {}
         for name, method_scores in scores.items():
             if not calibrations:
                 arrays[f"{name}/predicted"] = method_scores.values
@@ -132,13 +142,14 @@ def _make_predictor(
 
 def _make_adapted_predictor(
     model: Bundle, precision: str, device: str
-) -> Callable[[InputShard], Result]:
+) -> Callable[[Batch], Result]:
     inference = Inference(model, device, precision)
-    grid = inference.ensemble.grid
-    return partial(
-        _predict_shard,
-        lambda rows: _prediction_arrays("adapted", inference.log_probabilities(rows), grid),
-    )
+
+    def predict(rows: np.ndarray, finetuned: np.ndarray | None) -> Arrays:
+        log_probabilities = inference.log_probabilities(rows, finetuned)
+        return _prediction_arrays("adapted", log_probabilities, inference.ensemble.grid)
+
+    return partial(_predict_shard, predict)
 
 
 def _prediction_arrays(name: str, log_probabilities: np.ndarray, grid: Grid) -> Arrays:
@@ -150,12 +161,13 @@ def _prediction_arrays(name: str, log_probabilities: np.ndarray, grid: Grid) -> 
     return {f"{name}/{key}": array for key, array in arrays.items()}
 
 
-def _predict_shard(predict: Callable[[np.ndarray], Arrays], shard: InputShard) -> Result:
-    rows = shard.read()
-    if len(rows):
-        return _concatenate([Result(predict(chunk)) for chunk in chunks_of(rows)])
+def _predict_shard(predict: Callable[..., Arrays], shard: Batch) -> Result:
+    if parts := [Result(predict(*chunk)) for chunk in shard.chunks()]:
+        return _concatenate(parts)
     # One made-up row gives the shapes of the empty arrays.
-    arrays = predict(np.ones((1, *rows.shape[1:]), rows.dtype))
+    rows, finetuned = shard.rows.read(), shard.finetuned
+    made_up = None if finetuned is None else np.ones((1, finetuned.shape[1]))
+    arrays = predict(np.ones((1, *rows.shape[1:]), rows.dtype), made_up)
     return Result({name: array[:0] for name, array in arrays.items()})
 
 

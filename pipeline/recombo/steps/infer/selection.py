@@ -6,7 +6,6 @@ from typing import Any
 from recombo.bundle import load_bundle
 from recombo.core.journal import Result
 from recombo.core.record import Progress
-from recombo.core.results import read_result, unpack_results
 from recombo.core.settings import Search
 from recombo.execution.backend import Backend
 from recombo.methods.base import FitContext
@@ -16,7 +15,7 @@ from recombo.search.objective import SearchSpec
 from recombo.selection.choice import Selection, select_model
 from recombo.selection.cross_validation import FittedCandidate
 from recombo.selection.staged import validate_staged
-from recombo.steps.study_data import load_context, trial_folder
+from recombo.steps.study_data import finetuned_folder, load_candidates, load_context, trial_folder
 from recombo.study import Study
 from recombo.tuning.ablations import TRAINED_ABLATIONS, active_ablations
 
@@ -47,17 +46,23 @@ def select_repeat(
         search = Slots().tune_inference(context, fit, trial_fit, backend, settings)
         ablations[name] = FittedMethod(SLOTS, Slots().with_inference(context, fit, search))
         searches[name] = _describe(search, ablations[name].result)
-    stored = unpack_results(read_result(study.outputs / "baselines" / f"candidates-{repeat}"))
-    baselines = {name: FittedCandidate.from_stored(result) for name, result in stored.items()}
-    selection = select_model(context, {SLOTS: networks, **baselines})
+    baselines = load_candidates(study.outputs / "baselines" / f"candidates-{repeat}")
+    finetuned = _finetuned_candidates(study, repeat, "model")
+    selection = select_model(context, {SLOTS: networks, **finetuned, **baselines})
     return SelectedRepeat(repeat, context, selection, ablations, searches)
 
 
 def deploy_fits(study: Study, selected: SelectedRepeat) -> dict[str, FittedMethod]:
-    """What the train stage fitted on every row, with the search that was chosen."""
+    """What the train and finetune stages fitted on every row, with the chosen searches."""
     trained = load_bundle(study.outputs / "train/0/deploy").network_fit
     fit = Slots().with_inference(selected.context, trained, selected.searches["model"])
-    return {SLOTS: FittedMethod(SLOTS, fit)}
+    finetuned = _finetuned_candidates(study, 0, "deploy")
+    return {SLOTS: FittedMethod(SLOTS, fit), **{name: c.fitted for name, c in finetuned.items()}}
+
+
+def _finetuned_candidates(study: Study, repeat: int, name: str) -> dict[str, FittedCandidate]:
+    folder = finetuned_folder(study, repeat, name)
+    return load_candidates(folder / "candidates") if folder.exists() else {}
 
 
 def _ablations(study: Study) -> dict[str, tuple[str, Search]]:

@@ -1,0 +1,1 @@
+"""Fine-tunes a pretrained encoder as the shared body of g."""

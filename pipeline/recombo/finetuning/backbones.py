@@ -1,0 +1,153 @@
+"""A `Backbone` for each kind of input."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from recombo.data.pretrained import ENCODERS
+from recombo.data.pretrained.language import LanguageEncoder
+from recombo.data.pretrained.speech import SpeechEncoder, whisper_states
+from recombo.data.pretrained.vision import VisionEncoder, pool_image_states
+from recombo.data.pretrained.weights import EncoderSpec
+from recombo.finetuning.backbone import Backbone, masked_mean
+
+_TYPICAL_PATCH_SIZE = 16
+_SAMPLES_PER_TOKEN = 320
+# The largest shift of an image as a share of its side, and the masked share of a recording.
+_MAX_SHIFT = 1 / 16
+_MAX_MASKED = 0.1
+
+
+class TextBackbone(Backbone):
+    """Reads token ids, up to the encoder's window, and takes the mean over the tokens."""
+
+    encoder: LanguageEncoder
+    default_learning_rate = 1e-4
+
+    def to_array(self, decoded: Any) -> np.ndarray:
+        encoder = self.encoder
+        tokens = encoder.tokenizer(
+            decoded or " ", truncation=True, max_length=encoder.window_tokens
+        )
+        return np.array(tokens["input_ids"], np.int32)
+
+    def _pooled(self, values: Tensor, mask: Tensor) -> Tensor:
+        outputs = self.network(input_ids=values.long(), attention_mask=mask.long())
+        return masked_mean(outputs.last_hidden_state, mask)
+
+    def _placeholder(self, state_mask: Tensor) -> tuple[Tensor, Tensor]:
+        return torch.zeros_like(state_mask, dtype=torch.long), state_mask
+
+
+class ImageBackbone(Backbone):
+    """Reads (height, width, 3) bytes. Its augmentation is a small shift, which keeps colours."""
+
+    encoder: VisionEncoder
+    default_learning_rate = 4e-5
+    can_augment = True
+
+    def to_array(self, decoded: Any) -> np.ndarray:
+        return np.asarray(self.encoder.resize(decoded))
+
+    def token_count(self, length: int) -> int:
+        return max(length // _TYPICAL_PATCH_SIZE, 1) ** 2
+
+    def augment(self, values: Tensor, mask: Tensor, uniform: Tensor) -> Tensor:
+        def shifted(axis: int) -> Tensor:
+            size = values.shape[1 + axis]
+            shifts = ((2 * uniform[:, axis, None] - 1) * _MAX_SHIFT * size).round().long()
+            return (torch.arange(size, device=values.device) + shifts).clamp(0, size - 1)
+
+        rows = torch.arange(len(values), device=values.device)
+        return values[rows[:, None, None], shifted(0)[:, :, None], shifted(1)[:, None]]
+
+    @cached_property
+    def _color_transform(self) -> tuple[Tensor, Tensor]:
+        """The processor's affine map from RGB bytes, so that it can be applied on the device."""
+        colors = [(0, 0, 0), (255, 0, 0), (0, 255, 0), (0, 0, 255)]
+        images = [self.encoder.resize(Image.new("RGB", (1, 1), color)) for color in colors]
+        with torch.inference_mode(False):
+            pixels = self.encoder.pixel_values(images)[:, :, 0, 0]
+            return (pixels[1:] - pixels[0]) / 255, pixels[0]
+
+    def _pooled(self, values: Tensor, mask: Tensor) -> Tensor:
+        with torch.autocast(values.device.type, enabled=False):
+            matrix, offset = self._color_transform
+            pixels = (values.float() @ matrix + offset).permute(0, 3, 1, 2)
+        return pool_image_states(self.encoder.run_network(pixels).last_hidden_state)
+
+    def _placeholder(self, state_mask: Tensor) -> tuple[Tensor, Tensor]:
+        width, height = self.encoder.size
+        return state_mask.new_zeros(len(state_mask), height, width, 3), state_mask
+
+    def _state_length(self, length: int) -> None:
+        return None
+
+
+class AudioBackbone(Backbone):
+    """Reads log-mel frames (Whisper) or samples, up to the encoder's window, and takes the mean.
+
+    Its augmentation masks a short stretch of time, which keeps the pitch and the voice.
+    """
+
+    encoder: SpeechEncoder
+    default_learning_rate = 1e-4
+    can_augment = True
+
+    @property
+    def can_pad(self) -> bool:
+        # Waveform models may normalise over time, padding included.
+        return self.model_type == "whisper"
+
+    def to_array(self, decoded: Any) -> np.ndarray:
+        wave = self.encoder.resample(*decoded)[: self.encoder.window_samples]
+        values = self.encoder.extract(wave)[0].cpu().numpy()
+        return np.ascontiguousarray(values.T, np.float16)
+
+    def token_count(self, length: int) -> int:
+        return length // (2 if self.model_type == "whisper" else _SAMPLES_PER_TOKEN) + 1
+
+    def augment(self, values: Tensor, mask: Tensor, uniform: Tensor) -> Tensor:
+        lengths = mask.sum(1, keepdim=True)
+        widths = uniform[:, :1] * _MAX_MASKED * lengths
+        offsets = torch.arange(mask.shape[1], device=mask.device) - uniform[:, 1:] * lengths
+        is_masked = (offsets >= 0) & (offsets < widths)
+        return values.masked_fill(is_masked.view(*mask.shape, *[1] * (values.ndim - 2)), 0)
+
+    def _pooled(self, values: Tensor, mask: Tensor) -> Tensor:
+        if self.model_type != "whisper":
+            return self.network(values.float()).last_hidden_state.float().mean(1)
+        states = whisper_states(self.network, values.float().mT, mask)
+        return masked_mean(states[-1], mask[:, ::2])
+
+    def _placeholder(self, state_mask: Tensor) -> tuple[Tensor, Tensor]:
+        mask = state_mask.repeat_interleave(2, 1)
+        return mask.new_zeros(*mask.shape, self.network.config.num_mel_bins), mask
+
+    def _state_length(self, length: int) -> int:
+        return (length + 1) // 2
+
+
+BACKBONES: dict[str, type[Backbone]] = {
+    "document": TextBackbone,
+    "image": ImageBackbone,
+    "audio": AudioBackbone,
+}
+
+
+def load_backbone(
+    spec: EncoderSpec,
+    trained_layers: int,
+    device: str,
+    weights: Mapping[str, np.ndarray] | None = None,
+) -> Backbone:
+    """Loads the pretrained network in fp32, and then any fine-tuned `weights` into it."""
+    backbone = BACKBONES[spec.kind](ENCODERS[spec.kind](spec, device), trained_layers)
+    for name, value in (weights or {}).items():
+        backbone.trainable[name].copy_(torch.tensor(value))
+    return backbone
