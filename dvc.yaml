@@ -64,6 +64,55 @@ stages:
       - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/project]
+  finetune:
+    cmd: recombo stage finetune
+    params:
+      - seed
+      - repeats
+      - split.holdout
+      - train.memory_mib
+      - model.target
+      - model.inputs
+      - model.encoder
+      - model.decoder
+      - model.composition
+      - train.augment
+      - data
+      - model.finetune
+      - model.memory
+      - finetune
+      - methods.folds
+      - methods.choose
+      - tune.trials
+      - tune.wave
+      - train.weight_decay
+      - train.precision
+      - train.refit
+    deps:
+      - data/splits
+      - data/repeats
+      - outputs/project
+      - data/audit.json
+      - outputs/embed
+      - pipeline/recombo/steps/finetune.py
+      - pipeline/recombo/core
+      - pipeline/recombo/data
+      - pipeline/recombo/study.py
+      - pipeline/recombo/models
+      - pipeline/recombo/training
+      - pipeline/recombo/search
+      - pipeline/recombo/tuning
+      - pipeline/recombo/execution
+      - pipeline/recombo/cluster
+      - pipeline/recombo/methods
+      - pipeline/recombo/calibration.py
+      - pipeline/recombo/bundle.py
+      - pipeline/recombo/imagining
+      - pipeline/recombo/monitoring
+      - pipeline/recombo/selection
+      - pipeline/recombo/finetuning
+      - pipeline/recombo/steps/study_data.py
+    outs: [outputs/finetune]
   tune:
     cmd: recombo stage tune
     params:
@@ -228,57 +277,6 @@ stages:
       - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/baselines]
-  finetune:
-    cmd: recombo stage finetune
-    params:
-      - seed
-      - repeats
-      - data.task
-      - data.path
-      - data.train
-      - split.holdout
-      - train.memory_mib
-      - model.target
-      - model.inputs
-      - model.encoder
-      - model.decoder
-      - model.composition
-      - train.augment
-      - model.finetune
-      - model.memory
-      - finetune
-      - methods.folds
-      - methods.choose
-      - tune.trials
-      - tune.wave
-      - train.weight_decay
-      - train.precision
-      - train.refit
-    deps:
-      - data/splits
-      - data/repeats
-      - outputs/project
-      - data/audit.json
-      - outputs/embed
-      - pipeline/recombo/steps/finetune.py
-      - pipeline/recombo/core
-      - pipeline/recombo/data
-      - pipeline/recombo/study.py
-      - pipeline/recombo/models
-      - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/tuning
-      - pipeline/recombo/execution
-      - pipeline/recombo/cluster
-      - pipeline/recombo/methods
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/bundle.py
-      - pipeline/recombo/imagining
-      - pipeline/recombo/monitoring
-      - pipeline/recombo/selection
-      - pipeline/recombo/finetuning
-      - pipeline/recombo/steps/study_data.py
-    outs: [outputs/finetune]
   infer:
     cmd: recombo stage infer
     params:

@@ -6,10 +6,10 @@ STAGES = (
     "generate",
     "embed",
     "project",
+    "finetune",
     "tune",
     "train",
     "baselines",
-    "finetune",
     "infer",
     "evaluate",
 )

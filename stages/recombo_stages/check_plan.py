@@ -2,24 +2,30 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 from rich.console import Console
 
 from recombo.core.errors import RecomboError
 from recombo.data.generation import GeneratedSplits
+from recombo.data.loading.files import load_dataset
 from recombo.data.pretrained import ENCODERS
+from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import View, candidate_views
 from recombo.data.schema import Samples
-from recombo.execution.embedding import find_study_encoder, validate_encoder
-from recombo.methods import get_method, staged_methods
+from recombo.execution.embedding import configure_encoder, find_study_encoder, validate_encoder
+from recombo.execution.resources import Resources
+from recombo.methods import FINETUNED_METHODS, get_method, staged_methods
 from recombo.models.plugins import importable_from
 from recombo.selection.checks import check_methods, method_names
-from recombo.selection.choice import JOINED
+from recombo.selection.choice import JOINED, JOINED_FROZEN
 from recombo.selection.features import (
     fit_projection,
     needs_raw_inputs,
     networks_read_features,
     project_rows,
 )
+from recombo.selection.finetuning_inputs import finetuning_budget, may_finetune
+from recombo.steps.study_data import final_splits, needs_refit
 from recombo.study import Study
 from recombo.tuning.planner import Planner
 
@@ -30,23 +36,30 @@ def describe_plan(study: Study, generated: GeneratedSplits, console: Console) ->
     rows = generated.splits["train"]
     with importable_from(study.plugin_folders):
         check_methods(study.settings)
-    has_encoder = _describe_encoder(study, rows.schema.input.kind, console)
-    planners = dict(_planners(study, rows, has_encoder))
+    encoder = _describe_encoder(study, rows.schema.input.kind, console)
+    is_finetuned = _describe_finetuning(study, generated, encoder, console)
+    planners = dict(_planners(study, rows, encoder is not None))
     for inputs, planner in planners.items():
         with importable_from(study.plugin_folders):
             planner.check()
         console.print(f"Variants to try on {inputs}: {'; '.join(map(str, planner.variants()))}.")
     if len(planners) > 1:
         console.print("Validation chooses between the two kinds of input.")
-    console.print(f"Methods: {', '.join(_applicable_methods(study, rows.schema.level_counts))}.")
+    names = _applicable_methods(study, rows.schema.level_counts, is_finetuned)
+    console.print(f"Methods: {', '.join(names)}.")
 
 
-def _applicable_methods(study: Study, level_counts: tuple[int, ...]) -> list[str]:
+def _applicable_methods(
+    study: Study, level_counts: tuple[int, ...], is_finetuned: bool
+) -> list[str]:
     """Refuses a `methods.choose` that is not among them."""
-    names = method_names(study.settings)
+    names = [*method_names(study.settings), *(FINETUNED_METHODS if is_finetuned else ())]
     names = [name for name in names if get_method(name).applies_to(study.target, level_counts)]
+    ensembles = [JOINED, JOINED_FROZEN] if is_finetuned else [JOINED]
     allowed = (
-        ["auto", *names, JOINED] if study.target.predicts_levels else ["auto", *staged_methods()]
+        ["auto", *names, *ensembles]
+        if study.target.predicts_levels
+        else ["auto", *staged_methods()]
     )
     if study.settings.methods.choose not in allowed:
         raise RecomboError(
@@ -56,8 +69,7 @@ def _applicable_methods(study: Study, level_counts: tuple[int, ...]) -> list[str
     return names
 
 
-def _describe_encoder(study: Study, kind: str, console: Console) -> bool:
-    """Returns whether there is an encoder."""
+def _describe_encoder(study: Study, kind: str, console: Console) -> EncoderSpec | None:
     spec, notes = find_study_encoder(study, kind)
     if spec:
         validate_encoder(spec)
@@ -70,7 +82,28 @@ def _describe_encoder(study: Study, kind: str, console: Console) -> bool:
         console.print("Encoder: none.")
     for note in notes:
         console.print(f"Note: {note}")
-    return spec is not None
+    return spec
+
+
+def _describe_finetuning(
+    study: Study, generated: GeneratedSplits, encoder: EncoderSpec | None, console: Console
+) -> bool:
+    """Returns whether the encoder would be trained."""
+    settings = study.settings
+    if not may_finetune(settings, encoder):
+        return False
+    assert encoder is not None
+    dataset = load_dataset(settings.data, None, study.folder)
+    assert dataset.originals is not None
+    encoder = configure_encoder(encoder, dataset.samples.schema.input, dataset.originals, "fp32")
+    ids = np.concatenate([generated.splits[name].ids for name in final_splits(study)])
+    is_refitted = needs_refit(settings, generated.facts, dataset.samples.schema)
+    refit_rows = len(dataset.samples) if is_refitted else 0
+    budget = finetuning_budget(settings, encoder, dataset, ids, refit_rows)
+    # The GPUs of a cluster are not counted here.
+    has_gpu = Resources.detect().trains_on_gpus(settings)
+    console.print(budget.describe(has_gpu))
+    return budget.layers(has_gpu) > 0
 
 
 def _planners(study: Study, rows: Samples, has_encoder: bool) -> Iterator[tuple[str, Planner]]:

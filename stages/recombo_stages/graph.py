@@ -69,6 +69,7 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
     data = data_dependencies(study)
     encoder_folder = Path(study.settings.embed.model).expanduser()
     is_local_encoder = (study.folder / encoder_folder / "config.json").is_file()
+    raw_inputs = [*data, *([str(encoder_folder)] if is_local_encoder else [])]
     plugins = [
         str(path.relative_to(study.folder) if path.is_relative_to(study.folder) else path)
         for path in study.plugin_sources()
@@ -101,7 +102,7 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
     add(
         "embed",
         params=["data", "embed"],
-        inputs=[*data, *([str(encoder_folder)] if is_local_encoder else []), "outputs/inputs.json"],
+        inputs=[*raw_inputs, "outputs/inputs.json"],
         code=_BACKEND_CODE,
         outs=["outputs/embed"],
     )
@@ -111,6 +112,25 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
         inputs=[*_SPLITS, "outputs/embed"],
         code=_FITTING_CODE,
         outs=["outputs/project"],
+    )
+    add(
+        "finetune",
+        params=[
+            *_ROWS,
+            *_NETWORK_INPUTS,
+            *(
+                "data",
+                "model.finetune",
+                "model.memory",
+                "finetune",
+                "methods.folds",
+                "methods.choose",
+            ),
+            *("tune.trials", "tune.wave", "train.weight_decay", "train.precision", "train.refit"),
+        ],
+        inputs=[*raw_inputs, *_PROJECTED, "data/audit.json", "outputs/embed"],
+        code=_FITTING_CODE,
+        outs=["outputs/finetune"],
     )
     add(
         "tune",
@@ -132,18 +152,6 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
         inputs=_PROJECTED,
         code=_FITTING_CODE,
         outs=["outputs/baselines"],
-    )
-    add(
-        "finetune",
-        params=[
-            *_ROWS,
-            *_NETWORK_INPUTS,
-            *("model.finetune", "model.memory", "finetune", "methods.folds", "methods.choose"),
-            *("tune.trials", "tune.wave", "train.weight_decay", "train.precision", "train.refit"),
-        ],
-        inputs=[*_PROJECTED, "data/audit.json", "outputs/embed"],
-        code=_FITTING_CODE,
-        outs=["outputs/finetune"],
     )
     fitted = [*_PROJECTED, "data/audit.json", "outputs/embed", "outputs/tune", "outputs/train"]
     add(

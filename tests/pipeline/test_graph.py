@@ -42,7 +42,9 @@ def a_table_with_a_hole(folder):
 
 def photos(folder):
     write_encoder(folder / "encoder", "image")
-    return write_images(folder / "files") | {"data.path": "files", "embed.model": "encoder"}
+    finetuned = {"model.finetune": 1, "finetune.epochs": 1, "methods.choose": "joined"}
+    names = {"data.path": "files", "embed.model": "encoder"}
+    return write_images(folder / "files") | names | finetuned
 
 
 def sequences(folder):
@@ -243,6 +245,7 @@ def with_later_stages(stages, stale):
     ("key", "stale"),
     [
         ("model.alpha", {"tune", "train", "infer", "evaluate"}),
+        ("model.finetune", {"finetune", "infer", "evaluate"}),
         ("search.steps", {"infer", "evaluate"}),
         ("methods.compare", {"baselines", "infer", "evaluate"}),
         ("train.checkpoint_every", {"train", "infer", "evaluate"}),

@@ -13,7 +13,7 @@ from recombo.data.pretrained.base import Encoder
 
 # In these architectures the layers pass on nothing but the hidden states, so the upper layers can
 # start from cached states. T5's layers, for one, also pass on a position bias.
-_SPLITTABLE_MODELS = (
+SPLITTABLE_MODELS = (
     *("bert", "distilbert", "mpnet", "roberta", "xlm-roberta"),
     *("dinov2", "vit", "whisper"),
 )
@@ -53,7 +53,7 @@ class Backbone(nn.Module):
     @property
     def is_splittable(self) -> bool:
         """Whether the frozen layers' output can be computed once and stored."""
-        return self.model_type in _SPLITTABLE_MODELS
+        return self.model_type in SPLITTABLE_MODELS
 
     @property
     def can_pad(self) -> bool:

@@ -103,7 +103,7 @@ def _finetune_with_bar(study: Study, backend: InProcessBackend, progress: Progre
 
 def _run_stages(study: Study, backend: InProcessBackend) -> None:
     stages: dict[str, Callable[[Progress], Record]] = {"generate": partial(generate, study)}
-    for step in (embed, project, tune, train, baselines, finetune, infer):
+    for step in (embed, project, finetune, tune, train, baselines, infer):
         stages[step.__name__] = partial(step, study, backend)
     stages["finetune"] = partial(_finetune_with_bar, study, backend)
     stages["evaluate"] = lambda progress: evaluate(study, None)

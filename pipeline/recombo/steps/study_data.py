@@ -4,15 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from recombo.core.journal import Result
 from recombo.core.results import pack_results, read_result, unpack_results, write_result
+from recombo.core.settings import Settings
 from recombo.data.parquet import write_samples
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection
-from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples
+from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples, Schema
 from recombo.data.shards import Shards
 from recombo.data.splitting.holdout_split import HoldoutSplit, Rows, Subset
 from recombo.data.store import SplitStore
@@ -38,11 +40,14 @@ def final_splits(study: Study) -> tuple[str, ...]:
 
 def has_refit(study: Study) -> bool:
     """Whether the study also fits a model on all the rows. Real holes call for one."""
-    settings = study.settings
+    return needs_refit(study.settings, study.splits.facts()[0], study.splits.schema())
+
+
+def needs_refit(settings: Settings, facts: dict[str, Any], schema: Schema) -> bool:
+    """`has_refit`, for splits that have not been written."""
     if settings.train.refit != "auto" or not settings.data.path:
         return settings.train.refit is True
-    combinations = len(study.splits.facts()[0]["cells"])
-    has_holes = combinations < math.prod(study.splits.schema().scored.level_counts)
+    has_holes = len(facts["cells"]) < math.prod(schema.scored.level_counts)
     return has_holes and settings.split.holdout != "none"
 
 

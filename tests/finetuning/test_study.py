@@ -1,0 +1,180 @@
+"""Studies and classifiers that fine-tune their encoder."""
+
+import json
+import pickle
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import recombo
+from recombo.bundle import FINETUNED_PART, load_bundle
+from recombo.core.results import read_result
+from recombo.execution.in_process import InProcessBackend
+from recombo.finetuning.jobs import FinetuneJob
+from recombo.steps.study_data import load_context
+from support import QUICK, refused, study_in, write_encoder, write_images, write_recordings
+
+SHORT = QUICK | {"tune.trials": 0, "tune.steps": 4, "train.steps": 10, "embed.precision": "fp32"}
+TRAINED = {"model.finetune": 1, "finetune.learning_rate": 3e-3, "finetune.epochs": 8}
+
+
+def write_reviews(folder):
+    """One word names each factor's level, among so many others that a frozen encoder loses it."""
+    random = np.random.default_rng(0)
+    labels = random.integers(0, 4, (700, 2))
+    frame = pd.DataFrame(labels, columns=["food", "service"])
+    frame["text"] = [
+        " ".join(
+            random.permutation(["abcd"[a], "efgh"[b], *random.choice(list("ijklmnopqrs"), 12)])
+        )
+        for a, b in labels
+    ]
+    frame.to_csv(folder / "reviews.csv", index=False)
+    data = {"data.path": str(folder / "reviews.csv"), "data.text": "text"}
+    return data | {"data.factors": "food,service", **write_encoder(folder / "encoder", "document")}
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    """The folder of a finished study, and the jobs that it trained."""
+    folder, jobs, train = tmp_path_factory.mktemp("reviews"), [], InProcessBackend.train
+
+    def recording_train(self, batch, progress):
+        jobs.extend(job for job in batch if isinstance(job, FinetuneJob))
+        return train(self, batch, progress)
+
+    more = {"methods.choose": "joined", "methods.folds": 3, "finetune.folds": 2}
+    more |= {"tune.trials": 2, "train.refit": True}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(InProcessBackend, "train", recording_train)
+        recombo.run(folder / "study", SHORT | write_reviews(folder) | TRAINED | more)
+    return folder / "study", jobs
+
+
+def metrics_of(folder):
+    return json.loads((folder / "outputs/metrics.json").read_text())
+
+
+def reviews_of(folder):
+    frame = pd.read_csv(folder.parent / "reviews.csv")
+    return frame.set_axis([f"row-{number + 1}" for number in frame.index])
+
+
+def test_fine_tuning_is_a_candidate_and_a_member_of_the_ensemble(study):
+    metrics = metrics_of(study[0])
+    assert {"finetuned", "finetuned_mixed_effects", "joined_frozen"} < set(metrics)
+    assert metrics["finetuned"]["seen"] > 0.8 and metrics["finetuned"]["validation_seen"] > 0.5
+    assert metrics["model"]["area"] > metrics["joined_frozen"]["area"]
+    members = load_bundle(study[0] / "outputs/model").calibration.members
+    assert {"finetuned", "mixed_effects"} < set(members)
+    assert "finetuned" in (study[0] / "outputs/report.html").read_text()
+
+
+def test_no_row_is_scored_by_an_encoder_that_it_trained(study):
+    folder, (final, refit, *fold_jobs) = study
+    ids = reviews_of(folder).index
+    folds = load_context(study_in(folder), 0).folds
+    assert len(folds) == 3 and len(fold_jobs) == 2
+    for fold, job in zip(folds, fold_jobs, strict=False):
+        assert not set(ids[job.rows.indices]) & set(fold.validation_rows().ids)
+        held_out = {tuple(labels) for labels in fold.val_unseen.sample().labels}
+        assert held_out and not held_out & set(map(tuple, job.rows.labels))
+    tested = set(pd.read_parquet(folder / "outputs/predictions.parquet").id)
+    assert not tested & set(ids[final.rows.indices]) and tested < set(ids[refit.rows.indices])
+
+
+def test_the_trials_and_the_curve_are_recorded(study):
+    (choice,) = json.loads((study[0] / "outputs/finetune/choices.json").read_text())
+    assert [trial["variant"] for trial in choice["trials"]] == ["slots", "softmax"]
+    assert choice["curve"][-1]["loss"] < choice["curve"][0]["loss"]
+    assert not list(study[0].glob(".recombo/work/finetune-inputs"))
+
+
+@pytest.mark.filterwarnings("error")
+def test_raw_texts_and_a_split_give_the_studys_own_predictions(study):
+    folder = study[0]
+    stored = pd.read_parquet(folder / "outputs/predictions.parquet").query("split == 'test_unseen'")
+    model, texts = recombo.load(folder / "outputs/model"), list(reviews_of(folder).text[stored.id])
+    for inputs in (texts, folder / "data/splits/test_unseen.parquet"):
+        predicted = model.predict(inputs)
+        np.testing.assert_allclose(predicted.confidence, stored.confidence, atol=0.02)
+        assert (predicted.food_pred.values == stored.food_pred.values).mean() > 0.98
+        assert predicted.novelty.between(0, 1).all()
+
+
+def test_the_refit_has_an_encoder_of_its_own(study):
+    model, deploy = (
+        load_bundle(study[0] / "outputs" / name).parts[FINETUNED_PART].arrays
+        for name in ("model", "deploy")
+    )
+    np.testing.assert_equal(
+        deploy, read_result(study[0] / "outputs/finetune/0/deploy/encoder").arrays
+    )
+    assert any(not np.array_equal(model[name], deploy[name]) for name in model)
+
+
+def test_an_adapted_and_saved_model_keeps_its_encoder(study, tmp_path):
+    reviews = reviews_of(study[0])
+    adapted = recombo.load(study[0] / "outputs/model").adapt(list(reviews.text))
+    adapted.save(tmp_path / "copy", training_rows=False)
+    predicted = recombo.load(tmp_path / "copy").predict(list(reviews.text))
+    assert adapted.adaptations[0]["rows"] == len(reviews)
+    assert (predicted.food_pred.astype(int).values == reviews.food.values).mean() > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:.*features")
+def test_imagined_features_are_predicted_without_the_fine_tuned_encoder(study):
+    model = recombo.load(study[0] / "outputs/model")
+    rows = model.imagine({"food": "0", "service": "1"}, 5)
+    with pytest.warns(UserWarning, match="fine-tuned encoder cannot read them"):
+        assert len(model.predict(rows)) == 5
+
+
+def test_a_classifier_is_the_model_of_a_study_without_test_rows(tmp_path, capsys):
+    data, frame = write_reviews(tmp_path), pd.read_csv(tmp_path / "reviews.csv")[:300]
+    frame.to_csv(tmp_path / "reviews.csv", index=False)
+    settings = SHORT | TRAINED | {"finetune.epochs": 2, "methods.choose": "finetuned"}
+    recombo.run(tmp_path / "study", settings | data | {"split.holdout": "none"})
+    for key in ("embed.model", "methods.folds", "methods.choose", "model.finetune"):
+        del settings[key]
+    classifier = recombo.Classifier(
+        "finetuned", encoder=data["embed.model"], finetune=1, folds=2, settings=settings
+    )
+    capsys.readouterr()
+    classifier.fit(list(frame.text), frame[["food", "service"]])
+    assert "Fine-tuning: 100%" in capsys.readouterr().err and classifier.method_ == "finetuned"
+    ours = pickle.loads(pickle.dumps(classifier)).model_.predict(list(frame.text))
+    theirs = recombo.load(tmp_path / "study/outputs/model").predict(list(frame.text))
+    np.testing.assert_allclose(ours.confidence, theirs.confidence, atol=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "write"), [("image", write_images), ("audio", write_recordings)])
+def test_photos_and_recordings_train_with_augmentation(tmp_path, kind, write):
+    settings = {"model.finetune": True, "finetune.augment": True, "finetune.epochs": 20}
+    settings |= {"finetune.learning_rate": 1e-3, "finetune.batch_size": 8}
+    settings |= write(tmp_path / "files") | write_encoder(tmp_path / "encoder", kind)
+    recombo.run(tmp_path / "study", SHORT | settings | {"methods.choose": "finetuned"})
+    model = recombo.load(shutil.move(tmp_path / "study/outputs/model", tmp_path))
+    predicted = model.predict(tmp_path / "files")
+    first, second = predicted.filter(like="_pred").values.T
+    # The two levels start a file's name. Chance is one in twelve.
+    assert (first + "_" + second == predicted.id.str.rpartition("_")[0]).mean() > 0.6
+
+
+def test_check_says_what_fine_tuning_would_cost(tmp_path, typed, monkeypatch):
+    options = " ".join(f"-S {key}={value}" for key, value in write_reviews(tmp_path).items())
+    monkeypatch.chdir(tmp_path)
+    typed(f"init study -S train.gpus=0 {options}")
+    monkeypatch.chdir(tmp_path / "study")
+    assert "Fine-tuning trains all 2 layers in about" in typed("check")
+    printed = " ".join(typed("check -S finetune.epochs=100000").split())
+    assert "stays frozen" in printed and "set model.finetune to true" in printed
+
+
+@pytest.mark.parametrize("setting", [{"model.finetune": True}, {"methods.choose": "finetuned"}])
+def test_asking_for_it_without_an_encoder_is_refused(tmp_path, setting):
+    settings = SHORT | write_images(tmp_path / "files") | {"model.finetune": "auto"} | setting
+    with refused("no pretrained encoder", "model.finetune"):
+        recombo.run(tmp_path / "study", settings)
