@@ -27,7 +27,7 @@ split:                          # for your own data
   combinations: []              # list: [[a, b], ...]
   column: null                  # column: says train, val or test
 embed:
-  model: auto                   # auto, none, a Hugging Face name or a folder
+  model: auto                   # auto, none, a Hugging Face name, a folder or module:Class
   precision: auto
 methods:
   compare: []                   # further methods, as module:Class

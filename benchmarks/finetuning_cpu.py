@@ -10,7 +10,6 @@ import torch
 
 from common import record
 from finetuning_speed import (
-    ALL_LAYERS,
     encoder_spec,
     labelled_rows,
     plan_for,
@@ -19,7 +18,7 @@ from finetuning_speed import (
     trainer_ratio,
 )
 from recombo.cluster.worker import prepare_process
-from recombo.finetuning.backbones import load_backbone
+from recombo.finetuning.backbones import ALL_LAYERS, load_backbone
 from recombo.finetuning.loop import FinetuneFit
 from recombo.finetuning.plan import FinetunePlan, LabelledRows
 from scale import measure_in_new_process

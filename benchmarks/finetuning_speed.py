@@ -20,7 +20,7 @@ from recombo.core.precision import wants_bf16
 from recombo.core.storage import Storage
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.weights import EncoderSpec, fetch
-from recombo.finetuning.backbones import load_backbone
+from recombo.finetuning.backbones import ALL_LAYERS, load_backbone
 from recombo.finetuning.loop import FinetuneFit
 from recombo.finetuning.plan import FinetunePlan, LabelledRows
 from recombo.finetuning.row_file import RowFile
@@ -29,7 +29,6 @@ from recombo.training.loop import run_interleaved
 from recombo.training.plan import FitPlan, LossSpec
 
 LEVELS = (4, 4)
-ALL_LAYERS = 1000
 WARM_UP_STEPS = 3
 
 

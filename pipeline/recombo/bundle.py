@@ -13,6 +13,7 @@ from recombo import __version__
 from recombo.calibration import Calibration
 from recombo.core.errors import RecomboError
 from recombo.core.files import file_hash, read_json, replacing, write_json
+from recombo.core.import_paths import is_import_path
 from recombo.core.journal import Result
 from recombo.core.results import pack_results, unpack_results
 from recombo.data.pretrained.weights import EncoderSpec
@@ -90,6 +91,16 @@ class Bundle:
     @property
     def calibration_or_identity(self) -> Calibration:
         return self.calibration or Calibration.identity(SLOTS)
+
+    @property
+    def needs_plugins(self) -> bool:
+        """Whether any of its networks is built from a user's own code."""
+        names = [self.plan.model.encoder, self.plan.model.composition or ""]
+        if self.encoder:
+            names.append(self.encoder.name)
+        if FINETUNED_PART in self.parts:
+            names.append(self.parts[FINETUNED_PART].notes["encoder"]["name"])
+        return any(map(is_import_path, names))
 
     def without_finetuning(self) -> "Bundle":
         """The model for rows that come without their photo, recording or text."""

@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import PACKAGE, code_hash, content_hash, remove, write_text
+from recombo.core.import_paths import is_import_path
 from recombo.core.settings import Settings
 from recombo.core.storage import Storage, without_password
 from recombo.data.store import SplitStore
@@ -87,17 +88,20 @@ class Study:
         return [self.folder / "plugins", self.folder] if self._plugin_modules() else []
 
     def _plugin_modules(self) -> set[str]:
+        methods = {_top_module(name) for name in self.settings.methods.compare if ":" in name}
+        return self._network_modules() | methods
+
+    def _network_modules(self) -> set[str]:
         model = self.settings.model
-        names = (model.encoder, model.composition, *self.settings.methods.compare)
-        return {_top_module(name) for name in names if ":" in name}
+        names = (model.encoder, model.composition, self.settings.embed.model)
+        return {_top_module(name) for name in names if is_import_path(name)}
 
     def plugin_sources(self) -> list[Path]:
         """The file or folder of each plug-in's code. plugins/ counts whole, helpers and all.
 
         An installed method, such as one of scikit-learn's, is a library like any other.
         """
-        sources, model = set(), self.settings.model
-        networks = {_top_module(name) for name in (model.encoder, model.composition) if ":" in name}
+        sources, networks = set(), self._network_modules()
         for module in self._plugin_modules():
             spec = PathFinder.find_spec(module, [*map(str, self.plugin_folders), *sys.path])
             if spec is None:

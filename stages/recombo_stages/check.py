@@ -22,14 +22,14 @@ _MAX_WORD_PAIRS_SHOWN = 12
 
 def check_study(study: Study, console: Console) -> None:
     """Print the report, and raise RecomboError if a run would fail. Trains nothing."""
-    resources = describe_resources(study)
+    resources, resources_summary = describe_resources(study)
     # Generating a repeat's splits also checks them for leaks.
     for repeat, generated in enumerate(generate_repeats(study.settings, study.folder)):
         if repeat == 0:
             _describe_data(generated, console)
-            describe_plan(study, generated, console)
+            describe_plan(study, generated, resources.trains_on_gpus(study.settings), console)
     console.print(f"Leaks: none, in {study.settings.repeats} repeat(s).")
-    console.print(f"Resources: {resources}")
+    console.print(f"Resources: {resources_summary}")
 
 
 def _describe_data(generated: GeneratedSplits, console: Console) -> None:

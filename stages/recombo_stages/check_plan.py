@@ -6,6 +6,7 @@ import numpy as np
 from rich.console import Console
 
 from recombo.core.errors import RecomboError
+from recombo.core.plugins import importable_from
 from recombo.data.generation import GeneratedSplits
 from recombo.data.loading.files import load_dataset
 from recombo.data.pretrained import ENCODERS
@@ -13,9 +14,7 @@ from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import View, candidate_views
 from recombo.data.schema import Samples
 from recombo.execution.embedding import configure_encoder, find_study_encoder, validate_encoder
-from recombo.execution.resources import Resources
 from recombo.methods import FINETUNED_METHODS, get_method, staged_methods
-from recombo.models.plugins import importable_from
 from recombo.selection.checks import check_methods, method_names
 from recombo.selection.choice import JOINED, JOINED_FROZEN
 from recombo.selection.features import (
@@ -24,7 +23,7 @@ from recombo.selection.features import (
     networks_read_features,
     project_rows,
 )
-from recombo.selection.finetuning_inputs import finetuning_budget, may_finetune
+from recombo.selection.finetuning_inputs import decide_finetuning, may_finetune
 from recombo.steps.study_data import final_splits, needs_refit
 from recombo.study import Study
 from recombo.tuning.planner import Planner
@@ -32,12 +31,14 @@ from recombo.tuning.planner import Planner
 _ROWS = 200
 
 
-def describe_plan(study: Study, generated: GeneratedSplits, console: Console) -> None:
+def describe_plan(
+    study: Study, generated: GeneratedSplits, has_gpu: bool, console: Console
+) -> None:
     rows = generated.splits["train"]
     with importable_from(study.plugin_folders):
         check_methods(study.settings)
-    encoder = _describe_encoder(study, rows.schema.input.kind, console)
-    is_finetuned = _describe_finetuning(study, generated, encoder, console)
+        encoder = _describe_encoder(study, rows.schema.input.kind, console)
+        is_finetuned = _describe_finetuning(study, generated, encoder, has_gpu, console)
     planners = dict(_planners(study, rows, encoder is not None))
     for inputs, planner in planners.items():
         with importable_from(study.plugin_folders):
@@ -86,7 +87,11 @@ def _describe_encoder(study: Study, kind: str, console: Console) -> EncoderSpec 
 
 
 def _describe_finetuning(
-    study: Study, generated: GeneratedSplits, encoder: EncoderSpec | None, console: Console
+    study: Study,
+    generated: GeneratedSplits,
+    encoder: EncoderSpec | None,
+    has_gpu: bool,
+    console: Console,
 ) -> bool:
     """Returns whether the encoder would be trained."""
     settings = study.settings
@@ -99,11 +104,9 @@ def _describe_finetuning(
     ids = np.concatenate([generated.splits[name].ids for name in final_splits(study)])
     is_refitted = needs_refit(settings, generated.facts, dataset.samples.schema)
     refit_rows = len(dataset.samples) if is_refitted else 0
-    budget = finetuning_budget(settings, encoder, dataset, ids, refit_rows)
-    # The GPUs of a cluster are not counted here.
-    has_gpu = Resources.detect().trains_on_gpus(settings)
-    console.print(budget.describe(has_gpu))
-    return budget.layers(has_gpu) > 0
+    decision = decide_finetuning(settings, encoder, dataset, ids, refit_rows, has_gpu)
+    console.print(decision.description)
+    return decision.layers > 0
 
 
 def _planners(study: Study, rows: Samples, has_encoder: bool) -> Iterator[tuple[str, Planner]]:

@@ -5,8 +5,8 @@ from recombo.study import Study
 from recombo_stages.console import preserve_terminal, redirect_output
 
 
-def describe_resources(study: Study) -> str:
-    """Check the machine or the cluster's nodes, and summarise their cores and GPUs."""
+def describe_resources(study: Study) -> tuple[Resources, str]:
+    """Check the machine or the cluster's nodes. Return their cores and GPUs, and a summary."""
     if not cluster_address(study.settings):
         resources = Resources.detect()
         resources.check(study.settings)
@@ -22,4 +22,4 @@ def describe_resources(study: Study) -> str:
             f"the cluster now has {resources.cpus} CPU core(s) and {resources.gpus} GPU(s). "
             f"Every node runs this recombo and sees {study.storage}."
         )
-    return " ".join([summary, *resources.notes])
+    return resources, " ".join([summary, *resources.notes])

@@ -8,6 +8,7 @@ from ruamel.yaml.comments import CommentedSeq
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import PACKAGE, remove, write_text
+from recombo.core.import_paths import is_import_path
 from recombo.core.params import dump_yaml
 from recombo.core.settings import Settings
 from recombo.core.settings.model import Model
@@ -74,6 +75,8 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
         str(path.relative_to(study.folder) if path.is_relative_to(study.folder) else path)
         for path in study.plugin_sources()
     ]
+    if is_import_path(study.settings.embed.model):
+        raw_inputs += plugins
     stages: dict[str, dict[str, Any]] = {}
 
     def add(

@@ -10,8 +10,8 @@ from rich.console import Console
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
 from recombo.core.params import save_settings
+from recombo.core.plugins import importable_from
 from recombo.execution.resources import Resources, cluster_address
-from recombo.models.plugins import importable_from
 from recombo.report.verdict import result_table, verdict
 from recombo.selection.checks import check_methods
 from recombo.study import Study

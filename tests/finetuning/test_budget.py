@@ -19,7 +19,8 @@ def test_the_count_of_operations_is_that_of_the_layers(tmp_path):
     profile = profile_encoder(text_task(tmp_path)[0].encoder, [lambda: "a b c"])
     # Five tokens through six matrices of 32 × 32.
     assert profile.layer_flops[0] == pytest.approx(2 * 5 * 6 * 32 * 32, rel=0.1)
-    assert (profile.layer_count, profile.width, profile.stem_flops) == (2, 32, 0)
+    # Outside the layers there is only the pooler's one matrix, on one token.
+    assert (profile.layer_count, profile.width, profile.stem_flops) == (2, 32, 2 * 32 * 32)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,11 @@ import pytest
 import torch
 from PIL import Image
 
+from finetuning_task import assert_same_weights, text_task, trained, training_accuracy
+from recombo.core.errors import RecomboError
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.weights import EncoderSpec, fetch
+from recombo.finetuning.loop import FinetuneFit
 from recombo.models.build import frozen
 from recombo.models.graphs import WARM_UP_CALLS, CudaGraphs, GraphedStep
 from recombo.models.spec import ModelSpec
@@ -146,6 +149,26 @@ def test_a_pretrained_encoder_gives_the_features_of_the_cpu(tmp_path, kind):
     )
     assert np.linalg.norm(fp32 - on_cpu) < 1e-5 * np.linalg.norm(on_cpu)
     assert np.linalg.norm(bf16 - on_cpu) < 0.03 * np.linalg.norm(on_cpu)
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_gpu_fine_tunes_as_the_cpu_does(tmp_path, is_cached):
+    plan, rows = text_task(tmp_path, 1, is_cached)
+    on_cpu, on_gpu = (trained(plan, rows, device=device).weights() for device in ("cpu", "cuda"))
+    assert_same_weights(on_gpu, on_cpu, 1e-3)
+
+
+def test_fine_tuning_in_bf16_learns(tmp_path):
+    plan, rows = text_task(tmp_path, steps=200)
+    plan = replace(plan, head=replace(plan.head, precision="bf16"))
+    assert training_accuracy(trained(plan, rows, device="cuda"), rows) > 0.95
+
+
+def test_a_gpu_out_of_memory_names_the_settings_to_lower(tmp_path):
+    fit = FinetuneFit(*text_task(tmp_path), "cuda")
+    fit.head.f.register_forward_hook(lambda *_: torch.empty(1 << 40, device="cuda"))
+    with pytest.raises(RecomboError, match=r"finetune\.micro_batch_size"):
+        run_interleaved([fit.steps_until(1)])
 
 
 def test_fp32_rounds_as_on_the_cpu():

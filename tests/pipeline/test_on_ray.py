@@ -12,6 +12,7 @@ import psutil
 import pytest
 from threadpoolctl import threadpool_info
 
+from finetuning_task import assert_same_weights, text_task, trained
 from processes import wait_for
 from recombo import RecomboError
 from recombo.bundle import load_bundle
@@ -23,6 +24,7 @@ from recombo.data.shards import Shards
 from recombo.execution.backend import Call
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.resources import Resources
+from recombo.finetuning.jobs import FinetuneJob, FinetunePlanner, FinetuneSearch, TrialData
 from recombo.search.answers import LocalSearcher
 from recombo.search.objective import SearchSpec
 from recombo.steps.study_data import load_context
@@ -115,6 +117,33 @@ def test_fits_run_side_by_side_and_outlive_a_killed_worker(backend_with, study, 
     for job, result in zip(jobs, results, strict=True):
         np.testing.assert_equal(result.arrays, fit_model(job.plan, rows).weights())
         assert len({point["step"] for point in result.notes}) == len(result.notes)
+
+
+@pytest.mark.slow
+def test_two_workers_fine_tune_as_one_does_and_outlive_a_kill(backend_with, study, tmp_path):
+    plan, rows = text_task(tmp_path, steps=120)
+    job = FinetuneJob(replace(plan, learning_rate=1e-4), rows, micro_batch_size=4)
+    killed = kill_when(lambda: any(study.scratch.glob("work/stage/*/checkpoint-*")), "RayTrainW")
+    with backend_with({"train.workers": 2, "train.checkpoint_every": 5}) as backend:
+        (two,) = backend.train([job], no_progress)
+    assert killed
+    assert_same_weights(two.arrays, trained(job.plan, rows).weights(), 2e-3)
+
+
+@pytest.mark.slow
+def test_ray_tune_searches_fine_tuning_as_this_process_does(backend_with, study, tmp_path):
+    plan, rows = text_task(tmp_path)
+    is_held_out = (rows.labels == 0).all(1)
+    train = replace(rows, indices=rows.indices[~is_held_out], labels=rows.labels[~is_held_out])
+    schema = additive_samples((3, 3)).schema
+    planner = FinetunePlanner(study.settings, schema, plan.encoder, 2, 32, is_cached=False)
+    search = FinetuneSearch(planner, 0, TrialData(train, rows, nuisance=0), trials=6)
+    with backend_with({}) as backend:
+        (on_ray,) = backend.tune([search], no_progress)
+    (here,) = InProcessBackend(study.settings).tune([search], no_progress)
+    assert [(t.plan, t.outcome) for t in on_ray] == [(t.plan, t.outcome) for t in here]
+    assert len({trial.plan.learning_rate for trial in here}) > 2
+    assert "stopped" in {trial.outcome for trial in here}
 
 
 def test_a_finished_fit_serves_other_workers_and_devices(backend_with, rows):

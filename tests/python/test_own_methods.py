@@ -13,11 +13,11 @@ import skops.io
 import recombo
 from recombo.bundle import load_bundle, save_bundle
 from recombo.core.journal import Result
+from recombo.core.plugins import importable_from
 from recombo.methods.base import TrainingSet
 from recombo.methods.ensemble import FittedMethod
 from recombo.methods.estimator import Estimator
 from recombo.methods.grid import Grid
-from recombo.models.plugins import importable_from
 from support import CHECKOUT, QUICK, additive_samples, command, refused, set_options, write_table
 
 MINE = """

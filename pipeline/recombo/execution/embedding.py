@@ -8,10 +8,12 @@ from pathlib import Path
 import torch
 
 from recombo.core.errors import RecomboError
+from recombo.core.import_paths import is_import_path
 from recombo.core.precision import wants_bf16
 from recombo.data.dataset import Originals
-from recombo.data.pretrained import ENCODERS
+from recombo.data.pretrained import ENCODERS, build_encoder
 from recombo.data.pretrained.base import Encoder, Features, wrap_encoder_errors
+from recombo.data.pretrained.plugin import build_network
 from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.data.schema import InputSpec
 from recombo.execution.backend import Backend, Call
@@ -31,8 +33,8 @@ def find_study_encoder(study: Study, kind: str) -> tuple[EncoderSpec | None, lis
 def find_encoder(setting: str, kind: str, base: Path) -> tuple[EncoderSpec | None, list[str]]:
     """Resolve `embed.model` to an encoder, if any, and notes for the user. Downloads the weights.
 
-    `setting` is `auto`, `none`, a Hugging Face NAME or NAME@REVISION, or a folder that may be
-    relative to `base`.
+    `setting` is `auto`, `none`, a Hugging Face NAME or NAME@REVISION, a folder that may be
+    relative to `base`, or a plug-in's `module:Class`.
     """
     if setting == "none" or (setting == "auto" and kind not in ENCODERS):
         return None, []
@@ -45,6 +47,8 @@ def find_encoder(setting: str, kind: str, base: Path) -> tuple[EncoderSpec | Non
     folder = base / Path(name).expanduser()
     if setting != "auto" and (folder.exists() or name.startswith((".", "/", "~"))):
         name, pinned = str(folder.resolve()), ""
+    elif is_import_path(name):
+        return EncoderSpec(kind, name, build_network(name)[1]), []
     else:
         name, _, pinned = name.partition("@")
     try:
@@ -78,6 +82,8 @@ def configure_encoder(
     spec: EncoderSpec, inputs: InputSpec, originals: Originals, precision: str
 ) -> EncoderSpec:
     """Return `spec` with the preprocessing options for these inputs, and the precision."""
+    if is_import_path(spec.name):
+        return replace(spec, options={"precision": precision})
     encoder_class = ENCODERS[spec.kind]
     with wrap_encoder_errors(spec.name):
         folder, _ = fetch(spec.name, spec.revision, encoder_class.files)
@@ -91,12 +97,12 @@ def configure_encoder(
 def load_encoder(spec: EncoderSpec, device: str) -> Encoder:
     # Models of format 3 may hold `auto`.
     bf16 = wants_bf16(spec.options["precision"], torch.device(device))
-    return ENCODERS[spec.kind](spec, device, bf16)
+    return build_encoder(spec, device, bf16)
 
 
 def validate_encoder(spec: EncoderSpec) -> None:
     """Raise RecomboError if the encoder cannot be loaded, or is for another kind of input."""
-    ENCODERS[spec.kind](spec)
+    build_encoder(spec)
 
 
 def split_into_chunks(spec: EncoderSpec, originals: Originals) -> Iterator[Originals]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
+from recombo.core.errors import RecomboError
 from recombo.data.pretrained.base import Encoder
 
 # In these architectures the layers pass on nothing but the hidden states, so the upper layers can
@@ -36,6 +37,8 @@ class Backbone(nn.Module):
     default_learning_rate: ClassVar[float]
     # Whether `augment` does anything.
     can_augment: ClassVar[bool] = False
+    # Whether what precedes the first layer, such as the token embeddings, trains with all layers.
+    trains_stem: ClassVar[bool] = False
 
     def __init__(self, encoder: Encoder, trained_layers: int) -> None:
         super().__init__()
@@ -44,9 +47,15 @@ class Backbone(nn.Module):
         self.layers = find_layers(self.network)
         self.layer_count = len(self.layers)
         self.frozen_layers = max(self.layer_count - trained_layers, 0)
-        first = next(self.layers[self.frozen_layers].parameters())
         named = list(self.network.named_parameters())
-        start = next(index for index, (_, weight) in enumerate(named) if weight is first)
+        top = {
+            weight for layer in self.layers[self.frozen_layers :] for weight in layer.parameters()
+        }
+        if not top:
+            raise RecomboError(f"{encoder.spec.name} has no weights to train in its top layers.")
+        start = next(index for index, (_, weight) in enumerate(named) if weight in top)
+        if self.trains_stem and not self.frozen_layers:
+            start = 0
         # By name in the whole network, which `drop_frozen_layers` would renumber.
         self.trainable = dict(named[start:])
 

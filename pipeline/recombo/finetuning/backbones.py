@@ -1,5 +1,6 @@
 """A `Backbone` for each kind of input."""
 
+import sys
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -9,13 +10,16 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from recombo.data.pretrained import ENCODERS
+from recombo.core.import_paths import is_import_path
+from recombo.data.pretrained import build_encoder
 from recombo.data.pretrained.language import LanguageEncoder
+from recombo.data.pretrained.plugin import PluginEncoder
 from recombo.data.pretrained.speech import SpeechEncoder, whisper_states
-from recombo.data.pretrained.vision import VisionEncoder, pool_image_states
+from recombo.data.pretrained.vision import VisionEncoder
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.finetuning.backbone import Backbone, masked_mean
 
+ALL_LAYERS = sys.maxsize
 _TYPICAL_PATCH_SIZE = 16
 _SAMPLES_PER_TOKEN = 320
 # The largest shift of an image as a share of its side, and the masked share of a recording.
@@ -79,7 +83,7 @@ class ImageBackbone(Backbone):
         with torch.autocast(values.device.type, enabled=False):
             matrix, offset = self._color_transform
             pixels = (values.float() @ matrix + offset).permute(0, 3, 1, 2)
-        return pool_image_states(self.encoder.run_network(pixels).last_hidden_state)
+        return self.encoder.pool_output(self.encoder.run_network(pixels))
 
     def _placeholder(self, state_mask: Tensor) -> tuple[Tensor, Tensor]:
         width, height = self.encoder.size
@@ -133,11 +137,44 @@ class AudioBackbone(Backbone):
         return (length + 1) // 2
 
 
-BACKBONES: dict[str, type[Backbone]] = {
+class PluginBackbone(Backbone):
+    """A user's own module, which pools by itself and never gets padding."""
+
+    encoder: PluginEncoder
+    default_learning_rate = 1e-4
+    # Its first weights may be random, and not pretrained.
+    trains_stem = True
+
+    @property
+    def is_splittable(self) -> bool:
+        return False
+
+    @property
+    def can_pad(self) -> bool:
+        return False
+
+    def to_array(self, decoded: Any) -> np.ndarray:
+        return self.encoder.to_array(decoded)
+
+    def token_count(self, length: int) -> int:
+        kind = self.encoder.spec.kind
+        if kind == "image":
+            return max(length // _TYPICAL_PATCH_SIZE, 1) ** 2
+        return length // _SAMPLES_PER_TOKEN + 1 if kind == "audio" else length
+
+    def _pooled(self, values: Tensor, mask: Tensor) -> Tensor:
+        return self.encoder.run_network(values)
+
+
+_BACKBONES: dict[str, type[Backbone]] = {
     "document": TextBackbone,
     "image": ImageBackbone,
     "audio": AudioBackbone,
 }
+
+
+def backbone_class(spec: EncoderSpec) -> type[Backbone]:
+    return PluginBackbone if is_import_path(spec.name) else _BACKBONES[spec.kind]
 
 
 def load_backbone(
@@ -147,7 +184,7 @@ def load_backbone(
     weights: Mapping[str, np.ndarray] | None = None,
 ) -> Backbone:
     """Loads the pretrained network in fp32, and then any fine-tuned `weights` into it."""
-    backbone = BACKBONES[spec.kind](ENCODERS[spec.kind](spec, device), trained_layers)
+    backbone = backbone_class(spec)(build_encoder(spec, device), trained_layers)
     for name, value in (weights or {}).items():
         backbone.trainable[name].copy_(torch.tensor(value))
     return backbone

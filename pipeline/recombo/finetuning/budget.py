@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch.utils.flop_counter import FlopCounterMode
@@ -9,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from recombo.core.settings import Settings
 from recombo.data.dataset import Originals
 from recombo.data.pretrained.weights import EncoderSpec
-from recombo.finetuning.backbones import load_backbone
+from recombo.finetuning.backbones import ALL_LAYERS, load_backbone
 from recombo.finetuning.features import BackboneRunner
 
 # Two cores of a typical laptop, in fp32.
@@ -36,7 +37,7 @@ class EncoderProfile:
     """The size of an encoder, and the operations of its forward pass on a typical input."""
 
     width: int
-    # The FLOPs before the first layer, and then those of each layer.
+    # The FLOPs outside the layers, and those of each layer.
     stem_flops: int
     layer_flops: list[int]
     layer_weights: list[int]
@@ -54,21 +55,24 @@ class EncoderProfile:
 
 def profile_encoder(spec: EncoderSpec, sample: Originals) -> EncoderProfile:
     """Counts the operations for the input of `sample` whose length is nearest to the mean."""
-    backbone = load_backbone(spec, 1, "cpu")
+    backbone = load_backbone(spec, ALL_LAYERS, "cpu")
     runner = BackboneRunner(backbone)
     arrays = runner.to_arrays(sample)
     lengths = np.array(list(map(len, arrays)))
-    totals: list[int] = []
+    layer_flops = [0] * backbone.layer_count
     with FlopCounterMode(display=False) as counter:
-        for layer in backbone.layers:
-            layer.register_forward_pre_hook(lambda *_: totals.append(counter.get_total_flops()))
+
+        def add_total(index: int, sign: int, *_: object) -> None:
+            layer_flops[index] += sign * counter.get_total_flops()
+
+        for index, layer in enumerate(backbone.layers):
+            layer.register_forward_pre_hook(partial(add_total, index, -1))
+            layer.register_forward_hook(partial(add_total, index, 1))
         features = runner.features([arrays[np.abs(lengths - lengths.mean()).argmin()]])
-    # Layers that share their weights are called more than once, so the last takes the rest.
-    totals = [*totals[: backbone.layer_count], counter.get_total_flops()]
     return EncoderProfile(
         width=features.shape[1],
-        stem_flops=totals[0],
-        layer_flops=np.diff(totals).tolist(),
+        stem_flops=counter.get_total_flops() - sum(layer_flops),
+        layer_flops=layer_flops,
         layer_weights=[sum(w.numel() for w in layer.parameters()) for layer in backbone.layers],
         is_splittable=backbone.is_splittable,
     )

@@ -13,7 +13,7 @@ from recombo.core.settings import Settings, Tune
 from recombo.data.grid import combinations_of, is_among
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.schema import Schema
-from recombo.finetuning.backbones import BACKBONES
+from recombo.finetuning.backbones import backbone_class
 from recombo.finetuning.budget import TRIAL_SHARE, training_steps
 from recombo.finetuning.loop import FinetuneFit
 from recombo.finetuning.plan import FinetunePlan, LabelledRows
@@ -27,7 +27,7 @@ from recombo.tuning.jobs import Bounds
 SOFTMAX, SLOTS, AUGMENTED = "softmax", "slots", "softmax, augmented"
 _INITIAL_VALUES = {"lambda": 0.002, "alpha": 0.1}
 _TUNING_FACTOR = 3
-_HEAD_LEARNING_RATE = 1e-3
+_HEAD_LEARNING_RATE = 5e-3
 # The weight of h's mean squared error, beside a cross-entropy of weight one.
 _RECONSTRUCTION_WEIGHT = 0.1
 _SLOT_SIZES = (16, 64)
@@ -111,14 +111,14 @@ class FinetunePlanner:
         finetune = self.settings.finetune
         if (finetune.norm_weight, finetune.alpha) != ("auto", "auto"):
             return [SLOTS]
-        can_augment = BACKBONES[self.encoder.kind].can_augment and not self.is_cached
+        can_augment = backbone_class(self.encoder).can_augment and not self.is_cached
         may_try = can_augment and finetune.augment == "auto"
         return [SLOTS, SOFTMAX, AUGMENTED] if may_try else [SLOTS, SOFTMAX]
 
     def bounds(self, variant: str) -> Bounds:
         """A hyperparameter that the settings give is not tuned."""
         finetune = self.settings.finetune
-        defaults = {"learning_rate": BACKBONES[self.encoder.kind].default_learning_rate}
+        defaults = {"learning_rate": backbone_class(self.encoder).default_learning_rate}
         if variant == SLOTS:
             defaults |= _INITIAL_VALUES
         given = finetune.model_dump(by_alias=True)

@@ -14,6 +14,7 @@ import numpy as np
 
 from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
+from recombo.core.plugins import import_plugin
 from recombo.methods.base import (
     ABSENT_LOGIT,
     FitContext,
@@ -24,7 +25,6 @@ from recombo.methods.base import (
     TrainingSet,
 )
 from recombo.methods.grid import Grid
-from recombo.models.plugins import import_plugin
 
 # Added before taking logarithms. A random forest can predict a probability of exactly 0, and no
 # calibration can correct a logit of -inf.

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from recombo.core.errors import RecomboError
+from recombo.core.plugins import build_plugin, is_plugin
 from recombo.data.kinds import KINDS
 from recombo.models.entropy import squared_norm
 from recombo.models.painters import build_painter
-from recombo.models.plugins import build_plugin, is_plugin
 from recombo.models.spec import ModelSpec
 
 # Subtracted before a sigmoid, so that an untrained decoder gives a mostly blank image.

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from recombo.core.errors import RecomboError
+from recombo.core.plugins import build_plugin, is_plugin
 from recombo.data.kinds import KINDS
-from recombo.models.plugins import build_plugin, is_plugin
 from recombo.models.spec import ModelSpec
 
 

@@ -9,8 +9,8 @@ from typing import Generic, TypeVar
 
 import torch
 
+from recombo.core.plugins import is_plugin
 from recombo.models.compositions import PluggedIn
-from recombo.models.plugins import is_plugin
 from recombo.models.slot_model import SlotModel
 
 T = TypeVar("T")

@@ -1,10 +1,10 @@
 """Checks the methods that the settings name, before any long work."""
 
 from recombo.core.errors import RecomboError
+from recombo.core.plugins import is_plugin
 from recombo.core.settings import Settings
 from recombo.methods import FINETUNED_METHODS, METHODS
 from recombo.methods.estimator import Estimator
-from recombo.models.plugins import is_plugin
 from recombo.models.targets import TARGETS
 from recombo.selection.choice import JOINED, JOINED_FROZEN
 

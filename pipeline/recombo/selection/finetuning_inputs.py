@@ -17,7 +17,7 @@ from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.schema import Samples, evenly_spaced
 from recombo.execution.backend import Backend, Call
 from recombo.execution.embedding import split_into_chunks
-from recombo.finetuning.budget import SAMPLE_ROWS, Budget, profile_encoder
+from recombo.finetuning.budget import SAMPLE_ROWS, Budget, EncoderProfile, profile_encoder
 from recombo.finetuning.encoder import FinetunedEncoder, make_feature_function, make_row_converter
 from recombo.finetuning.jobs import FinetunePlanner
 from recombo.finetuning.plan import LabelledRows
@@ -39,18 +39,36 @@ def may_finetune(settings: Settings, encoder: EncoderSpec | None) -> bool:
     return settings.requires_finetuning or is_usual_study
 
 
-def finetuning_budget(
+@dataclass(frozen=True)
+class Decision:
+    """How many top layers are trained, and a sentence about that for the user."""
+
+    description: str
+    # 0 leaves the encoder frozen.
+    layers: int = 0
+    profile: EncoderProfile | None = None
+
+
+def decide_finetuning(
     settings: Settings,
     encoder: EncoderSpec,
     dataset: Dataset,
     training_ids: np.ndarray,
-    refit_rows: int = 0,
-) -> Budget:
-    """The cost of fine-tuning. It looks at no input but those of `training_ids`."""
+    refit_rows: int,
+    has_gpu: bool,
+) -> Decision:
+    """Resolves `model.finetune`. It looks at no input but those of `training_ids`."""
     assert dataset.originals is not None
     ids = training_ids[evenly_spaced(len(training_ids), SAMPLE_ROWS)]
     sample = [dataset.originals[row] for row in pd.Index(dataset.samples.ids).get_indexer(ids)]
-    return Budget(profile_encoder(encoder, sample), settings, len(training_ids), refit_rows)
+    try:
+        profile = profile_encoder(encoder, sample)
+    except RecomboError as error:
+        if settings.requires_finetuning:
+            raise
+        return Decision(f"The encoder stays frozen, because it cannot be fine-tuned. {error}")
+    budget = Budget(profile, settings, len(training_ids), refit_rows)
+    return Decision(budget.describe(has_gpu), budget.layers(has_gpu), profile)
 
 
 @dataclass(frozen=True)
@@ -82,8 +100,8 @@ class FinetuningInputs:
 
 
 def prepare_inputs(
-    budget: Budget,
-    layers: int,
+    settings: Settings,
+    decision: Decision,
     encoder: EncoderSpec,
     dataset: Dataset,
     folder: Storage,
@@ -94,11 +112,14 @@ def prepare_inputs(
 
     A complete file in `folder` is used as it is, so the folder's name must identify the inputs.
     """
-    settings, originals, ids = budget.settings, dataset.originals, dataset.all_ids
-    assert originals is not None
-    is_cached = budget.profile.caches(layers, settings)
-    schema, width = dataset.samples.schema, budget.profile.width
-    planner = FinetunePlanner(settings, schema, encoder, layers, width, is_cached)
+    layers, profile, originals = decision.layers, decision.profile, dataset.originals
+    assert originals is not None and profile is not None
+    schema, ids, is_cached = (
+        dataset.samples.schema,
+        dataset.all_ids,
+        profile.caches(layers, settings),
+    )
+    planner = FinetunePlanner(settings, schema, encoder, layers, profile.width, is_cached)
 
     def arrays() -> Iterator[np.ndarray]:
         arguments = (FinetunedEncoder(encoder, layers, {}), is_cached, planner.micro_batch_size)

@@ -40,8 +40,8 @@ from recombo.selection.cross_validation import (
     tune_methods,
 )
 from recombo.selection.export import add_imagining_and_novelty, build_bundle, required_fits
-from recombo.selection.finetuning import finetune
-from recombo.selection.finetuning_inputs import finetuning_budget, may_finetune, prepare_inputs
+from recombo.selection.finetuning import FinetunedModel, finetune
+from recombo.selection.finetuning_inputs import decide_finetuning, may_finetune, prepare_inputs
 from recombo.selection.staged import validate_staged
 from recombo.selection.views import select_features
 
@@ -85,17 +85,10 @@ def fit_model(
         candidates = _fit_candidates(context, backend)
         # finetune
         finetuned = None
-        if is_finetunable and store and store.encoder and _may_choose_finetuned(settings):
-            budget = finetuning_budget(settings, store.encoder, dataset, raw.ids)
-            if layers := budget.layers(backend.trains_on_gpu()):
-                folder = Storage(str(store.folder)) / "finetune-inputs"
-                inputs = prepare_inputs(
-                    budget, layers, store.encoder, dataset, folder, backend, no_progress
-                )
-                finetuned = finetune(context, inputs, raw, None, backend, progress).model
-                candidates |= finetuned.candidates
-            else:
-                notes.append(budget.describe(has_gpu=False))
+        if is_finetunable and store and _may_choose_finetuned(settings):
+            finetuned, finetune_notes = _finetune(context, dataset, raw, store, backend, progress)
+            candidates |= finetuned.candidates if finetuned else {}
+            notes += finetune_notes
         # infer
         selection = select_model(context, candidates)
         fits = required_fits(selection)
@@ -114,6 +107,26 @@ def fit_model(
 
 def _may_choose_finetuned(settings: Settings) -> bool:
     return settings.methods.choose in ("auto", JOINED, JOINED_FROZEN, *FINETUNED_METHODS)
+
+
+def _finetune(
+    context: FitContext,
+    dataset: Dataset,
+    rows: Samples,
+    store: FeatureStore,
+    backend: Backend,
+    progress: Progress,
+) -> tuple[FinetunedModel | None, list[str]]:
+    """The fine-tuned model, or else a note that says why there is none."""
+    settings, encoder = context.settings, store.encoder
+    assert encoder is not None
+    decision = decide_finetuning(settings, encoder, dataset, rows.ids, 0, backend.trains_on_gpu())
+    if not decision.layers:
+        return None, [decision.description]
+    progress(0, 1)
+    folder = Storage(str(store.folder)) / "finetune-inputs"
+    inputs = prepare_inputs(settings, decision, encoder, dataset, folder, backend, no_progress)
+    return finetune(context, inputs, rows, None, backend, progress).model, []
 
 
 def _fit_candidates(context: FitContext, backend: Backend) -> dict[str, FittedCandidate]:

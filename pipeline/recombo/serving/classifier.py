@@ -18,6 +18,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from recombo.core.arguments import ArgumentError, check_overrides, check_path
 from recombo.core.errors import RecomboError
 from recombo.core.params import settings_from
+from recombo.core.plugins import is_plugin
 from recombo.core.record import progress_bar
 from recombo.core.settings import Settings
 from recombo.data.columns import has_named_columns
@@ -26,7 +27,6 @@ from recombo.data.loading.in_memory import dataset_from_memory, split_label_colu
 from recombo.data.readers.frames import frame_table
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
-from recombo.models.plugins import is_plugin
 from recombo.selection.checks import check_methods
 from recombo.selection.fit import fit_model
 from recombo.serving.conventions import (

@@ -13,12 +13,12 @@ import pandas as pd
 
 from recombo.bundle import FINETUNED_PART, Bundle, holds_model, load_bundle, save_bundle
 from recombo.core.errors import RecomboError
+from recombo.core.plugins import importable_from
 from recombo.data.dataset import Inputs
 from recombo.data.grid import is_among
 from recombo.data.lazy import AnyRows, LazyRows
 from recombo.imagining.sampler import RowSampler, parse_levels
 from recombo.methods.grid import Prediction
-from recombo.models.plugins import importable_from, is_plugin
 from recombo.models.targets import TARGETS
 from recombo.monitoring.novelty import novelty
 from recombo.search.answers import LocalSearcher
@@ -102,7 +102,8 @@ class Predictor:
         """The slots of g, h and f after the search, as (rows, factors, slot size)."""
         if not self._target.has_slots:
             raise RecomboError("A model of sequences has a vector for each word, and no slots.")
-        rows = self._network_inputs(self._reader(inputs)[1])
+        with self._plugins_importable():
+            rows = self._network_inputs(self._reader(inputs)[1])
         search = [self._bundle.search]
         return np.concatenate([self._searcher(chunk, search).slots[0] for chunk in chunks_of(rows)])
 
@@ -149,8 +150,7 @@ class Predictor:
 
     def _plugins_importable(self) -> AbstractContextManager[None]:
         """A model's own code can be imported only if its networks are built from it."""
-        spec = self._bundle.plan.model
-        is_needed = is_plugin(spec.encoder) or is_plugin(spec.composition)
+        is_needed = self._bundle.needs_plugins
         return importable_from([self._plugins] if self._plugins and is_needed else [])
 
     @cached_property
@@ -164,8 +164,9 @@ class Predictor:
             return Inference(self._bundle.without_finetuning())
 
     def _read_unprojected(self, inputs: Any) -> tuple[Inputs, Batch]:
-        converted, rows = self._reader(inputs)
-        return converted, Batch(rows, self._reader.finetuned_features(inputs, converted))
+        with self._plugins_importable():
+            converted, rows = self._reader(inputs)
+            return converted, Batch(rows, self._reader.finetuned_features(inputs, converted))
 
     def _read(self, inputs: Any) -> tuple[Inputs, Batch]:
         converted, batch = self._read_unprojected(inputs)

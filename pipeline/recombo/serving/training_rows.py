@@ -7,11 +7,11 @@ import numpy as np
 
 from recombo.bundle import Bundle
 from recombo.core.journal import Result
+from recombo.core.plugins import is_plugin
 from recombo.data.projection import Projection
 from recombo.imagining.sampler import NO_SAMPLER
 from recombo.methods.finetuned import FINETUNED
 from recombo.models.network import Weights
-from recombo.models.plugins import is_plugin
 
 _MIN_GROUP_ROWS = 10
 # In some projections of format 3, these arrays hold the features of every training row.

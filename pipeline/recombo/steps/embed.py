@@ -4,10 +4,12 @@ import hashlib
 import pickle
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 
 from recombo.core.files import PACKAGE, code_hash, content_hash, read_json, replacing, write_json
+from recombo.core.import_paths import is_import_path
 from recombo.core.record import Progress, Record
 from recombo.data.dataset import Originals
 from recombo.data.loading.files import load_dataset
@@ -54,7 +56,8 @@ def embed(study: Study, backend: Backend, progress: Progress) -> Record:
             yield chunk
 
     # DVC runs this stage only when it is stale, but `recombo.run` always does.
-    key = features_key(spec, ids, originals)
+    plugins = study.plugin_sources() if is_import_path(spec.name) else []
+    key = features_key(spec, ids, originals, plugins)
     if (
         not (target / DESCRIPTION_FILE).exists()
         or read_json(target / DESCRIPTION_FILE).get("key") != key
@@ -69,10 +72,12 @@ def embed(study: Study, backend: Backend, progress: Progress) -> Record:
     )
 
 
-def features_key(spec: EncoderSpec, ids: list[str], originals: Originals) -> str:
+def features_key(
+    spec: EncoderSpec, ids: list[str], originals: Originals, plugins: list[Path]
+) -> str:
     """A hash of everything that the features depend on."""
     digest = hashlib.sha256()
     for row in range(len(originals)):
         digest.update(pickle.dumps(originals[row]))
-    code = code_hash([PACKAGE / name for name in _CODE])
+    code = code_hash([*(PACKAGE / name for name in _CODE), *plugins])
     return content_hash(asdict(spec), ids, digest.hexdigest(), code)

@@ -19,7 +19,7 @@ from recombo.selection import finetuning
 from recombo.selection.finetuning import FinetunedModel, Finetuning
 from recombo.selection.finetuning_inputs import (
     FinetuningInputs,
-    finetuning_budget,
+    decide_finetuning,
     may_finetune,
     prepare_inputs,
 )
@@ -56,17 +56,20 @@ def _finetune_repeats(
     dataset = load_dataset(settings.data, None, study.data_root)
     refit_rows = _labels(study, 0, all_splits(study)) if has_refit(study) else None
     training_ids = _labels(study, 0, final_splits(study)).ids
-    budget = finetuning_budget(settings, encoder, dataset, training_ids, len(refit_rows or ()))
-    if not (layers := budget.layers(backend.trains_on_gpu())):
-        return Record("the encoder stays frozen", [budget.describe(has_gpu=False)]), []
+    refit_count, has_gpu = len(refit_rows or ()), backend.trains_on_gpu()
+    decision = decide_finetuning(settings, encoder, dataset, training_ids, refit_count, has_gpu)
+    if not (layers := decision.layers):
+        return Record("the encoder stays frozen", [decision.description]), []
 
-    code, is_cached = study.code_hash(), budget.profile.caches(layers, settings)
-    key = content_hash(store.description.get("key"), code, layers, is_cached)
+    # The embed stage's key identifies the inputs and the encoder.
+    key = content_hash(
+        store.description["key"], study.code_hash(), layers, settings.finetune.augment
+    )
     inputs_folder = study.storage / "finetune-inputs"
     inputs_folder.keep_only({key})
     inputs_progress = span_progress(progress, 0, _INPUTS_SHARE)
     inputs = prepare_inputs(
-        budget, layers, encoder, dataset, inputs_folder / key, backend, inputs_progress
+        settings, decision, encoder, dataset, inputs_folder / key, backend, inputs_progress
     )
     record, choices = Record(params={"layers": layers}), []
     for repeat in study.repeats:
@@ -87,7 +90,7 @@ def _finetune_repeats(
         f"{choice['variant']}, learning rate {choice['learning_rate']:.2g}, {choice['search']}"
         for choice in choices
     ]
-    record.summary = "; ".join([budget.name_layers(layers), *summaries])
+    record.summary = "; ".join([f"{layers} layer(s)", *summaries])
     return record, choices
 
 

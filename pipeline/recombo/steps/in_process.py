@@ -9,6 +9,7 @@ from warnings import warn
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
 from recombo.core.params import load_settings, save_settings, settings_from
+from recombo.core.plugins import importable_from
 from recombo.core.record import Progress, Record, progress_bar
 from recombo.core.settings import Settings
 from recombo.data.loading.saving import (
@@ -19,7 +20,6 @@ from recombo.data.loading.saving import (
 )
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
-from recombo.models.plugins import importable_from
 from recombo.selection.checks import check_methods
 from recombo.steps.baselines import baselines
 from recombo.steps.draft import DraftStudy, draft_folder

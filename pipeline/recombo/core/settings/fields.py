@@ -2,10 +2,11 @@
 
 import datetime
 import numbers
-import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from recombo.core.import_paths import is_import_path
 
 Auto = Literal["auto"]
 Precision = Literal["auto", "fp32", "bf16"]
@@ -33,7 +34,7 @@ def name_or_plugin(*names: str) -> AfterValidator:
     """Return a validator that accepts one of `names`, or an import path like module:Class."""
 
     def check(value: str) -> str:
-        if value not in names and not re.fullmatch(r"\w+(\.\w+)*:\w+", value):
+        if value not in names and not is_import_path(value):
             raise ValueError(f"should be {', '.join(names)} or an import path like module:Class")
         return value
 

@@ -20,7 +20,9 @@ from recombo.core.settings.fields import (
 class Embed(Section):
     """The pretrained encoder that extracts features."""
 
-    model: Text = Field("auto", description="auto, none, a Hugging Face name or a folder")
+    model: Text = Field(
+        "auto", description="auto, none, a Hugging Face name, a folder or module:Class"
+    )
     precision: Precision = "auto"
 
 

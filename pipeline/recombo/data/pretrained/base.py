@@ -34,35 +34,46 @@ class Encoder:
     shared_options: ClassVar[tuple[str, ...]] = ()
     # Number of inputs that a Ray actor encodes at a time.
     chunk_rows: ClassVar[int] = 64
+    network: Any
 
     def __init__(self, spec: EncoderSpec, device: str = "cpu", bf16: bool = False) -> None:
-        from transformers import AutoModel
-
         self.spec = spec
         self._device = torch.device(device)
         self._bf16 = bf16
-        folder, _ = fetch(spec.name, spec.revision, self.files)
-        silence_transformers()
         with wrap_encoder_errors(spec.name):
-            model, loading_info = AutoModel.from_pretrained(
-                folder,
-                use_safetensors=True,
-                trust_remote_code=False,
-                dtype=torch.float32,
-                output_loading_info=True,
-            )
-            # Transformers initialises missing weights at random. Allow a few, because some, such
-            # as a pooler's, are never used.
-            if len(loading_info["missing_keys"]) > len(model.state_dict()) / 4:
-                raise ValueError("its weights are not those of the network in its config.json")
-            self.network = self._select_submodule(model).eval().requires_grad_(False).to(device)
-            if self.network.main_input_name not in self.input_names:
-                raise ValueError(f"it takes {self.network.main_input_name}, not {spec.kind} inputs")
-            self._load_preprocessing(folder)
+            self._load_network()
+            self.network.eval().requires_grad_(False).to(device)
         if bf16:
             for layer in self.network.modules():
                 if isinstance(layer, nn.Linear):
                     layer.bfloat16()
+
+    def _load_network(self) -> None:
+        """Set `network`, and whatever preprocesses its inputs."""
+        from transformers import AutoConfig, AutoModel
+
+        spec = self.spec
+        folder, _ = fetch(spec.name, spec.revision, self.files)
+        silence_transformers()
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # timm saves this argument, and transformers fails if it cannot set it itself.
+        (getattr(config, "model_args", None) or {}).pop("num_classes", None)
+        model, loading_info = AutoModel.from_pretrained(
+            folder,
+            config=config,
+            use_safetensors=True,
+            trust_remote_code=False,
+            dtype=torch.float32,
+            output_loading_info=True,
+        )
+        # Transformers initialises missing weights at random. Allow a few, because some, such as a
+        # pooler's, are never used.
+        if len(loading_info["missing_keys"]) > len(model.state_dict()) / 4:
+            raise ValueError("its weights are not those of the network in its config.json")
+        self.network = self._select_submodule(model)
+        if self.network.main_input_name not in self.input_names:
+            raise ValueError(f"it takes {self.network.main_input_name}, not {spec.kind} inputs")
+        self._load_preprocessing(folder)
 
     @classmethod
     def options_for(cls, folder: Path, originals: Originals) -> dict[str, Any]:

@@ -27,6 +27,8 @@ def _load_processor(folder: Path) -> Any:
     """Return the model's image processor, or None if it has none that works without torchvision."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
+    if _timm_settings(folder):
+        return None
     silence_transformers()
     try:
         processor = AutoImageProcessor.from_pretrained(
@@ -40,7 +42,17 @@ def _load_processor(folder: Path) -> Any:
 def _processor_settings(folder: Path) -> dict[str, Any]:
     from transformers.image_processing_base import ImageProcessingMixin
 
-    return dict(ImageProcessingMixin.get_image_processor_dict(folder)[0])
+    return _timm_settings(folder) or dict(ImageProcessingMixin.get_image_processor_dict(folder)[0])
+
+
+def _timm_settings(folder: Path) -> dict[str, Any] | None:
+    """Return a timm model's size and normalisation as a processor's, or None for other models."""
+    config = json.loads((folder / "config.json").read_text()).get("pretrained_cfg")
+    if config is None:
+        return None
+    _, height, width = config["input_size"]
+    size = {"height": height, "width": width}
+    return {"size": size, "image_mean": config["mean"], "image_std": config["std"]}
 
 
 class VisionEncoder(Encoder):
@@ -114,16 +126,24 @@ class VisionEncoder(Encoder):
             options["noise"] = torch.arange(n_patches).to(pixels).expand(len(pixels), -1)
         return self.network(pixel_values=pixels, **options)
 
+    def pool_output(self, outputs: Any) -> Tensor:
+        """Return the pooled last layer, (images, features)."""
+        # The axes of a timm model's last layer differ between architectures.
+        if self.network.config.model_type == "timm_wrapper":
+            return outputs.pooler_output.float()
+        return _pool(outputs.last_hidden_state.float())
+
     def _encode_batch(self, prepared: list[Any]) -> dict[int, Tensor]:
         batches = []
         for batch in self.pixel_values(prepared).split(_BATCH_SIZE):
             outputs = self.run_network(batch, output_hidden_states=True)
-            states = select_layers([*outputs.hidden_states[:-1], outputs.last_hidden_state])
-            batches.append({layer: pool_image_states(state) for layer, state in states.items()})
+            *earlier, last = select_layers(outputs.hidden_states).items()
+            pooled = {layer: _pool(state) for layer, state in earlier}
+            batches.append(pooled | {last[0]: self.pool_output(outputs)})
         return {layer: torch.cat([pooled[layer] for pooled in batches]) for layer in batches[0]}
 
 
-def pool_image_states(state: Tensor) -> Tensor:
+def _pool(state: Tensor) -> Tensor:
     """Global average pooling for a CNN, or the CLS token and mean patch token for a ViT."""
     if state.ndim == 4:
         return state.mean((2, 3))

@@ -11,7 +11,6 @@ from recombo.data.schema import PARTLY_LABELLED
 from recombo.execution.backend import Backend
 from recombo.finetuning.encoder import FinetunedEncoder
 from recombo.methods.ensemble import FittedMethod
-from recombo.models.plugins import is_plugin
 from recombo.selection.export import add_imagining_and_novelty, build_bundle, refit, required_fits
 from recombo.steps.infer.selection import SelectedRepeat, deploy_fits
 from recombo.steps.study_data import (
@@ -80,11 +79,10 @@ def _build(
 def _save(study: Study, name: str, bundle: Bundle, splits: Sequence[str]) -> None:
     rows = raw_rows(study, 0, splits).sample()
     bundle = add_imagining_and_novelty(bundle, rows, load_features(study, 0).store)
-    spec = bundle.plan.model
     with replacing(study.outputs / name) as folder:
         save_bundle(folder, bundle)
         # A user's own method is stored without its code, and loading it must run none.
-        if is_plugin(spec.encoder) or is_plugin(spec.composition):
+        if bundle.needs_plugins:
             _copy_plugins(study, folder / "plugins")
 
 
