@@ -53,7 +53,7 @@ STUDIES = {
 }
 
 # These print tables of their own. `holes`, `adapting` and `novelty` need the studies of `suite`.
-SCRIPTS = ("suite", "holes", "adapting", "novelty", "imagining", "few_folds")
+SCRIPTS = ("suite", "holes", "adapting", "novelty", "imagining", "few_folds", "finetuning")
 
 
 def run(name: str) -> Path:

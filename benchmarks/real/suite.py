@@ -1,4 +1,4 @@
-"""The real data sets of suite.json, each with its three hold-outs, at the default settings."""
+"""The real data sets of suite.json, each with its three hold-outs, with frozen encoders."""
 
 import json
 import os
@@ -23,11 +23,15 @@ SETS = json.loads(Path(__file__).with_name("suite.json").read_text(encoding="utf
 SIDES = ("unseen", "seen")
 
 
-def run_set(name: str) -> None:
-    settings = {
+def data_settings(name: str) -> dict:
+    return {
         f"data.{key}": str(DATA / value) if key in ("path", "labels") else value
         for key, value in SETS[name]["data"].items()
     }
+
+
+def run_set(name: str) -> None:
+    settings = data_settings(name) | {"model.finetune": False}
     for number, held_out in enumerate(SETS[name]["held_out"]):
         folder = FOLDER / f"{name}-{number}"
         if (folder / "outputs/metrics.json").exists():

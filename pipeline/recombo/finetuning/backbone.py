@@ -34,7 +34,8 @@ class Backbone(nn.Module):
     In a batch, `values` is (rows, length, ...), and `mask` is (rows, length) and false at padding.
     """
 
-    default_learning_rate: ClassVar[float]
+    # The default learning rate is this / (features × √trained layers).
+    learning_rate_scale: ClassVar[float]
     # Whether `augment` does anything.
     can_augment: ClassVar[bool] = False
     # Whether what precedes the first layer, such as the token embeddings, trains with all layers.

@@ -31,7 +31,7 @@ class TextBackbone(Backbone):
     """Reads token ids, up to the encoder's window, and takes the mean over the tokens."""
 
     encoder: LanguageEncoder
-    default_learning_rate = 1e-4
+    learning_rate_scale = 0.2
 
     def to_array(self, decoded: Any) -> np.ndarray:
         encoder = self.encoder
@@ -52,7 +52,7 @@ class ImageBackbone(Backbone):
     """Reads (height, width, 3) bytes. Its augmentation is a small shift, which keeps colours."""
 
     encoder: VisionEncoder
-    default_learning_rate = 4e-5
+    learning_rate_scale = 0.1
     can_augment = True
 
     def to_array(self, decoded: Any) -> np.ndarray:
@@ -100,7 +100,7 @@ class AudioBackbone(Backbone):
     """
 
     encoder: SpeechEncoder
-    default_learning_rate = 1e-4
+    learning_rate_scale = 0.15
     can_augment = True
 
     @property
@@ -141,7 +141,7 @@ class PluginBackbone(Backbone):
     """A user's own module, which pools by itself and never gets padding."""
 
     encoder: PluginEncoder
-    default_learning_rate = 1e-4
+    learning_rate_scale = 0.1
     # Its first weights may be random, and not pretrained.
     trains_stem = True
 

@@ -27,7 +27,8 @@ from recombo.tuning.jobs import Bounds
 SOFTMAX, SLOTS, AUGMENTED = "softmax", "slots", "softmax, augmented"
 _INITIAL_VALUES = {"lambda": 0.002, "alpha": 0.1}
 _TUNING_FACTOR = 3
-_HEAD_LEARNING_RATE = 5e-3
+_MAX_DEFAULT_LEARNING_RATE = 4e-4
+_HEAD_LEARNING_RATE = 1e-2
 # The weight of h's mean squared error, beside a cross-entropy of weight one.
 _RECONSTRUCTION_WEIGHT = 0.1
 _SLOT_SIZES = (16, 64)
@@ -118,7 +119,8 @@ class FinetunePlanner:
     def bounds(self, variant: str) -> Bounds:
         """A hyperparameter that the settings give is not tuned."""
         finetune = self.settings.finetune
-        defaults = {"learning_rate": backbone_class(self.encoder).default_learning_rate}
+        rate = backbone_class(self.encoder).learning_rate_scale / self.width / self.layers**0.5
+        defaults = {"learning_rate": min(rate, _MAX_DEFAULT_LEARNING_RATE)}
         if variant == SLOTS:
             defaults |= _INITIAL_VALUES
         given = finetune.model_dump(by_alias=True)
@@ -130,9 +132,8 @@ class FinetunePlanner:
         }
 
     def initial_values(self, variant: str) -> dict[str, float]:
-        """The geometric middle of each range, to three digits."""
-        bounds = self.bounds(variant).items()
-        return {name: float(f"{math.sqrt(low * high):.3g}") for name, (low, high) in bounds}
+        """The geometric middle of each range."""
+        return {name: math.sqrt(low * high) for name, (low, high) in self.bounds(variant).items()}
 
     def plan(self, variant: str, values: dict[str, float], seed: int, rows: int) -> FinetunePlan:
         """A full fit on so many rows."""
