@@ -8,7 +8,8 @@ import torch
 
 def _vision(folder, transformers, sizes):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "preprocessor_config.json").write_text(json.dumps({"size": {"shortest_edge": 16}}))
+    sizes_of_input = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
+    (folder / "preprocessor_config.json").write_text(json.dumps(sizes_of_input))
     config = transformers.Dinov2Config(image_size=16, patch_size=4, **sizes)
     return transformers.Dinov2Model(config)
 

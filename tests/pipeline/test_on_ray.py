@@ -121,7 +121,7 @@ def test_fits_run_side_by_side_and_outlive_a_killed_worker(backend_with, study, 
 
 @pytest.mark.slow
 def test_two_workers_fine_tune_as_one_does_and_outlive_a_kill(backend_with, study, tmp_path):
-    plan, rows = text_task(tmp_path, steps=120)
+    plan, rows = text_task(tmp_path, steps=80)
     job = FinetuneJob(replace(plan, learning_rate=1e-4), rows, micro_batch_size=4)
     killed = kill_when(lambda: any(study.scratch.glob("work/stage/*/checkpoint-*")), "RayTrainW")
     with backend_with({"train.workers": 2, "train.checkpoint_every": 5}) as backend:

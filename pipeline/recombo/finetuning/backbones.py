@@ -59,7 +59,9 @@ class ImageBackbone(Backbone):
         return np.asarray(self.encoder.resize(decoded))
 
     def token_count(self, length: int) -> int:
-        return max(length // _TYPICAL_PATCH_SIZE, 1) ** 2
+        patch_size = getattr(self.network.config, "patch_size", None)
+        side = length // (patch_size if isinstance(patch_size, int) else _TYPICAL_PATCH_SIZE)
+        return max(side, 1) ** 2
 
     def augment(self, values: Tensor, mask: Tensor, uniform: Tensor) -> Tensor:
         def shifted(axis: int) -> Tensor:
