@@ -53,7 +53,16 @@ STUDIES = {
 }
 
 # These print tables of their own. `holes`, `adapting` and `novelty` need the studies of `suite`.
-SCRIPTS = ("suite", "holes", "adapting", "novelty", "imagining", "few_folds", "finetuning")
+SCRIPTS = (
+    "suite",
+    "holes",
+    "adapting",
+    "novelty",
+    "imagining",
+    "few_folds",
+    "finetuning",
+    "finetuning_ablations",
+)
 
 
 def run(name: str) -> Path:

@@ -80,6 +80,11 @@ def test_a_failed_allocation_names_the_settings_to_lower(task):
         run_interleaved([fit.steps_until(1)])
 
 
+def test_a_batch_too_small_for_the_workers_is_refused(task):
+    with refused("finetune.batch_size is 15", "16 workers"):
+        FinetuneFit(*task, workers=16)
+
+
 def test_a_row_file_is_found_only_once_it_is_complete(tmp_path):
     folder, arrays = Storage(str(tmp_path)), [np.full((n, 2), n, np.float16) for n in (3, 1, 2)]
     assert RowFile.find(folder) is None

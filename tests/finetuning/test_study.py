@@ -150,6 +150,16 @@ def test_a_classifier_is_the_model_of_a_study_without_test_rows(tmp_path, capsys
     np.testing.assert_allclose(ours.confidence, theirs.confidence, atol=1e-3)
 
 
+@pytest.mark.parametrize("rows", [6, 120])
+def test_a_classifier_of_one_factor_or_very_few_rows_still_fits(tmp_path, rows):
+    encoder, frame = write_reviews(tmp_path)["embed.model"], pd.read_csv(tmp_path / "reviews.csv")
+    settings = {"train.steps": 10, "tune.steps": 4, "finetune.epochs": 1}
+    classifier = recombo.Classifier(encoder=encoder, folds=2, settings=settings)
+    classifier.fit(list(frame.text[:rows]), frame.food[:rows])
+    assert "finetuned" in classifier.validation_.index
+    assert set(classifier.predict(list(frame.text[:20]))) <= set(frame.food[:rows])
+
+
 @pytest.mark.parametrize(("kind", "write"), [("image", write_images), ("audio", write_recordings)])
 def test_photos_and_recordings_train_with_augmentation(tmp_path, kind, write):
     settings = {"model.finetune": True, "finetune.augment": True, "finetune.epochs": 20}

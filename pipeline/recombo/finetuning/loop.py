@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recombo.core.errors import RecomboError
 from recombo.core.precision import wants_bf16, without_tf32
 from recombo.data.grid import count_combinations
 from recombo.finetuning.backbones import load_backbone
@@ -83,6 +84,11 @@ class FinetuneFit:
         self._rank = rank
         self._workers = workers
         head = plan.head
+        if head.batch_size < workers:
+            raise RecomboError(
+                f"finetune.batch_size is {head.batch_size}, which is too few rows for {workers} "
+                "workers. Raise it."
+            )
         examples = Examples(rows.indices, rows.labels)
         self._stream = BatchStream(examples, "labels", head.seed, head.batch_size)
         with seeded_cpu(head.seed), explain_out_of_memory(micro_batch_size or head.batch_size):

@@ -56,6 +56,16 @@ class Selection:
         return self.calibration.members if self.calibration else [self.name]
 
 
+@dataclass(frozen=True)
+class _Model:
+    """One method or an ensemble, with the folds in which all its members were scored."""
+
+    members: list[str]
+    is_gated: bool
+    is_finetuned: bool
+    folds: list[FoldPredictions]
+
+
 def select_model(context: FitContext, candidates: Mapping[str, FittedCandidate]) -> Selection:
     """Selects by cross-fitted balanced accuracy, unless `methods.choose` names the method."""
     may_gate = is_cross_validated(context.settings)
@@ -65,36 +75,23 @@ def select_model(context: FitContext, candidates: Mapping[str, FittedCandidate])
     # Data that is too small for any fold still gets a model, with equal weights and no gate.
     is_unvalidated = may_gate and not context.folds
     scored = {name: c for name, c in candidates.items() if c.folds or is_unvalidated}
-    frozen = {name: c for name, c in scored.items() if not get_method(c.method).reads_finetuned}
     schema = context.training.rows.schema
-    all_folds, shared_folds = _common_folds(schema, frozen), _common_folds(schema, scored)
-    can_compare = _has_enough_rows(shared_folds)
+    models = _list_models(schema, scored, may_gate, may_join=may_gate or requested == JOINED)
 
-    # The members of each model to compare, and whether it has a gate.
-    models = {
-        variant: ([variant], may_gate and get_method(candidate.method).is_gated)
-        for name, candidate in scored.items()
-        for variant in candidate.fitted.with_variants(name)
+    # Fine-tuned methods have only the first folds. To compete with them, all are scored on those.
+    limit = None
+    if JOINED_FROZEN in models and len(models[JOINED].folds) < len(context.folds):
+        limit = len(models[JOINED].folds)
+    calibrations = {n: calibrate(m.members, m.folds, m.is_gated) for n, m in models.items()}
+    validation = {
+        n: validation_scores(m.members, m.folds, m.is_gated, limit) for n, m in models.items()
     }
-    ensembles = {JOINED: _ensemble_members(scored, can_compare)}
-    if len(frozen) < len(scored):
-        ensembles[JOINED_FROZEN] = _ensemble_members(frozen, _has_enough_rows(all_folds))
-    if not (may_gate or requested == JOINED):
-        ensembles = {}
-    ensembles = {name: members for name, members in ensembles.items() if len(members) > 1}
-    models |= {name: (members, may_gate) for name, members in ensembles.items()}
-    eligible = [*ensembles, *(name for name, c in scored.items() if _can_be_stored(c))]
-
-    # Fine-tuned methods have only the first folds, so every model is scored on those.
-    limit = len(shared_folds) if len(shared_folds) < len(all_folds) else None
-    calibrations, validation, folds = {}, {}, {}
-    for name, (members, is_gated) in models.items():
-        folds[name] = shared_folds if _any_finetuned(members, scored) else all_folds
-        calibrations[name] = calibrate(members, folds[name], is_gated)
-        validation[name] = validation_scores(members, folds[name], is_gated, limit)
+    eligible = [name for name in (JOINED, JOINED_FROZEN) if name in models]
+    eligible += [name for name, candidate in scored.items() if _can_be_stored(candidate)]
 
     def best_of(names: list[str]) -> str:
-        return _best({name: validation[name] for name in (names if can_compare else names[:1])})
+        comparable = [name for name in names if _has_enough_rows(models[name].folds)]
+        return _best({name: validation[name] for name in comparable or names[:1]})
 
     name, notes = requested, []
     if requested == "auto":
@@ -116,12 +113,35 @@ def select_model(context: FitContext, candidates: Mapping[str, FittedCandidate])
             "gate or adapting, so accuracy is lower where factors interact."
         )
     adaptation = frozen_name = None
-    if folds.get(name) and "mixed_effects" in candidates:
-        splits = context.folds[: len(folds[name])]
-        adaptation = tune_adaptation(splits, folds[name], calibrations[name])
-    if name in models and _any_finetuned(models[name][0], scored):
-        frozen_name = best_of([n for n in eligible if not _any_finetuned(models[n][0], scored)])
+    if (model := models.get(name)) and model.folds and "mixed_effects" in candidates:
+        splits = context.folds[: len(model.folds)]
+        adaptation = tune_adaptation(splits, model.folds, calibrations[name])
+    if model and model.is_finetuned:
+        frozen_name = best_of([other for other in eligible if not models[other].is_finetuned])
     return Selection(name, candidates, calibrations, validation, adaptation, notes, frozen_name)
+
+
+def _list_models(
+    schema: Schema, candidates: Mapping[str, FittedCandidate], may_gate: bool, may_join: bool
+) -> dict[str, _Model]:
+    """Every model to compare: each candidate, its variants, and the ensembles."""
+    frozen = {n: c for n, c in candidates.items() if not get_method(c.method).reads_finetuned}
+    all_folds = _common_folds(schema, frozen)
+    first_folds = _common_folds(schema, candidates) if len(frozen) < len(candidates) else []
+    models = {}
+    for name, candidate in candidates.items():
+        is_gated = may_gate and get_method(candidate.method).is_gated
+        folds = all_folds if name in frozen else first_folds
+        for variant in candidate.fitted.with_variants(name):
+            models[variant] = _Model([variant], is_gated, name not in frozen, folds)
+    members = _ensemble_members(frozen, _has_enough_rows(all_folds))
+    if may_join and len(members) > 1:
+        models[JOINED] = _Model(members, may_gate, False, all_folds)
+        if _has_enough_rows(first_folds):
+            models[JOINED_FROZEN] = models[JOINED]
+            members = _ensemble_members(candidates, can_compare=True)
+            models[JOINED] = _Model(members, may_gate, True, first_folds)
+    return models
 
 
 def _common_folds(
@@ -139,11 +159,6 @@ def _ensemble_members(candidates: Mapping[str, FittedCandidate], can_compare: bo
         for name, method in methods.items()
         if (method.in_ensemble if can_compare else method.is_fallback)
     ]
-
-
-def _any_finetuned(members: list[str], candidates: Mapping[str, FittedCandidate]) -> bool:
-    names = [candidates[name].method for name in members if name in candidates]
-    return any(get_method(name).reads_finetuned for name in names)
 
 
 def _best(validation: Mapping[str, Accuracies]) -> str:

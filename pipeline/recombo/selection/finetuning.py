@@ -66,7 +66,7 @@ class Finetuning:
 
 
 @dataclass(frozen=True)
-class _Trained:
+class TrainedJob:
     """A finished job: its encoder, and the fit of each method on that encoder's features."""
 
     encoder: FinetunedEncoder
@@ -101,10 +101,10 @@ def finetune(
     ]
     results = backend.train(jobs, span_progress(progress, tuning_share, 1))
     trained = [
-        _fit_methods(inputs, job.plan, result, rows, backend)
+        fit_methods(inputs, job.plan, result, rows, backend)
         for job, result, rows in zip(jobs, results, row_sets, strict=True)
     ]
-    searches = _searches(jobs[0].plan.head)
+    searches = candidate_searches(jobs[0].plan.head)
     fold_fits = trained[len(final_rows) :]
     search, scores = _validate(inputs, folds, fold_fits, searches, backend)
     model, *refitted = (_with_scores(fit, search, scores) for fit in trained[: len(final_rows)])
@@ -137,7 +137,7 @@ def _best_hyperparameters(
     return best.variant, best.plan.hyperparameters
 
 
-def _with_features(
+def with_features(
     inputs: FinetuningInputs, encoder: FinetunedEncoder, rows: Samples, backend: Backend
 ) -> Samples:
     """The rows, with the encoder's features as their inputs."""
@@ -147,17 +147,17 @@ def _with_features(
     return replace(rows, schema=schema, inputs=np.concatenate(chunks))
 
 
-def _fit_methods(
+def fit_methods(
     inputs: FinetuningInputs,
     plan: FinetunePlan,
     result: Result,
     rows: Samples,
     backend: Backend,
-) -> _Trained:
+) -> TrainedJob:
     encoder_weights, head_weights = split_weights(result.arrays)
     encoder = FinetunedEncoder(plan.encoder, plan.layers, encoder_weights)
     sample = rows.take(subsample(rows.labels, _MAX_FEATURE_ROWS))
-    sample = _with_features(inputs, encoder, sample, backend)
+    sample = with_features(inputs, encoder, sample, backend)
     head = frozen(plan.head.model, head_weights)
     assert isinstance(head, SlotModel)
     if head.h is not None:
@@ -166,10 +166,10 @@ def _fit_methods(
     for name, method in FINETUNED_METHODS.items():
         if name not in fits and method.applies_to(head.target, rows.schema.level_counts):
             fits[name] = method.fit({}, TrainingSet(sample), "cpu")
-    return _Trained(encoder, fits, result.notes)
+    return TrainedJob(encoder, fits, result.notes)
 
 
-def _searches(head: FitPlan) -> list[SearchSpec]:
+def candidate_searches(head: FitPlan) -> list[SearchSpec]:
     """The latent searches for the folds to compare. The first is none at all."""
     if head.model.composition is None:
         return [SearchSpec()]
@@ -177,14 +177,14 @@ def _searches(head: FitPlan) -> list[SearchSpec]:
     return [SearchSpec(), *(replace(search, stride=stride) for stride in _SEARCH_STRIDES)]
 
 
-def _with_search(fit: Result, search: SearchSpec) -> Result:
+def with_search(fit: Result, search: SearchSpec) -> Result:
     return Result(fit.arrays, network_options(plan_of(fit.notes), search))
 
 
 def _validate(
     inputs: FinetuningInputs,
     folds: Sequence[HoldoutSplit],
-    trained: Sequence[_Trained],
+    trained: Sequence[TrainedJob],
     searches: list[SearchSpec],
     backend: Backend,
 ) -> tuple[SearchSpec, dict[str, list[Result]]]:
@@ -193,7 +193,7 @@ def _validate(
     by_search: list[list[Result]] = [[] for _ in searches]
     for fold, fit in zip(folds, trained, strict=True):
         validation = {
-            part: _with_features(inputs, fit.encoder, getattr(fold, part).sample(), backend)
+            part: with_features(inputs, fit.encoder, getattr(fold, part).sample(), backend)
             for part in PARTS[1:]
         }
         split = HoldoutSplit(fold.train, validation["val_unseen"], validation["val_seen"])
@@ -202,16 +202,16 @@ def _validate(
                 fold_scores = score_validation_rows(FittedMethod(name, result), split, "cpu")
                 scores.setdefault(name, []).append(fold_scores)
         for search, results in zip(searches, by_search, strict=True):
-            fitted = FittedMethod(FINETUNED, _with_search(fit.fits[FINETUNED], search))
+            fitted = FittedMethod(FINETUNED, with_search(fit.fits[FINETUNED], search))
             results.append(score_validation_rows(fitted, split, "cpu"))
     best = best_index(inputs.planner.schema, FINETUNED, by_search)
     return searches[best], {FINETUNED: by_search[best], **scores}
 
 
 def _with_scores(
-    trained: _Trained, search: SearchSpec, scores: dict[str, list[Result]]
+    trained: TrainedJob, search: SearchSpec, scores: dict[str, list[Result]]
 ) -> FinetunedModel:
-    fits = trained.fits | {FINETUNED: _with_search(trained.fits[FINETUNED], search)}
+    fits = trained.fits | {FINETUNED: with_search(trained.fits[FINETUNED], search)}
     candidates = {
         name: FittedCandidate(name, {}, fit, scores.get(name, ())) for name, fit in fits.items()
     }

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -150,8 +150,9 @@ class Predictor:
 
     def _plugins_importable(self) -> AbstractContextManager[None]:
         """A model's own code can be imported only if its networks are built from it."""
-        is_needed = self._bundle.needs_plugins
-        return importable_from([self._plugins] if self._plugins and is_needed else [])
+        if self._plugins and self._bundle.needs_plugins:
+            return importable_from([self._plugins])
+        return nullcontext()
 
     @cached_property
     def _imaginer(self) -> RowSampler:

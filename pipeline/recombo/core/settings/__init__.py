@@ -73,8 +73,6 @@ class Settings(Section):
         for name, workers in (("train", self.train.workers), ("tune", self.tune.workers)):
             if self.train.batch_size != "auto" and self.train.batch_size < 2 * workers:
                 raise ValueError(f"train.batch_size must give each of {name}.workers two rows")
-            if self.requires_finetuning and self.finetune.batch_size < workers:
-                raise ValueError(f"finetune.batch_size must give each of {name}.workers a row")
         if self.tune.workers > 1 and self.tune.gpu_share not in ("auto", 1):
             raise ValueError("tune.gpu_share is for trials of one worker; make it 1")
         prior = self.model.level_prior

@@ -1,0 +1,93 @@
+"""What the noise, the penalty, h and the search each add to the plain seen-combination softmax.
+
+It trains on the first study of finetuning.py, at the default learning rate, without calibration.
+"""
+
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+from finetuning import STUDIES
+from recombo.cluster.worker import prepare_process
+from recombo.core.journal import Result
+from recombo.core.params import load_settings
+from recombo.core.record import no_progress
+from recombo.core.storage import Storage
+from recombo.data.loading.files import load_dataset
+from recombo.data.pretrained.store import FeatureStore
+from recombo.data.schema import FINAL_FIT, TESTS, Samples
+from recombo.evaluation.area import seen_unseen_area
+from recombo.execution.in_process import InProcessBackend
+from recombo.finetuning.jobs import SLOTS, SOFTMAX, FinetuneJob
+from recombo.methods.finetuned import FINETUNED, Finetuned
+from recombo.methods.grid import Grid
+from recombo.report.verdict import percent
+from recombo.selection import finetuning as steps
+from recombo.selection.finetuning_inputs import FinetuningInputs, decide_finetuning, prepare_inputs
+from recombo.study import Study
+from suite import print_table
+
+STUDY = Study(STUDIES[0], load_settings(STUDIES[0] / "params.yaml"))
+# Each model's variant, and the hyperparameters that it sets to zero.
+MODELS = {
+    "softmax": (SOFTMAX, ("alpha", "lambda")),
+    "and noise": (SOFTMAX, ("lambda",)),
+    "and the penalty": (SOFTMAX, ("alpha",)),
+    "and both, with h": (SLOTS, ()),
+}
+
+
+def test_scores(fit: Result, grid: Grid, unseen: Samples, seen: Samples) -> list[str]:
+    """The accuracy on unseen and on seen rows, and the area."""
+    score, accuracies, curve = Finetuned().scorer(fit, grid, "cpu", "fp32"), [], []
+    for rows, is_seen in ((seen, True), (unseen, False)):
+        log_probabilities = grid.log_softmax(score(rows.inputs).values)
+        accuracies.append((grid.predict(log_probabilities).levels == rows.labels).all(1).mean())
+        best_seen, best_hole, margins = grid.best_seen_and_hole(log_probabilities)
+        curve += [margins, ((best_seen if is_seen else best_hole) == rows.labels).all(1)]
+    return list(map(percent, [*accuracies[::-1], seen_unseen_area(*curve)]))
+
+
+def ablation(name: str, inputs: FinetuningInputs) -> list[list[str]]:
+    prepare_process(use_gpu=False)
+    backend, training = InProcessBackend(STUDY.settings), STUDY.splits.read(0, FINAL_FIT)
+    variant, zeroed = MODELS[name]
+    values = inputs.planner.initial_values(SLOTS) | dict.fromkeys(zeroed, 0.0)
+    plan = inputs.planner.plan(variant, values, STUDY.seed(0), len(training))
+    (result,) = backend.train([FinetuneJob(plan, inputs.labelled(training))], no_progress)
+    trained = steps.fit_methods(inputs, plan, result, training, backend)
+    tests = {
+        split.removeprefix("test_"): steps.with_features(
+            inputs, trained.encoder, STUDY.splits.read(0, [split]), backend
+        )
+        for split in TESTS
+    }
+    return [
+        [
+            f"{name}; {search}" if search.steps else name,
+            *test_scores(
+                steps.with_search(trained.fits[FINETUNED], search), Grid.of(training), **tests
+            ),
+        ]
+        for search in steps.candidate_searches(plan.head)
+    ]
+
+
+def main() -> None:
+    settings, encoder = STUDY.settings, FeatureStore(STUDY.outputs / "embed").encoder
+    dataset, backend = load_dataset(settings.data, None, STUDY.folder), InProcessBackend(settings)
+    ids = STUDY.splits.read(0, FINAL_FIT).ids
+    decision = decide_finetuning(settings, encoder, dataset, ids, 0, has_gpu=False)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(2, get_context("spawn")) as processes,
+    ):
+        inputs = prepare_inputs(
+            settings, decision, encoder, dataset, Storage(folder), backend, no_progress
+        )
+        results = processes.map(ablation, MODELS, [inputs] * len(MODELS))
+        print_table(["model", "unseen", "seen", "area"], (row for rows in results for row in rows))
+
+
+if __name__ == "__main__":
+    main()
