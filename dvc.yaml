@@ -82,7 +82,6 @@ stages:
       - model.memory
       - finetune
       - methods.folds
-      - methods.choose
       - tune.trials
       - tune.wave
       - train.weight_decay

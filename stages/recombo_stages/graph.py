@@ -121,14 +121,7 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
         params=[
             *_ROWS,
             *_NETWORK_INPUTS,
-            *(
-                "data",
-                "model.finetune",
-                "model.memory",
-                "finetune",
-                "methods.folds",
-                "methods.choose",
-            ),
+            *("data", "model.finetune", "model.memory", "finetune", "methods.folds"),
             *("tune.trials", "tune.wave", "train.weight_decay", "train.precision", "train.refit"),
         ],
         inputs=[*raw_inputs, *_PROJECTED, "data/audit.json", "outputs/embed"],

@@ -10,9 +10,12 @@ import pytest
 
 import recombo
 from recombo.bundle import FINETUNED_PART, load_bundle
+from recombo.core.params import settings_from
 from recombo.core.results import read_result
 from recombo.execution.in_process import InProcessBackend
 from recombo.finetuning.jobs import FinetuneJob
+from recombo.methods import FINETUNED_METHODS
+from recombo.selection.choice import JOINED_FROZEN
 from recombo.steps.study_data import load_context
 from support import QUICK, refused, study_in, write_encoder, write_images, write_recordings
 
@@ -183,8 +186,14 @@ def test_check_says_what_fine_tuning_would_cost(tmp_path, typed, monkeypatch):
     assert "stays frozen" in printed and "set model.finetune to true" in printed
 
 
-@pytest.mark.parametrize("setting", [{"model.finetune": True}, {"methods.choose": "finetuned"}])
-def test_asking_for_it_without_an_encoder_is_refused(tmp_path, setting):
-    settings = SHORT | write_images(tmp_path / "files") | {"model.finetune": "auto"} | setting
+def test_asking_for_it_without_an_encoder_is_refused(tmp_path):
+    settings = SHORT | write_images(tmp_path / "files") | {"model.finetune": True}
     with refused("no pretrained encoder", "model.finetune"):
         recombo.run(tmp_path / "study", settings)
+
+
+@pytest.mark.parametrize("finetune", ["auto", False])
+@pytest.mark.parametrize("method", [*FINETUNED_METHODS, JOINED_FROZEN])
+def test_a_method_that_may_not_be_fitted_cannot_be_chosen(finetune, method):
+    with refused(method, "set model.finetune to true"):
+        settings_from({"model.finetune": finetune, "methods.choose": method})

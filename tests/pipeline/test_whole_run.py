@@ -95,7 +95,7 @@ def test_dvc_shows_the_metrics_and_the_plots(finished):
         # The report prints every setting, and the paper's ablations start from this one.
         ({"model.alpha": 0.5}, {"tune", "train", "evaluate"}),
         ({"train.checkpoint_every": 9}, {"train", "evaluate"}),
-        ({"data.rows": 2000}, {"generate", "embed", "evaluate"}),
+        ({"data.rows": 2000}, {"generate", "embed", "finetune", "evaluate"}),
     ],
 )
 def test_a_setting_touches_only_the_stages_that_use_it(finished, setting, stale):

@@ -19,5 +19,5 @@ def test_the_notebook_runs_and_shows_each_stage_of_its_study(tmp_path):
     assert by_combination < shuffled and by_combination < on_holes <= adapted
     (progress,) = [output for output in cells[-1].outputs if output.output_type == "display_data"]
     lines = progress.data["text/plain"].splitlines()
-    assert len(lines) == 8 and re.match(r"8/8 evaluate \(\d+ s\): .* on unseen", lines[-1])
+    assert len(lines) == 9 and re.match(r"9/9 evaluate \(\d+ s\): .* on unseen", lines[-1])
     assert recombo.load(tmp_path / "model").factors["line"] == ["1", "2", "3", "4"]

@@ -32,11 +32,7 @@ def check_methods(settings: Settings) -> None:
             )
         Estimator(name).build_estimator(settings.seed)
     known = ["auto", JOINED, *method_names(settings)]
-    if settings.model.finetune is not False:
-        known += [*FINETUNED_METHODS, JOINED_FROZEN]
-    if methods.choose in FINETUNED_METHODS and methods.choose not in known:
-        raise RecomboError(f"methods.choose: {methods.choose} needs model.finetune: true.")
-    if methods.choose not in known:
+    if methods.choose not in (*known, *FINETUNED_METHODS, JOINED_FROZEN):
         raise RecomboError(
             f"methods.choose: {methods.choose} is not in this study. Use one of "
             f"{', '.join(known)}, or name your own in methods.compare too."

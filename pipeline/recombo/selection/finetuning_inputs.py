@@ -31,7 +31,7 @@ def may_finetune(settings: Settings, encoder: EncoderSpec | None) -> bool:
         raise RecomboError(
             "Fine-tuning is asked for, but there is no pretrained encoder to train. It needs your "
             "own photos, recordings or texts, and an embed.model that can be loaded. Otherwise "
-            "set model.finetune to auto or false, and methods.choose to another method."
+            "set model.finetune to auto or false."
         )
     if settings.model.finetune is False or encoder is None:
         return False

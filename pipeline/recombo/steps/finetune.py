@@ -1,10 +1,11 @@
 """finetune: trains the pretrained encoder as the body of g, if the settings and the cost allow."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from recombo.core.files import content_hash, replacing, write_json
+from recombo.core.files import PACKAGE, code_hash, content_hash, replacing, write_json
 from recombo.core.record import Progress, Record, phase_progress, span_progress
 from recombo.core.results import write_result
 from recombo.data.loading.files import load_dataset
@@ -54,17 +55,17 @@ def _finetune_repeats(
         return Record("nothing to fine-tune"), []
     assert encoder is not None
     dataset = load_dataset(settings.data, None, study.data_root)
-    refit_rows = _labels(study, 0, all_splits(study)) if has_refit(study) else None
-    training_ids = _labels(study, 0, final_splits(study)).ids
+    read_labels = _label_reader(study)
+    refit_rows = read_labels(0, all_splits(study)) if has_refit(study) else None
+    training_ids = read_labels(0, final_splits(study)).ids
     refit_count, has_gpu = len(refit_rows or ()), backend.trains_on_gpu()
     decision = decide_finetuning(settings, encoder, dataset, training_ids, refit_count, has_gpu)
     if not (layers := decision.layers):
         return Record("the encoder stays frozen", [decision.description]), []
 
     # The embed stage's key identifies the inputs and the encoder.
-    key = content_hash(
-        store.description["key"], study.code_hash(), layers, settings.finetune.augment
-    )
+    code = code_hash([PACKAGE / "finetuning"])
+    key = content_hash(store.description["key"], code, layers, settings.finetune.augment)
     inputs_folder = study.storage / "finetune-inputs"
     inputs_folder.keep_only({key})
     inputs_progress = span_progress(progress, 0, _INPUTS_SHARE)
@@ -76,7 +77,7 @@ def _finetune_repeats(
         result = finetuning.finetune(
             load_context(study, repeat),
             inputs,
-            _labels(study, repeat, final_splits(study)),
+            read_labels(repeat, final_splits(study)),
             refit_rows if repeat == 0 else None,
             backend,
             phase_progress(span_progress(progress, _INPUTS_SHARE, 1), repeat, len(study.repeats)),
@@ -94,10 +95,14 @@ def _finetune_repeats(
     return record, choices
 
 
-def _labels(study: Study, repeat: int, splits: Sequence[str]) -> Samples:
-    """Every row of these splits, without its input."""
-    paths = [study.splits.path(repeat, split) for split in splits]
-    return Samples.concatenate([read_samples(path, with_inputs=False) for path in paths])
+def _label_reader(study: Study) -> Callable[[int, Sequence[str]], Samples]:
+    """Returns a function that gives every row of a repeat's splits, without its input."""
+    read_file = cache(partial(read_samples, with_inputs=False))
+
+    def read(repeat: int, splits: Sequence[str]) -> Samples:
+        return Samples.concatenate([read_file(study.splits.path(repeat, name)) for name in splits])
+
+    return read
 
 
 def _save(folder: Path, model: FinetunedModel, inputs: FinetuningInputs, backend: Backend) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,11 @@ MODEL_REQUIREMENTS = (
     "filelock",
     "joblib",
     "cloudpickle",
+    "tqdm",
     "mlflow",
 )
+# A timm encoder needs these too. They are listed wherever they are installed.
+_OPTIONAL_REQUIREMENTS = ("timm", "torchvision")
 _MAX_PARAM_LENGTH = 6000
 _STATE_FILE = "mlflow.json"
 _STUDY_TAG = "recombo.study"
@@ -201,7 +205,8 @@ def pyfunc_arguments(folder: Path, serving: Serving) -> dict[str, Any]:
         "code_paths": [str(PACKAGE)],
         # Drop local version suffixes such as "+cpu".
         "pip_requirements": [
-            f"{package}=={version(package).partition('+')[0]}" for package in MODEL_REQUIREMENTS
+            f"{package}=={version(package).partition('+')[0]}"
+            for package in (*MODEL_REQUIREMENTS, *filter(find_spec, _OPTIONAL_REQUIREMENTS))
         ],
     }
 

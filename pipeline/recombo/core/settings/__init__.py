@@ -20,6 +20,8 @@ MISSING_KEY_DEFAULTS = {
     "serving.read_paths": True,
     "train.refit": False,
 }
+# The values of methods.choose that exist only if the encoder is trained.
+_FINETUNING_CHOICES = ("finetuned", "finetuned_mixed_effects", "joined_frozen")
 Ablation = Literal[
     "no_noise",
     "no_norm",
@@ -65,6 +67,11 @@ class Settings(Section):
         if self.data.task and self.split != Split.model_validate({}):
             raise ValueError("split is set, but a built-in task has its own fixed split")
         self._check_target()
+        choice = self.methods.choose
+        if choice in _FINETUNING_CHOICES and not self.requires_finetuning:
+            raise ValueError(
+                f"methods.choose is {choice}; set model.finetune to true or to a number of layers"
+            )
         if self.train.gpus not in ("auto", 0, self.train.workers):
             raise ValueError(
                 f"train.gpus is {self.train.gpus} but train.workers is {self.train.workers}; "
@@ -92,9 +99,7 @@ class Settings(Section):
     @property
     def requires_finetuning(self) -> bool:
         """Whether the encoder must be trained whatever it costs, as opposed to `auto` or false."""
-        if self.model.finetune == "auto":
-            return self.methods.choose.startswith("finetuned")
-        return self.model.finetune is not False
+        return self.model.finetune not in ("auto", False)
 
     def _check_target(self) -> None:
         """Reject settings that do not apply to a target other than labels."""
