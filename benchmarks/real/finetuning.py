@@ -1,51 +1,70 @@
-"""Fine-tunes the top three layers of MiniLM on cebab's hold-outs, beside the frozen methods."""
+"""Fine-tunes an encoder on the suite's hold-outs, beside the frozen methods on the same encoder.
+
+The arguments name the studies to run, such as `spoken-0`. Without any, all run.
+"""
 
 import json
+import os
+import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import recombo
+import suite
 from recombo.methods import METHODS
-from recombo.report.verdict import percent
-from suite import FOLDER, SETS, data_settings, mean, print_table, triple
+from suite import SETS, data_settings, mean, print_table, triple
 
-SETTINGS = {"embed.model": "sentence-transformers/all-MiniLM-L6-v2", "model.finetune": 3}
-HOLD_OUTS = SETS["cebab"]["held_out"]
-STUDIES = [FOLDER.with_name("finetuning") / f"cebab-{number}" for number in range(len(HOLD_OUTS))]
+FOLDER = suite.FOLDER.with_name("finetuning")
+# What two cores can train in a few hours. `spoken` is within the limit of `model.finetune: auto`.
+SETTINGS = {
+    "cebab": {"embed.model": "sentence-transformers/all-MiniLM-L6-v2", "model.finetune": 3},
+    "spoken": {},
+    "pacs": {"model.finetune": 3, "finetune.folds": 2, "tune.trials": 2},
+}
+STUDIES = {
+    f"{name}-{number}": (name, held_out)
+    for name in SETTINGS
+    for number, held_out in enumerate(SETS[name]["held_out"])
+}
 FROZEN = [*METHODS, "encoder_only", "joined_frozen"]
-SHOWN = ("model", "finetuned", "finetuned_mixed_effects", "joined", "joined_frozen", "logistic")
+SHOWN = ("model", "finetuned", "finetuned_mixed_effects", "logistic")
 
 
-def run_study(number: int) -> dict:
-    path = STUDIES[number] / "outputs/metrics.json"
+def run_study(study: str) -> dict:
+    path = FOLDER / study / "outputs/metrics.json"
     if not path.exists():
         started = time.process_time()
-        split = {"split.holdout": "list", "split.combinations": HOLD_OUTS[number]}
+        name, held_out = STUDIES[study]
+        split = {"split.holdout": "list", "split.combinations": held_out}
         with warnings.catch_warnings(action="ignore"):
-            recombo.run(STUDIES[number], data_settings("cebab") | SETTINGS | split)
-        print(f"cebab-{number}: {time.process_time() - started:.0f} s of one core", flush=True)
+            recombo.run(FOLDER / study, data_settings(name) | SETTINGS[name] | split)
+        print(f"{study}: {time.process_time() - started:.0f} s of one core", flush=True)
     return json.loads(path.read_text())
 
 
+def summary(label: str, runs: list[dict]) -> list[str]:
+    frozen = [method for method in suite.common_methods(runs) if method in FROZEN]
+    best = max(frozen, key=lambda method: mean(runs, method, "area"))
+    return [label, *(triple(runs, method) for method in SHOWN), f"{triple(runs, best)} `{best}`"]
+
+
 def main() -> None:
-    with ProcessPoolExecutor(len(STUDIES), get_context("spawn")) as processes:
-        runs = list(processes.map(run_study, range(len(STUDIES))))
-    best_frozen = max(FROZEN, key=lambda method: mean(runs, method, "area"))
-    print_table(
-        ["method", "first", "second", "third", "mean"],
-        (
-            [f"`{method}`", *(triple([run], method) for run in runs), triple(runs, method)]
-            for method in dict.fromkeys([*SHOWN, best_frozen])
-        ),
-    )
-    lead = mean(runs, "model", "area") - mean(runs, best_frozen, "area")
-    print(f"\nThe model's area is {percent(lead, '+')} points from that of {best_frozen}.")
-    for folder, run in zip(STUDIES, runs, strict=True):
-        (choice,) = json.loads((folder / "outputs/finetune/choices.json").read_text())
+    studies = sys.argv[1:] or list(STUDIES)
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as processes:
+        runs = dict(zip(studies, processes.map(run_study, studies), strict=True))
+    rows = []
+    for name in SETTINGS:
+        of_set = {study: run for study, run in runs.items() if STUDIES[study][0] == name}
+        rows += [summary(study, [run]) for study, run in of_set.items()]
+        if len(of_set) > 1:
+            rows.append(summary(f"{name}, mean", list(of_set.values())))
+    print_table(["study", *(f"`{method}`" for method in SHOWN), "largest frozen area"], rows)
+    for study, run in runs.items():
+        (choice,) = json.loads((FOLDER / study / "outputs/finetune/choices.json").read_text())
         shown = {key: value for key, value in choice.items() if key not in ("curve", "trials")}
-        print(f"{folder.name}: selected {run['model']['chosen'][0]}; {shown}")
+        print(f"{study}: selected {run['model']['chosen'][0]}; {shown}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-from finetuning import STUDIES
+from finetuning import FOLDER
 from recombo.cluster.worker import prepare_process
 from recombo.core.journal import Result
 from recombo.core.params import load_settings
@@ -27,7 +27,7 @@ from recombo.selection.finetuning_inputs import FinetuningInputs, decide_finetun
 from recombo.study import Study
 from suite import print_table
 
-STUDY = Study(STUDIES[0], load_settings(STUDIES[0] / "params.yaml"))
+STUDY = Study(FOLDER / "cebab-0", load_settings(FOLDER / "cebab-0/params.yaml"))
 # Each model's variant, and the hyperparameters that it sets to zero.
 MODELS = {
     "softmax": (SOFTMAX, ("alpha", "lambda")),
