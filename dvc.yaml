@@ -61,6 +61,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/decision
       - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/project]
@@ -109,6 +110,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/decision
       - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/finetune]
@@ -164,6 +166,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/decision
       - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/tune]
@@ -217,6 +220,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/decision
       - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/train]
@@ -273,6 +277,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/decision
       - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/baselines]
@@ -309,6 +314,7 @@ stages:
       - tune.steps
       - search
       - infer
+      - predict
       - methods
       - train.refit
       - ablations
@@ -338,6 +344,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/decision
       - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
       - pipeline/recombo/serving
@@ -363,6 +370,7 @@ stages:
       - train
       - search
       - infer
+      - predict
       - ablations
       - tracking
       - serving
@@ -393,6 +401,7 @@ stages:
       - pipeline/recombo/imagining
       - pipeline/recombo/monitoring
       - pipeline/recombo/selection
+      - pipeline/recombo/decision
       - pipeline/recombo/finetuning
       - pipeline/recombo/steps/study_data.py
       - pipeline/recombo/serving

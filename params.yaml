@@ -7,6 +7,7 @@ data:
   rows: 60000                   # image tasks: training rows to compose
   path: null                    # your table, array file or folder
   factors: []
+  known: []                     # further factors, given for each new row
   nuisance: []                  # further factors, modelled and not scored
   bins: {}                      # {dose: 4} quantiles, or {dose: [1, 10]} edges
   pattern: null                 # labels in file names: {digit}_{speaker}.wav
@@ -14,6 +15,7 @@ data:
   features: null                # globs for columns or arrays
   text: null                    # a column of free text, as the input
   group: null                   # COLUMN or COLUMN:REGEX; stays in one split
+  session: null                 # the column of each row's day, batch or site
   unlabelled: skip              # rows that lack a label
   decimal: auto
   encoding: null
@@ -94,6 +96,8 @@ infer:
   actors: auto
   gpus: auto                    # shared by the actors
   precision: auto
+predict:
+  unseen_share: 0.5             # of new rows that are of holes; auto asks each batch
 cluster:
   address: null                 # auto, or HOST:PORT; null starts a private Ray
   storage: null                 # a path or s3:// URI that every node can reach

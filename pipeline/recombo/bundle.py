@@ -20,6 +20,7 @@ from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import Projection
 from recombo.data.schema import Schema
 from recombo.data.splitting.holdout_split import Rows
+from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.methods import get_method
 from recombo.methods.ensemble import Ensemble, FittedMethod
 from recombo.methods.grid import Grid
@@ -35,6 +36,8 @@ FORMAT_VERSION = 4
 # In `Bundle.parts`: the fine-tuned encoder, and the best model that does without it.
 FINETUNED_PART = "finetuned_encoder"
 FROZEN_PART = "frozen_model"
+# The validation scores behind prediction sets. FROZEN_PART has its own as its arrays.
+CONFORMAL_PART = "conformal"
 _WEIGHTS = "weights.safetensors"
 _DESCRIPTION = "model.json"
 _REMEDY = "Copy the model's whole folder again, or run its study."
@@ -58,6 +61,8 @@ class Bundle:
     projection: Projection | None = None
     # What novelty, imagining, adaptation and fine-tuning need, each under its own name.
     parts: dict[str, Result] = field(default_factory=dict)
+    # What `predict` assumes unless it is told: a share from 0 to 1, or "auto".
+    unseen_share: float | str = CALIBRATED_SHARE
 
     @classmethod
     def of_networks(cls, fit: Result, rows: Rows) -> "Bundle":
@@ -81,7 +86,7 @@ class Bundle:
 
     @property
     def grid(self) -> Grid:
-        return Grid(self.schema.level_counts, self.training_combinations, self.schema.nuisance)
+        return Grid.of_schema(self.schema, self.training_combinations)
 
     @property
     def reads_features(self) -> bool:
@@ -110,6 +115,7 @@ class Bundle:
         parts = {
             k: part for k, part in self.parts.items() if k not in (FINETUNED_PART, FROZEN_PART)
         }
+        parts[CONFORMAL_PART] = Result(self.parts[FROZEN_PART].arrays)
         calibration = Calibration(**frozen["calibration"])
         return replace(self, method=frozen["method"], calibration=calibration, parts=parts)
 
@@ -144,6 +150,7 @@ def save_bundle(folder: Path, bundle: Bundle) -> None:
             "methods": {name: fit.method for name, fit in bundle.fits.items()},
             "encoder": bundle.encoder and asdict(bundle.encoder),
             "parts": others.notes,
+            "unseen_share": bundle.unseen_share,
             "weights_sha256": file_hash(weights),
         }
         write_json(json_file, description)
@@ -201,6 +208,7 @@ def _decode(folder: Path, stored: dict[str, Any]) -> Bundle:
         encoder=EncoderSpec(**stored["encoder"]) if stored.get("encoder") else None,
         projection=projection,
         parts=parts,
+        unseen_share=stored.get("unseen_share", CALIBRATED_SHARE),
     )
     _check_shapes(bundle)
     return bundle

@@ -33,7 +33,7 @@ def check_study(study: Study, console: Console) -> None:
 
 
 def _describe_data(generated: GeneratedSplits, console: Console) -> None:
-    schema = generated.splits["train"].schema.scored
+    schema = generated.splits["train"].schema.crossed
     facts = generated.facts
     if schema.factors:
         _describe_grid(schema, facts, console)

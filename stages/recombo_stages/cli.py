@@ -59,6 +59,9 @@ def init(
         str | None, Option(help="A table, an array or .h5ad file, or a folder of images or audio.")
     ] = None,
     factors: Annotated[str | None, Option(help="Two or more labels, as A,B.")] = None,
+    known: Annotated[
+        str | None, Option(help="Further labels that will be given for new rows, as subject.")
+    ] = None,
     nuisance: Annotated[
         str | None, Option(help="Further labels that are modelled and not scored, as batch,site.")
     ] = None,
@@ -77,6 +80,9 @@ def init(
     text: Annotated[str | None, Option(help="A column of free text, as the input.")] = None,
     group: Annotated[
         str | None, Option(help="COLUMN[:REGEX] of a subject that stays in one split.")
+    ] = None,
+    session: Annotated[
+        str | None, Option(help="The column of each row's recording session: its day or batch.")
     ] = None,
     decimal: Annotated[
         str | None, Option(help="The decimal mark, '.' or ',', if it cannot be detected.")
@@ -97,6 +103,7 @@ def init(
 
     data_only_options = {
         "factors": factors,
+        "known": known,
         "nuisance": nuisance,
         "bins": parse_bins(bins) if bins else None,
         "pattern": pattern,
@@ -104,6 +111,7 @@ def init(
         "features": features,
         "text": text,
         "group": group,
+        "session": session,
     }
     if sum(map(bool, (task, data, train or test))) > 1:
         raise RecomboError("Give only one of --task, --data, or --train with --test.")

@@ -34,7 +34,7 @@ _BACKEND_CODE = [*_READING_CODE, "models", "training", "search", "tuning", "exec
 _FITTING_CODE = [
     *_BACKEND_CODE,
     *("methods", "calibration.py", "bundle.py", "imagining", "monitoring", "selection"),
-    "finetuning",
+    *("decision", "finetuning"),
     "steps/study_data.py",
 ]
 _SCORING_CODE = [*_FITTING_CODE, "serving", "evaluation"]
@@ -152,7 +152,7 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
     fitted = [*_PROJECTED, "data/audit.json", "outputs/embed", "outputs/tune", "outputs/train"]
     add(
         "infer",
-        params=[*_PLAN, "search", "infer", "methods", "train.refit", "ablations"],
+        params=[*_PLAN, "search", "infer", "predict", "methods", "train.refit", "ablations"],
         inputs=[*fitted, "outputs/baselines", "outputs/finetune"],
         code=_SCORING_CODE,
         outs=["outputs/infer", _persistent("model"), _persistent("deploy")],

@@ -13,6 +13,10 @@ from recombo import RecomboError
 
 Model = Annotated[Path, Argument(help="A model folder, such as outputs/model.")]
 Inputs = Annotated[Path, Argument(metavar="INPUT", help="A file or folder of new inputs.")]
+Known = Annotated[
+    list[str] | None,
+    Option(metavar="FACTOR", help="A factor whose levels are a column of INPUT. May be repeated."),
+]
 _MAX_HOLES_SHOWN = 20
 
 
@@ -22,6 +26,18 @@ def predict(
     output: Annotated[
         Path, Option("-o", "--output", help="A .csv, .tsv, .jsonl or .parquet file.")
     ],
+    known: Known = None,
+    unseen_share: Annotated[
+        str | None,
+        Option(
+            metavar="SHARE",
+            help="The share of rows that are of combinations that training lacked, or auto.",
+        ),
+    ] = None,
+    coverage: Annotated[
+        float | None,
+        Option(help="Add prediction sets that hold the truth for this share of rows, as 0.9."),
+    ] = None,
 ) -> None:
     """Predict the factors, image or sequence of new, unlabelled inputs."""
     import recombo
@@ -29,7 +45,9 @@ def predict(
 
     check_destination(output, inputs)
     with _printed_warnings():
-        predictions = recombo.load(model).predict(inputs)
+        predictions = recombo.load(model).predict(
+            inputs, known=known, unseen_share=_parse_share(unseen_share), coverage=coverage
+        )
     write_predictions(predictions, output)
     print(f"Wrote {len(predictions)} prediction(s) to {output}.")
 
@@ -38,8 +56,13 @@ def adapt(
     model: Model,
     inputs: Inputs,
     output: Annotated[Path, Option("-o", "--output", help="The folder of the new model.")],
+    known: Known = None,
+    session: Annotated[
+        str | None,
+        Option(metavar="COLUMN", help="The column of INPUT that names each row's new session."),
+    ] = None,
 ) -> None:
-    """Learn the missing combinations from a batch of unlabelled inputs, into a new model."""
+    """Learn missing combinations or new sessions from unlabelled inputs, into a new model."""
     import recombo
 
     source = model.resolve()
@@ -47,7 +70,7 @@ def adapt(
     if destination.is_relative_to(source) or source.is_relative_to(destination):
         raise RecomboError(f"{output} overlaps the model, which stays as it is. Choose another -o.")
     with _printed_warnings():
-        adapted = recombo.load(model).adapt(inputs)
+        adapted = recombo.load(model).adapt(inputs, known=known, sessions=session)
     adapted.save(output)
     summary = adapted.adaptations[-1]
     print(
@@ -99,6 +122,14 @@ def _printed_warnings() -> Iterator[None]:
         yield
     for warning in caught:
         print(warning.message, file=sys.stderr)
+
+
+def _parse_share(text: str | None) -> float | str | None:
+    """A number, or else the text as it is, which `predict` accepts or explains."""
+    try:
+        return None if text is None else float(text)
+    except ValueError:
+        return text
 
 
 def _parse_levels(arguments: list[str]) -> dict[str, str]:

@@ -137,7 +137,7 @@ def test_ray_tune_searches_fine_tuning_as_this_process_does(backend_with, study,
     train = replace(rows, indices=rows.indices[~is_held_out], labels=rows.labels[~is_held_out])
     schema = additive_samples((3, 3)).schema
     planner = FinetunePlanner(study.settings, schema, plan.encoder, 2, 32, is_cached=False)
-    search = FinetuneSearch(planner, 0, TrialData(train, rows, nuisance=0), trials=6)
+    search = FinetuneSearch(planner, 0, TrialData(train, rows, planner.schema), trials=6)
     with backend_with({}) as backend:
         (on_ray,) = backend.tune([search], no_progress)
     (here,) = InProcessBackend(study.settings).tune([search], no_progress)

@@ -34,6 +34,7 @@ def noisy_table(features):
 @pytest.mark.parametrize(
     ("features", "method", "trials"), [(12, "auto", 2), (300, "joined", 0), (12, "additive", 0)]
 )
+@pytest.mark.filterwarnings("error:These rows have drifted")
 def test_a_study_and_a_classifier_are_the_same_model(tmp_path, features, method, trials):
     X, y, is_seen = noisy_table(features)
     data = {"X": X[is_seen], "y": y[is_seen], "groups": np.arange(is_seen.sum()) // 2}

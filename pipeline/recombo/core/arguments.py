@@ -20,6 +20,16 @@ def check_path(value: Any, argument_name: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
+def check_names(value: Any, argument_name: str) -> list[str]:
+    """Validate an argument that is None, a name or a list of names."""
+    names = [] if value is None else [value] if isinstance(value, str) else _to_builtin(value)
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ArgumentError(
+            f"{argument_name} should be a list of names, and is {_describe_value(value)}."
+        )
+    return list(dict.fromkeys(names))
+
+
 def check_overrides(settings: Any) -> dict[str, Any]:
     """Validate the `settings` argument and return it as a dict of built-in types."""
     settings = {} if settings is None else settings

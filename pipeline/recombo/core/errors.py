@@ -1,10 +1,12 @@
 """The exception for errors that the user can fix, and helpers that word its messages."""
 
 import errno
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import SequenceMatcher
 
 _DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_MIN_SIMILARITY = 0.5
 
 
 class RecomboError(Exception):
@@ -18,6 +20,17 @@ def error_message(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return f"There is not enough memory ({error}). Use fewer or smaller inputs."
     return str(error)
+
+
+def similarity(first: str, second: str) -> float:
+    """How alike two names are, from 0 to 1, in any letter case."""
+    return SequenceMatcher(None, first.casefold(), second.casefold()).ratio()
+
+
+def did_you_mean(name: str, names: Iterable[str]) -> str:
+    """A space and a question that offers the nearest of `names`. Empty if none is near."""
+    nearest = max(names, key=lambda other: similarity(name, other), default="")
+    return f" Did you mean {nearest}?" if similarity(name, nearest) >= _MIN_SIMILARITY else ""
 
 
 @contextmanager

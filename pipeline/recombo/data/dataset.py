@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from recombo.data.lazy import AnyRows
+from recombo.data.readers.table import Table
 from recombo.data.schema import Samples
 
 # One loader per row, small enough to send to a worker. Calling it decodes the input at full
@@ -45,3 +46,4 @@ class Inputs:
     originals: Originals | None = None
     index: Any = None  # The index of the data frame, if the rows came in one.
     notes: list[str] = field(default_factory=list)  # Warnings for the user.
+    table: Table | None = None  # The rows' named columns, if they have any.

@@ -89,7 +89,7 @@ def _audit_and_describe(
     splits: dict[str, Samples], notes: Sequence[str] = (), test_seen_repeats_train: bool = False
 ) -> GeneratedSplits:
     audit(splits, test_seen_repeats_train)
-    facts = describe_splits({name: samples.scored for name, samples in splits.items()})
+    facts = describe_splits({name: samples.crossed for name, samples in splits.items()})
     facts |= {"duplicates": 0, "notes": list(notes)}
     if not len(splits["val_unseen"]):
         facts["notes"].append(

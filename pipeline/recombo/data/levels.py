@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from recombo.core.errors import RecomboError
+from recombo.core.errors import RecomboError, did_you_mean
 
 
 def normalize_text(text: str) -> str:
@@ -18,20 +18,43 @@ def normalize_text(text: str) -> str:
 
 
 def level_index(value: object, factor: str, levels: Sequence[str], key: str) -> int:
-    """The index of the level named `value`, or else of the only level with an equal value.
+    """Like `find_level`, but raises if there is none. `key` names the setting in the message."""
+    index = find_level(value, levels)
+    if index is None:
+        name = normalize_text(str(value))
+        raise RecomboError(
+            f"{key}: {name!r} is no level of {factor}.{did_you_mean(name, levels)} "
+            f"Its levels are {', '.join(levels[:20])}."
+        )
+    return index
 
-    The fallback is needed because DVC and Python turn 01 into 1, 1.10 into 1.1, and TRUE into
-    True. `key` names the setting in the error message.
+
+def find_level(value: object, levels: Sequence[str]) -> int | None:
+    """The index of the level named `value`, or else of the only level or bin with that value.
+
+    The fallback is needed because DVC and Python turn 01 into 1, 1.10 into 1.1, and TRUE into True.
     """
     name = normalize_text(str(value))
     if name in levels:
         return levels.index(name)
-    matches = [i for i, level in enumerate(levels) if _parse_value(level) == _parse_value(name)]
-    if len(matches) != 1:
-        raise RecomboError(
-            f"{key}: {name!r} is no level of {factor}. Its levels are {', '.join(levels[:20])}."
-        )
-    return matches[0]
+    parsed = _parse_value(name)
+    matches = [
+        index
+        for index, level in enumerate(levels)
+        if _parse_value(level) == parsed or _is_in_bin(parsed, level)
+    ]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _is_in_bin(value: float | str, level: str) -> bool:
+    """Reads the edges back from a name that `bin_values` gave."""
+    edge = r"(-?\d+(?:\.\d+)?)"
+    match = re.fullmatch(rf"\d+ \((?:{edge} to |below )?{edge}( and up)?\)", level)
+    if match is None or isinstance(value, str):
+        return False
+    if match[3]:
+        return value >= float(match[2])
+    return float(match[1] or -math.inf) <= value < float(match[2])
 
 
 def _parse_value(name: str) -> float | str:

@@ -22,6 +22,8 @@ from recombo.data.schema import PARTLY_LABELLED, InputSpec, Samples, Schema
 # Version 2 adds the column `target`. A split without one is still written as version 1.
 FORMAT_VERSION = 2
 _METADATA_KEY = b"recombo"
+# Only data with `data.session` has this column.
+SESSION_COLUMN = "recombo_session"
 # Small row groups let a streaming reader shuffle many of them in little memory.
 _MAX_GROUP_VALUES = 1 << 20
 _MAX_GROUP_ROWS = 4096
@@ -60,6 +62,8 @@ def _to_table(samples: Samples) -> pa.Table:
     for k, (factor, levels) in enumerate(samples.schema.factors.items()):
         labels = samples.labels[:, k]
         columns[factor] = pa.array(levels, pa.string()).take(pa.array(labels, mask=labels < 0))
+    if samples.sessions is not None:
+        columns[SESSION_COLUMN] = pa.array(samples.sessions, pa.string())
     columns["input"] = list_column(samples.inputs)
     target = samples.schema.target
     if target and target.kind == "sequence":
@@ -152,8 +156,11 @@ def read_samples(
             targets = _read_columns(file, ["target"], groups, path)["target"].to_numpy()
         elif schema.target:
             targets = np.concatenate([*_read_arrays(file, "target", schema.target, groups, path)])
+        sessions = None
+        if SESSION_COLUMN in file.schema_arrow.names:
+            sessions = _read_columns(file, [SESSION_COLUMN], groups, path).column(0).to_numpy()
         labels = _decode_labels(table, schema, path)
-        return Samples(schema, table["id"].to_numpy(), sources, labels, inputs, targets)
+        return Samples(schema, table["id"].to_numpy(), sources, labels, inputs, targets, sessions)
 
 
 def label_blocks(path: Source) -> Iterator[np.ndarray]:

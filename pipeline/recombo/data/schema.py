@@ -20,6 +20,8 @@ FINAL_FIT = ("train", "val_seen", "val_unseen", "refit")
 TESTS = ("test_seen", "test_unseen")
 # Rows that lack a label. They could be of any combination, so no tested model is trained on them.
 PARTLY_LABELLED = "partly_labelled"
+# Fields of `Schema` that are stored only where they are set.
+_OPTIONAL_KEYS = ("nuisance", "known", "session")
 _INTEGER_DTYPES: dict[str, type[np.generic]] = {
     "image": np.uint8,
     "text": np.uint8,
@@ -56,14 +58,35 @@ class Schema:
     composition: str | None = None
     # The output to predict, if it is an image or a sequence rather than the labels.
     target: InputSpec | None = None
-    # The number of nuisance factors, which come last. They are modelled but not scored.
+    # So many of the last factors are modelled but not scored.
     nuisance: int = 0
+    # So many of those, the first ones, are given for each new row.
+    known: int = 0
+    # The name of the column that held the training rows' sessions.
+    session: str | None = None
 
     @property
     def scored(self) -> "Schema":
-        """The schema without the nuisance factors."""
-        factors = dict(list(self.factors.items())[: len(self.factors) - self.nuisance])
-        return replace(self, factors=factors, nuisance=0)
+        """The schema without the known and the nuisance factors."""
+        return self._first(len(self.factors) - self.nuisance)
+
+    @property
+    def crossed(self) -> "Schema":
+        """The factors whose combinations are held out, and are either seen or holes.
+
+        They are the scored and the known ones. A single factor has no combinations, so it is
+        crossed with the first nuisance factor.
+        """
+        return self._first(crossed_count(len(self.factors), self.nuisance, self.known))
+
+    def _first(self, count: int) -> "Schema":
+        nuisance = self.nuisance - (len(self.factors) - count)
+        factors = dict(list(self.factors.items())[:count])
+        return replace(self, factors=factors, nuisance=nuisance, known=min(self.known, nuisance))
+
+    @property
+    def known_names(self) -> list[str]:
+        return list(self.factors)[len(self.factors) - self.nuisance :][: self.known]
 
     @property
     def level_counts(self) -> tuple[int, ...]:
@@ -90,8 +113,7 @@ class Schema:
             "input": asdict(self.input),
             "composition": self.composition,
         }
-        if self.nuisance:
-            stored["nuisance"] = self.nuisance
+        stored |= {key: getattr(self, key) for key in _OPTIONAL_KEYS if getattr(self, key)}
         if self.target:
             stored["target"] = asdict(self.target)
         return stored
@@ -101,7 +123,13 @@ class Schema:
         factors = {factor["name"]: tuple(factor["levels"]) for factor in stored["factors"]}
         target = InputSpec.from_json(stored["target"]) if "target" in stored else None
         spec = InputSpec.from_json(stored["input"])
-        return cls(factors, spec, stored["composition"], target, stored.get("nuisance", 0))
+        optional = {key: stored[key] for key in _OPTIONAL_KEYS if key in stored}
+        return cls(factors, spec, stored["composition"], target, **optional)
+
+
+def crossed_count(factors: int, nuisance: int, known: int) -> int:
+    """The number of factors in `Schema.crossed`."""
+    return min(max(factors - nuisance + known, 2), factors)
 
 
 @dataclass(frozen=True)
@@ -114,18 +142,27 @@ class Samples:
     labels: np.ndarray  # (rows, factors) of level indices
     inputs: AnyRows  # (rows, *shape)
     targets: AnyRows = None  # (rows, *shape) of an image, or (rows,) of str for a sequence
+    sessions: np.ndarray | None = None  # (rows,) of str: the day, batch or site of recording
 
-    def _columns(self) -> list[AnyRows]:
-        columns = [self.ids, self.sources, self.labels, self.inputs]
-        return columns if self.targets is None else [*columns, self.targets]
+    def _columns(self) -> dict[str, AnyRows]:
+        return {
+            k: column for k, column in vars(self).items() if k != "schema" and column is not None
+        }
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def scored(self) -> "Samples":
-        """The same rows without the nuisance factors."""
-        schema = self.schema.scored
+        """The same rows with the labels of `Schema.scored` alone."""
+        return self._with_factors(self.schema.scored)
+
+    @property
+    def crossed(self) -> "Samples":
+        """The same rows with the labels of `Schema.crossed` alone."""
+        return self._with_factors(self.schema.crossed)
+
+    def _with_factors(self, schema: Schema) -> "Samples":
         return replace(self, schema=schema, labels=self.labels[:, : len(schema.factors)])
 
     def sample(self) -> "Samples":
@@ -137,12 +174,12 @@ class Samples:
 
     def take(self, rows: np.ndarray | slice) -> "Samples":
         """Selects rows by indices, a boolean mask or a slice."""
-        return Samples(self.schema, *(column[rows] for column in self._columns()))
+        return Samples(self.schema, **{k: column[rows] for k, column in self._columns().items()})
 
     def subsample(self, count: int) -> "Samples":
         """Loads up to `count` evenly spaced rows into memory."""
         subset = self.take(evenly_spaced(len(self), count))
-        return Samples(self.schema, *map(np.asarray, subset._columns()))
+        return Samples(self.schema, **{k: np.asarray(c) for k, c in subset._columns().items()})
 
     @staticmethod
     def concatenate(parts: Sequence["Samples"]) -> "Samples":
@@ -150,8 +187,11 @@ class Samples:
         nonempty = [part for part in parts if len(part)] or parts[:1]
         if len(nonempty) == 1:
             return nonempty[0]
-        columns = zip(*(part._columns() for part in nonempty), strict=True)
-        return Samples(nonempty[0].schema, *map(np.concatenate, columns))
+        columns = {
+            name: np.concatenate([getattr(part, name) for part in nonempty])
+            for name in nonempty[0]._columns()
+        }
+        return Samples(nonempty[0].schema, **columns)
 
 
 def evenly_spaced(rows: int, count: int) -> np.ndarray | slice:

@@ -102,5 +102,8 @@ class InputShard:
     def read(self) -> np.ndarray:
         return np.asarray(parquet.read_inputs(self.file, self.groups))
 
+    def read_labels(self) -> np.ndarray:
+        return parquet.read_samples(self.file, self.groups, with_inputs=False).labels
+
     def read_ids(self) -> np.ndarray:
         return parquet.read_ids(self.file, self.groups)

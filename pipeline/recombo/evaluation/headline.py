@@ -4,7 +4,7 @@ from typing import Any
 
 # The contents of metrics.json: each method's scores by name.
 Metrics = dict[str, dict[str, Any]]
-_SUMMARISED = ("unseen", "seen", "area", "calibration_error")
+_SUMMARISED = ("unseen", "seen", "area", "calibration_error", "new_session", "new_level")
 _TRACKED = (*_SUMMARISED, "seen_error", "unseen_error")
 
 

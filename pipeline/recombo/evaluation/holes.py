@@ -13,6 +13,7 @@ from recombo.data.schema import Samples
 from recombo.data.shards import Shards
 from recombo.data.splitting.folds import MIN_COMBINATION_PARTS
 from recombo.data.splitting.holdout_split import HoldoutSplit
+from recombo.decision.known import condition_on_labels
 from recombo.evaluation.forecast import MIN_COMBINATIONS, LeftOut, forecast
 from recombo.execution.backend import Backend, Call
 from recombo.methods import get_method
@@ -39,7 +40,7 @@ def assess_holes(
     progress: Progress,
 ) -> dict[str, Any]:
     """The contents of holes.json, for a model of all the raw `rows`. No choice depends on it."""
-    grid = Grid.of(rows).scored
+    grid = Grid.of(rows).crossed
     holes = find_holes(grid.trained, grid.levels)
     if not holes.count:
         return {"count": 0, "holes": []}
@@ -61,7 +62,7 @@ def assess_holes(
         "holes": [
             {
                 "levels": holes.combinations[index].tolist(),
-                "names": rows.schema.scored.names_of(holes.combinations[index]),
+                "names": rows.schema.crossed.names_of(holes.combinations[index]),
                 **_named_estimates(estimates[index]),
                 "collect_rank": rank,
                 "reachable": bool(holes.is_reachable[index]),
@@ -110,11 +111,12 @@ def score_left_out(
     """The fields of `LeftOut`, for the combinations that one fold lacks."""
     training, grid = TrainingSet(fold.train, fold.projection), Grid.of(fold.train)
     fits = {n: FittedMethod(n, fit_method(n, o, training, device)) for n, o in options.items()}
-    rows = fold.val_unseen.sample().scored
+    rows = fold.val_unseen.sample()
     scores = Ensemble(fits, grid, fold.projection, device).scores(rows.inputs)
-    predicted = grid.predict(calibration.log_probabilities(scores, grid)).levels
+    log_probabilities = calibration.log_probabilities(scores, grid)
+    predicted = grid.predict(condition_on_labels(log_probabilities, grid, rows.labels)).levels
     combinations, index, counts = np.unique(
-        rows.labels, axis=0, return_inverse=True, return_counts=True
+        rows.crossed.labels, axis=0, return_inverse=True, return_counts=True
     )
-    accuracy = np.bincount(index.ravel(), (predicted == rows.labels).all(1)) / counts
+    accuracy = np.bincount(index.ravel(), grid.is_correct(predicted, rows.labels)) / counts
     return Result({"combinations": combinations, "rows": counts, "accuracy": accuracy})

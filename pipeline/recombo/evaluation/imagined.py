@@ -79,7 +79,7 @@ def evaluate_imagined_rows(
     Both sets of rows are unprojected. Columns of tables and of features are standardised, but
     pictures and spectrograms are only centred.
     """
-    schema = training.schema.scored
+    schema = training.schema.crossed
     spec = training.schema.input
     is_flat = imaginer.returns_features or not KINDS[spec.kind].conv_domain
     training_rows = _flatten_and_impute(training)
@@ -91,8 +91,8 @@ def evaluate_imagined_rows(
         scale = np.where(std > 1e-7 * np.abs(centre), std, np.inf)
     training_rows = (training_rows - centre) / scale
     held_out_rows = (_flatten_and_impute(held_out) - centre) / scale
-    training_groups = CombinationGroups.of(training.scored.labels)
-    held_out_groups = CombinationGroups.of(held_out.scored.labels)
+    training_groups = CombinationGroups.of(training.crossed.labels)
+    held_out_groups = CombinationGroups.of(held_out.crossed.labels)
     means = training_groups.means(training_rows)
     effects = training_groups.effects(means, schema.level_counts)
 

@@ -47,7 +47,7 @@ def score_methods(tests: Tests, training_combinations: list[np.ndarray]) -> Metr
     metrics = {method: _score_method(method, tests, training_combinations) for method in methods}
     schema = tests[0]["test_unseen"].rows.schema
     holes = [math.prod(schema.level_counts) - len(trained) for trained in training_combinations]
-    if schema.factors and all(holes):
+    if schema.factors and not schema.nuisance and all(holes):
         # A gate can tell that a row is of some hole without knowing anything of which.
         metrics["model"]["unseen_chance"] = mean([1 / count for count in holes])
     return metrics
@@ -87,7 +87,7 @@ def _accuracies(split: str, method: str, tests: dict[str, TestSplit]) -> dict[st
     kind = split.removeprefix("test_")
     pairs = [(test.predictions[method].values, test.truth) for test in tests.values()]
     accuracies = [accuracy(*pair) for pair in pairs]
-    factors = next(iter(tests.values())).rows.schema.factors
+    factors = next(iter(tests.values())).rows.schema.scored.factors
     scores = {
         kind: mean(accuracies),
         f"{kind}_interval": t_interval([value for value in accuracies if value is not None]),

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from recombo.core.settings import Settings, Tune
-from recombo.data.grid import combinations_of, is_among
+from recombo.data.grid import combinations_of
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.schema import Schema
+from recombo.decision.known import condition_on_labels
 from recombo.finetuning.backbones import backbone_class
 from recombo.finetuning.budget import TRIAL_SHARE, training_steps
 from recombo.finetuning.loop import FinetuneFit
@@ -42,7 +43,7 @@ class TrialData:
 
     train: LabelledRows
     validation: LabelledRows
-    nuisance: int
+    schema: Schema
 
 
 @dataclass(frozen=True)
@@ -66,15 +67,15 @@ class FinetuneJob:
         """
         assert self.validation is not None
         rows, trained = self.validation.validation, combinations_of(self.rows.labels)
-        grid = Grid(self.plan.head.model.levels, trained, self.validation.nuisance)
+        grid = Grid.of_schema(self.validation.schema, trained)
         scores = grid.log_softmax(grid.from_level_logits(_level_logits(fit, rows)))
-        labels = rows.labels[:, : len(grid.scored.levels)]
-        is_seen = is_among(labels, grid.scored.trained)
+        scores = condition_on_labels(scores, grid, rows.labels)
+        is_seen = grid.has_seen(rows.labels)
         predicted = grid.predict(scores).levels
-        if grid.scored.hole_count:
+        if grid.crossed.hole_count:
             best_seen, best_hole, _ = grid.best_seen_and_hole(scores)
             predicted = np.where(is_seen[:, None], best_seen, best_hole)
-        is_correct = (predicted == labels).all(1)
+        is_correct = grid.is_correct(predicted, rows.labels)
         unseen, seen = (
             float(is_correct[mask].mean()) if mask.any() else None for mask in (~is_seen, is_seen)
         )

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from recombo.data.grid import combinations_of, is_among, trained_combinations
+from recombo.data.schema import Schema, crossed_count
 from recombo.data.splitting.holdout_split import Rows
 from recombo.models.additive import design_matrix
 
@@ -30,6 +31,14 @@ class Prediction:
     # For each factor, (rows, levels) probabilities.
     marginals: list[np.ndarray]
 
+    @classmethod
+    def of(
+        cls, levels: np.ndarray, confidence: np.ndarray, marginals: list[np.ndarray]
+    ) -> "Prediction":
+        rows = np.arange(len(levels))
+        probabilities = np.stack([m[rows, levels[:, k]] for k, m in enumerate(marginals)], 1)
+        return cls(levels, probabilities.clip(max=1), confidence.clip(max=1), marginals)
+
 
 @dataclass(frozen=True)
 class Grid:
@@ -39,12 +48,17 @@ class Grid:
     trained: np.ndarray
     # So many of the last factors are modelled, but summed out of predictions.
     nuisance: int = 0
+    # So many of those, the first ones, are given for each row.
+    known: int = 0
 
     @classmethod
     def of(cls, rows: Rows) -> "Grid":
-        schema = rows.schema
-        trained = trained_combinations(rows.label_blocks(), len(schema.factors))
-        return cls(schema.level_counts, trained, schema.nuisance)
+        trained = trained_combinations(rows.label_blocks(), len(rows.schema.factors))
+        return cls.of_schema(rows.schema, trained)
+
+    @classmethod
+    def of_schema(cls, schema: Schema, trained: np.ndarray) -> "Grid":
+        return cls(schema.level_counts, trained, schema.nuisance, schema.known)
 
     @property
     def is_enumerated(self) -> bool:
@@ -52,9 +66,29 @@ class Grid:
 
     @cached_property
     def scored(self) -> "Grid":
-        """The grid without its nuisance factors."""
-        factors = len(self.levels) - self.nuisance
+        """The grid without its known and its nuisance factors."""
+        return self._first(len(self.levels) - self.nuisance)
+
+    @cached_property
+    def crossed(self) -> "Grid":
+        """The grid whose combinations are either seen or holes. See `Schema.crossed`."""
+        return self._first(crossed_count(len(self.levels), self.nuisance, self.known))
+
+    def _first(self, factors: int) -> "Grid":
         return Grid(self.levels[:factors], combinations_of(self.trained[:, :factors]))
+
+    @property
+    def known_factors(self) -> tuple[int, ...]:
+        return tuple(range(len(self.levels) - self.nuisance, len(self.levels))[: self.known])
+
+    def has_seen(self, labels: np.ndarray) -> np.ndarray:
+        """(rows,): whether each row of `labels` is of a seen combination, and not of a hole."""
+        return is_among(labels[:, : len(self.crossed.levels)], self.crossed.trained)
+
+    def is_correct(self, predicted: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """(rows,): whether every scored factor is right."""
+        count = len(self.scored.levels)
+        return np.asarray((predicted[:, :count] == labels[:, :count]).all(1))
 
     @cached_property
     def combinations(self) -> np.ndarray:
@@ -97,61 +131,91 @@ class Grid:
         probabilities = np.exp(log_probabilities.astype(float))
         shape = self.scored.levels
         if self.is_enumerated:
-            joint = self._by_nuisance(probabilities).sum(2)
+            joint = _group_columns(probabilities, self.scored).sum(2)
             levels = np.stack(np.unravel_index(joint.argmax(1), shape), 1)
             axes = range(1, len(shape) + 1)
             marginals = [joint.reshape(-1, *shape).sum(tuple(set(axes) - {axis})) for axis in axes]
         else:
             marginals = [probabilities[:, block] for block in self.blocks[: len(shape)]]
             levels = np.stack([marginal.argmax(1) for marginal in marginals], 1)
+        largest = [joint] if self.is_enumerated else marginals
+        return Prediction.of(levels, np.prod([p.max(1) for p in largest], 0), marginals)
+
+    def log_probability_of(self, log_probabilities: np.ndarray, levels: np.ndarray) -> np.ndarray:
+        """(rows,): that of each row's own combination of the scored factors."""
         rows = np.arange(len(levels))
-        level_probabilities = np.stack([m[rows, levels[:, k]] for k, m in enumerate(marginals)], 1)
-        confidence = joint.max(1) if self.is_enumerated else level_probabilities.prod(1)
-        return Prediction(
-            levels, level_probabilities.clip(max=1), confidence.clip(max=1), marginals
-        )
+        if self.is_enumerated:
+            columns = np.ravel_multi_index(tuple(levels.T), self.scored.levels)
+            grouped = _group_columns(log_probabilities, self.scored)
+            return np.asarray(logsumexp(grouped[rows, columns], 1))
+        columns = levels + [block.start for block in self.blocks[: levels.shape[1]]]
+        return np.asarray(log_probabilities[rows[:, None], columns].sum(1))
+
+    def likeliest(self, log_probabilities: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+        """(rows, count, scored factors) combinations and their log probabilities, the best first.
+
+        An enumerated grid gives all its combinations, and a larger one at most `limit`.
+        """
+        if not self.is_enumerated:
+            blocks = self.blocks[: len(self.scored.levels)]
+            return _beam_search([log_probabilities[:, block] for block in blocks], limit)
+        joint = logsumexp(_group_columns(log_probabilities, self.scored), 2)
+        order = np.argsort(-joint, 1, kind="stable")
+        return self.scored.combinations[order], np.take_along_axis(joint, order, 1)
 
     def best_seen_and_hole(
         self, log_probabilities: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's best seen combination, its best hole, and the hole's log-probability margin.
 
-        The first two are (rows, scored factors). The scored grid must have a hole.
+        The first two are (rows, crossed factors). The crossed grid must have a hole.
         """
-        scored = self.scored
+        grid = self.crossed
         if self.is_enumerated:
-            joint = logsumexp(self._by_nuisance(log_probabilities), 2)
-            seen_scores, hole_scores = joint[:, scored.is_seen], joint[:, ~scored.is_seen]
-            best_hole = scored.combinations[~scored.is_seen][hole_scores.argmax(1)]
+            joint = logsumexp(_group_columns(log_probabilities, grid), 2)
+            seen_scores, hole_scores = joint[:, grid.is_seen], joint[:, ~grid.is_seen]
+            best_hole = grid.combinations[~grid.is_seen][hole_scores.argmax(1)]
             hole_score = hole_scores.max(1)
         else:
-            by_factor = [log_probabilities[:, block] for block in self.blocks[: len(scored.levels)]]
-            seen_scores = sum(z[:, scored.trained[:, k]] for k, z in enumerate(by_factor))
-            best_hole, hole_score = _best_hole(by_factor, scored.trained, beam_width=2)
-        return scored.trained[seen_scores.argmax(1)], best_hole, hole_score - seen_scores.max(1)
+            by_factor = [log_probabilities[:, block] for block in self.blocks[: len(grid.levels)]]
+            seen_scores = sum(z[:, grid.trained[:, k]] for k, z in enumerate(by_factor))
+            best_hole, hole_score = _best_hole(by_factor, grid.trained, beam_width=2)
+        return grid.trained[seen_scores.argmax(1)], best_hole, hole_score - seen_scores.max(1)
 
-    def _by_nuisance(self, scores: np.ndarray) -> np.ndarray:
-        """Reshapes to (rows, scored combinations, nuisance combinations)."""
-        count = math.prod(self.scored.levels)
-        return scores.reshape(len(scores), count, scores.shape[1] // count)
+
+def _group_columns(scores: np.ndarray, leading: Grid) -> np.ndarray:
+    """Reshapes to (rows, combinations of the `leading` factors, combinations of the others)."""
+    count = math.prod(leading.levels)
+    return scores.reshape(len(scores), count, scores.shape[1] // count)
+
+
+def _beam_search(by_factor: list[np.ndarray], width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's `width` best combinations and their scores, the best first. It is exact.
+
+    `by_factor` has (rows, levels) scores that add up.
+    """
+    rows = np.arange(len(by_factor[0]))[:, None]
+    beam = np.zeros((len(rows), 1, 0), np.int64)
+    totals = np.zeros((len(rows), 1))
+    for scores in by_factor:
+        best_levels = np.argsort(-scores, 1, kind="stable")
+        # An extension is beaten by all those whose two ranks are both as good.
+        ranks = np.arange(1, totals.shape[1] + 1)[:, None] * np.arange(1, scores.shape[1] + 1)
+        parents, level_ranks = np.nonzero(ranks <= width)
+        levels = best_levels[:, level_ranks]
+        extended = totals[:, parents] + scores[rows, levels]
+        order = np.argsort(-extended, 1, kind="stable")[:, :width]
+        beam = np.dstack([beam[rows, parents[order]], levels[rows, order]])
+        totals = extended[rows, order]
+    return beam, totals
 
 
 def _best_hole(
     by_factor: list[np.ndarray], trained: np.ndarray, beam_width: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's best combination outside `trained`, and its score, by an exact beam search.
-
-    `by_factor` has (rows, levels) scores that add up. The beam widens until it holds a hole.
-    """
+    """Each row's best combination outside `trained`, and its score. The beam widens as needed."""
     rows = np.arange(len(by_factor[0]))
-    beam = np.zeros((len(rows), 1, 0), np.int64)
-    totals = np.zeros((len(rows), 1))
-    for scores in by_factor:
-        extended = (totals[:, :, None] + scores[:, None]).reshape(len(rows), -1)
-        order = np.argsort(-extended, 1, kind="stable")[:, :beam_width]
-        parents, levels = np.divmod(order, scores.shape[1])
-        beam = np.dstack([beam[rows[:, None], parents], levels])
-        totals = extended[rows[:, None], order]
+    beam, totals = _beam_search(by_factor, beam_width)
     is_hole = ~is_among(beam.reshape(-1, len(by_factor)), trained).reshape(totals.shape)
     best, score = beam[rows, is_hole.argmax(1)], totals[rows, is_hole.argmax(1)]
     for batch in np.array_split(rows[~is_hole.any(1)], 4):

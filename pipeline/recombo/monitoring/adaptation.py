@@ -16,12 +16,14 @@ from scipy.special import log_softmax, logsumexp, softmax
 
 from recombo.core.journal import Result
 from recombo.methods.grid import Grid
+from recombo.monitoring.likelihoods import log_likelihoods, squared_mahalanobis
 
 _EM_PASSES = 5
 # A hole with fewer expected rows than this is not adapted.
 _MIN_ROWS = 2.0
 # The pseudo-count that smooths the batch's class prior.
 _PRIOR_ROWS = 50
+_IMPOSSIBLE = -1e12
 
 
 @dataclass(frozen=True)
@@ -127,10 +129,10 @@ class Adaptation:
             return log_probabilities
         is_known, means, variances = self._posterior
         model_weight, adapted_weight, hole_bias = self.config.weights
-        log_distances = np.log(_squared_mahalanobis(whitened, means, variances))
-        scores = -(whitened.shape[1] * log_distances + np.log(variances).sum(1)) / 2
-        original = log_probabilities[:, is_known]
-        logits = model_weight * original + adapted_weight * scores
+        # Given levels may have ruled out all of these combinations.
+        original = log_probabilities[:, is_known].clip(min=_IMPOSSIBLE)
+        logits = model_weight * original
+        logits += adapted_weight * log_likelihoods(whitened, means, variances)
         logits += hole_bias * ~self.is_seen[is_known]
         adapted = log_probabilities.copy()
         adapted[:, is_known] = log_softmax(logits, 1) + logsumexp(original, 1, keepdims=True)
@@ -138,8 +140,11 @@ class Adaptation:
 
     def nearest_distance(self, whitened: np.ndarray) -> np.ndarray:
         """The squared Mahalanobis distance to the nearest combination, with a hole's variance."""
-        variances = np.broadcast_to(1 + self.variances, self.means.shape)
-        return np.asarray(_squared_mahalanobis(whitened, self.means, variances).min(1))
+        return np.asarray(squared_mahalanobis(whitened, self.means, 1 + self.variances).min(1))
+
+    def log_likelihoods(self, whitened: np.ndarray) -> np.ndarray:
+        """(rows, combinations), before any adaptation."""
+        return log_likelihoods(whitened, self.means, 1 + np.outer(~self.is_seen, self.variances))
 
     @property
     def empty_statistics(self) -> SufficientStatistics:
@@ -162,12 +167,6 @@ class Adaptation:
             n_outliers=int((~is_inlier).sum()),
             n_predicted_holes=int((~self.is_seen[log_probabilities.argmax(1)]).sum()),
         )
-
-
-def _squared_mahalanobis(rows: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """The (rows, means) squared distances, where each mean has a diagonal covariance."""
-    distances = np.square(rows) @ (1 / variances).T - 2 * rows @ (means / variances).T
-    return (distances + (np.square(means) / variances).sum(1)).clip(min=1e-6)
 
 
 def adapt(

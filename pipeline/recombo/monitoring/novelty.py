@@ -22,7 +22,9 @@ from recombo.methods.grid import Grid
 
 # The median novelty of the rows of an unseen combination.
 MEDIAN_NOVELTY = 0.05
-# The fraction of those rows whose novelty is above 0.5.
+# A row whose novelty is above this counts as novel.
+NOVELTY_THRESHOLD = 0.5
+# The fraction of the rows of unseen combinations that do.
 _FALSE_POSITIVE_RATE = 0.02
 _MIN_COMPONENTS = 32
 _MAX_COMPONENTS = 128

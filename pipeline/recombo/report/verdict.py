@@ -6,6 +6,10 @@ from recombo.evaluation.headline import Metrics, best_rival, combined_interval
 
 # A test that cannot place the lead within an interval of this width has too few rows.
 _MAX_USEFUL_WIDTH = 0.2
+_TRANSFER_SUBJECTS = {
+    "new_session": "a session that it was not trained on",
+    "new_level": "levels of a known or nuisance factor that it was not trained on",
+}
 Table = list[tuple[str, ...]]
 
 
@@ -13,6 +17,9 @@ def verdict(metrics: Metrics) -> str:
     """The study's result in a few sentences. Bad news comes first."""
     model, rival = metrics["model"], best_rival(metrics)
     sentences = _test_result(metrics, rival) if rival else _validation_result(model)
+    for key, subject in _TRANSFER_SUBJECTS.items():
+        if key in model:
+            sentences.append(f"In cross-validation it got {model[key]:.1%} right on {subject}.")
     if holes := model.get("holes"):
         sentences += _holes_result(holes)
     return " ".join(sentences)

@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from recombo.calibration import Calibration, FoldPredictions
+from recombo.core.journal import Result
 from recombo.data.splitting.holdout_split import HoldoutSplit
+from recombo.decision.known import condition_on_labels
 from recombo.methods.base import TrainingSet
 from recombo.methods.mixed_effects import MixedEffects
 from recombo.monitoring.adaptation import Adaptation, AdaptationConfig, adapt
+from recombo.monitoring.drift import FoldRows, fit_drift_reference
 
 # Candidates for `AdaptationConfig.weights`, from a small change to treating a hole almost as seen.
 _WEIGHTS = (
@@ -24,6 +27,7 @@ _OUTLIER_SHARE = 0.01
 _SAFETY_MARGIN = 1.2
 # A point lost on seen or on unseen combinations counts as so many gained on the others.
 _LOSS_WEIGHT = 3
+_DRIFT_TRAINING_ROWS = 300
 
 
 @dataclass(frozen=True)
@@ -47,16 +51,15 @@ class ValidationBatch:
             ],
         )
         after = adapted.adapt_log_probabilities(before, self.whitened)
-        labels = self.fold.labels[:, : len(grid.scored.levels)]
-        was_correct = (grid.predict(before).levels == labels).all(1)
-        is_correct = (grid.predict(after).levels == labels).all(1)
+        was_correct = grid.is_correct(grid.predict(before).levels, self.fold.labels)
+        is_correct = grid.is_correct(grid.predict(after).levels, self.fold.labels)
         change, is_seen = is_correct.astype(float) - was_correct, self.fold.is_seen
         return [change[rows].sum() / max(rows.sum(), 1) for rows in (~is_seen, is_seen)]
 
 
-def tune_adaptation(
+def validation_batches(
     splits: Sequence[HoldoutSplit], folds: Sequence[FoldPredictions], calibration: Calibration
-) -> AdaptationConfig:
+) -> list[ValidationBatch]:
     batches = []
     for split, fold in zip(splits, folds, strict=True):
         fit = MixedEffects().fit({}, TrainingSet(split.train, split.projection), "cpu")
@@ -64,8 +67,20 @@ def tune_adaptation(
         inputs = split.validation_rows().inputs
         features = split.projection(inputs) if split.projection else inputs
         log_probabilities = calibration.log_probabilities(fold.scores, fold.grid)
+        log_probabilities = condition_on_labels(log_probabilities, fold.grid, fold.labels)
         batches.append(ValidationBatch(initial, log_probabilities, features @ initial.basis, fold))
-    return best_config(batches)
+    return batches
+
+
+def drift_reference(splits: Sequence[HoldoutSplit], batches: list[ValidationBatch]) -> Result:
+    validation, training = [], []
+    for split, batch in zip(splits, batches, strict=True):
+        model, fold = batch.initial, batch.fold
+        validation.append(FoldRows(model, fold.grid, batch.whitened, fold.labels))
+        rows = TrainingSet(split.train.sample().subsample(_DRIFT_TRAINING_ROWS), split.projection)
+        features, labels = rows.features()
+        training.append(FoldRows(model, fold.grid, features @ model.basis, labels))
+    return fit_drift_reference(validation, training)
 
 
 def best_config(batches: list[ValidationBatch]) -> AdaptationConfig:

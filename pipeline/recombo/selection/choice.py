@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from recombo.calibration import MIN_ROWS_FOR_GATE, Calibration, FoldPredictions, calibrate
 from recombo.core.errors import RecomboError
+from recombo.core.journal import Result
 from recombo.data.schema import Schema
+from recombo.data.splitting.holdout_split import HoldoutSplit
+from recombo.decision.prediction_sets import Conformal
 from recombo.methods import get_method, staged_methods
 from recombo.methods.base import FitContext
 from recombo.methods.grid import MAX_ENUMERATED
 from recombo.monitoring.adaptation import AdaptationConfig
-from recombo.selection.adaptation import tune_adaptation
+from recombo.selection.adaptation import best_config, drift_reference, validation_batches
 from recombo.selection.cross_validation import FittedCandidate
 from recombo.selection.features import is_cross_validated
-from recombo.selection.scores import Accuracies, fold_predictions, validation_scores
+from recombo.selection.new_levels import tune_new_levels
+from recombo.selection.scores import Accuracies, cross_fitted, fold_predictions, validation_scores
 from recombo.tuning.criterion import balanced_accuracy
 
 # The name of the ensemble, and where that has fine-tuned members, of the ensemble of the others.
@@ -41,6 +45,12 @@ class Selection:
     notes: Sequence[str] = ()
     # If the selected model needs the fine-tuned encoder, the best one that does not.
     frozen_name: str | None = None
+    # For the prediction sets of those two models, by name.
+    conformal: Mapping[str, Conformal] = field(default_factory=dict)
+    # What the stored model needs to detect drift and to predict new levels, by its part's name.
+    parts: Mapping[str, Result] = field(default_factory=dict)
+    # The validation accuracy on "new_session" and "new_level", where the folds left any out.
+    transfer: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def frozen(self) -> "Selection":
@@ -112,13 +122,51 @@ def select_model(context: FitContext, candidates: Mapping[str, FittedCandidate])
             f"{MAX_ENUMERATED:,}, each factor is scored on its own, without mixed_effects, the "
             "gate or adapting, so accuracy is lower where factors interact."
         )
-    adaptation = frozen_name = None
-    if (model := models.get(name)) and model.folds and "mixed_effects" in candidates:
-        splits = context.folds[: len(model.folds)]
-        adaptation = tune_adaptation(splits, model.folds, calibrations[name])
+    model, frozen_name = models.get(name), None
     if model and model.is_finetuned:
         frozen_name = best_of([other for other in eligible if not models[other].is_finetuned])
-    return Selection(name, candidates, calibrations, validation, adaptation, notes, frozen_name)
+    conformal = {
+        n: Conformal.of(cross_fitted(m.members, m.folds, m.is_gated))
+        for n, m in models.items()
+        if n in (name, frozen_name)
+    }
+    selection = Selection(
+        name, candidates, calibrations, validation, None, notes, frozen_name, conformal
+    )
+    if model and model.folds and "mixed_effects" in candidates:
+        selection = _with_adaptation(selection, context.folds, model.folds)
+    if model and model.folds and schema.session:
+        selection = _with_session_score(selection, context.folds[0])
+    return selection
+
+
+def _with_session_score(selection: Selection, fold: HoldoutSplit) -> Selection:
+    trained, validated = fold.train.sample().sessions, fold.validation_rows().sessions
+    assert trained is not None and validated is not None
+    if set(trained) & set(validated):
+        note = (
+            "Validation could not leave a session out. That needs two or more sessions, of which "
+            "the others have every level, and groups that lie within one. Rows of a new session "
+            "may be predicted far worse than validation says."
+        )
+        return replace(selection, notes=[*selection.notes, note])
+    accuracy = balanced_accuracy(**selection.validation[selection.name])
+    return replace(selection, transfer={**selection.transfer, "new_session": accuracy})
+
+
+def _with_adaptation(
+    selection: Selection, splits: Sequence[HoldoutSplit], folds: list[FoldPredictions]
+) -> Selection:
+    """Adds all that rests on mixed effects: adapting, the test for drift, and new levels."""
+    scored_splits = splits[: len(folds)]
+    batches = validation_batches(scored_splits, folds, selection.calibrations[selection.name])
+    new_levels, accuracy = tune_new_levels(splits)
+    parts = {
+        "drift": drift_reference(scored_splits, batches),
+        "new_levels": Result(notes=vars(new_levels)),
+    }
+    transfer = {} if accuracy is None else {"new_level": accuracy}
+    return replace(selection, adaptation=best_config(batches), parts=parts, transfer=transfer)
 
 
 def _list_models(

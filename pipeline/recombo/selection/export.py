@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from recombo.bundle import FINETUNED_PART, FROZEN_PART, Bundle
+from recombo.bundle import CONFORMAL_PART, FINETUNED_PART, FROZEN_PART, Bundle
 from recombo.core.journal import Result
 from recombo.core.record import no_progress
 from recombo.data.pretrained.store import FeatureStore
@@ -69,7 +69,9 @@ def build_bundle(
         encoder=store.encoder if store and projection and projection.view.layers else None,
         projection=projection,
     )
-    parts = {}
+    parts = dict(selection.parts)
+    if selection.name in selection.conformal:
+        parts[CONFORMAL_PART] = Result(selection.conformal[selection.name].scores)
     if selection.adaptation:
         fit = fits["mixed_effects"].result
         parts["adaptation"] = Adaptation.of(fit, bundle.grid, selection.adaptation).stored()
@@ -79,7 +81,8 @@ def build_bundle(
             "method": selection.frozen_name,
             "calibration": vars(selection.frozen.calibration),
         }
-        parts |= {FINETUNED_PART: finetuned_encoder.stored(), FROZEN_PART: Result(notes=frozen)}
+        parts[FINETUNED_PART] = finetuned_encoder.stored()
+        parts[FROZEN_PART] = Result(selection.conformal[selection.frozen_name].scores, frozen)
     return replace(bundle, parts=parts)
 
 

@@ -119,7 +119,7 @@ def _tune(
         return []
     parts = [rows.sample().subsample(_TRIAL_ROWS) for rows in (split.val_unseen, split.val_seen)]
     train, validation = map(inputs.labelled, (split.train.sample(), Samples.concatenate(parts)))
-    data = TrialData(train, validation, inputs.planner.schema.nuisance)
+    data = TrialData(train, validation, inputs.planner.schema)
     return backend.tune([FinetuneSearch(inputs.planner, context.seed, data, count)], progress)[0]
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from recombo.calibration import FoldPredictions, calibrate
 from recombo.core.journal import Result
 from recombo.core.results import unpack_results
-from recombo.data.grid import is_among
 from recombo.data.schema import Schema
+from recombo.decision.known import condition_on_labels
 from recombo.methods.base import Scores
 from recombo.methods.grid import Grid
 
@@ -26,7 +26,7 @@ def fold_predictions(schema: Schema, results: Sequence[Sequence[Result]]) -> lis
         }
         rows = parts.pop("rows").arrays
         scores = {name: Scores(**part.arrays) for name, part in parts.items()}
-        grid = Grid(schema.level_counts, rows["trained"], schema.nuisance)
+        grid = Grid.of_schema(schema, rows["trained"])
         folds.append(FoldPredictions(grid, rows["labels"], scores, rows["groups"]))
     return folds
 
@@ -39,17 +39,21 @@ def validation_scores(
     With a `limit`, only so many of the first folds are scored. All of them still calibrate.
     """
     correct: dict[str, list[bool]] = {"unseen": [], "seen": []}
-    for fold, others in islice(_leave_one_out(folds), limit):
-        log_probabilities = calibrate(members, others, is_gated).log_probabilities(
-            fold.scores, fold.grid
-        )
-        predicted = fold.grid.predict(log_probabilities).levels
-        labels = fold.labels[:, : predicted.shape[1]]
-        is_correct = (predicted == labels).all(1)
-        is_seen = is_among(labels, fold.grid.scored.trained)
+    for grid, labels, log_probabilities in islice(cross_fitted(members, folds, is_gated), limit):
+        predicted = grid.predict(condition_on_labels(log_probabilities, grid, labels)).levels
+        is_correct, is_seen = grid.is_correct(predicted, labels), grid.has_seen(labels)
         correct["unseen"] += is_correct[~is_seen].tolist()
         correct["seen"] += is_correct[is_seen].tolist()
     return {name: float(np.mean(rows)) if rows else None for name, rows in correct.items()}
+
+
+def cross_fitted(
+    members: list[str], folds: Sequence[FoldPredictions], is_gated: bool
+) -> Iterator[tuple[Grid, np.ndarray, np.ndarray]]:
+    """Each fold's grid, labels and log probabilities, calibrated on the other folds alone."""
+    for fold, others in _leave_one_out(folds):
+        calibration = calibrate(members, others, is_gated)
+        yield fold.grid, fold.labels, calibration.log_probabilities(fold.scores, fold.grid)
 
 
 def _leave_one_out(

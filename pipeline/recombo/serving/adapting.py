@@ -1,8 +1,9 @@
 """Adapts a stored model to a batch of unlabelled rows, and records what it found."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,100 +11,104 @@ import numpy as np
 
 from recombo.bundle import Bundle
 from recombo.core.journal import Result
-from recombo.data.schema import evenly_spaced
+from recombo.decision.known import NEW_LEVEL
 from recombo.monitoring.adaptation import Adaptation, SufficientStatistics, adapt
+from recombo.monitoring.sessions import MIN_SESSION_ROWS, fit_session, load_sessions, store_sessions
+from recombo.serving.batch import Batch, chunks_of
 from recombo.serving.inference import Inference
-from recombo.serving.rows import Batch, chunks_of
 
 # The passes before the last need no more rows than this to find the holes.
 EARLY_PASS_ROWS = 40_000
+_MAX_SESSION_ROWS = 10_000
+# Where more rows than this are foreign, those that pass for known are likely foreign too.
+_MAX_FOREIGN_SHARE = 0.5
 # A part of the batch, the adaptation so far, and the batch's log prior.
 WorkItem = tuple[Batch, Adaptation, np.ndarray]
 
 
-def make_sums_function(
-    bundle: Bundle, precision: str, device: str
-) -> Callable[[WorkItem], SufficientStatistics]:
-    """The function that computes the sufficient statistics of one part of a batch."""
-    inference = Inference(bundle, device, precision)
+@dataclass(frozen=True)
+class Change:
+    """One step of adapting: the model's new parts, a sentence, and the keys of its record."""
 
-    def compute_sums(item: WorkItem) -> SufficientStatistics:
-        part, state, log_prior = item
-        total = state.empty_statistics
-        for rows, finetuned in part.chunks():
-            whitened = inference.ensemble.features(rows) @ state.basis
-            total += state.sufficient_statistics(
-                inference.unadapted_log_probabilities(rows, finetuned), whitened, log_prior
-            )
-        return total
-
-    return compute_sums
+    outcome: str
+    parts: dict[str, Result] = field(default_factory=dict)
+    record: dict[str, Any] = field(default_factory=dict)
 
 
-def adapt_bundle(
+@dataclass(frozen=True)
+class Groups:
+    """The (rows,) names of the sessions, and of each given factor's levels."""
+
+    sessions: np.ndarray | None
+    levels: Mapping[str, np.ndarray]
+
+    def split(self, rows: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
+        """Describes each distinct session and levels among `rows`, and gives its rows."""
+        rows_by_key: dict[tuple[str | None, ...], list[int]] = {}
+        columns = [self.sessions, *self.levels.values()]
+        for row in rows.tolist():
+            key = tuple(None if column is None else column[row] for column in columns)
+            rows_by_key.setdefault(key, []).append(row)
+        for (session, *levels), members in rows_by_key.items():
+            names = dict(zip(self.levels, levels, strict=True))
+            yield {"session": session, "levels": names, "rows": len(members)}, np.array(members)
+
+
+def adapt_to_batch(
     bundle: Bundle,
-    read_batch: Callable[[bool], Iterable[Batch]],
-    map_sums: Callable[[Iterable[WorkItem]], Iterator[SufficientStatistics]],
-    source: dict[str, Any],
-    n_blank: int = 0,
-) -> Bundle:
-    """A new model, with a record of the batch, which `source` names.
-
-    `read_batch(is_last)` yields the batch in parts, and may yield a sample before the last pass.
-    `map_sums` applies the function of `make_sums_function` to each item.
-    """
-    record = {**source, "holes": [], "foreign_rows": n_blank}
-    parts, is_changed = dict(bundle.parts), False
-    if "adaptation" not in parts:
-        outcome = f"This model cannot adapt, because {_why_not_adaptable(bundle)}."
-    elif bundle.grid.is_seen.all():
-        outcome = "This model has seen every combination, so it has nothing to adapt to."
-    else:
-
-        def run_pass(
-            state: Adaptation, log_prior: np.ndarray, is_last: bool
-        ) -> Iterator[SufficientStatistics]:
-            return map_sums((part, state, log_prior) for part in read_batch(is_last))
-
-        initial = Adaptation.from_stored(parts["adaptation"])
-        adapted, sums = adapt(initial, run_pass)
-        holes = _describe_holes(bundle, adapted.counts - initial.counts)
-        record |= {"holes": holes, "foreign_rows": n_blank + sums.n_outliers}
-        if not holes:
-            outcome = "No hole seems to occur often enough in this batch."
-        elif not adapted.is_active:
-            outcome = "On validation combinations, adapting did not help."
-        else:
-            outcome = f"Adapted to {len(holes)} hole(s) that seem to occur."
-            parts["adaptation"], is_changed = adapted.stored(), True
-    if not is_changed:
-        outcome += " The model stays as it was."
-    record |= {"is_changed": is_changed, "outcome": outcome}
-    parts["adapted_on"] = Result(notes=[*adaptations_of(bundle), record])
-    return replace(bundle, parts=parts)
-
-
-def adapt_in_process(
-    bundle: Bundle,
+    inference: Inference,
     batch: Batch,
     name: str,
-    compute_sums: Callable[[WorkItem], SufficientStatistics],
-    is_blank: np.ndarray,
+    is_foreign: np.ndarray,
+    groups: Groups,
 ) -> Bundle:
-    """Adapts to `batch`, without the rows that `is_blank` marks, which count as foreign."""
+    """Adapts to new sessions where the rows are of any, and otherwise to the holes that occur."""
     digest = hashlib.sha256()
-    for chunk in chunks_of(batch.rows):
+    for chunk in chunks_of(batch.inputs):
         digest.update(chunk.tobytes())
-    kept = np.flatnonzero(~is_blank)
-    sample = batch.take(kept[evenly_spaced(len(kept), EARLY_PASS_ROWS)])
-    sample_parts = [Batch(*chunk) for chunk in sample.chunks()]
-    return adapt_bundle(
-        bundle,
-        read_batch=lambda is_last: [batch.take(kept)] if is_last else sample_parts,
-        map_sums=partial(map, compute_sums),
-        source={"input": name, "rows": len(is_blank), "sha256": digest.hexdigest()},
-        n_blank=len(is_blank) - len(kept),
-    )
+    source = {"input": name, "rows": len(is_foreign), "sha256": digest.hexdigest()}
+    kept, changes = np.flatnonzero(~is_foreign), []
+    if refusal := _refusal(bundle, inference, batch, is_foreign):
+        return apply_changes(bundle, [Change(refusal)], source, int(is_foreign.sum()))
+    is_session = (inference.known(batch)[kept] == NEW_LEVEL).any(1)
+    if groups.sessions is not None or inference.has_drifted(batch.take(kept)):
+        is_session[:] = True
+    if len(rows := kept[is_session]):
+        changes.append(_adapt_to_sessions(bundle, inference, batch, list(groups.split(rows))))
+    if len(rows := kept[~is_session]):
+        changes.append(_adapt_to_holes_here(bundle, inference, batch.take(rows)))
+    return apply_changes(bundle, changes, source, int(is_foreign.sum()))
+
+
+def _refusal(
+    bundle: Bundle, inference: Inference, batch: Batch, is_foreign: np.ndarray
+) -> str | None:
+    """Why nothing of the batch is used, if so."""
+    if "adaptation" not in bundle.parts:
+        return f"This model cannot adapt, because {_why_not_adaptable(bundle)}."
+    if is_foreign.mean() > _MAX_FOREIGN_SHARE:
+        return "Most of the rows are blank or novel, so the batch is not used."
+    sample = batch.take(np.flatnonzero(~is_foreign)).sample(_MAX_SESSION_ROWS)
+    if inference.drift and inference.drift.are_copies(inference.whiten(sample)):
+        return "The rows are nearly identical, so the batch is not used."
+    return None
+
+
+def apply_changes(
+    bundle: Bundle, changes: list[Change], source: dict[str, Any], foreign_rows: int = 0
+) -> Bundle:
+    """A new model, with a record of the batch, which `source` names."""
+    parts, record = dict(bundle.parts), {**source, "holes": [], "sessions": [], "foreign_rows": 0}
+    for change in changes:
+        parts |= change.parts
+        record |= change.record
+    record["foreign_rows"] += foreign_rows
+    record["is_changed"] = any(change.parts for change in changes)
+    record["outcome"] = " ".join(change.outcome for change in changes)
+    if not record["is_changed"]:
+        record["outcome"] += " The model stays as it was."
+    parts["adapted_on"] = Result(notes=[*adaptations_of(bundle), record])
+    return replace(bundle, parts=parts)
 
 
 def adaptations_of(bundle: Bundle) -> list[dict[str, Any]]:
@@ -117,6 +122,84 @@ def _why_not_adaptable(bundle: Bundle) -> str:
     if not bundle.grid.is_enumerated:
         return "its grid has too many combinations"
     return "it is of an earlier release, or had no rows to validate on; run its study again"
+
+
+def _adapt_to_sessions(
+    bundle: Bundle,
+    inference: Inference,
+    batch: Batch,
+    groups: list[tuple[dict[str, Any], np.ndarray]],
+) -> Change:
+    model, known = Adaptation.from_stored(bundle.parts["adaptation"]), inference.known(batch)
+    sessions, described, counts = [], [], Counter[str]()
+    for description, rows in groups:
+        if len(rows) < MIN_SESSION_ROWS:
+            counts[f"Left out {{}} with fewer than {MIN_SESSION_ROWS} rows."] += 1
+            continue
+        whitened = inference.whiten(batch.take(rows).sample(_MAX_SESSION_ROWS))
+        session = fit_session(model, inference.grid, known[rows[0]], whitened)
+        if inference.drift and not inference.drift.are_clustered(whitened, session.means):
+            counts["Left out {} whose rows do not gather as those of combinations do."] += 1
+            continue
+        counts["Adapted to {}."] += 1
+        sessions.append(session)
+        described.append(description)
+    outcome = [text.format(f"{n} new session(s) or level(s)") for text, n in sorted(counts.items())]
+    stored = store_sessions([*load_sessions(bundle.parts.get("sessions")), *sessions])
+    parts = {"sessions": stored} if sessions else {}
+    return Change(" ".join(outcome), parts, {"sessions": described})
+
+
+def make_sums_function(
+    bundle: Bundle, precision: str, device: str
+) -> Callable[[WorkItem], SufficientStatistics]:
+    """The function that computes the sufficient statistics of one part of a batch."""
+    return partial(_compute_sums, Inference(bundle, device, precision))
+
+
+def _compute_sums(inference: Inference, item: WorkItem) -> SufficientStatistics:
+    part, state, log_prior = item
+    total = state.empty_statistics
+    for chunk in part.chunks():
+        log_probabilities = inference.unadapted_log_probabilities(chunk)
+        total += state.sufficient_statistics(log_probabilities, inference.whiten(chunk), log_prior)
+    return total
+
+
+def _adapt_to_holes_here(bundle: Bundle, inference: Inference, batch: Batch) -> Change:
+    sample = list(batch.sample(EARLY_PASS_ROWS).chunks())
+    map_sums = partial(map, partial(_compute_sums, inference))
+    return adapt_to_holes(bundle, lambda is_last: [batch] if is_last else sample, map_sums)
+
+
+def adapt_to_holes(
+    bundle: Bundle,
+    read_batch: Callable[[bool], Iterable[Batch]],
+    map_sums: Callable[[Iterable[WorkItem]], Iterator[SufficientStatistics]],
+) -> Change:
+    """Estimates the means of the holes that occur in a batch.
+
+    `read_batch(is_last)` yields the batch in parts, and may yield a sample before the last pass.
+    `map_sums` applies the function of `make_sums_function` to each item.
+    """
+    if bundle.grid.is_seen.all():
+        return Change("This model has seen every combination, so it has nothing to adapt to.")
+
+    def run_pass(
+        state: Adaptation, log_prior: np.ndarray, is_last: bool
+    ) -> Iterator[SufficientStatistics]:
+        return map_sums((part, state, log_prior) for part in read_batch(is_last))
+
+    initial = Adaptation.from_stored(bundle.parts["adaptation"])
+    adapted, sums = adapt(initial, run_pass)
+    holes = _describe_holes(bundle, adapted.counts - initial.counts)
+    record = {"holes": holes, "foreign_rows": sums.n_outliers}
+    if not holes:
+        return Change("No hole seems to occur often enough in this batch.", record=record)
+    if not adapted.is_active:
+        return Change("On validation combinations, adapting did not help.", record=record)
+    outcome = f"Adapted to {len(holes)} hole(s) that seem to occur."
+    return Change(outcome, {"adaptation": adapted.stored()}, record)
 
 
 def _describe_holes(bundle: Bundle, counts: np.ndarray) -> list[dict[str, Any]]:

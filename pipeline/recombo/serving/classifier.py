@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags, check_array
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from recombo.core.arguments import ArgumentError, check_overrides, check_path
+from recombo.core.arguments import ArgumentError, check_names, check_overrides, check_path
 from recombo.core.errors import RecomboError
 from recombo.core.params import settings_from
 from recombo.core.plugins import is_plugin
@@ -25,10 +25,12 @@ from recombo.data.columns import has_named_columns
 from recombo.data.dataset import Dataset
 from recombo.data.loading.in_memory import dataset_from_memory, split_label_columns
 from recombo.data.readers.frames import frame_table
+from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
 from recombo.selection.checks import check_methods
 from recombo.selection.fit import fit_model
+from recombo.serving.assumptions import check_unseen_share
 from recombo.serving.conventions import (
     check_categorical_labels,
     columns_of,
@@ -48,6 +50,13 @@ _PARAMETERS = {
     "model.finetune": "finetune",
 }
 _SECTIONS = ("embed", "methods", "model", "finetune", "tune", "train", "search", "infer")
+# Earlier releases had no such parameters, and never trained the encoder.
+_PARAMETERS_OF_OLD_PICKLES = {
+    "finetune": False,
+    "known": None,
+    "nuisance": None,
+    "unseen_share": CALIBRATED_SHARE,
+}
 # Settings must name some data. These say that it is the user's own, and nothing reads them.
 _PLACEHOLDER_DATA = {"data.path": "X", "data.factors": ["y0", "y1"]}
 
@@ -67,6 +76,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
     finetune : "auto", bool or int, default="auto"
         Whether to train the encoder too, or how many of its top layers. `auto` does so on a GPU,
         or if it would take two CPU cores at most 20 minutes. A progress bar follows it.
+    known : str or list of str, default=None
+        Factors whose level will be given for each new row, such as the subject. They are columns
+        of `y` or of `X`, and are not predicted.
+    nuisance : str or list of str, default=None
+        Factors that are modelled, but neither given nor predicted.
+    unseen_share : float or "auto", default=0.5
+        The share of new rows that are of combinations that `fit` lacked. `auto` estimates it from
+        each batch. Changing it needs no new fit.
     folds : int, default=4
         The number of folds over the training combinations.
     settings : dict, default=None
@@ -98,6 +115,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         *,
         encoder: str = "auto",
         finetune: str | bool | int = "auto",
+        known: str | Sequence[str] | None = None,
+        nuisance: str | Sequence[str] | None = None,
+        unseen_share: float | str = CALIBRATED_SHARE,
         folds: int = 4,
         settings: Mapping[str, Any] | None = None,
         random_state: Any = 0,
@@ -105,6 +125,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.method = method
         self.encoder = encoder
         self.finetune = finetune
+        self.known = known
+        self.nuisance = nuisance
+        self.unseen_share = unseen_share
         self.folds = folds
         self.settings = settings
         self.random_state = random_state
@@ -116,36 +139,47 @@ class Classifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.string = tags.input_tags.three_d_array = True
         return tags
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> "Classifier":
+    def fit(self, X: Any, y: Any, groups: Any = None, sessions: Any = None) -> "Classifier":
         """Fits the model. `y` has a column for each factor, or names columns of `X`.
 
-        Rows with the same value in `groups` stay on one side of every fold. All rows count
+        Rows with the same value in `groups` stay on one side of every fold. With `sessions`, the
+        folds also validate on recording sessions that they did not train on. All rows count
         equally: there is no `sample_weight`.
         """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
         with _as_value_errors():
             settings, y_values = self._settings(), _resolve_column_names(X, y)
+            share = check_unseen_share(self.unseen_share)
             labels = label_array([y_values] if isinstance(y_values, str) else y_values)
             inputs = _check_array(X)
             check_categorical_labels(labels)
-            dataset = _with_two_factors(dataset_from_memory(inputs, y, groups))
+            known, nuisance = self._unscored_names()
+            dataset = dataset_from_memory(inputs, y, groups, sessions, known, nuisance)
+            dataset = _with_two_factors(dataset)
             backend = InProcessBackend(settings)
             with isolated_torch_state(settings.train.threads), progress_bar("Fine-tuning") as bar:
                 result = fit_model(dataset, settings, backend, bar)
-            model = Predictor(result.bundle)
+            model = Predictor(replace(result.bundle, unseen_share=share))
         for note in result.notes:
             warn(note, stacklevel=2)
         levels = list(model.factors.values())
-        if np.array_equal(labels, list(model.factors)) and len(labels) < len(dataset.samples):
+        if (
+            labels.ndim == 1
+            and len(labels) < len(dataset.samples)
+            and _are_factors(labels, dataset)
+        ):
             # y names the columns of a file, whose levels are text.
             columns = values = [np.array(names, object) for names in levels]
             self._label_shape = () if isinstance(y, str) else (len(levels),)
+            self._label_names = list(labels)
         else:
             # One array of all the columns may widen a float32, which then spells another level.
-            columns = list(split_label_columns(y_values)[0].values())
-            values = list(columns_of(labels))
-            self._label_shape = labels.shape[1:]
+            by_name = split_label_columns(y_values)[0]
+            self._label_names = list(by_name)
+            columns = [by_name[factor] for factor in model.factors]
+            values = list(columns_of(labels)[self._scored_columns(model)])
+            self._label_shape = (len(levels),) if labels.ndim > 1 else ()
         pairs = map(_sorted_classes, columns, values, levels)
         self._levels, self._classes = zip(*pairs, strict=True)
         self.classes_ = list(self._classes) if len(levels) > 1 else self._classes[0]
@@ -155,6 +189,16 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.model_ = model
         self.method_ = model.method
         return self
+
+    def _unscored_names(self) -> tuple[list[str], list[str]]:
+        known, nuisance = check_names(self.known, "known"), check_names(self.nuisance, "nuisance")
+        if both := set(known) & set(nuisance):
+            raise RecomboError(f"{min(both)} is both known and a nuisance. Name it once.")
+        return known, nuisance
+
+    def _scored_columns(self, model: Predictor) -> list[int]:
+        """Where the predicted factors were among the columns of `fit`'s y."""
+        return [self._label_names.index(factor) for factor in model.factors]
 
     def _settings(self) -> Settings:
         overrides = check_overrides(self.settings)
@@ -190,10 +234,17 @@ class Classifier(ClassifierMixin, BaseEstimator):
                     validate_data(self, X, reset=False, skip_check_array=True)
             yield X
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The most probable combination of each row, in the dtype and the shape of `fit`'s y."""
+    def predict(
+        self, X: Any, *, known: Any = None, unseen_share: float | str | None = None
+    ) -> np.ndarray:
+        """The most probable combination of each row, in the dtype and the shape of `fit`'s y.
+
+        It has no column for a known or a nuisance factor. `known` is a frame or a dict with the
+        levels of any factors. By default, those of the parameter `known` are read from `X`.
+        """
+        share = self.unseen_share if unseen_share is None else unseen_share
         with self._checked_inputs(X) as inputs:
-            frame = self.model_.predict(inputs)
+            frame = self.model_.predict(inputs, known=known, unseen_share=share)
         factors = zip(self.model_.factors, self._levels, self._classes, strict=True)
         columns = [
             classes[levels.get_indexer(frame[f"{factor}_pred"])]
@@ -201,21 +252,33 @@ class Classifier(ClassifierMixin, BaseEstimator):
         ]
         return np.stack(columns, 1).reshape(len(frame), *self._label_shape)
 
-    def predict_proba(self, X: Any) -> np.ndarray | list[np.ndarray]:
+    def predict_proba(
+        self, X: Any, *, known: Any = None, unseen_share: float | str | None = None
+    ) -> np.ndarray | list[np.ndarray]:
         """(rows, levels) probabilities in the order of `classes_`; a list for several factors."""
+        share = self.unseen_share if unseen_share is None else unseen_share
         with self._checked_inputs(X) as inputs:
-            frame = self.model_.predict_proba(inputs)
+            frame = self.model_.predict_proba(inputs, known=known, unseen_share=share)
         factors = zip(self.model_.factors, self._levels, strict=True)
         probabilities = [frame[factor][levels].to_numpy() for factor, levels in factors]
         return probabilities if len(probabilities) > 1 else probabilities[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of the labelled rows that have every factor right."""
-        predicted, y = columns_of(self.predict(X)), _resolve_column_names(X, y)
-        factors = list(self.model_.factors)
-        if isinstance(y, pd.DataFrame) and set(factors) <= set(y.columns):
-            y = y[factors]
-        expected = columns_of(label_array(y))
+        """The share of the labelled rows that have every scored factor right.
+
+        If `y` has the columns of the known factors, their levels are given to `predict`.
+        """
+        check_is_fitted(self, "model_")
+        y, names = _resolve_column_names(X, y), self._label_names
+        if isinstance(y, pd.DataFrame) and set(self.model_.factors) <= set(y.columns):
+            names = [name for name in self.model_._bundle.schema.factors if name in y.columns]
+            y = y[names]
+        expected, known = columns_of(label_array(y)), {}
+        if len(expected) == len(names):
+            columns = dict(zip(names, expected, strict=True))
+            known = {n: columns[n] for n in self.model_._bundle.schema.known_names if n in columns}
+            expected = np.stack([columns[factor] for factor in self.model_.factors])
+        predicted = columns_of(self.predict(X, known=known))
         if expected.shape != predicted.shape:
             raise ArgumentError(
                 f"y should have {predicted.shape[1]} row(s) of {len(predicted)} label(s), and has "
@@ -230,11 +293,14 @@ class Classifier(ClassifierMixin, BaseEstimator):
         weights = None if sample_weight is None else np.asarray(sample_weight)[is_labelled]
         return float(np.average(is_correct[is_labelled], weights=weights))
 
-    def adapt(self, X: Any) -> "Classifier":
-        """A new classifier that has learnt from unlabelled rows. This one is unchanged."""
+    def adapt(self, X: Any, *, known: Any = None, sessions: Any = None) -> "Classifier":
+        """A new classifier that has learnt from unlabelled rows. This one is unchanged.
+
+        `known` is as for `predict`. `sessions` says that the rows are of these new sessions.
+        """
         with self._checked_inputs(X) as inputs:
             adapted = copy.copy(self)
-            adapted.model_ = self.model_.adapt(inputs)
+            adapted.model_ = self.model_.adapt(inputs, known=known, sessions=sessions)
         return adapted
 
     def imagine(self, levels: Mapping[str, Any], n: int = 1, seed: int = 0) -> Any:
@@ -252,7 +318,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         With `training_rows=False` it holds no training row, and so cannot imagine.
         """
         check_is_fitted(self, "model_")
-        self.model_.save(check_path(path, "The model's folder"), training_rows=training_rows)
+        bundle = replace(self.model_._bundle, unseen_share=check_unseen_share(self.unseen_share))
+        Predictor(bundle).save(check_path(path, "The model's folder"), training_rows=training_rows)
 
     def __getstate__(self) -> dict[str, Any]:
         # A predictor holds closures, so it is pickled as its bundle and built again.
@@ -263,15 +330,19 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "model_" in state:
-            state = {**state, "model_": Predictor(state["model_"])}
-        # Earlier releases had no such parameter, and never trained the encoder.
-        super().__setstate__({"finetune": False, **state})
+            model = Predictor(state["model_"])
+            state = {"_label_names": list(model.factors), **state, "model_": model}
+        super().__setstate__(_PARAMETERS_OF_OLD_PICKLES | state)
 
     @property
     def _takes_unnamed_numbers(self) -> bool:
         spec = self.model_._bundle.schema.input
         is_unnamed = "columns" in spec.options and not has_named_columns(spec)
         return is_unnamed and not hasattr(self, "feature_names_in_")
+
+
+def _are_factors(labels: np.ndarray, dataset: Dataset) -> bool:
+    return all(isinstance(name, str) and name in dataset.samples.schema.factors for name in labels)
 
 
 def _with_two_factors(dataset: Dataset) -> Dataset:

@@ -141,7 +141,9 @@ def _format_column(column: pd.Series) -> pd.Series:
 
 
 def _format_cell(cell: Any) -> Any:
-    """Prepare a value for CSV: write arrays in full, and escape spreadsheet formulas."""
+    """Prepare a value for CSV: write lists and arrays in full, and escape spreadsheet formulas."""
+    if isinstance(cell, list):
+        return json.dumps(cell, ensure_ascii=False)
     if isinstance(cell, np.ndarray):
         # str() would omit the middle of a long array.
         return f"[{', '.join(map(str, cell))}]"

@@ -2,8 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,17 +16,37 @@ from recombo.bundle import FINETUNED_PART, Bundle, holds_model, load_bundle, sav
 from recombo.core.errors import RecomboError
 from recombo.core.plugins import importable_from
 from recombo.data.dataset import Inputs
-from recombo.data.grid import is_among
 from recombo.data.lazy import AnyRows, LazyRows
 from recombo.imagining.sampler import RowSampler, parse_levels
-from recombo.methods.grid import Prediction
 from recombo.models.targets import TARGETS
-from recombo.monitoring.novelty import novelty
+from recombo.monitoring.novelty import NOVELTY_THRESHOLD, novelty
 from recombo.search.answers import LocalSearcher
-from recombo.serving.adapting import adapt_in_process, adaptations_of, make_sums_function
+from recombo.serving.adapting import Groups, adapt_to_batch, adaptations_of
+from recombo.serving.assumptions import (
+    AUTO,
+    check_coverage,
+    check_unseen_share,
+    known_indices,
+    known_values,
+    read_known,
+    read_sessions,
+)
+from recombo.serving.batch import Batch, chunks_of
+from recombo.serving.batch_predictor import BatchPredictor
 from recombo.serving.inference import Inference
-from recombo.serving.rows import Batch, RowReader, chunks_of
+from recombo.serving.rows import RowReader
 from recombo.serving.training_rows import without_training_rows
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A user's inputs: converted, as the projection reads them, and as the networks do."""
+
+    inputs: Inputs
+    unprojected: AnyRows
+    batch: Batch
+    # Each given factor's level names.
+    known_names: dict[str, np.ndarray]
 
 
 class Predictor:
@@ -72,27 +93,65 @@ class Predictor:
 
     @property
     def adaptations(self) -> list[dict[str, Any]]:
-        """For each batch that it was adapted to: its `input`, `rows`, `holes` and `outcome`."""
+        """For each batch that it was adapted to: its `rows`, `holes`, `sessions` and `outcome`."""
         return adaptations_of(self._bundle)
 
-    def predict(self, inputs: Any) -> pd.DataFrame:
+    def predict(
+        self,
+        inputs: Any,
+        *,
+        known: Any = None,
+        unseen_share: float | str | None = None,
+        coverage: float | None = None,
+    ) -> pd.DataFrame:
         """A row for each input: id, <factor>_pred, <factor>_confidence, novelty and more.
 
         A model of sequences or images gives id and target_pred, and for sequences a confidence.
-        """
-        converted, batch = self._read_unprojected(inputs)
-        chunks = zip(batch.chunks(), chunks_of(converted.is_blank), strict=True)
-        parts = [pd.DataFrame(self._predict_columns(*chunk, blank)) for chunk, blank in chunks]
-        frame = pd.concat(parts, ignore_index=True)
-        frame.insert(0, "id", pd.Series(converted.ids))
-        return frame if converted.index is None else frame.set_axis(converted.index)
 
-    def predict_proba(self, inputs: Any) -> pd.DataFrame:
-        """The probability of each level. The columns are (factor, level), and the index the ids."""
+        Parameters
+        ----------
+        known : data frame, dict, or names of columns of `inputs`, optional
+            The levels of some factors, matched to the rows by position.
+        unseen_share : float from 0 to 1, or "auto", optional
+            The share of the rows that are of combinations that training lacked. `auto` estimates
+            it, and adds it as a column. By default it is the model's `predict.unseen_share`.
+        coverage : float between 0 and 1, optional
+            Adds `prediction_set`, which holds the true combination for this share of the rows, if
+            they are like the validation rows.
+        """
+        if known is not None or unseen_share is not None or coverage is not None:
+            self._target.require_levels("take known, unseen_share or coverage")
+        requested = self._unseen_share(unseen_share)
+        coverage = None if coverage is None else check_coverage(coverage)
+        rows = self._read(inputs, known)
+        parts: Iterable[dict[str, Any]]
+        if self._target.predicts_levels:
+            predictor = self._batch_predictor(rows.batch)
+            share = predictor.resolve_share(requested)
+            parts = predictor.columns(share, coverage)
+        else:
+            parts = map(self._output_columns, rows.batch.chunks())
+        frame = pd.concat(map(pd.DataFrame, parts), ignore_index=True)
+        frame.insert(0, "id", pd.Series(rows.inputs.ids))
+        if (novelties := self._novelty(rows)) is not None:
+            frame["novelty"] = novelties
+        if requested == AUTO and self._target.predicts_levels:
+            frame["unseen_share"] = share
+        return frame if rows.inputs.index is None else frame.set_axis(rows.inputs.index)
+
+    def predict_proba(
+        self, inputs: Any, *, known: Any = None, unseen_share: float | str | None = None
+    ) -> pd.DataFrame:
+        """The probability of each level. The columns are (factor, level), and the index the ids.
+
+        The arguments are those of `predict`.
+        """
         self._target.require_levels("give their probabilities")
-        converted, batch = self._read(inputs)
-        chunks = zip(batch.chunks(), chunks_of(converted.is_blank), strict=True)
-        parts = [np.hstack(self._predict(*chunk, blank).marginals) for chunk, blank in chunks]
+        requested = self._unseen_share(unseen_share)
+        rows = self._read(inputs, known)
+        predictor, converted = self._batch_predictor(rows.batch), rows.inputs
+        predictions = predictor.predictions(predictor.resolve_share(requested))
+        parts = [np.hstack(prediction.marginals) for prediction in predictions]
         pairs = [(factor, level) for factor, levels in self.factors.items() for level in levels]
         index = pd.Index(converted.ids, name="id") if converted.index is None else converted.index
         columns = pd.MultiIndex.from_tuples(pairs, names=["factor", "level"])
@@ -121,14 +180,24 @@ class Predictor:
         indices = parse_levels(self._bundle.schema, levels).items()
         return {factors[k][0]: factors[k][1][level] for k, level in indices}
 
-    def adapt(self, inputs: Any) -> "Predictor":
-        """A new model that has learnt from a batch of unlabelled inputs. This one is unchanged."""
+    def adapt(self, inputs: Any, *, known: Any = None, sessions: Any = None) -> "Predictor":
+        """A new model that has learnt from a batch of unlabelled inputs. This one is unchanged.
+
+        Parameters
+        ----------
+        known : data frame, dict, or names of columns of `inputs`, optional
+            As for `predict`.
+        sessions : a value for each row, or the name of a column of `inputs`, optional
+            Says that the rows are of these new recording sessions.
+        """
         name = str(inputs)[:200] if isinstance(inputs, str | os.PathLike) else type(inputs).__name__
-        converted, batch = self._read(inputs)
-        scoring = self._bundle.without_finetuning() if batch.finetuned is None else self._bundle
-        with self._plugins_importable():
-            compute_sums = make_sums_function(scoring, "fp32", "cpu")
-        bundle = adapt_in_process(self._bundle, batch, name, compute_sums, converted.is_blank)
+        rows = self._read(inputs, known)
+        groups = Groups(read_sessions(sessions, rows.inputs, self._bundle.schema), rows.known_names)
+        is_foreign = rows.inputs.is_blank
+        if (novelties := self._novelty(rows)) is not None:
+            is_foreign = novelties > NOVELTY_THRESHOLD
+        inference = self._batch_predictor(rows.batch).inference
+        bundle = adapt_to_batch(self._bundle, inference, rows.batch, name, is_foreign, groups)
         return Predictor(bundle, plugins=self._plugins)
 
     def save(self, path: str | os.PathLike[str], *, training_rows: bool = True) -> None:
@@ -164,21 +233,27 @@ class Predictor:
         with self._plugins_importable():
             return Inference(self._bundle.without_finetuning())
 
-    def _read_unprojected(self, inputs: Any) -> tuple[Inputs, Batch]:
+    def _unseen_share(self, given: Any) -> float | str:
+        return check_unseen_share(self._bundle.unseen_share if given is None else given)
+
+    def _read(self, inputs: Any, known: Any) -> _Rows:
+        schema = self._bundle.schema
+        values = known_values(known, schema)
         with self._plugins_importable():
-            converted, rows = self._reader(inputs)
-            return converted, Batch(rows, self._reader.finetuned_features(inputs, converted))
+            converted, unprojected = self._reader(inputs)
+            names = read_known(values, converted, schema)
+            batch = Batch(
+                rows=self._network_inputs(unprojected),
+                known=known_indices(names, schema),
+                finetuned=self._reader.finetuned_features(inputs, converted),
+                is_blank=converted.is_blank,
+            )
+        return _Rows(converted, unprojected, batch, names)
 
-    def _read(self, inputs: Any) -> tuple[Inputs, Batch]:
-        converted, batch = self._read_unprojected(inputs)
-        return converted, Batch(self._network_inputs(batch.rows), batch.finetuned)
-
-    def _predict(
-        self, rows: np.ndarray, finetuned: np.ndarray | None, is_blank: np.ndarray
-    ) -> Prediction:
-        lacks_features = finetuned is None and FINETUNED_PART in self._bundle.parts
-        inference = self._frozen_inference if lacks_features else self._inference
-        return inference.predict(rows, is_blank, finetuned)
+    def _batch_predictor(self, batch: Batch) -> BatchPredictor:
+        if batch.finetuned is None and FINETUNED_PART in self._bundle.parts:
+            return BatchPredictor(self._bundle.without_finetuning(), self._frozen_inference, batch)
+        return BatchPredictor(self._bundle, self._inference, batch)
 
     def _network_inputs(self, rows: AnyRows) -> AnyRows:
         projection = self._bundle.projection
@@ -191,21 +266,16 @@ class Predictor:
             np.dtype(np.float32),
         )
 
-    def _predict_columns(
-        self, unprojected: np.ndarray, finetuned: np.ndarray | None, is_blank: np.ndarray
-    ) -> dict[str, Any]:
-        bundle, schema = self._bundle, self._bundle.schema.scored
-        rows = np.asarray(self._network_inputs(unprojected))
-        if not self._target.predicts_levels:
-            (scores,) = self._inference.ensemble.scores(rows).values()
-            assert scores.confidence is not None
-            return self._target.columns(schema, scores.values, scores.confidence)
-        prediction, grid = self._predict(rows, finetuned, is_blank), self._inference.ensemble.grid
-        columns = self._target.columns(schema, prediction.levels, prediction.level_probabilities)
-        columns["seen_combination"] = is_among(prediction.levels, grid.scored.trained)
-        if bundle.calibration:
-            columns["confidence"] = prediction.confidence
-        if "novelty" in bundle.parts and bundle.projection:
-            novelties = novelty(bundle.parts["novelty"], bundle.projection, grid, unprojected)
-            columns["novelty"] = np.where(is_blank, 1.0, novelties)
-        return columns
+    def _output_columns(self, chunk: Batch) -> dict[str, Any]:
+        """For a model whose output is an image or a sequence."""
+        (scores,) = self._inference.ensemble.scores(chunk.inputs).values()
+        assert scores.confidence is not None
+        return self._target.columns(self._bundle.schema, scores.values, scores.confidence)
+
+    def _novelty(self, rows: _Rows) -> np.ndarray | None:
+        bundle = self._bundle
+        if not (self._target.predicts_levels and "novelty" in bundle.parts and bundle.projection):
+            return None
+        stored, grid = bundle.parts["novelty"], self._inference.grid
+        values = [novelty(stored, bundle.projection, grid, c) for c in chunks_of(rows.unprojected)]
+        return np.where(rows.inputs.is_blank, 1.0, np.concatenate(values))

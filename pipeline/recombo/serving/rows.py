@@ -1,11 +1,9 @@
 """From a user's inputs to rows before any projection: stored inputs, or an encoder's layers."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
 from pathlib import Path
 from typing import Any
 from warnings import warn
@@ -18,39 +16,15 @@ from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
 from recombo.core.precision import wants_bf16
 from recombo.data.dataset import Inputs
-from recombo.data.lazy import AnyRows, blocks, collect
+from recombo.data.lazy import AnyRows, collect
 from recombo.data.loading.new_inputs import convert_inputs
 from recombo.data.pretrained.base import Encoder
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, to_float16
 from recombo.data.pretrained.weights import EncoderSpec
-from recombo.data.shards import InputShard
 from recombo.execution.embedding import load_encoder, split_into_chunks
 from recombo.finetuning.encoder import FEATURE_LAYER, FinetunedEncoder
 from recombo.finetuning.features import BackboneRunner
 from recombo.imagining.sampler import imagined_feature_spec
-
-_CHUNK_ROWS = 1000
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Rows for a model, and the fine-tuned encoder's features of them if it has one."""
-
-    # An array, lazy rows, or a shard that the worker reads.
-    rows: AnyRows | InputShard
-    finetuned: AnyRows | None = None
-
-    def take(self, indices: np.ndarray | slice) -> "Batch":
-        assert not isinstance(self.rows, InputShard)
-        return Batch(
-            self.rows[indices], None if self.finetuned is None else self.finetuned[indices]
-        )
-
-    def chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-        """Yields both, in memory, a chunk of rows at a time."""
-        rows = self.rows.read() if isinstance(self.rows, InputShard) else self.rows
-        finetuned = repeat(None) if self.finetuned is None else chunks_of(self.finetuned)
-        return zip(chunks_of(rows), finetuned, strict=False)
 
 
 class RowReader:
@@ -152,7 +126,3 @@ def _warn_if_emulated(spec: EncoderSpec) -> None:
             "embed.precision: fp32.",
             stacklevel=2,
         )
-
-
-def chunks_of(rows: AnyRows) -> Iterator[np.ndarray]:
-    return blocks(rows, _CHUNK_ROWS)

@@ -56,7 +56,7 @@ def evaluate(study: Study, tracked_run: str | None) -> Record:
 
 
 def _load_tests(study: Study, repeat: int, methods: dict[str, Any]) -> dict[str, TestSplit]:
-    rows = {s: read_samples(study.splits.path(repeat, s), with_inputs=False).scored for s in TESTS}
+    rows = {s: read_samples(study.splits.path(repeat, s), with_inputs=False).crossed for s in TESTS}
     all_rows, target, tests = Samples.concatenate(list(rows.values())), study.target, {}
     for split in TESTS:
         stored = read_result(study.outputs / "infer" / f"predictions-{repeat}-{split}").arrays
@@ -67,11 +67,24 @@ def _load_tests(study: Study, repeat: int, methods: dict[str, Any]) -> dict[str,
         for name, method in methods.items():
             prefix = f"{method['source']}/"
             arrays = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
+            if rows[split].schema.nuisance:
+                arrays |= _with_true_unscored_levels(arrays, rows[split])
             predictions[name] = target.scorable(arrays.pop("predicted"), rows[split], all_rows)
             details[name] = arrays
         truth = target.truth(rows[split])
         tests[split] = TestSplit(rows[split], truth, predictions, details, search_steps)
     return tests
+
+
+def _with_true_unscored_levels(
+    arrays: dict[str, np.ndarray], rows: Samples
+) -> dict[str, np.ndarray]:
+    """Completes the predicted combinations, so that only a scored factor can make one wrong."""
+    count = len(rows.schema.scored.factors)
+    return {
+        key: np.hstack([arrays[key][:, :count], rows.labels[:, count:]])
+        for key in arrays.keys() & {"predicted", "best_seen", "best_hole"}
+    }
 
 
 def _metrics(study: Study, tests: Tests, choices: list[dict[str, Any]]) -> Metrics:
@@ -81,6 +94,8 @@ def _metrics(study: Study, tests: Tests, choices: list[dict[str, Any]]) -> Metri
     ]
     metrics = score_methods(tests, trained)
     metrics["model"]["chosen"] = [choice["chosen"] for choice in choices]
+    for key in choices[0]["transfer"]:
+        metrics["model"][key] = mean([choice["transfer"].get(key) for choice in choices])
     for name, scores in metrics.items():
         scores["role"] = next(c["methods"][name]["role"] for c in choices if name in c["methods"])
         validation = [

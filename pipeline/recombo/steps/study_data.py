@@ -47,7 +47,7 @@ def needs_refit(settings: Settings, facts: dict[str, Any], schema: Schema) -> bo
     """`has_refit`, for splits that have not been written."""
     if settings.train.refit != "auto" or not settings.data.path:
         return settings.train.refit is True
-    has_holes = len(facts["cells"]) < math.prod(schema.scored.level_counts)
+    has_holes = len(facts["cells"]) < math.prod(schema.crossed.level_counts)
     return has_holes and settings.split.holdout != "none"
 
 

@@ -31,20 +31,20 @@ class RecomboModel(PythonModel):
     # Unannotated, because MLflow would enforce the hints as the model's input schema.
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
         try:
-            return self._predictor.predict(self._decode(model_input))
+            return self._predictor.predict(self._decode(model_input), **_arguments(params))
         except RecomboError as error:
             raise InvalidInputError(str(error), INVALID_PARAMETER_VALUE) from error
 
     def _decode(self, model_input: Any) -> Any:
         if not isinstance(model_input, pd.DataFrame):
             return model_input
-        input_columns = set(model_input.columns) - {"id"}
+        input_columns = set(model_input.columns) - {"id", *self._predictor._bundle.schema.factors}
         if not input_columns:
             # MLflow has dropped the columns that are not in the signature.
             raise RecomboError(
                 f"The input has no column that the model reads, such as {self._column}."
             )
-        if input_columns == {0} and "id" not in model_input:
+        if list(model_input.columns) == [0]:
             return model_input[0]
         if input_columns != {"base64"}:
             return model_input
@@ -53,6 +53,17 @@ class RecomboModel(PythonModel):
         except (ValueError, TypeError) as error:
             raise RecomboError(f"base64 should be a file's encoded contents ({error}).") from None
         return model_input.assign(base64=[{"bytes": file} for file in files])
+
+
+def _arguments(params: dict[str, Any] | None) -> dict[str, Any]:
+    """The arguments of `Predictor.predict`, from the parameters of the model's signature."""
+    if not params:
+        return {}
+    return {
+        "known": list(params["known"]),
+        "unseen_share": "auto" if params["estimate_unseen_share"] else params["unseen_share"],
+        "coverage": params["coverage"] or None,
+    }
 
 
 set_model(RecomboModel())

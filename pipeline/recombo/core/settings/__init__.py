@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from recombo.core.settings.data import Data
 from recombo.core.settings.fields import Count, Section, as_list
 from recombo.core.settings.model import Embed, Finetune, Methods, Model, Search
-from recombo.core.settings.outputs import Serving, Tracking
+from recombo.core.settings.outputs import Predict, Serving, Tracking
 from recombo.core.settings.running import Cluster, Infer, Train, Tune
 from recombo.core.settings.split import Split
 
@@ -52,6 +52,7 @@ class Settings(Section):
     train: Train = Train.model_validate({})
     search: Search = Field(Search.model_validate({}), description="validation chooses each auto")
     infer: Infer = Infer.model_validate({})
+    predict: Predict = Predict.model_validate({})
     cluster: Cluster = Cluster.model_validate({})
     ablations: list[Ablation] = Field([], description="all, or a list such as [no_noise, no_h]")
     tracking: Tracking = Tracking.model_validate({})
@@ -111,6 +112,7 @@ class Settings(Section):
             "model.seen_softmax": model.seen_softmax is True,
             "model.level_prior": model.level_prior is True,
             "model.finetune": self.requires_finetuning,
+            "data.known": bool(self.data.known),
             "search.objective": search.objective == "prior",
         }
         if self.target == "sequence":

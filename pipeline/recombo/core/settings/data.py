@@ -47,6 +47,7 @@ class Data(Section):
     rows: int = Field(60_000, ge=100, description="image tasks: training rows to compose")
     path: Text | None = Field(None, description="your table, array file or folder")
     factors: Names = Field([])
+    known: Names = Field([], description="further factors, given for each new row")
     nuisance: Names = Field([], description="further factors, modelled and not scored")
     bins: dict[Text, Bins] = Field({}, description="{dose: 4} quantiles, or {dose: [1, 10]} edges")
     pattern: str | None = Field(None, description="labels in file names: {digit}_{speaker}.wav")
@@ -54,6 +55,7 @@ class Data(Section):
     features: Names | None = Field(None, description="globs for columns or arrays")
     text: Text | None = Field(None, description="a column of free text, as the input")
     group: Text | None = Field(None, description="COLUMN or COLUMN:REGEX; stays in one split")
+    session: Text | None = Field(None, description="the column of each row's day, batch or site")
     unlabelled: Literal["skip", "refuse"] = Field("skip", description="rows that lack a label")
     decimal: Literal["auto", ".", ","] = "auto"
     encoding: Annotated[Text, AfterValidator(_check_encoding)] | None = None
@@ -72,8 +74,12 @@ class Data(Section):
 
     @property
     def all_factor_names(self) -> list[str]:
-        """The names of all factors: the scored ones, then the nuisance factors."""
-        return [*self.factors, *self.nuisance]
+        """The names of all factors: the scored, the known and then the nuisance factors."""
+        return [*self.scored_names, *self.known, *self.nuisance]
+
+    @property
+    def scored_names(self) -> list[str]:
+        return [name for name in self.factors if name not in self.known]
 
     @property
     def has_sequences(self) -> bool:
@@ -87,14 +93,29 @@ class Data(Section):
             raise ValueError("needs one of task, path, or train and test, with the others null")
         if self.source is not None and not (self.task or "").endswith("-digits"):
             raise ValueError("has a source, which only the digit tasks take; make it null")
-        if self.path is not None and len(set(self.factors)) < max(2, len(self.factors)):
-            raise ValueError("needs two or more different names in factors")
-        if self.path is None and (self.nuisance or self.bins or self.text):
-            raise ValueError("has nuisance, bins or text, which need a path")
-        if self.nuisance and len(set(self.all_factor_names)) < len(self.all_factor_names):
-            raise ValueError("names a column twice in factors and nuisance")
+        if self.path is not None:
+            self._check_factors()
+        elif self.known or self.nuisance or self.session or self.bins or self.text:
+            raise ValueError("has known, nuisance, session, bins or text, which need a path")
         if unknown := [name for name in self.bins if name not in self.all_factor_names]:
-            raise ValueError(f"has bins for {unknown[0]}, which is in neither factors nor nuisance")
+            raise ValueError(f"has bins for {unknown[0]}, which is not a factor")
         if self.text and (self.features or self.text in self.all_factor_names):
             raise ValueError("has text as its input, so it can be no factor, and features is null")
         return self
+
+    def _check_factors(self) -> None:
+        names = self.all_factor_names
+        if len(set(self.factors)) < len(self.factors) or len(set(names)) < 2:
+            raise ValueError("needs two or more different names in factors, known and nuisance")
+        if len(set(names)) < len(names):
+            raise ValueError("names a column twice in factors, known and nuisance")
+        if not self.scored_names:
+            raise ValueError("needs a factor to predict: one that is neither known nor nuisance")
+        # split.combinations and nested folders list their levels in the order of the factors.
+        if names[: len(self.factors)] != self.factors:
+            raise ValueError("has a known factor before another in factors; put the known last")
+        if self.session in names:
+            raise ValueError(
+                f"has {self.session} as the session and as a factor. Make it the session alone, "
+                "or a nuisance factor alone if its levels recur in new rows"
+            )

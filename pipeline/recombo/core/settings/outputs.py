@@ -1,10 +1,18 @@
-"""The `tracking` and `serving` sections of params.yaml."""
+"""The `predict`, `tracking` and `serving` sections of params.yaml."""
 
 from typing import Annotated
 
 from pydantic import Field
 
-from recombo.core.settings.fields import Section, Text
+from recombo.core.settings.fields import Auto, Section, Text
+
+
+class Predict(Section):
+    """What a model assumes about new rows. Changing it fits nothing again."""
+
+    unseen_share: Auto | Annotated[float, Field(ge=0, le=1)] = Field(
+        0.5, description="of new rows that are of holes; auto asks each batch"
+    )
 
 
 class Tracking(Section):

@@ -28,9 +28,8 @@ from recombo.data.schema import Samples, Schema
 def build_request(data: Data, split_column: str | None = None) -> Request:
     """Describe to the readers which columns and file types the settings lead them to expect."""
     group_column = (data.group or "").partition(":")[0]
-    columns = [
-        name for name in (*data.all_factor_names, group_column, split_column, data.text) if name
-    ]
+    others = (group_column, data.session, split_column, data.text)
+    columns = [*data.all_factor_names, *filter(None, others)]
     suffix_sets = [] if data.text else [kind.suffixes for kind in KINDS.values()]
     # The suffix of `data.pattern` distinguishes the inputs from other files in the same folder.
     pattern_suffix = Path(data.pattern or "").suffix.lower()
@@ -86,7 +85,9 @@ def build_dataset(
     if data.group:
         groups = labelling.read_groups(source, table, data.group, labelled_rows, notes)
         is_partly_labelled &= groups.astype(bool)
-    splits = None
+    sessions = splits = None
+    if data.session:
+        sessions = labelling.read_sessions(source, table, data.session, labelled_rows)
     if split_column:
         splits = labelling.read_splits(source, table, split_column, labelled_rows)
         is_partly_labelled &= (splits == "train") | (splits == "val")
@@ -106,8 +107,9 @@ def build_dataset(
     flag_non_data(source, inputs, spec, notes)
     reading = {**source.reading, **spec.options.get("reading", {})}
     spec = replace(spec, options={**spec.options, "reading": reading})
-    schema = Schema(factors, spec, nuisance=len(data.nuisance))
-    samples = Samples(schema, ids, groups[:, None], labels, inputs)
+    unscored = len(data.known) + len(data.nuisance)
+    schema = Schema(factors, spec, nuisance=unscored, known=len(data.known), session=data.session)
+    samples = Samples(schema, ids, groups[:, None], labels, inputs, sessions=sessions)
 
     originals = kind.originals(source, spec)
     if originals is not None:

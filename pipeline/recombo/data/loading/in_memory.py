@@ -1,7 +1,7 @@
 """Load training data from Python objects: X, y and groups, as in scikit-learn."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from recombo.core.errors import RecomboError
+from recombo.core.errors import RecomboError, did_you_mean
 from recombo.core.settings import Data
 from recombo.data import lazy
 from recombo.data.dataset import Dataset
@@ -25,13 +25,24 @@ from recombo.data.readers.source import Source
 from recombo.data.readers.table import Table, normalize_name
 from recombo.data.readers.texts import with_texts
 
-_GROUP_COLUMN = "recombo_group"
 
+def dataset_from_memory(
+    X: Any,
+    y: Any,
+    groups: Any = None,
+    sessions: Any = None,
+    known: Sequence[str] = (),
+    nuisance: Sequence[str] = (),
+) -> Dataset:
+    """Build a dataset, matching rows by position. Unnamed factors are y, or y0, y1 and so on.
 
-def dataset_from_memory(X: Any, y: Any, groups: Any = None) -> Dataset:
-    """Build a dataset, matching rows by position. Unnamed factors are y, or y0, y1 and so on."""
+    `known` and `nuisance` name columns of `y`, or else of `X`.
+    """
+    options = Data.model_construct(known=list(known), nuisance=list(nuisance))
     with lazy.in_memory():
-        source, labels, data = parse_arguments(X, y, groups, Data.model_construct())
+        source, labels, data = parse_arguments(X, y, groups, options, sessions=sessions)
+        if not data.factors:
+            raise RecomboError("Every column of y is known or a nuisance. Leave one to predict.")
         return build_dataset(source, labels, data, min_levels=1)
 
 
@@ -44,34 +55,40 @@ def _as_column_names(y: Any) -> list[str]:
 
 
 def parse_arguments(
-    X: Any, y: Any, groups: Any, options: Data, split_column: str | None = None
+    X: Any,
+    y: Any,
+    groups: Any,
+    options: Data,
+    split_column: str | None = None,
+    sessions: Any = None,
 ) -> tuple[Source, Table, Data]:
-    """Return the inputs, a table of labels and groups, and `options` with those columns named."""
-    if groups is not None and options.group:
-        raise RecomboError("Both groups and data.group are given. Give only one.")
+    """Return the inputs, a table of the labels, and `options` with that table's columns named."""
+    given = {key: v for key, v in {"group": groups, "session": sessions}.items() if v is not None}
+    for key in given:
+        if getattr(options, key):
+            raise RecomboError(f"Both {key}s and data.{key} are given. Give only one.")
     names = _as_column_names(y)
-    group = groups if isinstance(groups, str) else options.group
-    request = build_request(
-        options.model_copy(update={"factors": names, "group": group}), split_column
-    )
+    named = {key: values for key, values in given.items() if isinstance(values, str)}
+    request = build_request(options.model_copy(update={"factors": names, **named}), split_column)
     source = _open_inputs(X, request, options, names)
     columns, non_features = _read_labels(source, y, names)
-    factors = [name for name in columns if name not in options.nuisance]
+    unscored = {name: key for key in ("known", "nuisance") for name in getattr(options, key)}
+    for name in [name for name in unscored if name not in columns]:
+        if not (source.table and source.table.find(name)):
+            hint = did_you_mean(name, [*columns, *(source.table.names if source.table else ())])
+            raise RecomboError(f"{unscored[name]}: neither y nor X has a column {name}.{hint}")
+        columns[name], _ = _read_extra_column(source, name, unscored[name])
+        non_features.append(name)
+    update: dict[str, Any] = {"factors": [name for name in columns if name not in unscored]}
     check_factor_names(list(columns))
-    if isinstance(groups, str):
-        table = source.table
-        if table is None:
-            raise RecomboError(f"X has no column {groups}. Give groups a value for each row.")
-        columns[_GROUP_COLUMN] = table.column(table.require(groups, "named in groups"))
-        non_features.append(groups)
-    elif groups is not None:
-        columns[_GROUP_COLUMN] = series_to_arrow(pd.Series(_as_column(groups, "groups")))
-        if isinstance(groups, pd.Series):
-            non_features.append(str(groups.name))
-    for name, column in columns.items():
-        if len(column) != len(source):
-            argument = "groups" if name == _GROUP_COLUMN else "y"
-            raise RecomboError(f"X has {len(source)} rows, and {argument} has {len(column)}.")
+    _check_lengths(source, columns.values(), "y")
+    for key, values in given.items():
+        column, name = _read_extra_column(source, values, f"{key}s")
+        # A session keeps its name, under which `adapt` looks for it in new rows.
+        is_named = key == "session" and name and name not in columns
+        update[key] = name if is_named else f"recombo_{key}"
+        columns[update[key]] = column
+        non_features += filter(None, [name])
     source = replace(source, non_feature_columns=non_features)
     text = options.text
     if text:
@@ -79,9 +96,26 @@ def parse_arguments(
     else:
         request = replace(request, columns=[*request.columns, *non_features])
         source, text = _locate_inputs(source, request)
-    group = options.group if groups is None else _GROUP_COLUMN
-    data = options.model_copy(update={"factors": factors, "group": group, "text": text})
+    data = options.model_copy(update={**update, "text": text})
     return source, Table.from_columns("y", columns), data
+
+
+def _read_extra_column(source: Source, values: Any, argument: str) -> tuple[Any, str | None]:
+    """Return the Arrow array of `groups` or `sessions`, and its column's name if it has one."""
+    if isinstance(values, str):
+        if source.table is None:
+            raise RecomboError(f"X has no column {values}. Give {argument} a value for each row.")
+        return source.table.column(source.table.require(values, f"named in {argument}")), values
+    column = series_to_arrow(pd.Series(_as_column(values, argument)))
+    _check_lengths(source, [column], argument)
+    is_named = isinstance(values, pd.Series) and values.name is not None
+    return column, str(values.name) if is_named else None
+
+
+def _check_lengths(source: Source, columns: Iterable[Any], argument: str) -> None:
+    for column in columns:
+        if len(column) != len(source):
+            raise RecomboError(f"X has {len(source)} rows, and {argument} has {len(column)}.")
 
 
 def _open_inputs(X: Any, request: Request, options: Data, names: list[str]) -> Source:

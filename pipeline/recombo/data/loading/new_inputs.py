@@ -18,6 +18,7 @@ from recombo.data.readers.media import paths_forbidden_error
 from recombo.data.readers.objects import open_object
 from recombo.data.readers.paths import open_path
 from recombo.data.readers.request import Request
+from recombo.data.readers.table import Table
 from recombo.data.readers.table_files import TABLE_READERS
 from recombo.data.readers.text_files import suffix_of
 from recombo.data.schema import InputSpec
@@ -59,7 +60,8 @@ def convert_inputs(inputs: Any, spec: InputSpec, reads_paths: bool = True) -> In
     is_blank = flag_non_data(source, rows, spec, source.notes)
     # Keep the ids unchanged, even duplicates, so that predictions can be joined to their rows.
     ids = source.given_ids() or source.numbered_ids()
-    return Inputs(ids, rows, is_blank, kind.originals(source, spec), source.index, source.notes)
+    originals = kind.originals(source, spec)
+    return Inputs(ids, rows, is_blank, originals, source.index, source.notes, source.table)
 
 
 def _is_path(inputs: Any, kind: Kind, reads_paths: bool) -> bool:
@@ -82,7 +84,8 @@ def _read_split(path: Path, spec: InputSpec) -> Inputs:
     def conversion(input_spec: InputSpec) -> tuple[Any, ...]:
         return input_spec.kind, input_spec.shape, {**input_spec.options, "reading": None}
 
-    file_spec = parquet.read_schema(path).input
+    schema = parquet.read_schema(path)
+    file_spec = schema.input
     if conversion(file_spec) != conversion(spec):
         raise RecomboError(
             f"{path} holds {file_spec.kind} inputs of shape {file_spec.shape}, converted for "
@@ -90,5 +93,14 @@ def _read_split(path: Path, spec: InputSpec) -> Inputs:
             "files."
         )
     ids = list(parquet.read_ids(path))
+    columns = {"id": "id", **{factor: factor for factor in schema.factors}}
+    if schema.session:
+        columns[parquet.SESSION_COLUMN] = schema.session
+    with parquet.open_parquet(path) as file:
+        stored = file.read([name for name in columns if name in file.schema_arrow.names])
+    labels = {columns[name]: stored[name].combine_chunks() for name in stored.column_names}
     # The study has scored every row of its splits, so none counts as blank.
-    return Inputs(ids, parquet.read_inputs(path), np.zeros(len(ids), bool))
+    is_blank = np.zeros(len(ids), bool)
+    return Inputs(
+        ids, parquet.read_inputs(path), is_blank, table=Table.from_columns(str(path), labels)
+    )

@@ -1,4 +1,4 @@
-"""Reads and checks a table's label, group and split columns, before any input is converted."""
+"""Reads and checks a table's labels, groups, sessions and splits, before any input is converted."""
 
 import re
 from collections.abc import Sequence
@@ -10,13 +10,22 @@ from recombo.core.settings import Data
 from recombo.data.columns import Column
 from recombo.data.levels import bin_values, note_similar_levels
 from recombo.data.limits import MAX_FACTORS, MAX_LEVELS
+from recombo.data.parquet import SESSION_COLUMN
 from recombo.data.readers.features import feature_blocks
 from recombo.data.readers.numeric import BOTH_MARKS, decimal_mark, parse_number
 from recombo.data.readers.source import Source
 from recombo.data.readers.table import Table
 from recombo.data.schema import sorted_levels
 
-_RESERVED_COLUMNS = {"id", "sources", "input", "split", "repeat", "seen_combination"}
+_RESERVED_COLUMNS = {
+    "id",
+    "sources",
+    "input",
+    "split",
+    "repeat",
+    "seen_combination",
+    SESSION_COLUMN,
+}
 _UNMATCHED_GROUP = "(unmatched)"
 _SPLIT_ALIASES = {
     "training": "train",
@@ -83,8 +92,8 @@ def read_labels(
 
 def _read_factor(table: Table, factor: str, data: Data) -> np.ndarray:
     """Read a factor's labels as strings, (n_rows,), binned if data.bins asks for that."""
-    setting = "data.factors" if factor in data.factors else "data.nuisance"
-    column = table.require(factor, f"named in {setting}")
+    setting = next(key for key in ("known", "nuisance", "factors") if factor in getattr(data, key))
+    column = table.require(factor, f"named in data.{setting}")
     if factor not in data.bins:
         return table.texts(column)
     mark = decimal_mark(table, [column]) if data.decimal == "auto" else data.decimal
@@ -157,6 +166,17 @@ def read_groups(
             f"as {unmatched[0]!r}. They form one group, so that no subject can cross splits."
         )
     return np.array(list(map(groups.get, texts)), object)
+
+
+def read_sessions(source: Source, table: Table, column: str, used_rows: np.ndarray) -> np.ndarray:
+    """Return each row's session, (n_rows,). Only rows outside `used_rows` may have None."""
+    texts = table.texts(table.require(column, "named in data.session"))
+    for row in used_rows:
+        if not texts[row]:
+            raise RecomboError(
+                f"{source.where(row)}: {column} is empty. Give each row its session."
+            )
+    return texts
 
 
 def read_splits(source: Source, table: Table, column: str, used_rows: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ def audit(splits: dict[str, Samples], test_seen_repeats_train: bool = False) -> 
     `test_seen_repeats_train` exempts test_seen from the duplicate check. It is for tasks in which
     a combination has only one possible input.
     """
-    splits = {name: samples.scored for name, samples in splits.items()}
+    splits = {name: samples.crossed for name, samples in splits.items()}
     leaks = _combination_leaks(splits) if splits["train"].schema.factors else []
     sources = {split: samples.sources.ravel() for split, samples in splits.items()}
     leaks += _shared_key_leaks(splits, "source or group", sources)

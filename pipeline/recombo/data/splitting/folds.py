@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recombo.data.grid import combinations_of, is_among, removable_indices
+from recombo.data.grid import (
+    combinations_of,
+    count_components,
+    is_among,
+    missing_levels,
+    removable_indices,
+)
 from recombo.data.schema import Samples
 from recombo.data.splitting.splitter import unit_ids
 
@@ -16,6 +22,7 @@ MIN_COMBINATION_PARTS = 8
 # A fold sets aside at most one in so many groups of rows.
 _MIN_ROW_PARTS = 5
 _MIN_FOLDS = 3
+_MAX_LEFT_OUT_SESSIONS = 200
 
 
 @dataclass(frozen=True)
@@ -65,8 +72,13 @@ def train_test_masks(
 
 
 def make_folds(rows: Samples, count: int, seed: int) -> list[Fold]:
-    """Up to `count` folds. Where no combination can be spared, they leave out rows alone."""
-    labels, units = rows.scored.labels, unit_ids(rows)
+    """Up to `count` folds. Where no combination can be spared, they leave out rows alone.
+
+    If the rows have sessions that can be spared, each fold validates on some that it lacks.
+    """
+    labels, units = rows.crossed.labels, unit_ids(rows)
+    if parts := session_parts(rows, units, seed):
+        return _folds_across_sessions(rows, units, parts, count, seed)
     assigned = assign_combinations(combinations_of(labels), max(count, MIN_COMBINATION_PARTS), seed)
     assigned = [held for number, held in enumerate(assigned) if len(held) or number < _MIN_FOLDS]
     random = np.random.default_rng([seed, 7])
@@ -74,10 +86,55 @@ def make_folds(rows: Samples, count: int, seed: int) -> list[Fold]:
     folds = []
     for number, held_out in enumerate(assigned[:count]):
         is_train, is_test = train_test_masks(labels, units, held_out, part_of_unit == number)
-        is_held_out = is_among(labels, held_out)
-        val_unseen, val_seen = (
-            random.permutation(np.flatnonzero(is_test & mask))[:_MAX_VALIDATION_ROWS]
-            for mask in (is_held_out, ~is_held_out)
-        )
-        folds.append(Fold(np.flatnonzero(is_train), val_unseen, val_seen))
+        folds.append(_make_fold(is_train, is_test, ~is_among(labels, held_out), random))
     return folds
+
+
+def session_parts(rows: Samples, units: np.ndarray, seed: int) -> list[np.ndarray]:
+    """Masks of the rows of some sessions each, which training can spare and validation can use.
+
+    Training must keep every level, and the grid connected. A group that spans sessions is trained
+    on, so it cannot validate.
+    """
+    if rows.sessions is None:
+        return []
+    names, sessions = np.unique(rows.sessions.astype(str), return_inverse=True)
+    combinations, index = np.unique(rows.labels, axis=0, return_inverse=True)
+    components, part_count = count_components(combinations), min(len(names), _MIN_ROW_PARTS)
+    parts = [np.zeros(len(rows), bool) for _ in range(part_count)]
+    order = np.random.default_rng([seed, 8]).permutation(len(names))[:_MAX_LEFT_OUT_SESSIONS]
+    for number, session in enumerate(order):
+        is_left_out = parts[number % part_count] | (sessions == session)
+        kept = combinations[np.unique(index.ravel()[~is_left_out])]
+        if not missing_levels(kept, combinations) and count_components(kept) == components:
+            parts[number % part_count] = is_left_out
+    return [part for part in parts if not np.isin(units[part], units[~part]).all()]
+
+
+def _folds_across_sessions(
+    rows: Samples, units: np.ndarray, parts: list[np.ndarray], count: int, seed: int
+) -> list[Fold]:
+    labels, random, folds = rows.crossed.labels, np.random.default_rng([seed, 7]), []
+    assigned = assign_combinations(combinations_of(labels), max(count, MIN_COMBINATION_PARTS), seed)
+    for number, held_out in enumerate(assigned[:count]):
+        if not len(held_out) and number >= max(_MIN_FOLDS, len(parts)):
+            continue
+        is_left_out = parts[number % len(parts)]
+        # Without those sessions, the grid may be unable to spare some of the combinations.
+        kept = combinations_of(labels[~is_left_out])
+        held_out = kept[removable_indices(kept, np.flatnonzero(is_among(kept, held_out)))]
+        is_train = ~is_left_out & ~is_among(labels, held_out)
+        is_test = is_left_out & ~np.isin(units, units[is_train])
+        is_seen = is_among(labels, combinations_of(labels[is_train]))
+        folds.append(_make_fold(is_train, is_test, is_seen, random))
+    return folds
+
+
+def _make_fold(
+    is_train: np.ndarray, is_test: np.ndarray, is_seen: np.ndarray, random: np.random.Generator
+) -> Fold:
+    val_unseen, val_seen = (
+        random.permutation(np.flatnonzero(is_test & mask))[:_MAX_VALIDATION_ROWS]
+        for mask in (~is_seen, is_seen)
+    )
+    return Fold(np.flatnonzero(is_train), val_unseen, val_seen)

@@ -73,7 +73,7 @@ def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -
 
     If none is valid this raises, except with `split.holdout: none`, where all rows go to `train`.
     """
-    samples = dataset.samples.scored
+    samples = dataset.samples.crossed
     labels = samples.labels
     has_test = split.holdout != "none"
     combinations = combinations_of(labels)

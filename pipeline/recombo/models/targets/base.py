@@ -160,5 +160,6 @@ class Target:
         for k, (factor, levels) in enumerate(test.schema.factors.items()):
             names = np.array(levels, object)
             columns[factor] = names[test.labels[:, k]]
-            columns[f"{factor}_pred"] = names[predicted[:, k]]
+            if factor in test.schema.scored.factors:
+                columns[f"{factor}_pred"] = names[predicted[:, k]]
         return columns

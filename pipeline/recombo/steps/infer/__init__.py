@@ -40,6 +40,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
                     "chosen": selection.name,
                     "members": selection.members,
                     "validation": selection.validation,
+                    "transfer": selection.transfer,
                     "adaptation": selection.adaptation and vars(selection.adaptation),
                     "adapted": adapted,
                     "methods": describe_methods(study.settings, selected, adapted is not None),

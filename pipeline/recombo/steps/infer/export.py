@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from recombo.bundle import Bundle, save_bundle
@@ -80,7 +81,7 @@ def _save(study: Study, name: str, bundle: Bundle, splits: Sequence[str]) -> Non
     rows = raw_rows(study, 0, splits).sample()
     bundle = add_imagining_and_novelty(bundle, rows, load_features(study, 0).store)
     with replacing(study.outputs / name) as folder:
-        save_bundle(folder, bundle)
+        save_bundle(folder, replace(bundle, unseen_share=study.settings.predict.unseen_share))
         # A user's own method is stored without its code, and loading it must run none.
         if bundle.needs_plugins:
             _copy_plugins(study, folder / "plugins")

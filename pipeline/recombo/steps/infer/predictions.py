@@ -1,4 +1,6 @@
-"""Every method predicts the test inputs, a shard at a time on the actors. No label is read.
+"""Every method predicts the test inputs, a shard at a time on the actors.
+
+No label is used but those of `data.known`.
 
 A split's predictions are arrays named `<method>/<key>`, with a row for each test row:
 
@@ -24,18 +26,21 @@ from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection
 from recombo.data.schema import TESTS
 from recombo.data.shards import InputShard
+from recombo.decision.known import condition, keep_factors
+from recombo.decision.unseen_share import CALIBRATED_SHARE, predict_with_share
 from recombo.execution.backend import Backend, Call
 from recombo.finetuning.encoder import FEATURE_LAYER
 from recombo.methods.ensemble import Ensemble, FittedMethod
 from recombo.methods.grid import Grid
 from recombo.serving.adapting import (
     EARLY_PASS_ROWS,
-    adapt_bundle,
+    adapt_to_holes,
     adaptations_of,
+    apply_changes,
     make_sums_function,
 )
+from recombo.serving.batch import Batch
 from recombo.serving.inference import Inference
-from recombo.serving.rows import Batch
 from recombo.steps.infer.export import tested_model
 from recombo.steps.infer.selection import SelectedRepeat
 from recombo.steps.study_data import finetuned_features, network_rows
@@ -52,8 +57,12 @@ def predict_tests(
     rows = {split: network_rows(study, selected.repeat, [split]) for split in TESTS}
     shards = {split: rows[split].input_shards() for split in TESTS}
     precision = study.settings.infer.precision
-    load = partial(_with_finetuned_features, finetuned_features(study, selected.repeat))
-    results = _predict_all_methods(selected, shards, load, precision, backend, progress)
+    known_factors = Grid.of(selected.context.training.rows).known_factors
+    load = partial(_as_batch, finetuned_features(study, selected.repeat), known_factors)
+    share = study.settings.predict.unseen_share
+    # The test rows' own share says nothing of any batch in use.
+    share = CALIBRATED_SHARE if isinstance(share, str) else share
+    results = _predict_all_methods(selected, shards, load, precision, share, backend, progress)
     if selected.selection.adaptation is None or study.settings.split.holdout == "none":
         return results, None
 
@@ -61,23 +70,26 @@ def predict_tests(
     row_count = sum(map(len, rows.values()))
     early = pooled[:: max(1, -(-row_count // EARLY_PASS_ROWS))]
     model = tested_model(study, selected)
-    model = adapt_bundle(
+    change = adapt_to_holes(
         model,
         read_batch=lambda is_last: map(load, pooled if is_last else early),
         map_sums=partial(backend.map, Call(make_sums_function, (model, precision))),
-        source={"input": "the test inputs", "rows": row_count},
     )
-    adapted = backend.map(Call(_make_adapted_predictor, (model, precision)), map(load, pooled))
+    model = apply_changes(model, [change], {"input": "the test inputs", "rows": row_count})
+    build = Call(_make_adapted_predictor, (model, share, precision))
+    adapted = backend.map(build, map(load, pooled))
     for split in TESTS:
         arrays = _concatenate(list(islice(adapted, len(shards[split])))).arrays
         results[split] = Result(results[split].arrays | arrays)
     return results, adaptations_of(model)[-1]
 
 
-def _with_finetuned_features(store: FeatureStore | None, shard: InputShard) -> Batch:
-    if store is None:
-        return Batch(shard)
-    return Batch(shard, np.asarray(store.rows(shard.read_ids(), [FEATURE_LAYER])))
+def _as_batch(
+    store: FeatureStore | None, known_factors: tuple[int, ...], shard: InputShard
+) -> Batch:
+    finetuned = np.asarray(store.rows(shard.read_ids(), [FEATURE_LAYER])) if store else None
+    known = keep_factors(shard.read_labels(), known_factors) if known_factors else None
+    return Batch(shard, finetuned, known)
 
 
 def _predict_all_methods(
@@ -85,6 +97,7 @@ def _predict_all_methods(
     shards: TestShards,
     load: Callable[[InputShard], Batch],
     precision: str,
+    share: float,
     backend: Backend,
     progress: Progress,
 ) -> dict[str, Result]:
@@ -100,11 +113,17 @@ def _predict_all_methods(
         for name, fit in selected.ablations.items():
             calibrations[name] = replace(calibrations[fit.method], members=[name])
     grid = Grid.of(training.rows)
-    build = Call(_make_predictor, (fits, calibrations, grid, training.projection, precision))
+    # The methods without a gate stand for ordinary practice, which knows of no share.
+    shares = {
+        name: share if c.gate or name == selection.name else CALIBRATED_SHARE
+        for name, c in calibrations.items()
+    }
+    arguments = (fits, calibrations, shares, grid, training.projection, precision)
+    build = Call(_make_predictor, arguments)
 
     # Each shard's result goes into the journal, so that a stopped run does not repeat it.
     digest = digest_of(pack_results({name: fit.result for name, fit in fits.items()}))
-    key = (digest, calibrations, training.projection)
+    key = (digest, calibrations, shares, training.projection)
     items = [(split, shard) for split in TESTS for shard in shards[split]]
     results = {item: result for item in items if (result := backend.recall("shard", (key, item)))}
     missing = [item for item in items if item not in results]
@@ -118,6 +137,7 @@ def _predict_all_methods(
 def _make_predictor(
     fits: dict[str, FittedMethod],
     calibrations: dict[str, Calibration],
+    shares: dict[str, float],
     grid: Grid,
     projection: Projection | None,
     precision: str,
@@ -126,48 +146,51 @@ def _make_predictor(
     """Without calibrations, each fit's scores are its output: an image or a sequence."""
     ensemble = Ensemble(fits, grid, projection, device, precision)
 
-    def predict(rows: np.ndarray, finetuned: np.ndarray | None) -> Arrays:
-        scores, arrays = ensemble.scores(rows, finetuned), {}
+    def predict(chunk: Batch) -> Arrays:
+        scores, arrays = ensemble.scores(chunk.inputs, chunk.finetuned), {}
         for name, method_scores in scores.items():
             if not calibrations:
                 arrays[f"{name}/predicted"] = method_scores.values
             if method_scores.search_steps is not None:
                 arrays[f"{name}/search_steps"] = method_scores.search_steps
         for name, calibration in calibrations.items():
-            arrays |= _prediction_arrays(name, calibration.log_probabilities(scores, grid), grid)
+            values = condition(calibration.log_probabilities(scores, grid), grid, chunk.known)
+            arrays |= _prediction_arrays(name, values, grid, shares[name])
         return arrays
 
     return partial(_predict_shard, predict)
 
 
 def _make_adapted_predictor(
-    model: Bundle, precision: str, device: str
+    model: Bundle, share: float, precision: str, device: str
 ) -> Callable[[Batch], Result]:
     inference = Inference(model, device, precision)
 
-    def predict(rows: np.ndarray, finetuned: np.ndarray | None) -> Arrays:
-        log_probabilities = inference.log_probabilities(rows, finetuned)
-        return _prediction_arrays("adapted", log_probabilities, inference.ensemble.grid)
+    def predict(chunk: Batch) -> Arrays:
+        log_probabilities = inference.log_probabilities(chunk)
+        return _prediction_arrays("adapted", log_probabilities, inference.grid, share)
 
     return partial(_predict_shard, predict)
 
 
-def _prediction_arrays(name: str, log_probabilities: np.ndarray, grid: Grid) -> Arrays:
-    prediction = grid.predict(log_probabilities)
+def _prediction_arrays(
+    name: str, log_probabilities: np.ndarray, grid: Grid, share: float
+) -> Arrays:
+    prediction = predict_with_share(log_probabilities, grid, share)
     arrays = {"predicted": prediction.levels, "confidence": prediction.confidence}
-    if grid.scored.hole_count:
+    if grid.crossed.hole_count:
         best_seen, best_hole, margin = grid.best_seen_and_hole(log_probabilities)
         arrays |= {"best_seen": best_seen, "best_hole": best_hole, "margin": margin}
     return {f"{name}/{key}": array for key, array in arrays.items()}
 
 
-def _predict_shard(predict: Callable[..., Arrays], shard: Batch) -> Result:
-    if parts := [Result(predict(*chunk)) for chunk in shard.chunks()]:
+def _predict_shard(predict: Callable[[Batch], Arrays], shard: Batch) -> Result:
+    if parts := [Result(predict(chunk)) for chunk in shard.chunks()]:
         return _concatenate(parts)
     # One made-up row gives the shapes of the empty arrays.
-    rows, finetuned = shard.rows.read(), shard.finetuned
+    rows, finetuned = shard.inputs, shard.finetuned
     made_up = None if finetuned is None else np.ones((1, finetuned.shape[1]))
-    arrays = predict(np.ones((1, *rows.shape[1:]), rows.dtype), made_up)
+    arrays = predict(Batch(np.ones((1, *rows.shape[1:]), rows.dtype), made_up))
     return Result({name: array[:0] for name, array in arrays.items()})
 
 

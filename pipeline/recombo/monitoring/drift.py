@@ -1,0 +1,141 @@
+"""Detects a batch that has drifted as a whole, although none of its rows need be novel.
+
+Rows of holes are far from every seen combination too, but they lean towards a hole. So a batch has
+drifted if it is farther from the seen combinations than its leaning towards the holes explains.
+Each statistic is a mean rank among validation rows, so its thresholds have no units.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from recombo.core.journal import Result
+from recombo.decision.known import agrees_with, factor_set_name, keep_factors, validated_factor_sets
+from recombo.methods.grid import Grid
+from recombo.monitoring.adaptation import Adaptation
+from recombo.monitoring.likelihoods import squared_mahalanobis
+
+MIN_DRIFT_ROWS = 30
+_QUANTILES = np.linspace(0.005, 0.995, 100)
+# Rows like the validation rows have a mean rank of 0.5.
+_MIN_RANK = 0.63
+_MIN_UNEXPLAINED_RANK = 0.04
+# A batch that ranks so high even among the rows of holes is far from every combination.
+_FAR_RANK = 0.85
+# Rows are copies if their differences, so many times enlarged, are still below all noise.
+_COPY_FACTOR = 3
+_RANK_DEVIATION = 12**-0.5
+_TO_SEEN, _MARGIN, _TO_ANY = range(3)
+# Stands for the log distance where the given levels leave no combination of a kind.
+_NO_COMBINATION = 1e3
+
+
+def _statistics(
+    model: Adaptation, grid: Grid, whitened: np.ndarray, known: np.ndarray
+) -> np.ndarray:
+    """(rows, 3) log distances: to a seen combination, to a hole less that, and to either."""
+    is_possible = agrees_with(grid, known)
+
+    def nearest(variances: np.ndarray, is_candidate: np.ndarray) -> np.ndarray:
+        distances = np.log(squared_mahalanobis(whitened, model.means, variances))
+        return np.asarray(distances.min(1, where=is_candidate, initial=_NO_COMBINATION))
+
+    is_seen, is_hole = is_possible & model.is_seen, is_possible & ~model.is_seen
+    to_seen, to_hole = (nearest(1 + model.variances, kind) for kind in (is_seen, is_hole))
+    within_noise = nearest(np.ones_like(model.variances), is_seen)
+    margins = np.where(is_hole.any(1), to_hole - to_seen, _NO_COMBINATION)
+    return np.column_stack([within_noise, margins, np.minimum(to_seen, to_hole)])
+
+
+@dataclass(frozen=True)
+class FoldRows:
+    """Some labelled rows of a fold, in the basis of that fold's model."""
+
+    model: Adaptation
+    grid: Grid
+    whitened: np.ndarray
+    labels: np.ndarray
+
+    @property
+    def is_seen(self) -> np.ndarray:
+        return np.asarray(self.model.is_seen[self.grid.column_indices(self.labels)[:, 0]])
+
+    def statistics(self, factors: tuple[int, ...]) -> np.ndarray:
+        return _statistics(self.model, self.grid, self.whitened, keep_factors(self.labels, factors))
+
+
+def fit_drift_reference(validation: Sequence[FoldRows], training: Sequence[FoldRows]) -> Result:
+    """The quantiles of each statistic, for each kind of row and each choice of given factors."""
+    is_seen, arrays = np.concatenate([rows.is_seen for rows in validation]), {}
+    for factors in validated_factor_sets(validation[0].grid):
+        held_out, fitted = (
+            np.concatenate([rows.statistics(factors) for rows in folds])
+            for folds in (validation, training)
+        )
+        for kind, rows in (("seen", held_out[is_seen]), ("unseen", held_out[~is_seen])):
+            if len(rows) >= MIN_DRIFT_ROWS:
+                quantiles = np.quantile(rows, _QUANTILES, 0)
+                # PCA of wide data keeps more of its own rows' noise, which must not pass for drift.
+                floor = np.quantile(fitted[:, _TO_SEEN], _QUANTILES)
+                quantiles[:, _TO_SEEN] = np.maximum(quantiles[:, _TO_SEEN], floor)
+                arrays[f"{kind}:{factor_set_name(factors)}"] = quantiles
+    return Result(arrays)
+
+
+@dataclass(frozen=True)
+class DriftDetector:
+    """Compares a batch with the `reference` that `fit_drift_reference` gave."""
+
+    model: Adaptation
+    grid: Grid
+    reference: Result
+
+    def are_copies(self, whitened: np.ndarray) -> bool:
+        """Whether the rows differ far less than those of any one combination do."""
+        enlarged = _COPY_FACTOR * (whitened - whitened.mean(0))
+        return len(whitened) > 1 and self._noise_rank(enlarged, np.zeros_like(enlarged[:1])) == 0
+
+    def are_clustered(self, whitened: np.ndarray, means: np.ndarray) -> bool:
+        """Whether the rows gather around these means about as those of combinations do."""
+        return self._noise_rank(whitened, means) <= _FAR_RANK
+
+    def _noise_rank(self, whitened: np.ndarray, means: np.ndarray) -> float:
+        """The rows' mean rank by distance to the nearest of `means`, among seen validation rows.
+
+        It is 0.5 if they scatter about those means as rows do about their own combination's.
+        """
+        if (seen := self.reference.arrays.get(f"seen:{factor_set_name(())}")) is None:
+            return 0.5
+        distances = squared_mahalanobis(whitened, means, np.ones(whitened.shape[1])).min(1)
+        return _mean_rank(np.log(distances)[:, None], seen, _TO_SEEN)
+
+    def has_drifted(self, whitened: np.ndarray, known: np.ndarray) -> bool:
+        factor_sets = [f for f in validated_factor_sets(self.grid) if (known[:, f] >= 0).all()]
+        factors = max(factor_sets, key=len)
+        seen, unseen = (
+            self.reference.arrays.get(f"{kind}:{factor_set_name(factors)}")
+            for kind in ("seen", "unseen")
+        )
+        if seen is None or len(whitened) < MIN_DRIFT_ROWS:
+            return False
+        batch = _statistics(self.model, self.grid, whitened, keep_factors(known, factors))
+        rank = _mean_rank(batch, seen, _TO_SEEN)
+        if rank < _MIN_RANK + _RANK_DEVIATION / len(batch) ** 0.5:
+            return False
+        if self.model.is_seen.all():
+            return True
+        if unseen is None:
+            return False
+        seen_margin = _mean_rank(seen, unseen, _MARGIN)
+        leaning = (seen_margin - _mean_rank(batch, unseen, _MARGIN)) / max(seen_margin - 0.5, 1e-3)
+        explained = 0.5 + np.clip(leaning, 0, 1) * (_mean_rank(unseen, seen, _TO_SEEN) - 0.5)
+        is_far = _mean_rank(batch, unseen, _TO_ANY) >= _FAR_RANK
+        return bool(is_far or rank - explained >= _MIN_UNEXPLAINED_RANK)
+
+
+def _mean_rank(rows: np.ndarray, quantiles: np.ndarray, statistic: int) -> float:
+    """From 0 to 1: the mean share of the reference below a row, with ties counting half."""
+    values, reference = rows[:, statistic], quantiles[:, statistic]
+    below = reference.searchsorted(values, "left") + reference.searchsorted(values, "right")
+    return float(below.mean() / 2 / len(reference))

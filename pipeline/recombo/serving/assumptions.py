@@ -1,0 +1,176 @@
+"""Checks and converts what a user says about new rows: shares, known levels and sessions."""
+
+import re
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+from warnings import warn
+
+import numpy as np
+import pandas as pd
+
+from recombo.core.errors import RecomboError, did_you_mean, similarity
+from recombo.data.dataset import Inputs
+from recombo.data.levels import find_level, level_index
+from recombo.data.readers.frames import frame_table
+from recombo.data.readers.table import format_names, normalize_name
+from recombo.data.schema import Schema
+from recombo.decision.known import NEW_LEVEL, NOT_GIVEN
+
+AUTO = "auto"
+# An unknown level that is so similar to a known one, and has its digits, is taken for a typo.
+_TYPO_SIMILARITY = 0.75
+
+
+def check_unseen_share(share: Any) -> float | str:
+    if isinstance(share, str) and share == AUTO:
+        return AUTO
+    if not (_is_number(share) and 0 <= share <= 1):
+        raise RecomboError(
+            f"unseen_share should be a number from 0 to 1, such as 0.02 for 2%, or {AUTO}. "
+            f"It is {share!r:.60}."
+        )
+    return float(share)
+
+
+def check_coverage(coverage: Any) -> float:
+    if not (_is_number(coverage) and 0 < coverage < 1):
+        raise RecomboError(
+            "coverage should be a number above 0 and below 1, such as 0.9 for 90%. "
+            f"It is {coverage!r:.60}."
+        )
+    return float(coverage)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def known_values(known: Any, schema: Schema) -> dict[str, Any]:
+    """Each known factor's values, by the model's name for it. None stands for the input's column.
+
+    `known` is None, a frame, a dict, a named series, or the names of columns.
+    """
+    if isinstance(known, pd.Series) and known.name is not None:
+        known = known.to_frame()
+    if isinstance(known, pd.DataFrame | Mapping):
+        pairs = [(name, np.nan if values is None else values) for name, values in known.items()]
+    else:
+        names = [known] if isinstance(known, str) else [] if known is None else known
+        if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
+            raise RecomboError(
+                'known should be a frame or a dict of levels, such as {"subject": subjects}, or '
+                f"the names of columns of the input. It is a {type(known).__name__}."
+            )
+        pairs = [(name, None) for name in dict.fromkeys(names)]
+    values = {factor_name(name, list(schema.factors), "known"): column for name, column in pairs}
+    if len(values) < len(pairs):
+        raise RecomboError("known names a factor twice. Give each one once.")
+    return values
+
+
+def factor_name(name: Any, factors: Sequence[str], argument: str) -> str:
+    """The factor that `name` means, in any letter case."""
+    matches = [factor for factor in factors if normalize_name(factor) == normalize_name(str(name))]
+    if not matches:
+        raise RecomboError(
+            f"{argument}: {name!r:.60} is no factor.{did_you_mean(str(name), factors)} "
+            f"The factors are {format_names(factors)}."
+        )
+    return name if name in matches else matches[0]
+
+
+def read_known(values: Mapping[str, Any], inputs: Inputs, schema: Schema) -> dict[str, np.ndarray]:
+    """Each given factor's (rows,) of level names. `values` come from `known_values`.
+
+    A factor of `data.known` is read from the input's column without being asked for.
+    """
+    values = dict(values)
+    for factor in schema.known_names:
+        if factor not in values and inputs.table and inputs.table.find(factor):
+            values[factor] = None
+        elif factor not in values:
+            warn(
+                f"This model expects each row's {factor}, and is less accurate without it. Add a "
+                f"column {factor} to the input, or give it as `known`.",
+                stacklevel=4,
+            )
+    return {factor: _texts(column, factor, inputs, "known") for factor, column in values.items()}
+
+
+def known_indices(names: Mapping[str, np.ndarray], schema: Schema) -> np.ndarray | None:
+    """The result of `read_known` as (rows, factors), in the form of `decision.known`."""
+    if not names:
+        return None
+    known = np.full((len(next(iter(names.values()))), len(schema.factors)), NOT_GIVEN)
+    for factor, texts in names.items():
+        known[:, list(schema.factors).index(factor)] = _level_indices(texts, factor, schema)
+    return known
+
+
+def read_sessions(sessions: Any, inputs: Inputs, schema: Schema) -> np.ndarray | None:
+    """(rows,) of names, from values or a column's name. By default, from `data.session`."""
+    if sessions is None:
+        if not (schema.session and inputs.table and inputs.table.find(schema.session)):
+            return None
+        sessions = schema.session
+    if isinstance(sessions, str):
+        return _texts(None, sessions, inputs, "sessions")
+    return _texts(sessions, "sessions", inputs, "sessions")
+
+
+def _texts(values: Any, name: str, inputs: Inputs, argument: str) -> np.ndarray:
+    """(rows,) of labels, with None for a missing one. A single value counts for every row."""
+    count = len(inputs.ids)
+    if values is None:
+        if inputs.table is None:
+            raise RecomboError(
+                f"{argument}: the input has no named columns, so none is {name}. Give a table "
+                "that has it beside the features or file names, or in Python a value for each row."
+            )
+        return inputs.table.texts(inputs.table.require(name, f"named in {argument}"))
+    if not isinstance(values, pd.Series):
+        values = values if isinstance(values, np.ndarray) else np.array(values, object)
+    if values.ndim > 1 or (values.ndim and len(values) != count):
+        raise RecomboError(
+            f"{argument}: the input has {count:,} row(s), and {name} has shape {values.shape}. "
+            "Give a value for each row."
+        )
+    column = values if isinstance(values, pd.Series) else pd.Series(values.reshape(-1))
+    return np.broadcast_to(frame_table(column.to_frame("values"), name).texts("values"), count)
+
+
+def _level_indices(texts: np.ndarray, factor: str, schema: Schema) -> np.ndarray:
+    levels, new_levels = schema.factors[factor], []
+    indices: dict[str | None, int] = {None: NOT_GIVEN}
+    for text in dict.fromkeys(filter(None, texts)):
+        if factor in schema.scored.factors or find_level(text, levels) is not None:
+            indices[text] = level_index(text, factor, levels, "known")
+        elif meant := _misspelt_level(text, levels):
+            raise RecomboError(
+                f"known: {text!r} is no level of {factor}. Did you mean {meant}? If it is a new "
+                "one, give it a name that is less alike."
+            )
+        else:
+            indices[text] = NEW_LEVEL
+            new_levels.append(text)
+    if new_levels:
+        warn(
+            f"Training had no {factor} called {format_names(new_levels, 5)}, so each counts as a "
+            f"new {factor}. Training had {format_names(levels, 10)}.",
+            stacklevel=5,
+        )
+    return np.array([indices[text] for text in texts], np.int64)
+
+
+def _misspelt_level(text: str, levels: Sequence[str]) -> str | None:
+    """Numbered names such as p7 and p8 are alike, and still differ on purpose."""
+
+    def numbers(name: str) -> list[str]:
+        return [digits.lstrip("0") for digits in re.findall(r"\d+", name)]
+
+    scores = {level: similarity(text, level) for level in levels if numbers(level) == numbers(text)}
+    best = max([_TYPO_SIMILARITY, *scores.values()])
+    nearest = [level for level, score in scores.items() if score == best]
+    # A name that is equally like two levels follows a pattern, as site_c does site_a and site_b.
+    return nearest[0] if len(nearest) == 1 else None

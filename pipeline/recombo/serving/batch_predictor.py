@@ -1,0 +1,99 @@
+"""Predicts the levels of a user's batch, with the notes that concern the batch as a whole."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+from warnings import warn
+
+import numpy as np
+
+from recombo.bundle import CONFORMAL_PART, Bundle
+from recombo.core.errors import RecomboError
+from recombo.decision.known import is_seen_combination
+from recombo.decision.prediction_sets import KINDS, MAX_SET_SIZE, Conformal
+from recombo.decision.unseen_share import estimate_share, hole_probabilities, predict_with_share
+from recombo.methods.grid import Prediction
+from recombo.models.targets import TARGETS
+from recombo.serving.batch import Batch
+from recombo.serving.inference import Inference
+
+# The share of unseen rows is estimated from so many rows at most.
+_SHARE_ROWS = 5000
+
+
+@dataclass(frozen=True)
+class BatchPredictor:
+    """Predicts one batch, a chunk at a time, under what the user says about it."""
+
+    bundle: Bundle
+    inference: Inference
+    batch: Batch
+
+    def resolve_share(self, unseen_share: float | str) -> float:
+        """The share to predict with. It says what `auto` found, and warns of drift."""
+        batch, grid = self.batch.without_blanks(), self.inference.grid
+        if self.inference.has_drifted(batch):
+            warn(
+                "These rows have drifted as a whole: few are close to any combination of training, "
+                "as on a new day or with a new device. Seen combinations may be taken for holes, "
+                "and the confidence is too high. Use `adapt` on them, or train with data.session.",
+                stacklevel=4,
+            )
+        if not isinstance(unseen_share, str):
+            return unseen_share
+        probabilities = [
+            hole_probabilities(self.inference.log_probabilities(chunk), grid)
+            for chunk in batch.sample(_SHARE_ROWS).chunks()
+        ]
+        share = estimate_share(np.concatenate([[], *probabilities]))
+        warn(
+            f"unseen_share: about {share:.1%} of these rows seem to be of combinations that "
+            "training lacked, and the predictions assume so.",
+            stacklevel=4,
+        )
+        return share
+
+    def predictions(self, share: float) -> Iterator[Prediction]:
+        return (self.inference.predict(chunk, share) for chunk in self.batch.chunks())
+
+    def columns(self, share: float, coverage: float | None) -> Iterator[dict[str, Any]]:
+        bundle, grid, schema = self.bundle, self.inference.grid, self.bundle.schema.scored
+        conformal = None if coverage is None else self._conformal(coverage)
+        target, is_cut = TARGETS[bundle.plan.model.target], False
+        for chunk in self.batch.chunks():
+            log_probabilities = self.inference.log_probabilities(chunk)
+            prediction = predict_with_share(log_probabilities, grid, share)
+            columns = target.columns(schema, prediction.levels, prediction.level_probabilities)
+            columns["seen_combination"] = is_seen_combination(prediction.levels, grid, chunk.known)
+            if bundle.calibration:
+                columns["confidence"] = prediction.confidence
+            if conformal and coverage:
+                known = self.inference.known(chunk)
+                sets = conformal.sets(log_probabilities, grid, known, coverage, prediction.levels)
+                columns["prediction_set"] = [[tuple(schema.names_of(c)) for c in s] for s in sets]
+                is_cut |= not grid.is_enumerated and max(map(len, sets)) >= MAX_SET_SIZE
+            yield columns
+        if is_cut:
+            warn(
+                f"Some prediction sets are cut to their {MAX_SET_SIZE} likeliest combinations, and "
+                "so cover less than was asked for.",
+                stacklevel=4,
+            )
+
+    def _conformal(self, coverage: float) -> Conformal:
+        stored = self.bundle.parts.get(CONFORMAL_PART)
+        if stored is None or not stored.arrays:
+            raise RecomboError(
+                "coverage needs the model's validation scores. This one is of an earlier release, "
+                "or had no rows to validate on. Run its study again."
+            )
+        conformal, grid = Conformal(stored.arrays), self.inference.grid
+        thresholds = conformal.thresholds(coverage, grid, self.inference.known(self.batch))
+        for kind, is_unbounded in zip(KINDS, np.isinf(thresholds).any(0), strict=True):
+            if is_unbounded and (kind == "seen" or grid.scored.hole_count):
+                warn(
+                    f"Validation had too few rows of {kind} combinations for a coverage of "
+                    f"{coverage:g}, so none of those is ruled out.",
+                    stacklevel=5,
+                )
+        return conformal
