@@ -52,12 +52,14 @@ STUDIES = {
     "words": (["--task", "compound-words"], "repeats=5"),
 }
 
-# These print tables of their own. `holes`, `adapting` and `novelty` need the studies of `suite`.
+# These print tables of their own. The four that follow `suite` need its studies.
 SCRIPTS = (
     "suite",
     "holes",
     "adapting",
+    "deployment",
     "novelty",
+    "shifts",
     "imagining",
     "few_folds",
     "finetuning",

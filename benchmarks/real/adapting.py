@@ -6,11 +6,11 @@ import numpy as np
 
 import recombo
 from recombo.bundle import Bundle, load_bundle
-from recombo.serving.adapting import adapt_in_process, make_sums_function
+from recombo.monitoring.novelty import NOVELTY_THRESHOLD, novelty
+from recombo.serving.adapting import Groups, adapt_to_batch
 from recombo.serving.inference import Inference
-from recombo.serving.rows import Batch
-from recombo.steps.study_data import network_rows
 from recombo.study import Study
+from stored_rows import as_batch, test_rows
 from suite import print_table, studies
 
 
@@ -26,25 +26,31 @@ def batches(unseen: np.ndarray, seen: np.ndarray) -> dict[str, np.ndarray]:
         "seen combinations alone": seen,
         "foreign: each feature shuffled on its own": random.permuted(pooled, axis=0),
         "foreign: every row times five": 5 * pooled,
+        "blank: every value zero": 0 * pooled,
+        "one row, repeated": pooled[[0] * len(pooled)],
     }
 
 
 def changes(study: Study) -> dict[str, np.ndarray]:
     """For each kind of batch, the change in accuracy on unseen and on seen test rows."""
     model = load_bundle(study.outputs / "model")
-    tests = [network_rows(study, 0, [name]).sample() for name in ("test_unseen", "test_seen")]
+    unseen, seen = test_rows(study, model)
 
     def accuracies(bundle: Bundle) -> np.ndarray:
         predict = Inference(bundle).predict
-        return np.array([(predict(t.inputs).levels == t.labels).all(1).mean() for t in tests])
+        return np.array([rows.is_correct(predict(rows.batch)).mean() for rows in (unseen, seen)])
 
-    before, compute_sums = accuracies(model), make_sums_function(model, "fp32", "cpu")
-    return {
-        name: accuracies(
-            adapt_in_process(model, Batch(rows), name, compute_sums, np.zeros(len(rows), bool))
+    def adapted(rows: np.ndarray) -> Bundle:
+        novelties = novelty(model.parts["novelty"], model.projection, model.grid, rows)
+        batch, groups = as_batch(model, rows), Groups(None, {})
+        return adapt_to_batch(
+            model, Inference(model), batch, "", novelties > NOVELTY_THRESHOLD, groups
         )
-        - before
-        for name, rows in batches(*(test.inputs for test in tests)).items()
+
+    before = accuracies(model)
+    return {
+        name: accuracies(adapted(rows)) - before
+        for name, rows in batches(unseen.unprojected, seen.unprojected).items()
     }
 
 

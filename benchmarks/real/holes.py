@@ -24,6 +24,7 @@ from recombo.execution.in_process import InProcessBackend
 from recombo.methods.slots import SLOTS
 from recombo.selection.choice import Selection
 from recombo.selection.cross_validation import FittedCandidate
+from recombo.serving.batch import Batch
 from recombo.serving.inference import Inference
 from recombo.steps.study_data import load_features, network_rows, raw_rows
 from recombo.study import Study
@@ -43,7 +44,7 @@ def simulate(study: Study) -> list[float]:
         estimate = assess_holes(rows, features, selection, folds, 0, backend, no_progress)
 
     test = network_rows(study, 0, ["test_unseen"]).sample()
-    is_correct = (Inference(model).predict(test.inputs).levels == test.labels).all(1)
+    is_correct = (Inference(model).predict(Batch(test.inputs)).levels == test.labels).all(1)
     expected, truth = [], []
     for hole in estimate["holes"]:
         if (is_of_hole := is_among(test.labels, np.array([hole["levels"]]))).any():
