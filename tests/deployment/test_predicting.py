@@ -10,7 +10,7 @@ import pytest
 from sklearn.base import clone
 
 import recombo
-from gestures import FACTORS, features, is_right, training_rows
+from gestures import FACTORS, GESTURES, features, is_right, training_rows
 from recombo.core.settings.outputs import Serving
 from recombo.data.levels import bin_values, find_level
 from recombo.tracking.runs import mlflow, pyfunc_arguments
@@ -97,8 +97,9 @@ def test_a_known_factor_may_be_a_column_of_x_or_come_first_in_y(subject_known, s
     expected = subject_known.predict(same_day)
     in_x = clone(subject_known).fit(features(rows).join(rows.subject), rows.gesture)
     assert (in_x.predict(same_day) == expected[:, 0]).all()
-    first = clone(subject_known).fit(features(rows), rows[FACTORS[::-1]])
-    assert (first.predict(same_day) == expected).all()
+    numbered = rows[FACTORS[::-1]].assign(gesture=rows.gesture.map(GESTURES.index))
+    first = clone(subject_known).fit(features(rows), numbered)
+    assert (np.array(GESTURES)[first.predict(same_day)] == expected).all()
 
 
 def test_a_number_is_given_as_the_level_of_its_bin():

@@ -3,16 +3,15 @@
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 from warnings import warn
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import Tags, check_array
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from recombo.core.arguments import ArgumentError, check_names, check_overrides, check_path
@@ -24,7 +23,6 @@ from recombo.core.settings import Settings
 from recombo.data.columns import has_named_columns
 from recombo.data.dataset import Dataset
 from recombo.data.loading.in_memory import dataset_from_memory, split_label_columns
-from recombo.data.readers.frames import frame_table
 from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
@@ -32,10 +30,17 @@ from recombo.selection.checks import check_methods
 from recombo.selection.fit import fit_model
 from recombo.serving.assumptions import check_unseen_share
 from recombo.serving.conventions import (
+    as_value_errors,
     check_categorical_labels,
+    check_numeric_array,
     columns_of,
+    is_numeric,
     label_array,
+    level_names,
+    resolve_column_names,
     resolve_seed,
+    sorted_classes,
+    with_uniform_names,
 )
 from recombo.serving.old_pickles import register_old_modules
 from recombo.serving.predictor import Predictor
@@ -148,11 +153,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
         """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
-        with _as_value_errors():
-            settings, y_values = self._settings(), _resolve_column_names(X, y)
+        with as_value_errors():
+            settings, y_values = self._settings(), resolve_column_names(X, y)
             share = check_unseen_share(self.unseen_share)
             labels = label_array([y_values] if isinstance(y_values, str) else y_values)
-            inputs = _check_array(X)
+            inputs = check_numeric_array(X)
             check_categorical_labels(labels)
             known, nuisance = self._unscored_names()
             dataset = dataset_from_memory(inputs, y, groups, sessions, known, nuisance)
@@ -164,11 +169,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         for note in result.notes:
             warn(note, stacklevel=2)
         levels = list(model.factors.values())
-        if (
-            labels.ndim == 1
-            and len(labels) < len(dataset.samples)
-            and _are_factors(labels, dataset)
-        ):
+        if _names_factors(labels, dataset):
             # y names the columns of a file, whose levels are text.
             columns = values = [np.array(names, object) for names in levels]
             self._label_shape = () if isinstance(y, str) else (len(levels),)
@@ -178,13 +179,16 @@ class Classifier(ClassifierMixin, BaseEstimator):
             by_name = split_label_columns(y_values)[0]
             self._label_names = list(by_name)
             columns = [by_name[factor] for factor in model.factors]
-            values = list(columns_of(labels)[self._scored_columns(model)])
+            scored = (
+                label_array(dict(enumerate(columns))) if len(columns) < len(by_name) else labels
+            )
+            values = list(columns_of(scored))
             self._label_shape = (len(levels),) if labels.ndim > 1 else ()
-        pairs = map(_sorted_classes, columns, values, levels)
+        pairs = map(sorted_classes, columns, values, levels)
         self._levels, self._classes = zip(*pairs, strict=True)
         self.classes_ = list(self._classes) if len(levels) > 1 else self._classes[0]
         if not isinstance(X, str | os.PathLike):
-            validate_data(self, _with_uniform_names(inputs), skip_check_array=True)
+            validate_data(self, with_uniform_names(inputs), skip_check_array=True)
         self.validation_ = pd.DataFrame(result.selection.validation, dtype=float).T
         self.model_ = model
         self.method_ = model.method
@@ -195,10 +199,6 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if both := set(known) & set(nuisance):
             raise RecomboError(f"{min(both)} is both known and a nuisance. Name it once.")
         return known, nuisance
-
-    def _scored_columns(self, model: Predictor) -> list[int]:
-        """Where the predicted factors were among the columns of `fit`'s y."""
-        return [self._label_names.index(factor) for factor in model.factors]
 
     def _settings(self) -> Settings:
         overrides = check_overrides(self.settings)
@@ -226,11 +226,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def _checked_inputs(self, X: Any) -> Iterator[Any]:
         """Yields X for the model. Columns are matched by name if `fit` had names."""
         check_is_fitted(self, "model_")
-        with _as_value_errors():
+        with as_value_errors():
             is_by_position = hasattr(self, "n_features_in_") and self._takes_unnamed_numbers
-            X = _check_array(X.to_numpy() if is_by_position and isinstance(X, pd.DataFrame) else X)
-            if is_by_position and _is_numeric(X):
-                with _as_value_errors(ValueError):
+            X = check_numeric_array(
+                X.to_numpy() if is_by_position and isinstance(X, pd.DataFrame) else X
+            )
+            if is_by_position and is_numeric(X):
+                with as_value_errors(ValueError):
                     validate_data(self, X, reset=False, skip_check_array=True)
             yield X
 
@@ -269,7 +271,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         If `y` has the columns of the known factors, their levels are given to `predict`.
         """
         check_is_fitted(self, "model_")
-        y, names = _resolve_column_names(X, y), self._label_names
+        y, names = resolve_column_names(X, y), self._label_names
         if isinstance(y, pd.DataFrame) and set(self.model_.factors) <= set(y.columns):
             names = [name for name in self.model_._bundle.schema.factors if name in y.columns]
             y = y[names]
@@ -284,8 +286,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 f"y should have {predicted.shape[1]} row(s) of {len(predicted)} label(s), and has "
                 f"{expected.shape[1]} of {len(expected)}."
             )
-        true_names = np.stack(list(map(_level_names, expected)))
-        predicted_names = np.stack(list(map(_level_names, predicted)))
+        true_names = np.stack(list(map(level_names, expected)))
+        predicted_names = np.stack(list(map(level_names, predicted)))
         is_labelled = pd.notna(true_names).all(0)
         if not is_labelled.any():
             raise ArgumentError("No row of y has a label for every factor.")
@@ -306,7 +308,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def imagine(self, levels: Mapping[str, Any], n: int = 1, seed: int = 0) -> Any:
         """`n` rows of the combination that `levels` names, seen or not, as `predict` takes them."""
         check_is_fitted(self, "model_")
-        with _as_value_errors():
+        with as_value_errors():
             rows = self.model_.imagine(levels, n, seed)
         if self._takes_unnamed_numbers:
             return np.stack(rows["x"].to_list()).reshape(n, -1)
@@ -341,8 +343,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return is_unnamed and not hasattr(self, "feature_names_in_")
 
 
-def _are_factors(labels: np.ndarray, dataset: Dataset) -> bool:
-    return all(isinstance(name, str) and name in dataset.samples.schema.factors for name in labels)
+def _names_factors(labels: np.ndarray, dataset: Dataset) -> bool:
+    """Whether y holds the names of the factors, and not a label for each row."""
+    factors = dataset.samples.schema.factors
+    are_names = all(isinstance(name, str) and name in factors for name in labels)
+    return are_names and len(labels) < len(dataset.samples)
 
 
 def _with_two_factors(dataset: Dataset) -> Dataset:
@@ -355,61 +360,3 @@ def _with_two_factors(dataset: Dataset) -> Dataset:
     schema = replace(rows.schema, factors=factors, nuisance=1)
     labels = np.pad(rows.labels, ((0, 0), (0, 1)))
     return replace(dataset, samples=replace(rows, schema=schema, labels=labels))
-
-
-@contextmanager
-def _as_value_errors(kind: type[Exception] = RecomboError) -> Iterator[None]:
-    try:
-        yield
-    except kind as error:
-        raise ArgumentError(str(error)) from error
-
-
-def _is_numeric(X: Any) -> bool:
-    return (issparse(X) or isinstance(X, np.ndarray)) and X.dtype.kind in "biufc"
-
-
-def _check_array(X: Any) -> Any:
-    """Applies scikit-learn's checks to an array of numbers. Other inputs pass through."""
-    if hasattr(X, "__array__") and not hasattr(X, "shape"):
-        X = np.asarray(X)
-    if _is_numeric(X):
-        with _as_value_errors(ValueError):
-            check_array(X, accept_sparse=True, dtype=None, ensure_all_finite=False, allow_nd=True)
-    return X
-
-
-def _with_uniform_names(X: Any) -> Any:
-    """scikit-learn refuses a frame in which only some column names are strings."""
-    is_mixed = isinstance(X, pd.DataFrame) and len(set(map(type, X.columns))) > 1
-    return X.rename(columns=str) if is_mixed else X
-
-
-def _resolve_column_names(X: Any, y: Any) -> Any:
-    """The columns of a frame, or of an AnnData's obs, that y names. Otherwise y itself."""
-    table = getattr(X, "obs", X)
-    names = [y] if isinstance(y, str) else y
-    if not (isinstance(table, pd.DataFrame) and isinstance(names, list | tuple)):
-        return y
-    are_columns = all(isinstance(name, str) and name in table for name in names)
-    if not are_columns or len(set(names)) < len(names):
-        return y
-    return table[y if isinstance(y, str) else list(names)]
-
-
-def _level_names(column: Any) -> np.ndarray:
-    """Labels as a model spells them, with None for a missing one."""
-    return frame_table(pd.DataFrame({"y": column}), "y").texts("y")
-
-
-def _sorted_classes(
-    column: Any, values: np.ndarray, levels: list[str]
-) -> tuple[pd.Index, np.ndarray]:
-    """The model's name and y's own value for each level, sorted by value."""
-    row_of_level = {name: row for row, name in enumerate(_level_names(column))}
-    classes = values[[row_of_level[name] for name in levels]]
-    order = np.arange(len(levels))
-    # Values of several types have no order.
-    with suppress(TypeError):
-        order = classes.argsort()
-    return pd.Index(levels)[order], classes[order]

@@ -1,13 +1,18 @@
-"""Validates and converts the scikit-learn arguments `y` and `random_state`."""
+"""Validates and converts the scikit-learn arguments `X`, `y` and `random_state`."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import issparse
+from sklearn.utils import check_array
 
 from recombo.core.arguments import ArgumentError
+from recombo.core.errors import RecomboError
+from recombo.data.readers.frames import frame_table
 
 # A float column with up to this many distinct values always counts as categorical.
 _MAX_FLOAT_LEVELS = 30
@@ -69,3 +74,61 @@ def check_categorical_labels(labels: np.ndarray) -> None:
                 f"y is continuous: a column has {count} different numbers in {len(column)} rows. "
                 "Bin it, as pandas.qcut does."
             )
+
+
+@contextmanager
+def as_value_errors(kind: type[Exception] = RecomboError) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        raise ArgumentError(str(error)) from error
+
+
+def is_numeric(X: Any) -> bool:
+    return (issparse(X) or isinstance(X, np.ndarray)) and X.dtype.kind in "biufc"
+
+
+def check_numeric_array(X: Any) -> Any:
+    """Applies scikit-learn's checks to an array of numbers. Other inputs pass through."""
+    if hasattr(X, "__array__") and not hasattr(X, "shape"):
+        X = np.asarray(X)
+    if is_numeric(X):
+        with as_value_errors(ValueError):
+            check_array(X, accept_sparse=True, dtype=None, ensure_all_finite=False, allow_nd=True)
+    return X
+
+
+def with_uniform_names(X: Any) -> Any:
+    """scikit-learn refuses a frame in which only some column names are strings."""
+    is_mixed = isinstance(X, pd.DataFrame) and len(set(map(type, X.columns))) > 1
+    return X.rename(columns=str) if is_mixed else X
+
+
+def resolve_column_names(X: Any, y: Any) -> Any:
+    """The columns of a frame, or of an AnnData's obs, that y names. Otherwise y itself."""
+    table = getattr(X, "obs", X)
+    names = [y] if isinstance(y, str) else y
+    if not (isinstance(table, pd.DataFrame) and isinstance(names, list | tuple)):
+        return y
+    are_columns = all(isinstance(name, str) and name in table for name in names)
+    if not are_columns or len(set(names)) < len(names):
+        return y
+    return table[y if isinstance(y, str) else list(names)]
+
+
+def level_names(column: Any) -> np.ndarray:
+    """Labels as a model spells them, with None for a missing one."""
+    return frame_table(pd.DataFrame({"y": column}), "y").texts("y")
+
+
+def sorted_classes(
+    column: Any, values: np.ndarray, levels: list[str]
+) -> tuple[pd.Index, np.ndarray]:
+    """The model's name and y's own value for each level, sorted by value."""
+    row_of_level = {name: row for row, name in enumerate(level_names(column))}
+    classes = values[[row_of_level[name] for name in levels]]
+    order = np.arange(len(levels))
+    # Values of several types have no order.
+    with suppress(TypeError):
+        order = classes.argsort()
+    return pd.Index(levels)[order], classes[order]
