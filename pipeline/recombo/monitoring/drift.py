@@ -20,7 +20,9 @@ MIN_DRIFT_ROWS = 30
 _QUANTILES = np.linspace(0.005, 0.995, 100)
 # Rows like the validation rows have a mean rank of 0.5.
 _MIN_RANK = 0.63
-_MIN_UNEXPLAINED_RANK = 0.04
+# Where holes rank higher, an error in their share explains more. These are pairs of their mean
+# rank and the rank that must then be left unexplained.
+_HOLE_RANKS, _MIN_UNEXPLAINED_RANKS = (0.75, 1.0), (0.04, 0.12)
 # A batch that ranks so high even among the rows of holes is far from every combination.
 _FAR_RANK = 0.85
 # Rows are copies if their differences, so many times enlarged, are still below all noise.
@@ -129,9 +131,11 @@ class DriftDetector:
             return False
         seen_margin = _mean_rank(seen, unseen, _MARGIN)
         leaning = (seen_margin - _mean_rank(batch, unseen, _MARGIN)) / max(seen_margin - 0.5, 1e-3)
-        explained = 0.5 + np.clip(leaning, 0, 1) * (_mean_rank(unseen, seen, _TO_SEEN) - 0.5)
+        hole_rank = _mean_rank(unseen, seen, _TO_SEEN)
+        explained = 0.5 + np.clip(leaning, 0, 1) * (hole_rank - 0.5)
+        tolerance = np.interp(hole_rank, _HOLE_RANKS, _MIN_UNEXPLAINED_RANKS)
         is_far = _mean_rank(batch, unseen, _TO_ANY) >= _FAR_RANK
-        return bool(is_far or rank - explained >= _MIN_UNEXPLAINED_RANK)
+        return bool(is_far or rank - explained >= tolerance)
 
 
 def _mean_rank(rows: np.ndarray, quantiles: np.ndarray, statistic: int) -> float:
