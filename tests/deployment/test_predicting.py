@@ -120,6 +120,7 @@ def test_a_number_is_given_as_the_level_of_its_bin():
         ({"coverage": 1}, "below 1"),
         ({"known": {"subjet": "person1"}}, "Did you mean subject?"),
         ({"known": {"subject": "persn1"}}, "Did you mean person1?"),
+        ({"known": {"subject": "\uff50\uff45\uff52son\uff11"}}, "Did you mean person1?"),
         ({"known": {"gesture": "pinhc"}}, "Did you mean pinch?"),
         ({"known": {"subject": ["person1"] * 2}}, "a value for each row"),
         ({"known": "subject"}, "has no column subject"),

@@ -43,6 +43,7 @@ def test_blank_rows_teach_nothing(model):
     blank, holes = np.full((100, 5), np.nan), ROWS.inputs[~IS_TRAINED]
     record = model.adapt(blank).adaptations[-1]
     assert (record["foreign_rows"], record["holes"], record["is_changed"]) == (100, [], False)
+    assert record["outcome"] == "All the rows are blank. The model stays as it was."
     alone, mixed = (model.adapt(r).adaptations[-1] for r in (holes, np.vstack([blank, holes])))
     assert len(alone["holes"]) == 4 and mixed["holes"] == alone["holes"]
     assert mixed["foreign_rows"] == 100 + alone["foreign_rows"]

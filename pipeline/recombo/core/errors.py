@@ -1,6 +1,7 @@
 """The exception for errors that the user can fix, and helpers that word its messages."""
 
 import errno
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import SequenceMatcher
@@ -23,8 +24,9 @@ def error_message(error: Exception) -> str:
 
 
 def similarity(first: str, second: str) -> float:
-    """How alike two names are, from 0 to 1, in any letter case."""
-    return SequenceMatcher(None, first.casefold(), second.casefold()).ratio()
+    """How alike two names are, from 0 to 1, in any letter case or width."""
+    first, second = (unicodedata.normalize("NFKC", name).casefold() for name in (first, second))
+    return SequenceMatcher(None, first, second).ratio()
 
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:

@@ -20,8 +20,8 @@ from recombo.serving.inference import Inference
 # The passes before the last need no more rows than this to find the holes.
 EARLY_PASS_ROWS = 40_000
 _MAX_SESSION_ROWS = 10_000
-# Where more rows than this are foreign, those that pass for known are likely foreign too.
-_MAX_FOREIGN_SHARE = 0.5
+# Where more rows than this are novel, those that pass for known are likely foreign too.
+_MAX_NOVEL_SHARE = 0.5
 # A part of the batch, the adaptation so far, and the batch's log prior.
 WorkItem = tuple[Batch, Adaptation, np.ndarray]
 
@@ -86,8 +86,12 @@ def _refusal(
     """Why nothing of the batch is used, if so."""
     if "adaptation" not in bundle.parts:
         return f"This model cannot adapt, because {_why_not_adaptable(bundle)}."
-    if is_foreign.mean() > _MAX_FOREIGN_SHARE:
-        return "Most of the rows are blank or novel, so the batch is not used."
+    # Blank rows are recognised without fail, so they cast no doubt on the others.
+    is_novel = is_foreign if batch.is_blank is None else is_foreign[~batch.is_blank]
+    if not len(is_novel):
+        return "All the rows are blank."
+    if is_novel.mean() > _MAX_NOVEL_SHARE:
+        return "Most of the rows are novel, so the batch is not used."
     sample = batch.take(np.flatnonzero(~is_foreign)).sample(_MAX_SESSION_ROWS)
     if inference.drift and inference.drift.are_copies(inference.whiten(sample)):
         return "The rows are nearly identical, so the batch is not used."

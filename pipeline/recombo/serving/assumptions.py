@@ -1,6 +1,7 @@
 """Checks and converts what a user says about new rows: shares, known levels and sessions."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -167,7 +168,8 @@ def _misspelt_level(text: str, levels: Sequence[str]) -> str | None:
     """Numbered names such as p7 and p8 are alike, and still differ on purpose."""
 
     def numbers(name: str) -> list[str]:
-        return [digits.lstrip("0") for digits in re.findall(r"\d+", name)]
+        runs = re.findall(r"\d+", unicodedata.normalize("NFKC", name))
+        return [digits.lstrip("0") for digits in runs]
 
     scores = {level: similarity(text, level) for level in levels if numbers(level) == numbers(text)}
     best = max([_TYPO_SIMILARITY, *scores.values()])
