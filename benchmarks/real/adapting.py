@@ -6,7 +6,7 @@ import numpy as np
 
 import recombo
 from recombo.bundle import Bundle, load_bundle
-from recombo.monitoring.novelty import NOVELTY_THRESHOLD, novelty
+from recombo.monitoring.novelty import novelty
 from recombo.serving.adapting import Groups, adapt_to_batch
 from recombo.serving.inference import Inference
 from recombo.study import Study
@@ -43,9 +43,7 @@ def changes(study: Study) -> dict[str, np.ndarray]:
     def adapted(rows: np.ndarray) -> Bundle:
         novelties = novelty(model.parts["novelty"], model.projection, model.grid, rows)
         batch, groups = as_batch(model, rows), Groups(None, {})
-        return adapt_to_batch(
-            model, Inference(model), batch, "", novelties > NOVELTY_THRESHOLD, groups
-        )
+        return adapt_to_batch(model, Inference(model), batch, "", novelties, groups)
 
     before = accuracies(model)
     return {

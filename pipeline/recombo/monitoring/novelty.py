@@ -85,6 +85,14 @@ def novelty(stored: Result, projection: Projection, grid: Grid, rows: AnyRows) -
     )
 
 
+def is_typical_batch(novelties: np.ndarray) -> bool:
+    """Whether the median row's raw score is nearer to that of validation than to the threshold.
+
+    Foreign rows can crowd just below the threshold, although few of them pass it.
+    """
+    return bool(np.median(novelties) < expit(logit(MEDIAN_NOVELTY) / 2))
+
+
 def _raw_scores(statistics: np.ndarray, median: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """The smooth maximum of each row's standardised statistics.
 

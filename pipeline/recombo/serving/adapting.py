@@ -13,6 +13,7 @@ from recombo.bundle import Bundle
 from recombo.core.journal import Result
 from recombo.decision.known import NEW_LEVEL
 from recombo.monitoring.adaptation import Adaptation, SufficientStatistics, adapt
+from recombo.monitoring.novelty import NOVELTY_THRESHOLD, is_typical_batch
 from recombo.monitoring.sessions import MIN_SESSION_ROWS, fit_session, load_sessions, store_sessions
 from recombo.serving.batch import Batch, chunks_of
 from recombo.serving.inference import Inference
@@ -59,10 +60,11 @@ def adapt_to_batch(
     inference: Inference,
     batch: Batch,
     name: str,
-    is_foreign: np.ndarray,
+    novelties: np.ndarray,
     groups: Groups,
 ) -> Bundle:
     """Adapts to new sessions where the rows are of any, and otherwise to the holes that occur."""
+    is_foreign = novelties > NOVELTY_THRESHOLD
     digest = hashlib.sha256()
     for chunk in chunks_of(batch.inputs):
         digest.update(chunk.tobytes())
@@ -76,7 +78,7 @@ def adapt_to_batch(
     if len(rows := kept[is_session]):
         changes.append(_adapt_to_sessions(bundle, inference, batch, list(groups.split(rows))))
     if len(rows := kept[~is_session]):
-        changes.append(_adapt_to_holes_here(bundle, inference, batch.take(rows)))
+        changes.append(_adapt_to_holes_here(bundle, inference, batch.take(rows), novelties[rows]))
     return apply_changes(bundle, changes, source, int(is_foreign.sum()))
 
 
@@ -170,7 +172,11 @@ def _compute_sums(inference: Inference, item: WorkItem) -> SufficientStatistics:
     return total
 
 
-def _adapt_to_holes_here(bundle: Bundle, inference: Inference, batch: Batch) -> Change:
+def _adapt_to_holes_here(
+    bundle: Bundle, inference: Inference, batch: Batch, novelties: np.ndarray
+) -> Change:
+    if not is_typical_batch(novelties):
+        return Change("The rows have a higher novelty than those of holes do, so are not used.")
     sample = list(batch.sample(EARLY_PASS_ROWS).chunks())
     map_sums = partial(map, partial(_compute_sums, inference))
     return adapt_to_holes(bundle, lambda is_last: [batch] if is_last else sample, map_sums)

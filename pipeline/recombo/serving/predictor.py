@@ -19,7 +19,7 @@ from recombo.data.dataset import Inputs
 from recombo.data.lazy import AnyRows, LazyRows
 from recombo.imagining.sampler import RowSampler, parse_levels
 from recombo.models.targets import TARGETS
-from recombo.monitoring.novelty import NOVELTY_THRESHOLD, novelty
+from recombo.monitoring.novelty import novelty
 from recombo.search.answers import LocalSearcher
 from recombo.serving.adapting import Groups, adapt_to_batch, adaptations_of
 from recombo.serving.assumptions import (
@@ -193,11 +193,10 @@ class Predictor:
         name = str(inputs)[:200] if isinstance(inputs, str | os.PathLike) else type(inputs).__name__
         rows = self._read(inputs, known)
         groups = Groups(read_sessions(sessions, rows.inputs, self._bundle.schema), rows.known_names)
-        is_foreign = rows.inputs.is_blank
-        if (novelties := self._novelty(rows)) is not None:
-            is_foreign = novelties > NOVELTY_THRESHOLD
+        if (novelties := self._novelty(rows)) is None:
+            novelties = rows.inputs.is_blank.astype(float)
         inference = self._batch_predictor(rows.batch).inference
-        bundle = adapt_to_batch(self._bundle, inference, rows.batch, name, is_foreign, groups)
+        bundle = adapt_to_batch(self._bundle, inference, rows.batch, name, novelties, groups)
         return Predictor(bundle, plugins=self._plugins)
 
     def save(self, path: str | os.PathLike[str], *, training_rows: bool = True) -> None:
