@@ -52,6 +52,7 @@ def test_adapting_to_a_new_day_helps_its_later_rows_and_keeps_the_old(
     assert adapted.predict(later[:1]).confidence.item() == pytest.approx(found.confidence[0])
     (record,) = adapted.adaptations
     assert record["is_changed"] and "8 new session(s)" in record["outcome"]
+    assert ("has drifted" in record["outcome"]) == (sessions is None)
     assert record["sessions"][0]["levels"] == {"subject": "person0"}
     assert record["sessions"][0]["session"] == (sessions and "day1")
 

@@ -49,6 +49,17 @@ def test_blank_rows_teach_nothing(model):
     assert mixed["foreign_rows"] == 100 + alone["foreign_rows"]
 
 
+@pytest.mark.filterwarnings("ignore:These rows have drifted")
+def test_rows_just_below_the_novelty_threshold_teach_nothing(model):
+    holes = np.tile(ROWS.inputs[~IS_TRAINED], (10, 1))
+    noisy = holes + np.random.default_rng(0).normal(0, 0.5, holes.shape)
+    # Too few for the drift test, which would send them to be adapted as a session.
+    unusual = noisy[model.predict(noisy).novelty.between(0.25, 0.5)][:29]
+    record = model.adapt(unusual).adaptations[-1]
+    assert (record["rows"], record["foreign_rows"], record["is_changed"]) == (29, 0, False)
+    assert "higher novelty" in record["outcome"]
+
+
 def test_totals_and_averages_are_pointed_at(model, tmp_path, typed, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = X[::9].astype(float)

@@ -23,6 +23,10 @@ EARLY_PASS_ROWS = 40_000
 _MAX_SESSION_ROWS = 10_000
 # Where more rows than this are novel, those that pass for known are likely foreign too.
 _MAX_NOVEL_SHARE = 0.5
+_DRIFT_NOTE = (
+    "The batch has drifted, so it counts as a new session. If it is of holes alone instead, "
+    "add rows of seen combinations and adapt the original model again."
+)
 # A part of the batch, the adaptation so far, and the batch's log prior.
 WorkItem = tuple[Batch, Adaptation, np.ndarray]
 
@@ -73,8 +77,11 @@ def adapt_to_batch(
     if refusal := _refusal(bundle, inference, batch, is_foreign):
         return apply_changes(bundle, [Change(refusal)], source, int(is_foreign.sum()))
     is_session = (inference.known(batch)[kept] == NEW_LEVEL).any(1)
-    if groups.sessions is not None or inference.has_drifted(batch.take(kept)):
+    if groups.sessions is not None:
         is_session[:] = True
+    elif inference.has_drifted(batch.take(kept)):
+        is_session[:] = True
+        changes.append(Change(_DRIFT_NOTE))
     if len(rows := kept[is_session]):
         changes.append(_adapt_to_sessions(bundle, inference, batch, list(groups.split(rows))))
     if len(rows := kept[~is_session]):
