@@ -23,10 +23,14 @@ def error_message(error: Exception) -> str:
     return str(error)
 
 
+def nfkc_casefold(text: str) -> str:
+    """Normalise text for comparison, so that case and full-width forms do not matter."""
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
 def similarity(first: str, second: str) -> float:
-    """How alike two names are, from 0 to 1, in any letter case or width."""
-    first, second = (unicodedata.normalize("NFKC", name).casefold() for name in (first, second))
-    return SequenceMatcher(None, first, second).ratio()
+    """difflib's similarity ratio of two names, from 0 to 1, after `nfkc_casefold`."""
+    return SequenceMatcher(None, nfkc_casefold(first), nfkc_casefold(second)).ratio()
 
 
 def did_you_mean(name: str, names: Iterable[str]) -> str:

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from recombo.core.errors import RecomboError, did_you_mean
+from recombo.core.errors import RecomboError, did_you_mean, nfkc_casefold
 
 
 def normalize_text(text: str) -> str:
@@ -106,7 +106,7 @@ def note_similar_levels(factor: str, levels: Sequence[str], notes: list[str]) ->
         if re.fullmatch(r"\d{1,12}([.,]\d+)?", level):
             spellings[float(level.replace(",", "."))].append(level)
         else:
-            spellings[unicodedata.normalize("NFKC", level).casefold().rstrip(".")].append(level)
+            spellings[nfkc_casefold(level).rstrip(".")].append(level)
     for similar in spellings.values():
         if len(similar) > 1:
             differ_in_case = len(set(map(str.casefold, similar))) == 1

@@ -26,6 +26,9 @@ MEDIAN_NOVELTY = 0.05
 NOVELTY_THRESHOLD = 0.5
 # The fraction of the rows of unseen combinations that do.
 _FALSE_POSITIVE_RATE = 0.02
+# A batch with this median novelty or more is out of distribution, even if no single row is novel.
+# It is about 0.19: halfway between MEDIAN_NOVELTY and NOVELTY_THRESHOLD on the logit scale.
+BATCH_NOVELTY_THRESHOLD = float(expit(logit(MEDIAN_NOVELTY) / 2))
 _MIN_COMPONENTS = 32
 _MAX_COMPONENTS = 128
 _N_FOLDS = 5
@@ -83,14 +86,6 @@ def novelty(stored: Result, projection: Projection, grid: Grid, rows: AnyRows) -
     return np.asarray(
         expit(logit(MEDIAN_NOVELTY) * (threshold - scores) / (threshold - median_score))
     )
-
-
-def is_typical_batch(novelties: np.ndarray) -> bool:
-    """Whether the median row's raw score is nearer to that of validation than to the threshold.
-
-    Foreign rows can crowd just below the threshold, although few of them pass it.
-    """
-    return bool(np.median(novelties) < expit(logit(MEDIAN_NOVELTY) / 2))
 
 
 def _raw_scores(statistics: np.ndarray, median: np.ndarray, scale: np.ndarray) -> np.ndarray:

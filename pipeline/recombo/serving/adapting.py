@@ -13,7 +13,7 @@ from recombo.bundle import Bundle
 from recombo.core.journal import Result
 from recombo.decision.known import NEW_LEVEL
 from recombo.monitoring.adaptation import Adaptation, SufficientStatistics, adapt
-from recombo.monitoring.novelty import NOVELTY_THRESHOLD, is_typical_batch
+from recombo.monitoring.novelty import BATCH_NOVELTY_THRESHOLD, NOVELTY_THRESHOLD
 from recombo.monitoring.sessions import MIN_SESSION_ROWS, fit_session, load_sessions, store_sessions
 from recombo.serving.batch import Batch, chunks_of
 from recombo.serving.inference import Inference
@@ -182,7 +182,7 @@ def _compute_sums(inference: Inference, item: WorkItem) -> SufficientStatistics:
 def _adapt_to_holes_here(
     bundle: Bundle, inference: Inference, batch: Batch, novelties: np.ndarray
 ) -> Change:
-    if not is_typical_batch(novelties):
+    if np.median(novelties) >= BATCH_NOVELTY_THRESHOLD:
         return Change("The rows have a higher novelty than those of holes do, so are not used.")
     sample = list(batch.sample(EARLY_PASS_ROWS).chunks())
     map_sums = partial(map, partial(_compute_sums, inference))

@@ -1,7 +1,6 @@
 """Checks and converts what a user says about new rows: shares, known levels and sessions."""
 
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -10,10 +9,10 @@ from warnings import warn
 import numpy as np
 import pandas as pd
 
-from recombo.core.errors import RecomboError, did_you_mean, similarity
+from recombo.core.errors import RecomboError, did_you_mean, nfkc_casefold, similarity
 from recombo.data.dataset import Inputs
 from recombo.data.levels import find_level, level_index
-from recombo.data.readers.frames import frame_table
+from recombo.data.readers.frames import column_texts
 from recombo.data.readers.table import format_names, normalize_name
 from recombo.data.schema import Schema
 from recombo.decision.known import NEW_LEVEL, NOT_GIVEN
@@ -138,7 +137,7 @@ def _texts(values: Any, name: str, inputs: Inputs, argument: str) -> np.ndarray:
             "Give a value for each row."
         )
     column = values if isinstance(values, pd.Series) else pd.Series(values.reshape(-1))
-    return np.broadcast_to(frame_table(column.to_frame("values"), name).texts("values"), count)
+    return np.broadcast_to(column_texts(column, name), count)
 
 
 def _level_indices(texts: np.ndarray, factor: str, schema: Schema) -> np.ndarray:
@@ -168,8 +167,7 @@ def _misspelt_level(text: str, levels: Sequence[str]) -> str | None:
     """Numbered names such as p7 and p8 are alike, and still differ on purpose."""
 
     def numbers(name: str) -> list[str]:
-        runs = re.findall(r"\d+", unicodedata.normalize("NFKC", name))
-        return [digits.lstrip("0") for digits in runs]
+        return [digits.lstrip("0") for digits in re.findall(r"\d+", nfkc_casefold(name))]
 
     scores = {level: similarity(text, level) for level in levels if numbers(level) == numbers(text)}
     best = max([_TYPO_SIMILARITY, *scores.values()])

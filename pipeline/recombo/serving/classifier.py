@@ -23,6 +23,7 @@ from recombo.core.settings import Settings
 from recombo.data.columns import has_named_columns
 from recombo.data.dataset import Dataset
 from recombo.data.loading.in_memory import dataset_from_memory, split_label_columns
+from recombo.data.readers.frames import column_texts
 from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
@@ -36,7 +37,6 @@ from recombo.serving.conventions import (
     columns_of,
     is_numeric,
     label_array,
-    level_names,
     resolve_column_names,
     resolve_seed,
     sorted_classes,
@@ -286,8 +286,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
                 f"y should have {predicted.shape[1]} row(s) of {len(predicted)} label(s), and has "
                 f"{expected.shape[1]} of {len(expected)}."
             )
-        true_names = np.stack(list(map(level_names, expected)))
-        predicted_names = np.stack(list(map(level_names, predicted)))
+        true_names = np.stack([column_texts(column, "y") for column in expected])
+        predicted_names = np.stack([column_texts(column, "y") for column in predicted])
         is_labelled = pd.notna(true_names).all(0)
         if not is_labelled.any():
             raise ArgumentError("No row of y has a label for every factor.")

@@ -12,7 +12,7 @@ from sklearn.utils import check_array
 
 from recombo.core.arguments import ArgumentError
 from recombo.core.errors import RecomboError
-from recombo.data.readers.frames import frame_table
+from recombo.data.readers.frames import column_texts
 
 # A float column with up to this many distinct values always counts as categorical.
 _MAX_FLOAT_LEVELS = 30
@@ -116,16 +116,11 @@ def resolve_column_names(X: Any, y: Any) -> Any:
     return table[y if isinstance(y, str) else list(names)]
 
 
-def level_names(column: Any) -> np.ndarray:
-    """Labels as a model spells them, with None for a missing one."""
-    return frame_table(pd.DataFrame({"y": column}), "y").texts("y")
-
-
 def sorted_classes(
     column: Any, values: np.ndarray, levels: list[str]
 ) -> tuple[pd.Index, np.ndarray]:
     """The model's name and y's own value for each level, sorted by value."""
-    row_of_level = {name: row for row, name in enumerate(level_names(column))}
+    row_of_level = {name: row for row, name in enumerate(column_texts(column, "y"))}
     classes = values[[row_of_level[name] for name in levels]]
     order = np.arange(len(levels))
     # Values of several types have no order.

@@ -1,7 +1,9 @@
 """Converts a pandas DataFrame to a Table."""
 
 from contextlib import suppress
+from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -17,6 +19,11 @@ def frame_table(frame: pd.DataFrame, name: str) -> Table:
     names, repeated = deduplicate_names(str(title).strip() for title in frame.columns)
     arrays = [series_to_arrow(column) for _, column in frame.items()]
     return Table.from_columns(name, dict(zip(names, arrays, strict=True)), repeated=repeated)
+
+
+def column_texts(column: Any, name: str) -> np.ndarray:
+    """Convert labels to strings as the table readers do. A missing label becomes None."""
+    return frame_table(pd.DataFrame({"values": column}), name).texts("values")
 
 
 def series_to_arrow(column: pd.Series) -> pa.Array:
