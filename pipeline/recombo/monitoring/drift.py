@@ -1,8 +1,9 @@
-"""Detects a batch that has drifted as a whole, although none of its rows need be novel.
+"""Detects distribution shift in a batch, even if none of its rows is an outlier on its own.
 
-Rows of holes are far from every seen combination too, but they lean towards a hole. So a batch has
-drifted if it is farther from the seen combinations than its leaning towards the holes explains.
-Each statistic is a mean rank among validation rows, so its thresholds have no units.
+Drifted rows are far from every seen combination, but so are the rows of unseen combinations
+("holes"). So the test estimates the batch's share of holes, and reports drift if the distance is
+larger than that share accounts for. A distance is measured by its rank: its quantile, from 0 to 1,
+among the distances of validation rows.
 """
 
 from collections.abc import Sequence
@@ -18,14 +19,14 @@ from recombo.monitoring.likelihoods import squared_mahalanobis
 
 MIN_DRIFT_ROWS = 30
 _QUANTILES = np.linspace(0.005, 0.995, 100)
-# Rows like the validation rows have a mean rank of 0.5.
+# A batch with a lower mean rank has not drifted. Without drift or holes, the mean rank is 0.5.
 _MIN_RANK = 0.63
-# Where holes rank higher, an error in their share explains more. These are pairs of their mean
-# rank and the rank that must then be left unexplained.
-_HOLE_RANKS, _MIN_UNEXPLAINED_RANKS = (0.75, 1.0), (0.04, 0.12)
-# A batch that ranks so high even among the rows of holes is far from every combination.
+# How far a batch's mean rank may exceed the expected one, interpolated by the holes' mean rank.
+# The farther holes are from seen combinations, the more an error in their estimated share matters.
+_HOLE_RANKS, _TOLERANCES = (0.75, 1.0), (0.04, 0.12)
+# A batch with this mean rank among the validation rows of holes is far from every combination.
 _FAR_RANK = 0.85
-# Rows are copies if their differences, so many times enlarged, are still below all noise.
+# Rows count as duplicates if their spread, times this factor, is below that of all validation rows.
 _COPY_FACTOR = 3
 _RANK_DEVIATION = 12**-0.5
 _TO_SEEN, _MARGIN, _TO_ANY = range(3)
@@ -130,12 +131,13 @@ class DriftDetector:
         if unseen is None:
             return False
         seen_margin = _mean_rank(seen, unseen, _MARGIN)
-        leaning = (seen_margin - _mean_rank(batch, unseen, _MARGIN)) / max(seen_margin - 0.5, 1e-3)
+        batch_margin = _mean_rank(batch, unseen, _MARGIN)
+        hole_share = (seen_margin - batch_margin) / max(seen_margin - 0.5, 1e-3)
         hole_rank = _mean_rank(unseen, seen, _TO_SEEN)
-        explained = 0.5 + np.clip(leaning, 0, 1) * (hole_rank - 0.5)
-        tolerance = np.interp(hole_rank, _HOLE_RANKS, _MIN_UNEXPLAINED_RANKS)
+        expected_rank = 0.5 + np.clip(hole_share, 0, 1) * (hole_rank - 0.5)
+        tolerance = np.interp(hole_rank, _HOLE_RANKS, _TOLERANCES)
         is_far = _mean_rank(batch, unseen, _TO_ANY) >= _FAR_RANK
-        return bool(is_far or rank - explained >= tolerance)
+        return bool(is_far or rank - expected_rank >= tolerance)
 
 
 def _mean_rank(rows: np.ndarray, quantiles: np.ndarray, statistic: int) -> float:

@@ -21,7 +21,7 @@ from recombo.serving.inference import Inference
 # The passes before the last need no more rows than this to find the holes.
 EARLY_PASS_ROWS = 40_000
 _MAX_SESSION_ROWS = 10_000
-# Where more rows than this are novel, those that pass for known are likely foreign too.
+# Reject a batch with a larger share of outliers: its other rows are probably bad data too.
 _MAX_NOVEL_SHARE = 0.5
 _DRIFT_NOTE = (
     "The batch has drifted, so it counts as a new session. If it is of holes alone instead, "
@@ -67,7 +67,11 @@ def adapt_to_batch(
     novelties: np.ndarray,
     groups: Groups,
 ) -> Bundle:
-    """Adapts to new sessions where the rows are of any, and otherwise to the holes that occur."""
+    """Return a model adapted to the batch, without its outliers.
+
+    `novelties` has each row's out-of-distribution score, from 0 to 1. Rows of a new session or
+    level are fitted as a session. The others update the means of the unseen combinations.
+    """
     is_foreign = novelties > NOVELTY_THRESHOLD
     digest = hashlib.sha256()
     for chunk in chunks_of(batch.inputs):
@@ -95,7 +99,7 @@ def _refusal(
     """Why nothing of the batch is used, if so."""
     if "adaptation" not in bundle.parts:
         return f"This model cannot adapt, because {_why_not_adaptable(bundle)}."
-    # Blank rows are recognised without fail, so they cast no doubt on the others.
+    # Blank rows do not count as outliers here: they say nothing about the quality of the rest.
     is_novel = is_foreign if batch.is_blank is None else is_foreign[~batch.is_blank]
     if not len(is_novel):
         return "All the rows are blank."

@@ -169,7 +169,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         for note in result.notes:
             warn(note, stacklevel=2)
         levels = list(model.factors.values())
-        if _names_factors(labels, dataset):
+        if _are_column_names(labels, dataset):
             # y names the columns of a file, whose levels are text.
             columns = values = [np.array(names, object) for names in levels]
             self._label_shape = () if isinstance(y, str) else (len(levels),)
@@ -343,8 +343,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return is_unnamed and not hasattr(self, "feature_names_in_")
 
 
-def _names_factors(labels: np.ndarray, dataset: Dataset) -> bool:
-    """Whether y holds the names of the factors, and not a label for each row."""
+def _are_column_names(labels: np.ndarray, dataset: Dataset) -> bool:
+    """Whether `y` lists label columns by name, as in `fit("data.csv", ["digit", "speaker"])`."""
     factors = dataset.samples.schema.factors
     are_names = all(isinstance(name, str) and name in factors for name in labels)
     return are_names and len(labels) < len(dataset.samples)

@@ -78,6 +78,7 @@ def check_categorical_labels(labels: np.ndarray) -> None:
 
 @contextmanager
 def as_value_errors(kind: type[Exception] = RecomboError) -> Iterator[None]:
+    """Re-raise errors of type `kind` as ArgumentError, the ValueError that scikit-learn expects."""
     try:
         yield
     except kind as error:
@@ -89,7 +90,7 @@ def is_numeric(X: Any) -> bool:
 
 
 def check_numeric_array(X: Any) -> Any:
-    """Applies scikit-learn's checks to an array of numbers. Other inputs pass through."""
+    """Run scikit-learn's `check_array` if `X` is a numeric array. Other inputs are not checked."""
     if hasattr(X, "__array__") and not hasattr(X, "shape"):
         X = np.asarray(X)
     if is_numeric(X):
@@ -99,13 +100,13 @@ def check_numeric_array(X: Any) -> Any:
 
 
 def with_uniform_names(X: Any) -> Any:
-    """scikit-learn refuses a frame in which only some column names are strings."""
+    """Convert column names of mixed types to strings, because scikit-learn rejects a mix."""
     is_mixed = isinstance(X, pd.DataFrame) and len(set(map(type, X.columns))) > 1
     return X.rename(columns=str) if is_mixed else X
 
 
 def resolve_column_names(X: Any, y: Any) -> Any:
-    """The columns of a frame, or of an AnnData's obs, that y names. Otherwise y itself."""
+    """If `y` names columns of `X` (or of an AnnData's `obs`), return those. Else return `y`."""
     table = getattr(X, "obs", X)
     names = [y] if isinstance(y, str) else y
     if not (isinstance(table, pd.DataFrame) and isinstance(names, list | tuple)):
@@ -119,11 +120,15 @@ def resolve_column_names(X: Any, y: Any) -> Any:
 def sorted_classes(
     column: Any, values: np.ndarray, levels: list[str]
 ) -> tuple[pd.Index, np.ndarray]:
-    """The model's name and y's own value for each level, sorted by value."""
+    """Return one factor's level names and its `classes_`, both sorted by class.
+
+    `levels` are the strings that the model stores. `column` and `values` are the factor's labels,
+    as given and as an array. The classes are taken from `values`, so they keep its dtype.
+    """
     row_of_level = {name: row for row, name in enumerate(column_texts(column, "y"))}
     classes = values[[row_of_level[name] for name in levels]]
     order = np.arange(len(levels))
-    # Values of several types have no order.
+    # Labels of mixed types, such as int and str, cannot be sorted, so they keep their order.
     with suppress(TypeError):
         order = classes.argsort()
     return pd.Index(levels)[order], classes[order]
