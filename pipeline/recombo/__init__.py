@@ -14,12 +14,18 @@ from recombo.core.errors import RecomboError
 if TYPE_CHECKING:
     from recombo.serving.classifier import Classifier
     from recombo.serving.kfold import CombinationKFold
+    from recombo.serving.outcome_predictor import OutcomePredictor
     from recombo.serving.predictor import Predictor
+    from recombo.serving.regressor import Regressor
 
 __version__ = "0.1.0"
-__all__ = ["Classifier", "CombinationKFold", "RecomboError", "load", "run"]
+__all__ = ["Classifier", "CombinationKFold", "RecomboError", "Regressor", "load", "run"]
 # Imported on first use, because scikit-learn and PyTorch take seconds.
-_LATE = {"Classifier": "recombo.serving.classifier", "CombinationKFold": "recombo.serving.kfold"}
+_LATE = {
+    "Classifier": "recombo.serving.classifier",
+    "CombinationKFold": "recombo.serving.kfold",
+    "Regressor": "recombo.serving.regressor",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -32,11 +38,11 @@ def __dir__() -> list[str]:
     return [*globals(), *_LATE]
 
 
-def load(path: str | os.PathLike[str]) -> "Predictor":
+def load(path: str | os.PathLike[str]) -> "Predictor | OutcomePredictor":
     """Opens a model folder, such as a study's outputs/model."""
-    from recombo.serving.predictor import Predictor
+    from recombo.serving.loading import load_model
 
-    return Predictor(check_path(path, "The model's folder"))
+    return load_model(check_path(path, "The model's folder"))
 
 
 def run(

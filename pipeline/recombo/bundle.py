@@ -1,20 +1,15 @@
-"""The stored form of a model: a folder with model.json and weights.safetensors."""
+"""The stored form of a model that predicts levels, images or sequences."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
-from recombo import __version__
 from recombo.calibration import Calibration
-from recombo.core.errors import RecomboError
-from recombo.core.files import file_hash, read_json, replacing, write_json
 from recombo.core.import_paths import is_import_path
-from recombo.core.journal import Result
+from recombo.core.journal import Arrays, Result
 from recombo.core.results import pack_results, unpack_results
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import Projection
@@ -26,21 +21,18 @@ from recombo.methods.ensemble import Ensemble, FittedMethod
 from recombo.methods.grid import Grid
 from recombo.methods.network import network_options, plan_of
 from recombo.methods.slots import SLOTS
+from recombo.model_files import read_model, write_model
 from recombo.models.build import Model, frozen
 from recombo.models.network import Weights
 from recombo.models.targets import TARGETS
 from recombo.search.objective import SearchSpec
 from recombo.training.plan import FitPlan
 
-FORMAT_VERSION = 4
 # In `Bundle.parts`: the fine-tuned encoder, and the best model that does without it.
 FINETUNED_PART = "finetuned_encoder"
 FROZEN_PART = "frozen_model"
 # The validation scores behind prediction sets. FROZEN_PART has its own as its arrays.
 CONFORMAL_PART = "conformal"
-_WEIGHTS = "weights.safetensors"
-_DESCRIPTION = "model.json"
-_REMEDY = "Copy the model's whole folder again, or run its study."
 
 
 @dataclass(frozen=True)
@@ -133,61 +125,26 @@ def save_bundle(folder: Path, bundle: Bundle) -> None:
     if bundle.projection:
         parts["projection"] = bundle.projection.stored()
     others = pack_results(parts | bundle.parts)
-    arrays = {name: np.array(a, order="C") for name, a in (bundle.weights | others.arrays).items()}
-    # Both files are complete before either replaces an old one.
-    with replacing(folder / _DESCRIPTION) as json_file, replacing(folder / _WEIGHTS) as weights:
-        # Bytes, because safetensors' own writer makes a file that only its owner can read.
-        weights.write_bytes(safetensors.numpy.save(arrays))
-        description = {
-            "format_version": FORMAT_VERSION,
-            "recombo_version": __version__,
-            "schema": bundle.schema.to_json(),
-            "plan": asdict(bundle.plan),
-            "search": asdict(bundle.search),
-            "training_combinations": bundle.training_combinations.tolist(),
-            "method": bundle.method,
-            "calibration": bundle.calibration and asdict(bundle.calibration),
-            "methods": {name: fit.method for name, fit in bundle.fits.items()},
-            "encoder": bundle.encoder and asdict(bundle.encoder),
-            "parts": others.notes,
-            "unseen_share": bundle.unseen_share,
-            "weights_sha256": file_hash(weights),
-        }
-        write_json(json_file, description)
-
-
-def holds_model(folder: Path) -> bool:
-    """Whether recombo wrote the folder's model.json. Other libraries use that name too."""
-    try:
-        description = json.loads((folder / _DESCRIPTION).read_bytes())
-    except (OSError, ValueError):
-        return False
-    return isinstance(description, dict) and "recombo_version" in description
+    description = {
+        "schema": bundle.schema.to_json(),
+        "plan": asdict(bundle.plan),
+        "search": asdict(bundle.search),
+        "training_combinations": bundle.training_combinations.tolist(),
+        "method": bundle.method,
+        "calibration": bundle.calibration and asdict(bundle.calibration),
+        "methods": {name: fit.method for name, fit in bundle.fits.items()},
+        "encoder": bundle.encoder and asdict(bundle.encoder),
+        "parts": others.notes,
+        "unseen_share": bundle.unseen_share,
+    }
+    write_model(folder, description, bundle.weights | others.arrays)
 
 
 def load_bundle(folder: Path) -> Bundle:
-    if not (folder / _DESCRIPTION).is_file():
-        raise RecomboError(
-            f"{folder} is not a recombo model: it has no {_DESCRIPTION}. "
-            "A finished study has its model in outputs/model."
-        )
-    description = read_json(folder / _DESCRIPTION, _REMEDY)
-    try:
-        return _decode(folder, description)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise RecomboError(f"{folder / _DESCRIPTION} is damaged ({error!r}). {_REMEDY}") from error
+    return read_model(folder, _decode)
 
 
-def _decode(folder: Path, stored: dict[str, Any]) -> Bundle:
-    if stored["format_version"] > FORMAT_VERSION:
-        raise RecomboError(
-            f"{folder} has model format {stored['format_version']}, and this recombo reads up "
-            f"to {FORMAT_VERSION}. Upgrade recombo."
-        )
-    path = folder / _WEIGHTS
-    if not path.is_file() or file_hash(path) != stored["weights_sha256"]:
-        raise RecomboError(f"{path} is missing or damaged: its checksum differs. {_REMEDY}")
-    arrays = safetensors.numpy.load_file(path)
+def _decode(stored: dict[str, Any], arrays: Arrays) -> Bundle:
     weights = {name: arrays.pop(name) for name in list(arrays) if "/" not in name}
     parts = unpack_results(Result(arrays, stored.get("parts", {"fits": {}})))
     results = unpack_results(parts.pop("fits"))

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # The code whose results the journal keeps.
 COMPUTING = (
     *("core", "data", "models", "training", "search", "tuning", "execution", "methods"),
-    "finetuning",
+    *("finetuning", "outcomes", "model_files.py"),
     *("calibration.py", "bundle.py", "imagining", "monitoring", "selection", "serving"),
 )
 _RESULT_PATHS = (
@@ -46,12 +46,12 @@ class Study:
 
     def __post_init__(self) -> None:
         generated = [self.outputs, self.splits.folder / "splits", self.splits.folder / "repeats"]
-        for key, name in self.settings.data.files.items():
+        for key, name in self.settings.files.items():
             path = (self.data_root / Path(name).expanduser()).resolve()
             for output in map(Path.resolve, generated):
                 if path.is_relative_to(output) or output.is_relative_to(path):
                     raise RecomboError(
-                        f"data.{key}: {name} overlaps {output}, which each run replaces. "
+                        f"{key}: {name} overlaps {output}, which each run replaces. "
                         "Keep the data and the study in separate folders."
                     )
 

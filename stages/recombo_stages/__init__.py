@@ -2,18 +2,6 @@
 
 import os
 
-STAGES = (
-    "generate",
-    "embed",
-    "project",
-    "finetune",
-    "tune",
-    "train",
-    "baselines",
-    "infer",
-    "evaluate",
-)
-
 # Set before any library is imported, and inherited by every stage and worker.
 os.environ["DVC_NO_ANALYTICS"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

@@ -12,6 +12,7 @@ from recombo.data.schema import SPLITS, InputSpec, Schema
 from recombo.report.grid import build_grid_view
 from recombo.study import Study
 from recombo_stages.check_holes import describe_holes
+from recombo_stages.check_outcomes import describe_outcomes
 from recombo_stages.check_plan import describe_plan
 from recombo_stages.check_resources import describe_resources
 from recombo_stages.console import format_table
@@ -25,7 +26,9 @@ def check_study(study: Study, console: Console) -> None:
     resources, resources_summary = describe_resources(study)
     # Generating a repeat's splits also checks them for leaks.
     for repeat, generated in enumerate(generate_repeats(study.settings, study.folder)):
-        if repeat == 0:
+        if repeat == 0 and study.settings.data.outcome:
+            describe_outcomes(study, generated, console)
+        elif repeat == 0:
             _describe_data(generated, console)
             describe_plan(study, generated, resources.trains_on_gpus(study.settings), console)
     console.print(f"Leaks: none, in {study.settings.repeats} repeat(s).")

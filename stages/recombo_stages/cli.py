@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from recombo import RecomboError, __version__
 from recombo.core.errors import error_message
-from recombo_stages import STAGES
+from recombo.steps.registry import STAGES
 from recombo_stages.console import plain_console
 from recombo_stages.model_commands import COMMANDS
 
@@ -65,6 +65,19 @@ def init(
     nuisance: Annotated[
         str | None, Option(help="Further labels that are modelled and not scored, as batch,site.")
     ] = None,
+    outcome: Annotated[
+        str | None, Option(help="Numeric columns to predict from the factors, as yield,purity.")
+    ] = None,
+    descriptors: Annotated[
+        list[str] | None,
+        Option(help="Numbers about a factor's levels: FACTOR=FILE, or a folder of FACTOR.csv."),
+    ] = None,
+    unordered: Annotated[
+        str | None, Option(help="Factors that share their levels, in any order: drug_a,drug_b.")
+    ] = None,
+    possible: Annotated[
+        str | None, Option(help="A table of the combinations that can occur.")
+    ] = None,
     bins: Annotated[
         list[str] | None, Option(help="A numeric factor's bins: dose=4, or the edges dose=1,10.")
     ] = None,
@@ -99,12 +112,15 @@ def init(
 ) -> None:
     """Make a study of a built-in task, of your own data, or of sequence pairs."""
     from recombo.core.params import parse_assignments
-    from recombo_stages.scaffold import create_study, parse_bins
+    from recombo_stages.scaffold import create_study, parse_bins, parse_descriptors
 
     data_only_options = {
         "factors": factors,
         "known": known,
         "nuisance": nuisance,
+        "outcome": outcome,
+        "descriptors": parse_descriptors(descriptors) if descriptors else None,
+        "unordered": unordered,
         "bins": parse_bins(bins) if bins else None,
         "pattern": pattern,
         "labels": labels,
@@ -125,6 +141,8 @@ def init(
     flags = {"task": task, "source": source, "path": data, "decimal": decimal, **data_only_options}
     flags |= {"encoding": encoding, "train": train, "test": test}
     options = {f"data.{key}": value for key, value in flags.items() if value is not None}
+    if possible:
+        options["predict.possible"] = possible
     create_study(folder, options | parse_assignments(assignments or []))
     print(f"Made {folder}. Next:\n  cd {folder}\n  recombo check\n  recombo run")
 

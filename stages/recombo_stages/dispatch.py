@@ -1,17 +1,14 @@
 """Calls the step function of a DVC stage."""
 
-import importlib
-from collections.abc import Callable
-
 from recombo.cluster.runtime import Cluster
 from recombo.core.record import Progress, Record
+from recombo.steps.registry import load_step
 from recombo.study import Study
 from recombo.tracking.runs import parent_run
 
 
 def run_step(name: str, study: Study, cluster: Cluster, progress: Progress) -> Record:
-    """Import and call `recombo.steps.NAME.NAME`. The steps of other stages are not imported."""
-    step: Callable[..., Record] = getattr(importlib.import_module(f"recombo.steps.{name}"), name)
+    step = load_step(name, study.settings)
     if name == "generate":
         return step(study, progress)
     if name == "evaluate":

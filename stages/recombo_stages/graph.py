@@ -1,5 +1,6 @@
 """A study's dvc.yaml. Each stage names only the params, data and code that it uses."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +13,9 @@ from recombo.core.import_paths import is_import_path
 from recombo.core.params import dump_yaml
 from recombo.core.settings import Settings
 from recombo.core.settings.model import Model
+from recombo.steps.registry import STAGES, step_module
 from recombo.study import Study
-from recombo_stages.user_files import data_dependencies
+from recombo_stages.user_files import data_dependencies, possible_dependencies
 
 _CHECKOUT_CODE = "pipeline/recombo"
 # A link to the installed package: an upgrade reruns what it affects, and dvc.lock holds no
@@ -34,7 +36,7 @@ _BACKEND_CODE = [*_READING_CODE, "models", "training", "search", "tuning", "exec
 _FITTING_CODE = [
     *_BACKEND_CODE,
     *("methods", "calibration.py", "bundle.py", "imagining", "monitoring", "selection"),
-    *("decision", "finetuning"),
+    *("decision", "finetuning", "outcomes", "model_files.py"),
     "steps/study_data.py",
 ]
 _SCORING_CODE = [*_FITTING_CODE, "serving", "evaluation"]
@@ -58,6 +60,11 @@ _PLAN = [
     *("train.augment", "train.precision", "tune.trials", "tune.steps"),
 ]
 _LAMBDA_AND_ALPHA = ["model.alpha", "model.lambda"]
+# The report prints all the settings, but where a study runs changes nothing.
+_REPORTED_SETTINGS = [name for name in Settings.model_fields if name != "cluster"]
+_OUTCOME_PLOTS = [
+    {"outputs/plots/methods.csv": {"template": "bar_horizontal", "x": "r2", "y": "method"}},
+]
 _PLOTS = [
     {"outputs/plots/methods.csv": {"template": "bar_horizontal", "x": "unseen", "y": "method"}},
     {"outputs/plots/loss.csv": {"x": "step", "y": "loss"}},
@@ -82,7 +89,8 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
     def add(
         name: str, params: list[str], inputs: list[str], code: list[str], outs: list[Any]
     ) -> None:
-        step = f"steps/{name}" if (PACKAGE / "steps" / name).is_dir() else f"steps/{name}.py"
+        step = step_module(name, study.settings).replace(".", "/")
+        step += "" if (PACKAGE / step).is_dir() else ".py"
         deps = [*inputs, *(f"{code_folder}/{path}" for path in (step, *code))]
         if name in ("tune", "train", "baselines", "infer"):
             deps += plugins
@@ -102,6 +110,42 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
         code=_READING_CODE,
         outs=[*_SPLITS, "data/audit.json", "outputs/inputs.json"],
     )
+    if study.settings.data.outcome:
+        _add_outcome_stages(add, study)
+    else:
+        _add_prediction_stages(add, study, raw_inputs)
+    stages["evaluate"]["metrics"] = _yaml_list(["outputs/summary.json"])
+    return stages
+
+
+def _add_outcome_stages(add: Callable[..., None], study: Study) -> None:
+    rows = [*_SEEDS, "split.holdout", "train.refit"]
+    code = [*_FITTING_CODE, "steps/outcomes/study_data.py"]
+    add(
+        "train",
+        params=[*rows, "methods.compare", "methods.folds"],
+        inputs=_SPLITS,
+        code=code,
+        outs=["outputs/train"],
+    )
+    add(
+        "infer",
+        params=[*rows, "methods", "predict"],
+        inputs=[*_SPLITS, "outputs/train", *possible_dependencies(study)],
+        code=[*code, "serving"],
+        outs=["outputs/infer", _persistent("model"), _persistent("deploy")],
+    )
+    add(
+        "evaluate",
+        params=_REPORTED_SETTINGS,
+        inputs=[*_SPLITS, "data/audit.json", "outputs/infer", "outputs/model", "outputs/deploy"],
+        code=[*code, "serving", "evaluation", "report", "steps/results.py"],
+        outs=list(map(_persistent, _RESULTS)),
+    )
+
+
+def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: list[str]) -> None:
+    """The stages of a study that predicts levels, images or sequences from inputs."""
     add(
         "embed",
         params=["data", "embed"],
@@ -159,14 +203,11 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
     )
     add(
         "evaluate",
-        # The report prints all the settings, but where a study runs changes nothing.
-        params=[name for name in Settings.model_fields if name != "cluster"],
+        params=_REPORTED_SETTINGS,
         inputs=[*fitted, "outputs/infer", "outputs/model", "outputs/deploy"],
-        code=[*_SCORING_CODE, "report"],
+        code=[*_SCORING_CODE, "report", "steps/results.py"],
         outs=list(map(_persistent, _RESULTS)),
     )
-    stages["evaluate"]["metrics"] = _yaml_list(["outputs/summary.json"])
-    return stages
 
 
 def _persistent(name: str) -> dict[str, Any]:
@@ -191,12 +232,17 @@ def refresh_graph(study: Study) -> None:
     except (YAMLError, AttributeError):
         raise RecomboError(f"{path} is not a valid pipeline. Delete it; it is made anew.") from None
     current = stage_definitions(study, _code_folder(study.folder))
-    if any(stages.get(name) != stage for name, stage in current.items()):
+    # A study that gains or loses data.outcome has other stages and plots.
+    obsolete = [name for name in STAGES if name in stages and name not in current]
+    if obsolete or any(stages.get(name) != stage for name, stage in current.items()):
+        for name in obsolete:
+            del stages[name]
         stages.update(current)
         # Of the stages that are ready, DVC runs the one that is listed first.
         for name in [*current, *(name for name in list(stages) if name not in current)]:
             stages[name] = stages.pop(name)
-        document.setdefault("plots", _PLOTS)
+        if document.get("plots", _PLOTS) in (_PLOTS, _OUTCOME_PLOTS):
+            document["plots"] = _OUTCOME_PLOTS if study.settings.data.outcome else _PLOTS
         write_text(path, dump_yaml(document))
 
 

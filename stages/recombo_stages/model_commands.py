@@ -5,17 +5,23 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from recombo import RecomboError
+
+if TYPE_CHECKING:
+    from recombo.serving.predictor import Predictor
 
 Model = Annotated[Path, Argument(help="A model folder, such as outputs/model.")]
 Inputs = Annotated[Path, Argument(metavar="INPUT", help="A file or folder of new inputs.")]
 Known = Annotated[
     list[str] | None,
     Option(metavar="FACTOR", help="A factor whose levels are a column of INPUT. May be repeated."),
+]
+Possible = Annotated[
+    Path | None, Option(metavar="FILE", help="A table of the combinations that can occur.")
 ]
 _MAX_HOLES_SHOWN = 20
 
@@ -36,18 +42,21 @@ def predict(
     ] = None,
     coverage: Annotated[
         float | None,
-        Option(help="Add prediction sets that hold the truth for this share of rows, as 0.9."),
+        Option(help="The share of rows whose prediction set or interval holds the truth, as 0.9."),
     ] = None,
 ) -> None:
-    """Predict the factors, image or sequence of new, unlabelled inputs."""
+    """Predict the factors, image or sequence of new inputs, or the outcomes of combinations."""
     import recombo
     from recombo.serving.export import check_destination, write_predictions
 
     check_destination(output, inputs)
     with _printed_warnings():
-        predictions = recombo.load(model).predict(
-            inputs, known=known, unseen_share=_parse_share(unseen_share), coverage=coverage
-        )
+        if known or unseen_share:
+            predictions = _load_predictor(model, "--known and --unseen-share").predict(
+                inputs, known=known, unseen_share=_parse_share(unseen_share), coverage=coverage
+            )
+        else:
+            predictions = recombo.load(model).predict(inputs, coverage=coverage)
     write_predictions(predictions, output)
     print(f"Wrote {len(predictions)} prediction(s) to {output}.")
 
@@ -63,14 +72,12 @@ def adapt(
     ] = None,
 ) -> None:
     """Learn missing combinations or new sessions from unlabelled inputs, into a new model."""
-    import recombo
-
     source = model.resolve()
     destination = output.resolve()
     if destination.is_relative_to(source) or source.is_relative_to(destination):
         raise RecomboError(f"{output} overlaps the model, which stays as it is. Choose another -o.")
     with _printed_warnings():
-        adapted = recombo.load(model).adapt(inputs, known=known, sessions=session)
+        adapted = _load_predictor(model, "adapt").adapt(inputs, known=known, sessions=session)
     adapted.save(output)
     summary = adapted.adaptations[-1]
     print(
@@ -103,15 +110,69 @@ def imagine(
     seed: Annotated[int, Option(help="The random seed.")] = 0,
 ) -> None:
     """Draw rows of any combination, whether the data had it or not."""
-    import recombo
     from recombo.serving.export import write_imagined
 
     combination = _parse_levels(levels)
-    loaded = recombo.load(model)
+    loaded = _load_predictor(model, "imagine")
     with _printed_warnings():
         samples = loaded.imagine(combination, rows, seed)
     write_imagined(samples, loaded.level_names(combination), output, loaded._bundle.schema.input)
     print(f"Wrote {rows} imagined row(s) to {output}.")
+
+
+def suggest(
+    model: Model,
+    count: Annotated[int, Option("-n", "--rows", help="How many combinations to propose.")] = 10,
+    maximize: Annotated[
+        str | None, Option(metavar="OUTCOME", help="The outcome to make high.")
+    ] = None,
+    minimize: Annotated[
+        str | None, Option(metavar="OUTCOME", help="The outcome to make low.")
+    ] = None,
+    explore: Annotated[
+        float, Option(help="The weight of uncertainty and variety. 0 gives the best predictions.")
+    ] = 1.0,
+    possible: Possible = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", help="A .csv, .tsv, .jsonl or .parquet file.")
+    ] = None,
+) -> None:
+    """Propose the next combinations to measure."""
+    import recombo
+    from recombo.serving.export import check_destination, write_predictions
+    from recombo.serving.outcome_predictor import OutcomePredictor
+
+    if output:
+        check_destination(output, possible or model)
+    loaded = recombo.load(model)
+    if not isinstance(loaded, OutcomePredictor):
+        raise RecomboError(
+            f"{model} predicts no outcome, so it has nothing to optimise. Make a study with "
+            "--outcome. This model's study ranks what to collect in outputs/holes.csv."
+        )
+    with _printed_warnings():
+        suggestions = loaded.suggest(
+            count, maximize=maximize, minimize=minimize, explore=explore, possible=possible
+        )
+    if output:
+        write_predictions(suggestions, output)
+        print(f"Wrote {len(suggestions)} suggestion(s) to {output}.")
+    elif len(suggestions):
+        print(suggestions.to_string(index=False, float_format="{:.4g}".format))
+
+
+def _load_predictor(folder: Path, purpose: str) -> "Predictor":
+    """Load a model that predicts from inputs. `purpose` names what needs one."""
+    import recombo
+    from recombo.serving.predictor import Predictor
+
+    model = recombo.load(folder)
+    if not isinstance(model, Predictor):
+        raise RecomboError(
+            f"{folder} predicts outcomes, so {purpose} cannot be used with it. "
+            "Use `recombo predict` on a table of combinations, or `recombo suggest`."
+        )
+    return model
 
 
 @contextmanager
@@ -147,4 +208,4 @@ def _parse_levels(arguments: list[str]) -> dict[str, str]:
     return levels
 
 
-COMMANDS: list[Callable[..., None]] = [predict, adapt, imagine]
+COMMANDS: list[Callable[..., None]] = [predict, adapt, imagine, suggest]

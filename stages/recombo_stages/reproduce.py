@@ -1,6 +1,7 @@
 """`recombo run`: runs `dvc repro`, then prints a summary."""
 
 import os
+import shlex
 import sys
 import sysconfig
 from pathlib import Path
@@ -12,7 +13,7 @@ from recombo.core.files import read_json
 from recombo.core.params import save_settings
 from recombo.core.plugins import importable_from
 from recombo.execution.resources import Resources, cluster_address
-from recombo.report.verdict import result_table, verdict
+from recombo.report import outcome_verdict, verdict
 from recombo.selection.checks import check_methods
 from recombo.study import Study
 from recombo_stages.console import format_table
@@ -23,9 +24,9 @@ from recombo_stages.scaffold import prepare_repository
 
 def reproduce(study: Study, console: Console) -> int:
     """Check the settings, run the stages that are out of date, and return the exit status."""
-    for key, path in study.settings.data.files.items():
+    for key, path in study.settings.files.items():
         if not (study.folder / Path(path).expanduser()).exists():
-            raise RecomboError(f"params.yaml names {path} as data.{key}, which does not exist.")
+            raise RecomboError(f"params.yaml names {path} as {key}, which does not exist.")
     if not cluster_address(study.settings):
         Resources.detect().check(study.settings)
     with importable_from(study.plugin_folders):
@@ -51,14 +52,18 @@ def reproduce(study: Study, console: Console) -> int:
 def summarise(study: Study, console: Console) -> None:
     """Print the result table, the verdict, and where to find the outputs."""
     metrics = read_json(study.outputs / "metrics.json")
-    console.print(f"\n{format_table(result_table(metrics))}")
-    console.print(f"\n{verdict(metrics)}\n")
+    wording = outcome_verdict if study.settings.data.outcome else verdict
+    console.print(f"\n{format_table(wording.result_table(metrics))}")
+    console.print(f"\n{wording.verdict(metrics)}\n")
     console.print("Report   outputs/report.html")
     holes = study.outputs / "holes.csv"
     if holes.exists() and len(holes.read_bytes().splitlines()) > 1:
         console.print("Holes    outputs/holes.csv")
     model = "deploy" if (study.outputs / "deploy/model.json").exists() else "model"
     console.print(f"Predict  recombo predict outputs/{model} INPUT -o predictions.csv")
+    if outcomes := study.settings.data.outcome:
+        objective = f"--maximize {shlex.quote(outcomes[0])}"
+        console.print(f"Suggest  recombo suggest outputs/{model} -n 10 {objective}")
     if study.settings.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI"):
         console.print("Runs     on your tracking server")
     else:

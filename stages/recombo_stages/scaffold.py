@@ -11,7 +11,7 @@ from recombo.core.files import write_text
 from recombo.core.params import save_settings, settings_from
 from recombo.study import Study
 from recombo_stages.graph import LINKED_CODE, refresh_graph
-from recombo_stages.user_files import data_paths, portable_path
+from recombo_stages.user_files import data_paths, portable_path, possible_dependencies
 
 _DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 # Where `dvc exp run` copies the study, for --queue and for --temp.
@@ -49,6 +49,19 @@ def parse_bins(flags: list[str]) -> dict[str, Any]:
     return bins
 
 
+def parse_descriptors(flags: list[str]) -> dict[str, str] | str:
+    """Parse --descriptors flags: FACTOR=FILE any number of times, or one folder."""
+    if len(flags) == 1 and ("=" not in flags[0] or Path(flags[0]).is_dir()):
+        return flags[0]
+    files = {}
+    for flag in flags:
+        factor, _, path = flag.partition("=")
+        if not (factor and path) or factor in files:
+            raise RecomboError(f"--descriptors {flag} should be FACTOR=FILE, once for a factor.")
+        files[factor] = path
+    return files
+
+
 def create_study(folder: Path, options: dict[str, Any]) -> None:
     """Write params.yaml from `options`, which has dotted keys, and set up git and DVC."""
     folder = Path(os.path.abspath(folder))
@@ -61,8 +74,8 @@ def create_study(folder: Path, options: dict[str, Any]) -> None:
             raise RecomboError(
                 f"{folder / name} exists, and a run would write there. Move it first."
             )
-    for key, path in settings_from(options).data.files.items():
-        options[f"data.{key}"] = _path_for_params(Path(path), folder)
+    for key, path in settings_from(options).files.items():
+        options[key] = _path_for_params(Path(path), folder)
     study = Study(folder, settings_from(options))
     save_settings(folder / "params.yaml", study.settings)
     prepare_repository(study)
@@ -97,7 +110,7 @@ def prepare_repository(study: Study) -> None:
 
 def _link_sibling_data(study: Study) -> None:
     """Add symlinks so that a path like ../rows.csv also works in DVC's copies of the study."""
-    for path in data_paths(study):
+    for path in [*data_paths(study), *possible_dependencies(study)]:
         parts = Path(path).parts
         if len(parts) > 1 and parts[0] == ".." and parts[1] != "..":
             for experiment_folder in _EXPERIMENT_FOLDERS:

@@ -28,4 +28,14 @@ def data_paths(study: Study) -> list[str]:
 
 def data_dependencies(study: Study) -> list[str]:
     """Return `data_paths`, escaped so that DVC does not interpolate text such as ${seed}."""
-    return [path.replace("${", r"\${") for path in data_paths(study)]
+    return list(map(_escape, data_paths(study)))
+
+
+def possible_dependencies(study: Study) -> list[str]:
+    """Return the path of `predict.possible`, escaped in the same way, or nothing."""
+    path = study.settings.predict.possible
+    return [_escape(str(Path(path).expanduser()))] if path else []
+
+
+def _escape(path: str) -> str:
+    return path.replace("${", r"\${")

@@ -10,8 +10,8 @@ import shutil
 import pytest
 
 from processes import free_port
+from recombo.steps.registry import STAGES
 from recombo.tracking.runs import mlflow
-from recombo_stages import STAGES
 from servers import Site
 from support import CHECKOUT, QUICK, command, set_options, write_table
 

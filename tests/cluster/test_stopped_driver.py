@@ -12,8 +12,8 @@ import pytest
 
 import recombo
 from processes import running, wait_for
+from recombo.steps.registry import STAGES
 from recombo.tracking.runs import mlflow
-from recombo_stages import STAGES
 from support import QUICK, command, set_options, write_table
 
 pytestmark = pytest.mark.slow

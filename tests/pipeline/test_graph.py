@@ -1,7 +1,6 @@
 """dvc.yaml, held against what each stage really imports and reads."""
 
 import ast
-import importlib
 import json
 import shutil
 import sys
@@ -23,8 +22,8 @@ from recombo.core.settings.fields import Section
 from recombo.data import shards
 from recombo.execution.in_process import InProcessBackend
 from recombo.steps.in_process import run_in_process
+from recombo.steps.registry import STAGES, load_step
 from recombo.study import COMPUTING, Study
-from recombo_stages import STAGES
 from recombo_stages.graph import stage_definitions
 from support import CHECKOUT, QUICK, write_encoder, write_images, write_pairs, write_table
 
@@ -145,7 +144,7 @@ def isolated(request, tmp_path_factory):
         for dep in stage["deps"]:
             if (folder / dep).exists() and not Path(dep).is_absolute():
                 copy(folder / dep, alone / dep)
-        step = getattr(importlib.import_module(f"recombo.steps.{name}"), name)
+        step = load_step(name, settings)
         study, given = Study(alone, settings), files_in(alone)
         arguments = {"generate": [no_progress], "evaluate": [None]}
         arguments = arguments.get(name, [InProcessBackend(settings), no_progress])

@@ -17,8 +17,8 @@ import recombo
 from recombo.core.files import file_hash
 from recombo.core.record import Record
 from recombo.data.parquet import read_inputs
+from recombo.steps.registry import STAGES
 from recombo.tracking.runs import StageRun, mlflow
-from recombo_stages import STAGES
 from support import SCRIPTS, study_in
 
 

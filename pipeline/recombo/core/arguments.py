@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,14 @@ def check_path(value: Any, argument_name: str) -> Path:
     if not isinstance(text, str) or "\0" in text:
         raise ArgumentError(f"{argument_name} should be a path, and is {_describe_value(value)}.")
     return Path(os.path.expanduser(text)).absolute()
+
+
+def check_integer(name: str, value: Any, minimum: int, maximum: int) -> None:
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_integer or not minimum <= int(value) <= maximum:
+        raise ArgumentError(
+            f"{name} must be a whole number from {minimum} to {maximum:,}, not {value!r}."
+        )
 
 
 def check_names(value: Any, argument_name: str) -> list[str]:

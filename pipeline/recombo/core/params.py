@@ -23,12 +23,16 @@ _STRING_KEYS = (
     "data.factors",
     "data.known",
     "data.nuisance",
+    "data.outcome",
+    "data.unordered",
     "data.session",
     "data.features",
     "data.text",
     "data.group",
     "data.sheet",
 )
+# These values are dicts by factor. One entry can be set on its own, as data.bins.dose.
+_DICT_KEYS = ("data.bins", "data.descriptors")
 
 
 def load_settings(path: Path, overrides: Mapping[str, Any] | None = None) -> Settings:
@@ -94,7 +98,7 @@ def parse_assignments(assignments: list[str]) -> dict[str, Any]:
         except (YAMLError, ValueError, TypeError, RecursionError):
             value = text
         # Globs and patterns such as *_N or {digit}_{take}.wav are text, not broken YAML.
-        overrides[key] = text if isinstance(value, dict) and key != "data.bins" else value
+        overrides[key] = text if isinstance(value, dict) and key not in _DICT_KEYS else value
     return overrides
 
 
@@ -160,7 +164,12 @@ def _apply_overrides(params: dict[str, Any], overrides: Mapping[str, Any]) -> di
     for key, value in overrides.items():
         section, dot, name = key.partition(".")
         if dot and _section_model(section) and isinstance(params.get(section) or {}, dict):
-            params[section] = {**(params.get(section) or {}), name: value}
+            values = params.get(section) or {}
+            if key.startswith(tuple(f"{dict_key}." for dict_key in _DICT_KEYS)):
+                name, _, factor = name.partition(".")
+                entries = values.get(name)
+                value = {**(entries if isinstance(entries, dict) else {}), factor: value}
+            params[section] = {**values, name: value}
         else:
             params[key] = value
     return params

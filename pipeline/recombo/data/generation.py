@@ -7,12 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from recombo.core.settings import Settings
+from recombo.core.settings import Settings, Split
+from recombo.data.dataset import Dataset
 from recombo.data.loading.files import load_dataset
+from recombo.data.loading.outcomes import load_outcomes
 from recombo.data.readers.pairs import Pair, read_pairs
 from recombo.data.schema import PARTLY_LABELLED, Samples
-from recombo.data.splitting.audit import audit
+from recombo.data.splitting.audit import audit, audit_outcomes
 from recombo.data.splitting.inspection import data_warnings, describe_splits, duplicate_count
+from recombo.data.splitting.outcomes import split_outcomes
 from recombo.data.splitting.sequences import split_pairs
 from recombo.data.splitting.splitter import split_dataset
 from recombo.data.tasks.digits import colored_digits, overlapping_digits
@@ -56,6 +59,10 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[GeneratedSplit
         source = load_source(data.source, study)
         for random in generators:
             yield _audit_and_describe(_DIGIT_TASKS[data.task](source, data.rows, random))
+    elif data.outcome:
+        dataset = load_outcomes(data, settings.split.column, study)
+        for random in generators:
+            yield _split_outcomes(dataset, settings.split, random)
     else:
         dataset = load_dataset(data, settings.split.column, study)
         notes = dataset.notes + data_warnings(dataset.samples)
@@ -82,6 +89,22 @@ def _split_sequences(
 ) -> GeneratedSplits:
     splits, facts = split_pairs(train, test, random)
     audit({name: samples for name, samples in splits.items() if name != "unused"})
+    return GeneratedSplits(splits, facts)
+
+
+def _split_outcomes(dataset: Dataset, split: Split, random: np.random.Generator) -> GeneratedSplits:
+    splits, notes = split_outcomes(dataset, split, random), list(dataset.notes)
+    audit_outcomes(splits["train"], splits["test_unseen"])
+    if unused := len(splits["unused"]):
+        notes.append(
+            f"{unused:,} row(s) are neither trained on nor tested, because they share a "
+            "combination or a group with the other side. They are in unused.parquet."
+        )
+    facts = {
+        "rows": {name: len(rows) for name, rows in splits.items()},
+        "combinations": {name: len(np.unique(r.labels, axis=0)) for name, r in splits.items()},
+        "notes": notes,
+    }
     return GeneratedSplits(splits, facts)
 
 

@@ -7,6 +7,7 @@ from recombo.core.errors import RecomboError
 
 MAX_FACTORS = 16
 MAX_LEVELS = 2000
+MAX_OUTCOMES = 100
 MAX_PIXELS = 150_000_000  # of one image file
 MAX_AUDIO_SECONDS = 600  # of one recording
 MAX_AUDIO_SAMPLES = 120_000_000  # of one channel of it

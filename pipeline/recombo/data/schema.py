@@ -21,11 +21,12 @@ TESTS = ("test_seen", "test_unseen")
 # Rows that lack a label. They could be of any combination, so no tested model is trained on them.
 PARTLY_LABELLED = "partly_labelled"
 # Fields of `Schema` that are stored only where they are set.
-_OPTIONAL_KEYS = ("nuisance", "known", "session")
-_INTEGER_DTYPES: dict[str, type[np.generic]] = {
+_OPTIONAL_KEYS = ("nuisance", "known", "session", "unordered")
+_DTYPES: dict[str, type[np.generic]] = {
     "image": np.uint8,
     "text": np.uint8,
     "sequence": np.int32,
+    "outcomes": np.float64,
 }
 
 
@@ -41,7 +42,7 @@ class InputSpec:
     @property
     def dtype(self) -> type[np.generic]:
         """The type in which a split stores inputs of this kind."""
-        return _INTEGER_DTYPES.get(self.kind, np.float32)
+        return _DTYPES.get(self.kind, np.float32)
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "InputSpec":
@@ -64,6 +65,8 @@ class Schema:
     known: int = 0
     # The name of the column that held the training rows' sessions.
     session: str | None = None
+    # The factors that share their levels, and whose order does not matter.
+    unordered: tuple[str, ...] = ()
 
     @property
     def scored(self) -> "Schema":
@@ -91,6 +94,16 @@ class Schema:
     @property
     def level_counts(self) -> tuple[int, ...]:
         return tuple(len(levels) for levels in self.factors.values())
+
+    @property
+    def unordered_indices(self) -> list[int]:
+        return [index for index, name in enumerate(self.factors) if name in self.unordered]
+
+    def canonical(self, labels: np.ndarray) -> np.ndarray:
+        """A copy of the (rows, factors) `labels`, with the unordered factors' levels sorted."""
+        labels = labels.copy()
+        labels[:, self.unordered_indices] = np.sort(labels[:, self.unordered_indices], axis=1)
+        return labels
 
     def names_of(self, combination: Iterable[int]) -> list[str]:
         """The level names of a combination of level indices."""
@@ -124,6 +137,7 @@ class Schema:
         target = InputSpec.from_json(stored["target"]) if "target" in stored else None
         spec = InputSpec.from_json(stored["input"])
         optional = {key: stored[key] for key in _OPTIONAL_KEYS if key in stored}
+        optional["unordered"] = tuple(stored.get("unordered", ()))
         return cls(factors, spec, stored["composition"], target, **optional)
 
 

@@ -10,16 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from recombo.data.bounds import POINT_MASS_FRACTION, is_point_mass, natural_bounds
+
 # The quantiles lie at evenly spaced normal scores, so that rare values are represented.
 _N_QUANTILES = 128
 _MAX_SCORE = 3.7
-# A value is a point mass if this fraction of the rows have it. For the maximum, fewer suffice.
-_POINT_MASS_FRACTION = 0.1
-_MAXIMUM_MASS_FRACTION = 0.02
-_MIN_TIES = 3
-# A column whose maximum is close to one of these is taken for a percentage or a proportion.
-_NATURAL_BOUNDS = (100.0, 1.0)
-_CLOSE_TO_BOUND = 0.9
 _BISECTION_STEPS = 14
 _BISECTION_SAMPLES = 256
 
@@ -45,17 +40,11 @@ class Marginals:
             ranks = (probabilities[:, None] * counts).astype(int).clip(0, (counts - 1).clip(min=0))
             return np.take_along_axis(sorted_rows, ranks, 0)
 
-        def is_point_mass(values: np.ndarray, fraction: float = _POINT_MASS_FRACTION) -> np.ndarray:
-            return np.asarray((rows == values).sum(0) >= (fraction * counts).clip(min=_MIN_TIES))
-
         minimum, maximum = quantiles_at(np.array([0.0, 1.0]))
-        low = np.where(is_point_mass(minimum), minimum, np.where(minimum >= 0, 0, -np.inf))
-        high = np.where(is_point_mass(maximum, _MAXIMUM_MASS_FRACTION), maximum, np.inf)
-        for bound in _NATURAL_BOUNDS:
-            high[(minimum >= 0) & (maximum > _CLOSE_TO_BOUND * bound) & (maximum <= bound)] = bound
+        low, high = natural_bounds(rows, minimum, maximum)
         is_near_bound = (np.minimum(means - low, high - means) < 2 * stds).mean(0) > 0.25
-        deciles = quantiles_at(np.arange(0, 1, _POINT_MASS_FRACTION))
-        has_point_mass = np.any([is_point_mass(decile) for decile in deciles], 0)
+        deciles = quantiles_at(np.arange(0, 1, POINT_MASS_FRACTION))
+        has_point_mass = np.any([is_point_mass(rows, decile) for decile in deciles], 0)
         is_lumpy = is_near_bound | has_point_mass | (minimum == maximum)
         quantiles = quantiles_at(ndtr(np.linspace(-_MAX_SCORE, _MAX_SCORE, _N_QUANTILES)))
         is_whole = ((rows == rows.round()) | np.isnan(rows)).all(0)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 from warnings import warn
 
@@ -11,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from recombo.bundle import Bundle
+from recombo.core.arguments import check_integer
 from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
 from recombo.data.columns import Column, feature_names
@@ -145,8 +145,8 @@ class RowSampler:
         column_names = self.column_names
         level_indices = parse_levels(self._bundle.schema, levels)
         max_rows = max(1, _MAX_VALUES_PER_CALL // len(column_names))
-        _check_integer("The number of rows", count, minimum=1, maximum=max_rows)
-        _check_integer("The seed", seed, minimum=0, maximum=2**63 - 1)
+        check_integer("The number of rows", count, minimum=1, maximum=max_rows)
+        check_integer("The seed", seed, minimum=0, maximum=2**63 - 1)
         rng = np.random.default_rng(seed)
         # A nuisance factor that is not named, such as a batch or a site, varies as in training.
         training_combinations = self._bundle.training_combinations
@@ -176,11 +176,3 @@ def parse_levels(schema: Schema, levels: Mapping[str, Any]) -> dict[int, int]:
     if missing:
         raise RecomboError(f"Name a level of {' and '.join(missing)} too, as in {example}.")
     return dict(sorted(indices.items()))
-
-
-def _check_integer(name: str, value: Any, minimum: int, maximum: int) -> None:
-    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
-    if not is_integer or not minimum <= int(value) <= maximum:
-        raise RecomboError(
-            f"{name} must be a whole number from {minimum} to {maximum:,}, not {value!r}."
-        )

@@ -4,17 +4,12 @@ One classifier is fitted for each factor. A classifier that accepts only multi-o
 fitted once, on all the factors.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
-from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
-from recombo.core.plugins import import_plugin
 from recombo.methods.base import (
     ABSENT_LOGIT,
     FitContext,
@@ -24,6 +19,7 @@ from recombo.methods.base import (
     Scores,
     TrainingSet,
 )
+from recombo.methods.estimator_plugin import EstimatorPlugin
 from recombo.methods.grid import Grid
 
 # Added before taking logarithms. A random forest can predict a probability of exactly 0, and no
@@ -32,39 +28,12 @@ _PROBABILITY_EPSILON = 1e-4
 
 
 @dataclass(frozen=True)
-class Estimator(Method):
+class Estimator(EstimatorPlugin, Method):
     """A method that fits any classifier with the scikit-learn interface."""
 
-    # The "module:name" of an estimator class, a function that returns an estimator, or an instance.
-    path: str
     description = "Your own method."
     in_ensemble = False
-
-    @contextmanager
-    def _wrap_errors(self, problem: str) -> Iterator[None]:
-        """Re-raise any exception from the user's code as an error that names this method."""
-        try:
-            yield
-        except Exception as error:
-            raise RecomboError(
-                f"The method {self.path} {problem} ({type(error).__name__}: {error})."
-            ) from error
-
-    def build_estimator(self, seed: int) -> Any:
-        """Build an unfitted classifier, with `seed` for each `random_state` that is None."""
-        from sklearn.base import BaseEstimator, clone, is_regressor
-
-        plugin = import_plugin(self.path)
-        with self._wrap_errors("gives no classifier when called without arguments"):
-            estimator = clone(plugin) if isinstance(plugin, BaseEstimator) else plugin()
-            # Raises AttributeError if either method is missing.
-            _ = estimator.fit, estimator.predict
-            if isinstance(estimator, BaseEstimator):
-                if is_regressor(estimator):
-                    raise TypeError("it is a regressor")
-                unset = [key for key, value in estimator.get_params().items() if value is None]
-                estimator.set_params(**{key: seed for key in unset if key.endswith("random_state")})
-        return estimator
+    estimator_type = "classifier"
 
     def candidates(self, context: FitContext) -> list[Options]:
         return [{"seed": context.seed}]
@@ -89,25 +58,13 @@ class Estimator(Method):
                 # Most classifiers reject a target with a single class.
                 if len(levels) < 2:
                     estimators[factor] = DummyClassifier()
-        with self._wrap_errors("failed to fit"):
+        with self.wrap_errors("failed to fit"):
             for estimator, y in zip(estimators, targets, strict=True):
                 estimator.fit(features.copy(), y)
-        with self._wrap_errors("cannot be passed between processes"):
-            file_format, content = _serialize(estimators)
-        notes = {"levels": classes, "is_joint": is_joint}
-        return Result({file_format: np.frombuffer(content, np.uint8)}, notes)
-
-    def can_be_stored(self, fitted: Result) -> bool:
-        return list(fitted.arrays) == ["skops"]
+        return Result(self.serialize(estimators), {"levels": classes, "is_joint": is_joint})
 
     def scorer(self, fitted: Result, grid: Grid, device: str, precision: str) -> Scorer:
-        import skops.io
-
-        with self._wrap_errors("cannot be loaded"):
-            if self.can_be_stored(fitted):
-                estimators = skops.io.loads(fitted.arrays["skops"].tobytes())
-            else:
-                estimators = cloudpickle.loads(fitted.arrays["pickle"].tobytes())
+        estimators = self.deserialize(fitted)
         classes = fitted.notes["levels"]
         is_joint = fitted.notes["is_joint"]
         class_counts = [len(levels) for levels in classes]
@@ -117,7 +74,7 @@ class Estimator(Method):
 
         def score(features: np.ndarray) -> Scores:
             logits = np.full((len(features), sum(grid.levels)), ABSENT_LOGIT)
-            with self._wrap_errors("failed to predict"):
+            with self.wrap_errors("failed to predict"):
                 if is_joint:
                     factor_logits = _joint_logits(estimators[0], features.copy(), class_counts)
                 else:
@@ -131,20 +88,6 @@ class Estimator(Method):
             return Scores(grid.from_level_logits(logits))
 
         return score
-
-
-def _serialize(estimators: list[Any]) -> tuple[str, bytes]:
-    """Serialize with skops if it trusts every type, or else pickle. Returns (format, content).
-
-    A pickle is only passed between the stages of this study, and never goes into a stored model.
-    """
-    import skops.io
-
-    with suppress(Exception):
-        content = skops.io.dumps(estimators)
-        skops.io.loads(content)  # Raises if any type is untrusted.
-        return "skops", bytes(content)
-    return "pickle", cloudpickle.dumps(estimators)
 
 
 def _is_multi_output_only(estimator: Any) -> bool:

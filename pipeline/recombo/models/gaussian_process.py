@@ -1,6 +1,7 @@
 """Exact Gaussian process regression with a zero prior mean. Callers supply the kernel matrices."""
 
 import numpy as np
+from scipy.linalg import lapack
 
 
 class GaussianProcess:
@@ -12,7 +13,7 @@ class GaussianProcess:
 
     def __init__(self, covariance: np.ndarray) -> None:
         self._covariance = covariance
-        self._precision = np.linalg.inv(covariance)
+        self._precision = _symmetric_inverse(covariance)
 
     def weights(self, cross_covariance: np.ndarray) -> np.ndarray:
         """The (new points, n) matrix that maps the targets to the posterior mean."""
@@ -26,6 +27,19 @@ class GaussianProcess:
         """The posterior covariance of the new points, given their prior covariance."""
         return prior - self.weights(cross_covariance) @ cross_covariance.T
 
+    def variance(self, cross_covariance: np.ndarray, prior: np.ndarray) -> np.ndarray:
+        """The posterior variance of each new point, given its prior variance."""
+        explained = np.einsum("ij,ij->i", self.weights(cross_covariance), cross_covariance)
+        return (prior - explained).clip(min=0)
+
+    def log_likelihood_gradient(self, targets: np.ndarray) -> np.ndarray:
+        """The (n, n) gradient of the log marginal likelihood of (n,) targets, for `covariance`."""
+        solution = self._precision @ targets
+        gradient = np.outer(solution, solution)
+        gradient -= self._precision
+        gradient /= 2
+        return gradient
+
     def log_marginal_likelihood(self, targets: np.ndarray) -> np.ndarray:
         """One value for each output, without the constant term."""
         mahalanobis = (targets * (self._precision @ targets)).sum(0)
@@ -34,3 +48,14 @@ class GaussianProcess:
     def leave_one_out_residuals(self, targets: np.ndarray) -> np.ndarray:
         """Each target minus its prediction from the other points. `targets` is (n, outputs)."""
         return self._precision @ targets / self._precision.diagonal()[:, None]
+
+
+def _symmetric_inverse(matrix: np.ndarray) -> np.ndarray:
+    """The inverse by Cholesky, which is the fastest, or by LU if rounding rules that out."""
+    lower, failure = lapack.dpotrf(matrix, lower=True)
+    if failure:
+        return np.linalg.inv(matrix)
+    triangle = lapack.dpotri(lower, lower=True, overwrite_c=True)[0]
+    inverse = triangle + triangle.T
+    np.fill_diagonal(inverse, triangle.diagonal())
+    return np.asarray(inverse)

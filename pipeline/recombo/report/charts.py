@@ -33,7 +33,7 @@ CHART_STYLE: Any = {
 
 
 @contextmanager
-def _styled_axes(width: float, height: float) -> Iterator[Any]:
+def styled_axes(width: float, height: float) -> Iterator[Any]:
     with mpl.rc_context(CHART_STYLE):
         yield Figure((width, height), layout="constrained").add_subplot()
 
@@ -47,7 +47,7 @@ def to_data_uri(axes: Any) -> str:
 
 def steps_chart(curve: list[dict[str, float]], measure: str) -> str:
     """Plot the seen and unseen validation scores against the number of search steps."""
-    with _styled_axes(width=4.2, height=2.5) as axes:
+    with styled_axes(width=4.2, height=2.5) as axes:
         for subset, color in (("unseen", ORANGE), ("seen", BLUE)):
             points = [point for point in curve if point.get(subset) is not None]
             if points:
@@ -62,7 +62,7 @@ def steps_chart(curve: list[dict[str, float]], measure: str) -> str:
 
 def tuning_chart(trials: list[dict[str, Any]]) -> str:
     """Plot the tuning trials by λ and α. The best is a star, and unfinished ones are hollow."""
-    with _styled_axes(width=5.4, height=3.2) as axes:
+    with styled_axes(width=5.4, height=3.2) as axes:
         _shade_scores(axes, trials)
         trial_numbers = defaultdict(list)
         for trial in trials:
@@ -117,7 +117,7 @@ def grid_chart(grid: GridView) -> str:
                 roles[row, column] = cell["role"]
                 if cell["accuracy"] is not None:
                     scores[row, column] = 100 * cell["accuracy"]
-    with _styled_axes(width=8.5, height=min(8, 2 + 0.14 * len(scores))) as axes:
+    with styled_axes(width=8.5, height=min(8, 2 + 0.14 * len(scores))) as axes:
         colors = mpl.colormaps["Blues"].with_extremes(bad="#d9d9d9")
         image = axes.imshow(scores, colors, vmin=0, vmax=100, aspect="auto", interpolation="none")
         marker_size = min(20, 4e4 / scores.size)
@@ -137,7 +137,7 @@ def grid_chart(grid: GridView) -> str:
 
 def attention_chart(attention: np.ndarray, words: list[str], symbols: list[str]) -> str:
     """Draw attention weights of shape (output symbols, input words) as a heat map."""
-    with _styled_axes(width=1.3 + 0.2 * len(words), height=0.9 + 0.16 * len(symbols)) as axes:
+    with styled_axes(width=1.3 + 0.2 * len(words), height=0.9 + 0.16 * len(symbols)) as axes:
         axes.imshow(attention, "Blues", vmin=0, vmax=1, aspect="auto", interpolation="none")
         axes.set_xticks(range(len(words)), [word[:14] for word in words], rotation=90)
         axes.set_yticks(range(len(symbols)), [symbol[:14] for symbol in symbols], fontsize=7)

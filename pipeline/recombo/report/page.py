@@ -16,6 +16,24 @@ from recombo.report.verdict import factor_table, percent, result_table, verdict
 from recombo.study import Study
 
 
+def render_page(template: str, study: Study, tracked_run: str | None, **values: Any) -> str:
+    """Fills a template with `values`, and with what the header and footer of any report need."""
+    environment = Environment(
+        loader=PackageLoader("recombo.report", "."), autoescape=True, undefined=StrictUndefined
+    )
+    environment.filters["percent"] = percent
+    return environment.get_template(template).render(
+        final_model="deploy" if (study.outputs / "deploy/model.json").exists() else "model",
+        seed=study.settings.seed,
+        facts=study.splits.facts(),
+        command=provenance.reproduction_commands(study),
+        versions=provenance.versions(),
+        tracked_run=tracked_run,
+        settings=dump_yaml(study.params_without_passwords()),
+        **values,
+    )
+
+
 def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str | None) -> str:
     settings, facts, outputs = study.settings, study.splits.facts(), study.outputs
     searches = [repeat["model"] for repeat in read_json(outputs / "infer/searches.json")]
@@ -41,11 +59,10 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
         for example in details["maps"]:
             weights, words, symbols = example["attention"]
             example["chart"] = charts.attention_chart(np.array(weights), words, symbols)
-    environment = Environment(
-        loader=PackageLoader("recombo.report", "."), autoescape=True, undefined=StrictUndefined
-    )
-    environment.filters["percent"] = percent
-    return environment.get_template("report.html.jinja").render(
+    return render_page(
+        "report.html.jinja",
+        study,
+        tracked_run,
         title=settings.data.task or " × ".join(factors) or "sequence pairs",
         target=settings.target,
         verdict=verdict(metrics),
@@ -55,19 +72,12 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
         descriptions={method: descriptions[method] for method in metrics},
         factor_names=list(factors),
         holes=holes,
-        final_model="deploy" if (outputs / "deploy/model.json").exists() else "model",
         decisions=decisions,
         views=read_json(outputs / "project/choices.json"),
         encoder=FeatureStore(outputs / "embed").description,
         compared=list(filter(None, ("model", "slots", best_rival(metrics)))),
-        seed=settings.seed,
         choices=read_json(outputs / "tune/choices.json"),
         searches=searches,
         tuning_chart=charts.tuning_chart(details["trials"]) if len(details["trials"]) > 1 else None,
-        facts=facts,
-        command=provenance.reproduction_commands(study),
-        versions=provenance.versions(),
-        tracked_run=tracked_run,
-        settings=dump_yaml(study.params_without_passwords()),
         **details,
     )

@@ -135,7 +135,7 @@ def result_table(metrics: Metrics) -> Table:
                 *("" if is_tested else percent(score) for score in validation),
             )
         )
-    return _without_empty_columns(rows)
+    return without_empty_columns(rows)
 
 
 def factor_table(metrics: Metrics) -> Table:
@@ -146,9 +146,9 @@ def factor_table(metrics: Metrics) -> Table:
         unseen, seen = scores["unseen_by_factor"], scores["seen_by_factor"]
         cells = [f"{percent(unseen[f]) or '–'} / {percent(seen[f]) or '–'}" for f in factors]
         rows.append((method, *cells, percent(scores["transfer_error_rate"])))
-    return _without_empty_columns(rows)
+    return without_empty_columns(rows)
 
 
-def _without_empty_columns(rows: Table) -> Table:
+def without_empty_columns(rows: Table) -> Table:
     columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
     return list(zip(*columns, strict=True))

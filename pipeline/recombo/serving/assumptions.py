@@ -9,11 +9,12 @@ from warnings import warn
 import numpy as np
 import pandas as pd
 
-from recombo.core.errors import RecomboError, did_you_mean, nfkc_casefold, similarity
+from recombo.core.errors import RecomboError, nfkc_casefold, similarity
 from recombo.data.dataset import Inputs
 from recombo.data.levels import find_level, level_index
 from recombo.data.readers.frames import column_texts
-from recombo.data.readers.table import format_names, normalize_name
+from recombo.data.readers.labels import factor_name
+from recombo.data.readers.table import format_names
 from recombo.data.schema import Schema
 from recombo.decision.known import NEW_LEVEL, NOT_GIVEN
 
@@ -67,17 +68,6 @@ def known_values(known: Any, schema: Schema) -> dict[str, Any]:
     if len(values) < len(pairs):
         raise RecomboError("known names a factor twice. Give each one once.")
     return values
-
-
-def factor_name(name: Any, factors: Sequence[str], argument: str) -> str:
-    """The factor that `name` means, in any letter case."""
-    matches = [factor for factor in factors if normalize_name(factor) == normalize_name(str(name))]
-    if not matches:
-        raise RecomboError(
-            f"{argument}: {name!r:.60} is no factor.{did_you_mean(str(name), factors)} "
-            f"The factors are {format_names(factors)}."
-        )
-    return name if name in matches else matches[0]
 
 
 def read_known(values: Mapping[str, Any], inputs: Inputs, schema: Schema) -> dict[str, np.ndarray]:

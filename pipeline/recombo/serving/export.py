@@ -15,7 +15,7 @@ from recombo.core.files import replacing
 from recombo.core.text import escape_formula
 from recombo.data.columns import columns_of, feature_names
 from recombo.data.readers.annotated import write_anndata
-from recombo.data.schema import InputSpec
+from recombo.data.schema import InputSpec, Schema
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
 # The layout of a grid of images, in pixels. Small images are enlarged up to the tile size.
@@ -81,6 +81,16 @@ def factor_titles(factors: Sequence[str], other_columns: Sequence[str]) -> list[
             title += "_level"
         titles.append(title)
     return titles
+
+
+def combination_frame(
+    schema: Schema, labels: np.ndarray, columns: dict[str, np.ndarray], reserved: Sequence[str] = ()
+) -> pd.DataFrame:
+    """The level names of the (rows, factors) `labels`, and then `columns`."""
+    titles = factor_titles(list(schema.factors), [*columns, *reserved])
+    factors = zip(titles, schema.factors.values(), labels.T, strict=True)
+    names = {title: np.array(levels, object)[indices] for title, levels, indices in factors}
+    return pd.DataFrame(names | columns)
 
 
 def _flatten(frame: pd.DataFrame, spec: InputSpec) -> tuple[np.ndarray, list[str]]:

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from recombo.bundle import FINETUNED_PART, Bundle, holds_model, load_bundle, save_bundle
+from recombo.bundle import FINETUNED_PART, Bundle, load_bundle, save_bundle
 from recombo.core.errors import RecomboError
 from recombo.core.plugins import importable_from
 from recombo.data.dataset import Inputs
 from recombo.data.lazy import AnyRows, LazyRows
 from recombo.imagining.sampler import RowSampler, parse_levels
+from recombo.model_files import check_model_destination
 from recombo.models.targets import TARGETS
 from recombo.monitoring.novelty import novelty
 from recombo.search.answers import LocalSearcher
@@ -206,11 +207,7 @@ class Predictor:
         replaced: any others stay. With `training_rows=False` the copy holds no training row, and
         so cannot imagine.
         """
-        folder = Path(path).expanduser().absolute()
-        if folder.is_file() or (any(folder.glob("*")) and not holds_model(folder)):
-            raise RecomboError(
-                f"{folder} exists and is not a model, so it is kept. Choose another folder."
-            )
+        folder = check_model_destination(path)
         save_bundle(folder, self._bundle if training_rows else without_training_rows(self._bundle))
         source, target = self._plugins, folder / "plugins"
         if source and source.is_dir() and source.resolve() != target.resolve():

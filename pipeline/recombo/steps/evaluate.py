@@ -6,11 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet as pq
 
 from recombo.core.errors import RecomboError
-from recombo.core.files import read_json, replacing, write_json, write_text
+from recombo.core.files import read_json
 from recombo.core.record import Record
 from recombo.core.results import read_result
 from recombo.data.parquet import read_samples
@@ -20,6 +18,7 @@ from recombo.evaluation.metrics import mean
 from recombo.evaluation.scoring import Tests, TestSplit, score_methods
 from recombo.report.page import render_report
 from recombo.serving.export import factor_titles, write_predictions
+from recombo.steps.results import publish_results, write_plots, write_test_predictions
 from recombo.study import Study
 
 _HOLE_COLUMNS = ["expected", "low", "high", "collect_rank", "reachable"]
@@ -39,20 +38,12 @@ def evaluate(study: Study, tracked_run: str | None) -> Record:
     _write_predictions(study, tests, list(metrics))
     _write_holes(outputs / "holes.csv", list(tests[0]["test_unseen"].rows.schema.factors), holes)
     _write_plots(outputs, metrics)
-    write_text(outputs / "report.html", report)
-    write_json(outputs / "summary.json", summary(metrics))
-    write_json(outputs / "metrics.json", metrics)
-    tracked, unseen = tracked_metrics(metrics), metrics["model"]["unseen"]
-    models = [name for name in ("model", "deploy") if (outputs / name / "model.json").exists()]
-    return Record(
-        summary="nothing was held out"
-        if unseen is None
-        else f"{unseen:.1%} on unseen combinations",
-        metrics=tracked,
-        study_metrics=tracked,
-        artifacts=[outputs / "report.html", outputs / "metrics.json"],
-        models={name: outputs / name for name in models},
+    record = publish_results(outputs, report, metrics, summary(metrics), tracked_metrics(metrics))
+    unseen = metrics["model"]["unseen"]
+    record.summary = (
+        "nothing was held out" if unseen is None else f"{unseen:.1%} on unseen combinations"
     )
+    return record
 
 
 def _load_tests(study: Study, repeat: int, methods: dict[str, Any]) -> dict[str, TestSplit]:
@@ -131,14 +122,7 @@ def _search_steps(tests: Tests, is_searched: list[bool]) -> dict[str, float | No
 
 def _write_predictions(study: Study, tests: Tests, methods: list[str]) -> None:
     tables = {method: _prediction_table(study, tests, method) for method in methods}
-    named = [t.add_column(0, "method", pa.repeat(method, len(t))) for method, t in tables.items()]
-    files = {
-        "predictions.parquet": tables["model"],
-        "method_predictions.parquet": pa.concat_tables(named, promote_options="default"),
-    }
-    for name, table in files.items():
-        with replacing(study.outputs / name) as partial:
-            pq.write_table(table, partial, write_page_checksum=True)
+    write_test_predictions(study.outputs, tables)
 
 
 def _prediction_table(study: Study, tests: Tests, method: str) -> pa.Table:
@@ -180,7 +164,4 @@ def _write_plots(outputs: Path, metrics: Metrics) -> None:
             "val_unseen": [point["unseen"] for point in search],
         },
     }
-    with replacing(outputs / "plots") as folder:
-        folder.mkdir()
-        for name, columns in tables.items():
-            pyarrow.csv.write_csv(pa.table(columns), folder / f"{name}.csv")
+    write_plots(outputs, tables)

@@ -32,8 +32,9 @@ def generate(study: Study, progress: Progress) -> Record:
     # This is all that `embed` needs of this stage, and a new split leaves it unchanged.
     write_json(study.outputs / "inputs.json", asdict(study.splits.schema().input))
     rows = facts[0]["rows"]
+    shown = [split for split in SPLITS if split in rows]
     return Record(
-        summary="audit passed; rows: " + ", ".join(f"{split} {rows[split]}" for split in SPLITS),
+        summary="audit passed; rows: " + ", ".join(f"{split} {rows[split]}" for split in shown),
         notes=facts[0]["notes"],
         metrics={f"rows.{split}": count for split, count in rows.items()},
     )

@@ -12,6 +12,7 @@ from recombo.core.params import load_settings, save_settings, settings_from
 from recombo.core.plugins import importable_from
 from recombo.core.record import Progress, Record, progress_bar
 from recombo.core.settings import Settings
+from recombo.data.loading.outcomes_in_memory import save_outcomes_to_study
 from recombo.data.loading.saving import (
     OPENING_SETTINGS,
     SAVED_DATA_FOLDER,
@@ -21,22 +22,20 @@ from recombo.data.loading.saving import (
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
 from recombo.selection.checks import check_methods
-from recombo.steps.baselines import baselines
 from recombo.steps.draft import DraftStudy, draft_folder
-from recombo.steps.embed import embed
-from recombo.steps.evaluate import evaluate
-from recombo.steps.finetune import finetune
-from recombo.steps.generate import generate
-from recombo.steps.infer import infer
 from recombo.steps.notebook import CellProgress
-from recombo.steps.project import project
-from recombo.steps.train import train
-from recombo.steps.tune import tune
+from recombo.steps.registry import load_step, stage_names
 from recombo.study import Study
 
 _NO_OTHER_DATA = dict.fromkeys(["data.task", "data.source", "data.train", "data.test"])
 # Lets the other settings be validated before the factors are known and X is written.
-_PLACEHOLDER_DATA = {"data.path": "X", "data.factors": ["y0", "y1"], "data.bins": {}}
+_PLACEHOLDER_DATA = {
+    "data.path": "X",
+    "data.factors": ["y0", "y1"],
+    "data.bins": {},
+    "data.unordered": [],
+}
+_KEYS_THAT_NAME_FACTORS = ("data.bins", "data.unordered")
 InMemoryData = tuple[Any, Any, Any]
 
 
@@ -52,8 +51,8 @@ def run_in_process(
     if data:
         _check_data(data, overrides, folder)
         resets = _NO_OTHER_DATA | {f"data.{key}": None for key in OPENING_SETTINGS}
-        without_bins = {k: v for k, v in overrides.items() if not k.startswith("data.bins")}
-        settings = _settings(folder, resets | _PLACEHOLDER_DATA | without_bins)
+        early = {k: v for k, v in overrides.items() if not k.startswith(_KEYS_THAT_NAME_FACTORS)}
+        settings = _settings(folder, resets | _PLACEHOLDER_DATA | early)
     else:
         settings = _settings(folder, overrides)
     study = Study(folder, settings)
@@ -62,7 +61,8 @@ def run_in_process(
         check_methods(settings)
         with study.locked(), draft_folder(study) as workspace:
             if data:
-                saved = save_data_to_study(*data, workspace, settings.data, settings.split.column)
+                save = save_outcomes_to_study if settings.data.outcome else save_data_to_study
+                saved = save(*data, workspace, settings.data, settings.split.column)
                 # The settings that opened X do not apply to the saved copy.
                 others = {key: value for key, value in overrides.items() if key not in resets}
                 settings = _settings(folder, _NO_OTHER_DATA | saved | others)
@@ -90,23 +90,26 @@ def _settings(folder: Path, overrides: Mapping[str, Any]) -> Settings:
     return load_settings(params, overrides) if params.exists() else settings_from(overrides)
 
 
-def _finetune_with_bar(study: Study, backend: InProcessBackend, progress: Progress) -> Record:
-    """The one stage that can take an hour, so a terminal shows its progress too."""
+def _with_bar(stage: Callable[[Progress], Record], progress: Progress) -> Record:
+    """For fine-tuning, the one stage that can take an hour, a terminal shows the progress too."""
     with progress_bar("Fine-tuning", only_in_terminal=True) as bar:
 
         def report(done: float, total: float) -> None:
             progress(done, total)
             bar(done, total)
 
-        return finetune(study, backend, report)
+        return stage(report)
 
 
 def _run_stages(study: Study, backend: InProcessBackend) -> None:
-    stages: dict[str, Callable[[Progress], Record]] = {"generate": partial(generate, study)}
-    for step in (embed, project, finetune, tune, train, baselines, infer):
-        stages[step.__name__] = partial(step, study, backend)
-    stages["finetune"] = partial(_finetune_with_bar, study, backend)
-    stages["evaluate"] = lambda progress: evaluate(study, None)
+    steps = {name: load_step(name, study.settings) for name in stage_names(study.settings)}
+    stages: dict[str, Callable[[Progress], Record]] = {
+        name: partial(step, study, backend) for name, step in steps.items()
+    }
+    stages["generate"] = partial(steps["generate"], study)
+    stages["evaluate"] = lambda progress: steps["evaluate"](study, None)
+    if "finetune" in stages:
+        stages["finetune"] = partial(_with_bar, stages["finetune"])
     cell = CellProgress(len(stages))
     for name, stage in stages.items():
         for note in cell.run(name, stage).notes:

@@ -18,7 +18,6 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
 from recombo import __version__
-from recombo.bundle import load_bundle
 from recombo.core.errors import RecomboError
 from recombo.core.files import PACKAGE, content_hash, read_json, write_json
 from recombo.core.params import flatten_params
@@ -201,7 +200,7 @@ def pyfunc_arguments(folder: Path, serving: Serving) -> dict[str, Any]:
         "python_model": str(Path(__file__).with_name("served_model.py")),
         "artifacts": {"bundle": str(folder)},
         "model_config": {"read_paths": serving.read_paths},
-        "signature": model_signature(load_bundle(folder), serving.input_schema),
+        "signature": model_signature(folder, serving.input_schema),
         "code_paths": [str(PACKAGE)],
         # Drop local version suffixes such as "+cpu".
         "pip_requirements": [

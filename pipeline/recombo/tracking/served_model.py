@@ -1,6 +1,7 @@
 """The MLflow pyfunc model. MLflow stores this file as code, so nothing is pickled."""
 
 import base64
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -11,7 +12,9 @@ from mlflow.pyfunc.model import PythonModel
 
 from recombo.core.errors import RecomboError
 from recombo.data.kinds import KINDS
-from recombo.serving.predictor import Predictor
+from recombo.data.schema import Schema
+from recombo.serving.loading import load_model
+from recombo.serving.outcome_predictor import OutcomePredictor
 
 
 class InvalidInputError(MlflowException, RecomboError):
@@ -23,36 +26,37 @@ class RecomboModel(PythonModel):
 
     def load_context(self, context: Any) -> None:
         reads_paths = context.model_config["read_paths"]
-        self._predictor = Predictor(context.artifacts["bundle"], reads_paths=reads_paths)
-        spec = self._predictor._bundle.schema.input
-        kind = KINDS[spec.kind]
-        self._column = "base64" if kind.suffixes else kind.expected_columns(spec)[0]
+        self._model = load_model(Path(context.artifacts["bundle"]), reads_paths)
 
     # Unannotated, because MLflow would enforce the hints as the model's input schema.
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
         try:
-            return self._predictor.predict(self._decode(model_input), **_arguments(params))
+            if isinstance(self._model, OutcomePredictor):
+                return self._model.predict(model_input, coverage=(params or {}).get("coverage"))
+            inputs = _decode(model_input, self._model._bundle.schema)
+            return self._model.predict(inputs, **_arguments(params))
         except RecomboError as error:
             raise InvalidInputError(str(error), INVALID_PARAMETER_VALUE) from error
 
-    def _decode(self, model_input: Any) -> Any:
-        if not isinstance(model_input, pd.DataFrame):
-            return model_input
-        input_columns = set(model_input.columns) - {"id", *self._predictor._bundle.schema.factors}
-        if not input_columns:
-            # MLflow has dropped the columns that are not in the signature.
-            raise RecomboError(
-                f"The input has no column that the model reads, such as {self._column}."
-            )
-        if list(model_input.columns) == [0]:
-            return model_input[0]
-        if input_columns != {"base64"}:
-            return model_input
-        try:
-            files = [base64.b64decode(text) for text in model_input["base64"]]
-        except (ValueError, TypeError) as error:
-            raise RecomboError(f"base64 should be a file's encoded contents ({error}).") from None
-        return model_input.assign(base64=[{"bytes": file} for file in files])
+
+def _decode(model_input: Any, schema: Schema) -> Any:
+    if not isinstance(model_input, pd.DataFrame):
+        return model_input
+    input_columns = set(model_input.columns) - {"id", *schema.factors}
+    if not input_columns:
+        kind = KINDS[schema.input.kind]
+        example = "base64" if kind.suffixes else kind.expected_columns(schema.input)[0]
+        # MLflow has dropped the columns that are not in the signature.
+        raise RecomboError(f"The input has no column that the model reads, such as {example}.")
+    if list(model_input.columns) == [0]:
+        return model_input[0]
+    if input_columns != {"base64"}:
+        return model_input
+    try:
+        files = [base64.b64decode(text) for text in model_input["base64"]]
+    except (ValueError, TypeError) as error:
+        raise RecomboError(f"base64 should be a file's encoded contents ({error}).") from None
+    return model_input.assign(base64=[{"bytes": file} for file in files])
 
 
 def _arguments(params: dict[str, Any] | None) -> dict[str, Any]:

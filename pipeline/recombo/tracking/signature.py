@@ -1,22 +1,43 @@
 """The MLflow signature of a stored model."""
 
+from pathlib import Path
 from typing import Any
 
 from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType, Array
 
-from recombo.bundle import Bundle
+from recombo.bundle import Bundle, load_bundle
 from recombo.data.columns import columns_of, has_named_columns
+from recombo.data.design import Design
 from recombo.data.kinds import KINDS
 from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.models.targets import TARGETS
+from recombo.outcomes.bundle import holds_outcomes, load_outcome_bundle
+from recombo.outcomes.model import DEFAULT_COVERAGE
+from recombo.serving.export import factor_titles
 
 
-def model_signature(bundle: Bundle, with_inputs: bool) -> ModelSignature:
+def model_signature(folder: Path, with_inputs: bool) -> ModelSignature:
     """MLflow enforces declared inputs, which rules out arrays and differently spelled names."""
+    if holds_outcomes(folder):
+        return _outcome_signature(load_outcome_bundle(folder).design, with_inputs)
+    bundle = load_bundle(folder)
     inputs = _input_schema(bundle) if with_inputs else None
     return ModelSignature(inputs, _output_schema(bundle), _parameter_schema(bundle))
+
+
+def _outcome_signature(design: Design, with_inputs: bool) -> ModelSignature:
+    factors = list(design.schema.factors)
+    inputs = [*(ColSpec(AnyType(), name) for name in factors), ColSpec(AnyType(), "id", False)]
+    numbers = [f"{name}_{suffix}" for name in design.outcomes for suffix in ("pred", "low", "high")]
+    outputs = [
+        *(ColSpec(DataType.string, name) for name in ("id", *factor_titles(factors, numbers))),
+        *(ColSpec(DataType.double, name) for name in numbers),
+        ColSpec(DataType.boolean, "seen_combination"),
+    ]
+    parameters = ParamSchema([ParamSpec("coverage", DataType.double, DEFAULT_COVERAGE)])
+    return ModelSignature(Schema(inputs) if with_inputs else None, Schema(outputs), parameters)
 
 
 def _parameter_schema(bundle: Bundle) -> ParamSchema | None:

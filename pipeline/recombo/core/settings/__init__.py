@@ -68,6 +68,8 @@ class Settings(Section):
         if self.data.task and self.split != Split.model_validate({}):
             raise ValueError("split is set, but a built-in task has its own fixed split")
         self._check_target()
+        if self.predict.possible and not self.data.outcome:
+            raise ValueError("predict.possible needs data.outcome")
         choice = self.methods.choose
         if choice in _FINETUNING_CHOICES and not self.requires_finetuning:
             raise ValueError(
@@ -91,11 +93,21 @@ class Settings(Section):
 
     @property
     def target(self) -> str:
-        """What the model predicts: "labels", "input", "image" or "sequence"."""
+        """What the model predicts: "labels", "input", "image", "sequence" or "outcome"."""
+        if self.data.outcome:
+            return "outcome"
         if self.data.has_sequences:
             return "sequence"
         default = "image" if self.data.task == "colored-shapes" else "labels"
         return default if self.model.target == "auto" else self.model.target
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The paths of all the user's files and folders, by dotted key."""
+        paths = {f"data.{key}": path for key, path in self.data.files.items()}
+        return paths | (
+            {"predict.possible": self.predict.possible} if self.predict.possible else {}
+        )
 
     @property
     def requires_finetuning(self) -> bool:
@@ -124,7 +136,13 @@ class Settings(Section):
                 "model.replay": model.replay is True,
                 "search.steps": search.steps not in ("auto", 0),
             }
-        mode = "sequences" if self.target == "sequence" else "training without labels"
+        if self.target == "outcome":
+            is_set_by_key |= {
+                "model.target": model.target != "auto",
+                "ablations": bool(self.ablations),
+            }
+        modes = {"sequence": "sequences", "outcome": "an outcome"}
+        mode = modes.get(self.target, "training without labels")
         for key, is_set in is_set_by_key.items():
             if is_set:
                 raise ValueError(f"{key} does not apply to {mode}; return it to its default")

@@ -18,6 +18,13 @@ Task = Literal[
     "scan-length",
     "scan-simple",
 ]
+_KEYS_OF_OWN_DATA = (
+    *("known", "nuisance", "session", "bins", "text"),
+    *("outcome", "descriptors", "unordered"),
+)
+_KEYS_OF_CLASSIFYING = ("known", "nuisance", "session", "text", "features", "pattern", "labels")
+# The work grows with the number of their permutations.
+_MAX_UNORDERED = 4
 
 
 def _check_encoding(name: str) -> str:
@@ -49,6 +56,11 @@ class Data(Section):
     factors: Names = Field([])
     known: Names = Field([], description="further factors, given for each new row")
     nuisance: Names = Field([], description="further factors, modelled and not scored")
+    outcome: Names = Field([], description="numeric columns to predict from the factors")
+    descriptors: dict[Text, Text] | Text = Field(
+        {}, description="numbers about the levels: {ligand: FILE}, or a folder"
+    )
+    unordered: Names = Field([], description="factors that share their levels, in any order")
     bins: dict[Text, Bins] = Field({}, description="{dose: 4} quantiles, or {dose: [1, 10]} edges")
     pattern: str | None = Field(None, description="labels in file names: {digit}_{speaker}.wav")
     labels: Text | None = Field(None, description="a table of labels for a folder or an array")
@@ -70,6 +82,10 @@ class Data(Section):
         paths = {key: getattr(self, key) for key in ("path", "labels", "source", "train", "test")}
         if self.source == "mnist":
             del paths["source"]
+        if isinstance(self.descriptors, str):
+            paths["descriptors"] = self.descriptors
+        else:
+            paths |= {f"descriptors.{factor}": path for factor, path in self.descriptors.items()}
         return {key: path for key, path in paths.items() if path is not None}
 
     @property
@@ -95,8 +111,9 @@ class Data(Section):
             raise ValueError("has a source, which only the digit tasks take; make it null")
         if self.path is not None:
             self._check_factors()
-        elif self.known or self.nuisance or self.session or self.bins or self.text:
-            raise ValueError("has known, nuisance, session, bins or text, which need a path")
+            self._check_outcome()
+        elif given := [key for key in _KEYS_OF_OWN_DATA if getattr(self, key)]:
+            raise ValueError(f"has {given[0]}, which needs a path")
         if unknown := [name for name in self.bins if name not in self.all_factor_names]:
             raise ValueError(f"has bins for {unknown[0]}, which is not a factor")
         if self.text and (self.features or self.text in self.all_factor_names):
@@ -105,7 +122,7 @@ class Data(Section):
 
     def _check_factors(self) -> None:
         names = self.all_factor_names
-        if len(set(self.factors)) < len(self.factors) or len(set(names)) < 2:
+        if len(set(self.factors)) < len(self.factors) or len(set(names)) < 2 - bool(self.outcome):
             raise ValueError("needs two or more different names in factors, known and nuisance")
         if len(set(names)) < len(names):
             raise ValueError("names a column twice in factors, known and nuisance")
@@ -119,3 +136,27 @@ class Data(Section):
                 f"has {self.session} as the session and as a factor. Make it the session alone, "
                 "or a nuisance factor alone if its levels recur in new rows"
             )
+        if self.unordered:
+            self._check_unordered()
+
+    def _check_unordered(self) -> None:
+        if unknown := [name for name in self.unordered if name not in self.scored_names]:
+            raise ValueError(f"has {unknown[0]} in unordered, which is not one of its factors")
+        if not 2 <= len(set(self.unordered)) == len(self.unordered) <= _MAX_UNORDERED:
+            raise ValueError(f"needs 2 to {_MAX_UNORDERED} different factors in unordered")
+        if binned := [name for name in self.unordered if name in self.bins]:
+            raise ValueError(f"has bins for {binned[0]}, which shares its levels; remove them")
+
+    def _check_outcome(self) -> None:
+        if not self.outcome:
+            if self.descriptors or self.unordered:
+                raise ValueError("has descriptors or unordered, which need an outcome")
+            return
+        if given := [key for key in _KEYS_OF_CLASSIFYING if getattr(self, key)]:
+            raise ValueError(
+                f"has {given[0]}, which does not apply to an outcome. Name every column that "
+                "affects the outcome in factors"
+            )
+        names = [name.casefold() for name in (*self.outcome, *self.factors)]
+        if twice := [name for name in self.outcome if names.count(name.casefold()) > 1]:
+            raise ValueError(f"names {twice[0]} twice in outcome and factors")

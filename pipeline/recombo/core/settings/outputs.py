@@ -13,6 +13,7 @@ class Predict(Section):
     unseen_share: Auto | Annotated[float, Field(ge=0, le=1)] = Field(
         0.5, description="of new rows that are of holes; auto asks each batch"
     )
+    possible: Text | None = Field(None, description="a table of the combinations that can occur")
 
 
 class Tracking(Section):

@@ -21,7 +21,9 @@ def extra_dependencies(data: Data, study: Path) -> list[Path]:
     These are files that a manifest lists outside `data.path`, and files in symlinked folders,
     which DVC does not follow. A folder is returned in place of its files if it holds little else.
     """
-    if data.path is None or Path(data.path).suffix.lower() in {*ARRAY_SUFFIXES, ZARR_SUFFIX}:
+    if data.path is None or data.outcome:
+        return []
+    if Path(data.path).suffix.lower() in {*ARRAY_SUFFIXES, ZARR_SUFFIX}:
         return []
     root = Path(os.path.normpath(study / Path(data.path).expanduser()))
     request = build_request(data)

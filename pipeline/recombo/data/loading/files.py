@@ -29,7 +29,7 @@ def build_request(data: Data, split_column: str | None = None) -> Request:
     """Describe to the readers which columns and file types the settings lead them to expect."""
     group_column = (data.group or "").partition(":")[0]
     others = (group_column, data.session, split_column, data.text)
-    columns = [*data.all_factor_names, *filter(None, others)]
+    columns = [*data.all_factor_names, *data.outcome, *filter(None, others)]
     suffix_sets = [] if data.text else [kind.suffixes for kind in KINDS.values()]
     # The suffix of `data.pattern` distinguishes the inputs from other files in the same folder.
     pattern_suffix = Path(data.pattern or "").suffix.lower()
@@ -81,7 +81,7 @@ def build_dataset(
     is_labelled = (labels >= 0).all(1)
     is_partly_labelled = (labels >= 0).any(1) & ~is_labelled
     labelled_rows = np.flatnonzero(is_labelled)
-    groups = ids = _unique_ids(source)
+    groups = ids = unique_ids(source)
     if data.group:
         groups = labelling.read_groups(source, table, data.group, labelled_rows, notes)
         is_partly_labelled &= groups.astype(bool)
@@ -126,7 +126,7 @@ def build_dataset(
     )
 
 
-def _unique_ids(source: Source) -> np.ndarray:
+def unique_ids(source: Source) -> np.ndarray:
     """Return the file names or the table's id column if unique, and otherwise row numbers."""
     ids = source.ids or source.id_column_values() or ()
     is_unique = len(set(ids) - {""}) == len(source)

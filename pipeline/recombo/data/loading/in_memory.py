@@ -46,7 +46,7 @@ def dataset_from_memory(
         return build_dataset(source, labels, data, min_levels=1)
 
 
-def _as_column_names(y: Any) -> list[str]:
+def as_column_names(y: Any) -> list[str]:
     """Return `y` as a list if it could be column names (distinct strings), and otherwise []."""
     if isinstance(y, str):
         return [y]
@@ -67,7 +67,7 @@ def parse_arguments(
     for key in given:
         if getattr(options, key):
             raise RecomboError(f"Both {key}s and data.{key} are given. Give only one.")
-    names = _as_column_names(y)
+    names = as_column_names(y)
     named = {key: values for key, values in given.items() if isinstance(values, str)}
     request = build_request(options.model_copy(update={"factors": names, **named}), split_column)
     source = _open_inputs(X, request, options, names)
@@ -77,13 +77,13 @@ def parse_arguments(
         if not (source.table and source.table.find(name)):
             hint = did_you_mean(name, [*columns, *(source.table.names if source.table else ())])
             raise RecomboError(f"{unscored[name]}: neither y nor X has a column {name}.{hint}")
-        columns[name], _ = _read_extra_column(source, name, unscored[name])
+        columns[name], _ = read_extra_column(source, name, unscored[name])
         non_features.append(name)
     update: dict[str, Any] = {"factors": [name for name in columns if name not in unscored]}
     check_factor_names(list(columns))
     _check_lengths(source, columns.values(), "y")
     for key, values in given.items():
-        column, name = _read_extra_column(source, values, f"{key}s")
+        column, name = read_extra_column(source, values, f"{key}s")
         # A session keeps its name, under which `adapt` looks for it in new rows.
         is_named = key == "session" and name and name not in columns
         update[key] = name if is_named else f"recombo_{key}"
@@ -100,7 +100,7 @@ def parse_arguments(
     return source, Table.from_columns("y", columns), data
 
 
-def _read_extra_column(source: Source, values: Any, argument: str) -> tuple[Any, str | None]:
+def read_extra_column(source: Source, values: Any, argument: str) -> tuple[Any, str | None]:
     """Return the Arrow array of `groups` or `sessions`, and its column's name if it has one."""
     if isinstance(values, str):
         if source.table is None:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from recombo.core.errors import RecomboError
+from recombo.core.errors import RecomboError, did_you_mean
 from recombo.core.settings import Data
 from recombo.data.columns import Column
 from recombo.data.levels import bin_values, note_similar_levels
@@ -14,7 +15,7 @@ from recombo.data.parquet import SESSION_COLUMN
 from recombo.data.readers.features import feature_blocks
 from recombo.data.readers.numeric import BOTH_MARKS, decimal_mark, parse_number
 from recombo.data.readers.source import Source
-from recombo.data.readers.table import Table
+from recombo.data.readers.table import Table, format_names, normalize_name
 from recombo.data.schema import sorted_levels
 
 _RESERVED_COLUMNS = {
@@ -54,6 +55,17 @@ def check_factor_names(factors: Sequence[str]) -> None:
             )
 
 
+def factor_name(name: Any, factors: Sequence[str], argument: str) -> str:
+    """The factor that `name` means, in any letter case."""
+    matches = [factor for factor in factors if normalize_name(factor) == normalize_name(str(name))]
+    if not matches:
+        raise RecomboError(
+            f"{argument}: {name!r:.60} is no factor.{did_you_mean(str(name), factors)} "
+            f"The factors are {format_names(factors)}."
+        )
+    return name if name in matches else matches[0]
+
+
 def read_labels(
     source: Source, table: Table, data: Data, min_levels: int, notes: list[str]
 ) -> tuple[dict[str, tuple[str, ...]], np.ndarray]:
@@ -61,6 +73,20 @@ def read_labels(
 
     Levels come from the fully labelled rows only. A missing label, or any other level, is -1.
     """
+    texts, is_complete = read_level_columns(source, table, data, notes)
+    factors = {}
+    labels = np.empty((len(is_complete), len(texts)), np.int64)
+    for index, (factor, column) in enumerate(texts.items()):
+        factors[factor] = _find_levels(factor, column[is_complete], min_levels, notes)
+        codes = {level: code for code, level in enumerate(factors[factor])}
+        labels[:, index] = [codes.get(text, -1) for text in column]
+    return factors, labels
+
+
+def read_level_columns(
+    source: Source, table: Table, data: Data, notes: list[str]
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Return each factor's (n_rows,) of level names, and a mask of the rows that have them all."""
     texts = {factor: _read_factor(table, factor, data) for factor in data.all_factor_names}
     is_missing = np.stack([np.equal(column, None) for column in texts.values()], axis=1)  # type: ignore[call-overload]
     is_complete = ~is_missing.any(axis=1)
@@ -77,17 +103,13 @@ def read_labels(
                 f"{len(incomplete_rows)} row(s) lack a label: {examples}. "
                 "Label them, or set data.unlabelled: skip."
             )
+        advice = "Partly labelled rows are still used when a model is fitted on all the data."
+        if data.outcome:
+            advice = "If an empty cell means that nothing was added, write a level such as none."
         notes.append(
-            f"Skipped {len(incomplete_rows)} row(s) that lack a label, such as {examples}. Partly "
-            "labelled rows are still used when a model is fitted on all the data."
+            f"Skipped {len(incomplete_rows)} row(s) that lack a label, such as {examples}. {advice}"
         )
-    factors = {}
-    labels = np.empty(is_missing.shape, np.int64)
-    for index, (factor, column) in enumerate(texts.items()):
-        factors[factor] = _find_levels(factor, column[is_complete], min_levels, notes)
-        codes = {level: code for code, level in enumerate(factors[factor])}
-        labels[:, index] = [codes.get(text, -1) for text in column]
-    return factors, labels
+    return texts, np.asarray(is_complete)
 
 
 def _read_factor(table: Table, factor: str, data: Data) -> np.ndarray:

@@ -29,6 +29,17 @@ _NUMBER_PATTERNS = {
     )
     for mark, other in OTHER_MARK.items()
 }
+# A number and then a unit, which has no sign of comparison or range, and starts with no digit.
+_NUMBER_AND_UNIT = re.compile(
+    r"(?P<number>[-+]?[.,]?\d(?:[\d.,'’ ]*\d)?(?:[eE][-+]?\d+)?)\s*"
+    r"(?P<unit>(?:[%‰°℃]|[^\W\d_])[^\d<>≤≥±~=+?*-]*)?"
+)
+
+
+def split_unit(text: str) -> tuple[str, str]:
+    """Split "105 °C" into ("105", "°C"). Both are empty if the text is not of that form."""
+    match = _NUMBER_AND_UNIT.fullmatch(text.strip().translate(_TO_ASCII))
+    return (match["number"], match["unit"] or "") if match else ("", "")
 
 
 def parse_number(text: str | None, marks: str) -> float:

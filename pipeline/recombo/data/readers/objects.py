@@ -38,7 +38,7 @@ def open_object(inputs: Any, request: Request, folder: Path | None) -> Source:
         values = inputs.astype(object).where(inputs.notna(), None).tolist()
         return replace(open_object(values, request, folder), index=inputs.index)
     if isinstance(inputs, Mapping):
-        inputs = _mapping_to_frame(inputs)
+        inputs = mapping_to_frame(inputs)
     if isinstance(inputs, pd.DataFrame):
         return _open_frame(inputs, folder)
     if hasattr(inputs, "detach"):
@@ -108,7 +108,7 @@ def _to_column(values: Any) -> pd.Series | np.ndarray:
     return pd.Series([values], dtype=object)
 
 
-def _mapping_to_frame(mapping: Mapping[Any, Any]) -> pd.DataFrame:
+def mapping_to_frame(mapping: Mapping[Any, Any]) -> pd.DataFrame:
     """Build a DataFrame, aligning columns by position. The first Series provides the index."""
     columns = {name: _to_column(values) for name, values in mapping.items()}
     if len(set(map(len, columns.values()))) != 1:

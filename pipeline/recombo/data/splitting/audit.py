@@ -29,6 +29,19 @@ def audit(splits: dict[str, Samples], test_seen_repeats_train: bool = False) -> 
         if not (test_seen_repeats_train and split == "test_seen")
     }
     leaks += _shared_key_leaks(splits, "duplicate row", digests)
+    _raise_for(leaks)
+
+
+def audit_outcomes(train: Samples, test: Samples) -> None:
+    """Raises if a combination or a group is on both sides. Equal outcomes are no duplicates."""
+    schema, splits = train.schema, {"train": train, "test_unseen": test}
+    shared = test.labels[is_among(schema.canonical(test.labels), schema.canonical(train.labels))]
+    leaks = [f"{schema.describe(row)} is in test_unseen and in train." for row in shared[:3]]
+    sources = {split: samples.sources.ravel() for split, samples in splits.items()}
+    _raise_for(leaks + _shared_key_leaks(splits, "source or group", sources))
+
+
+def _raise_for(leaks: list[str]) -> None:
     if leaks:
         raise RecomboError("The splits fail their audit:\n" + "\n".join(leaks))
 

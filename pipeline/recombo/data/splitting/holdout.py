@@ -23,7 +23,9 @@ def held_out_combinations(
 ) -> np.ndarray:
     """The subset of `combinations` to hold out for testing, as `split.holdout` specifies."""
     if split.holdout == "list":
-        return _parse_listed(combinations, schema, split.combinations)
+        held_out = listed_combinations(combinations, schema, split.combinations)
+        check_no_level_lost(combinations, held_out, schema, "split.combinations")
+        return held_out
     if split.holdout == "none":
         return combinations[:0]
     if split.holdout == "like_holes":
@@ -94,10 +96,10 @@ def _explain_no_holdout(combinations: np.ndarray, schema: Schema) -> str:
     )
 
 
-def _parse_listed(
+def listed_combinations(
     combinations: np.ndarray, schema: Schema, listed: Sequence[list[str] | dict[str, str]]
 ) -> np.ndarray:
-    """Converts `split.combinations` to level indices, and checks that they can be held out."""
+    """Converts `split.combinations` to level indices, and checks that each has rows."""
     factors = schema.factors
     indices = []
     for entry in listed:
@@ -112,14 +114,13 @@ def _parse_listed(
                 for factor, name in zip(factors, names, strict=True)
             ]
         )
-    held_out = np.unique(indices, axis=0)
+    held_out = np.unique(schema.canonical(np.array(indices)), axis=0)
     absent = held_out[~is_among(held_out, combinations)]
     if len(absent):
         raise RecomboError(
             f"split.combinations: no row has {schema.describe(absent[0])}, so it cannot be "
             "tested. Remove it from the list."
         )
-    check_no_level_lost(combinations, held_out, schema, "split.combinations")
     return held_out
 
 

@@ -1,0 +1,117 @@
+"""The factors of an outcome study, with what is known about their levels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import permutations
+
+import numpy as np
+from scipy import sparse
+from scipy.interpolate import make_interp_spline
+
+from recombo.data.quantities import Quantities
+from recombo.data.schema import InputSpec, Schema
+
+# The input kind of an outcome study. Its rows are (outcomes,) of float64, with NaN for a gap.
+OUTCOMES = "outcomes"
+
+
+def outcome_spec(names: Sequence[str], descriptors: dict[str, np.ndarray]) -> InputSpec:
+    """`descriptors` has a standardised (levels, columns) array for some of the factors."""
+    stored = {factor: values.round(6).tolist() for factor, values in descriptors.items()}
+    return InputSpec(OUTCOMES, (len(names),), {"names": list(names), "descriptors": stored})
+
+
+@dataclass(frozen=True)
+class Design:
+    """A view of the schema of an outcome study. It includes levels that were never measured."""
+
+    schema: Schema
+
+    @property
+    def outcomes(self) -> list[str]:
+        return list(self.schema.input.options["names"])
+
+    @property
+    def level_counts(self) -> tuple[int, ...]:
+        return self.schema.level_counts
+
+    @cached_property
+    def level_sets(self) -> list[list[int]]:
+        """The factors' indices, grouped so that the unordered ones, which share levels, are one."""
+        unordered = self.schema.unordered_indices
+        others = [[k] for k in range(len(self.level_counts)) if k not in unordered]
+        return sorted([*others, unordered] if unordered else others)
+
+    @cached_property
+    def factor_orders(self) -> list[np.ndarray]:
+        """Every order of a row's columns that names the same combination."""
+        unordered, orders = self.schema.unordered_indices, []
+        for permuted in permutations(unordered):
+            order = np.arange(len(self.level_counts))
+            order[unordered] = permuted
+            orders.append(order)
+        return orders
+
+    @cached_property
+    def descriptors(self) -> list[np.ndarray]:
+        """For each factor, a (levels, columns) array. It may have no columns."""
+        stored = self.schema.input.options["descriptors"]
+        return [
+            np.array(stored[factor]) if factor in stored else np.zeros((len(levels), 0))
+            for factor, levels in self.schema.factors.items()
+        ]
+
+    @cached_property
+    def quantities(self) -> list[Quantities | None]:
+        """For each factor, its levels as numbers, or None if they are not numeric."""
+        return [Quantities.parse(levels) for levels in self.schema.factors.values()]
+
+    def features(self, labels: np.ndarray, level_counts: Sequence[int]) -> sparse.csr_array:
+        """One-hot levels and their descriptors, the same in any order of the unordered factors.
+
+        Only the first `level_counts` levels have a column, so levels added later change no width.
+        """
+        blocks = []
+        for factors in self.level_sets:
+            levels, count = labels[:, factors], level_counts[factors[0]]
+            one_hot = sparse.eye_array(self.level_counts[factors[0]], count, format="csr")
+            blocks.append(sum(one_hot[column] for column in levels.T))
+            descriptors = np.sort(self.descriptors[factors[0]][levels], axis=1)
+            blocks.append(sparse.csr_array(descriptors.reshape(len(labels), -1)))
+        return sparse.hstack(blocks, format="csr", dtype=np.float32)
+
+    def is_measured(self, measured: np.ndarray) -> list[np.ndarray]:
+        """For each factor, a mask of its levels that occur in the (rows, factors) `measured`."""
+        masks: dict[int, np.ndarray] = {}
+        for factors in self.level_sets:
+            mask = np.isin(np.arange(self.level_counts[factors[0]]), measured[:, factors])
+            masks |= dict.fromkeys(factors, mask)
+        return [masks[factor] for factor in sorted(masks)]
+
+    def has_new_level(self, labels: np.ndarray, measured: np.ndarray) -> np.ndarray:
+        """(rows,): whether a row has a level that `measured` lacks, numeric factors aside."""
+        is_new = np.zeros(len(labels), bool)
+        for factor, mask in enumerate(self.is_measured(measured)):
+            if not self.quantities[factor]:
+                is_new |= ~mask[labels[:, factor]]
+        return is_new
+
+    def with_levels(self, factor: int, names: Sequence[str]) -> "Design":
+        """Appends levels. Their descriptors are interpolated if numeric, and otherwise the mean."""
+        if not names:
+            return self
+        known = self.descriptors[factor]
+        added = np.zeros((len(names), known.shape[1]))
+        if quantities := self.quantities[factor]:
+            order = np.argsort(quantities.values)
+            line = make_interp_spline(quantities.values[order], known[order], k=1)
+            added = line([quantities.value_of(name) for name in names])
+        factors = dict(self.schema.factors)
+        descriptors = dict(zip(factors, self.descriptors, strict=True))
+        for index in next(indices for indices in self.level_sets if factor in indices):
+            name = list(factors)[index]
+            factors[name] += tuple(names)
+            descriptors[name] = np.vstack([known, added])
+        spec = outcome_spec(self.outcomes, {k: v for k, v in descriptors.items() if v.size})
+        return Design(replace(self.schema, factors=factors, input=spec))

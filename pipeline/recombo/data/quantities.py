@@ -1,0 +1,42 @@
+"""Level names that are numbers with one unit, such as 90C, 105C and 120C."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from recombo.data.readers.numeric import BOTH_MARKS, parse_number, split_unit
+
+
+@dataclass(frozen=True)
+class Quantities:
+    """The values of a numeric factor's levels. A level may leave out the unit."""
+
+    values: np.ndarray  # (levels,)
+    unit: str
+    decimal_mark: str
+
+    @classmethod
+    def parse(cls, levels: Sequence[str]) -> "Quantities | None":
+        """None unless all levels are numbers of one unit, with at least two different values."""
+        numbers, units = zip(*map(split_unit, levels), strict=True)
+        named_units = set(units) - {""}
+        if len(named_units) > 1 or not all(numbers):
+            return None
+        for mark in BOTH_MARKS:
+            values = np.array([parse_number(number, mark) for number in numbers])
+            if np.isfinite(values).all() and values.min() < values.max():
+                return cls(values, min(named_units, default=""), mark)
+        return None
+
+    def value_of(self, name: str) -> float:
+        """The number that `name` stands for, or NaN if it is none in this unit."""
+        number, unit = split_unit(name)
+        value = parse_number(number, self.decimal_mark) if unit in ("", self.unit) else math.nan
+        return value if math.isfinite(value) else math.nan
+
+    @property
+    def descriptors(self) -> np.ndarray:
+        """(levels, 2): the value, and its rank, which suits a series such as 1, 10, 100."""
+        return np.stack([self.values, self.values.argsort().argsort()], axis=1)

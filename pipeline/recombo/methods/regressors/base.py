@@ -1,0 +1,84 @@
+"""The interface of a method that predicts one outcome from the factors."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from recombo.core.journal import Result
+from recombo.data.design import Design
+from recombo.data.grid import combination_ids
+
+# Maps (rows, factors) level indices to (rows,) predictions.
+PredictFunction = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True, repr=False)
+class CombinationMeans:
+    """The training data: one outcome's standardised mean in each measured combination."""
+
+    design: Design
+    labels: np.ndarray  # (combinations, factors)
+    targets: np.ndarray  # (combinations,)
+    counts: np.ndarray  # (combinations,): the number of repeats
+    # An outcome is `offset + scale * target`.
+    offset: float
+    scale: float
+
+    @classmethod
+    def of(cls, design: Design, labels: np.ndarray, values: np.ndarray) -> "CombinationMeans":
+        ids = combination_ids(labels)
+        _, first_rows, counts = np.unique(ids, return_index=True, return_counts=True)
+        means = np.bincount(ids, values) / counts
+        offset = float(means.mean())
+        # A constant outcome gets a scale of zero, so that it is predicted exactly.
+        scale = float(means.std()) if np.ptp(means) else 0.0
+        targets = (means - offset) / scale if scale else np.zeros(len(means))
+        return cls(design, labels[first_rows], targets, counts, offset, scale)
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __repr__(self) -> str:
+        """A hash of the contents, for the journal."""
+        digest = hashlib.sha256(repr((self.design, self.offset, self.scale)).encode())
+        for array in (self.labels, self.targets, self.counts):
+            digest.update(array.tobytes())
+        return f"CombinationMeans({digest.hexdigest()})"
+
+    @property
+    def weights(self) -> np.ndarray:
+        """From 1 to 2. Repeats average out a mean's noise, but not a model's error for it."""
+        return 2 * self.counts / (self.counts + 1)
+
+    @property
+    def means(self) -> np.ndarray:
+        """`targets` in the outcome's own units."""
+        return self.offset + self.scale * self.targets
+
+    def features(self) -> sparse.csr_array:
+        return self.design.features(self.labels, self.design.level_counts)
+
+
+class RegressionMethod:
+    """Subclasses set `description`, and write `fit` and `predictor`."""
+
+    # One sentence for the report.
+    description = "A further method."
+    # Whether the selected model is compared with it in the verdict.
+    is_rival = True
+    # Whether it is a member of the ensemble `joined`.
+    in_ensemble = True
+
+    def fit(self, training: CombinationMeans, seed: int) -> Result:
+        """Returns arrays and JSON values, which are all that a stored model keeps of the fit."""
+        raise NotImplementedError
+
+    def predictor(self, fitted: Result, design: Design) -> PredictFunction:
+        """Predicts standardised outcomes. `design` may have further levels than it had in `fit`."""
+        raise NotImplementedError
+
+    def can_be_stored(self, fitted: Result) -> bool:
+        return True

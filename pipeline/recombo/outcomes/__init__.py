@@ -1,0 +1,1 @@
+"""Models of measured outcomes: their ensembles, intervals and suggestions."""

@@ -1,0 +1,78 @@
+"""Lists the combinations that could be measured next."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from recombo.data.design import Design
+from recombo.data.grid import combination_ids, is_among
+from recombo.data.possible import Possible
+
+# A larger grid is sampled.
+_MAX_ENUMERATED = 250_000
+_SAMPLE_SIZE = 50_000
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Possible combinations that were not measured, each once, as (rows, factors) `labels`."""
+
+    labels: np.ndarray
+    # False if they are only a sample.
+    is_complete: bool
+
+
+def unmeasured_combinations(
+    design: Design,
+    measured: np.ndarray,
+    possible: Possible | None,
+    near: np.ndarray | None = None,
+) -> Candidates:
+    """All of them, or on a huge grid a random sample and the neighbours of the rows of `near`."""
+    listed = possible.factors if possible else ()
+    free = [factor for factor in range(len(design.level_counts)) if factor not in listed]
+    shape = [len(possible.combinations) if possible else 1, *np.take(design.level_counts, free)]
+    is_complete = math.prod(map(int, shape)) <= max(_MAX_ENUMERATED, shape[0])
+    if is_complete:
+        indices = np.indices(shape).reshape(len(shape), -1).T
+    else:
+        indices = np.random.default_rng(0).integers(shape, size=(_SAMPLE_SIZE, len(shape)))
+    labels = np.empty((len(indices), len(design.level_counts)), np.int64)
+    labels[:, free] = indices[:, 1:]
+    if possible:
+        labels[:, listed] = possible.combinations[indices[:, 0]]
+    if not is_complete and near is not None:
+        labels = np.vstack([labels, _neighbours(design, near)])
+    labels = design.schema.canonical(labels)
+    is_kept = ~is_among(labels, measured)
+    if possible:
+        is_kept &= possible.allows(labels)
+    if not set(design.schema.unordered_indices) & set(listed):
+        is_kept &= _has_plausible_repeats(design, labels, measured)
+    labels = labels[is_kept]
+    return Candidates(labels[np.unique(combination_ids(labels), True)[1]], is_complete)
+
+
+def _neighbours(design: Design, labels: np.ndarray) -> np.ndarray:
+    """The combinations that differ from a row of `labels` in at most one factor."""
+    parts = []
+    for factor, count in enumerate(design.level_counts):
+        changed = labels.repeat(count, axis=0)
+        changed[:, factor] = np.tile(np.arange(count), len(labels))
+        parts.append(changed)
+    return np.vstack(parts)
+
+
+def _has_plausible_repeats(design: Design, labels: np.ndarray, measured: np.ndarray) -> np.ndarray:
+    """A mask that rules out A + A, unless the data has such pairs.
+
+    If just one level is ever paired with itself, it is a control, and only it may repeat.
+    """
+
+    def repeated_levels(combinations: np.ndarray) -> np.ndarray:
+        levels = combinations[:, design.schema.unordered_indices]
+        return np.where(levels[:, 1:] == levels[:, :-1], levels[:, 1:], -1)
+
+    allowed = np.union1d(repeated_levels(measured), [-1])
+    return np.asarray(np.isin(repeated_levels(labels), allowed).all(1) | (len(allowed) > 2))

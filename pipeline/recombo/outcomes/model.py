@@ -1,0 +1,83 @@
+"""Predicts one outcome, in the user's units, for combinations given as level indices."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from recombo.data.design import Design
+from recombo.data.lazy import blocks
+from recombo.methods.regressors import GAUSSIAN_PROCESS, get_regressor
+from recombo.methods.regressors.base import PredictFunction
+from recombo.methods.regressors.gaussian_process import Posterior
+from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS, OutcomeFit
+from recombo.outcomes.intervals import error_features
+
+DEFAULT_COVERAGE = 0.9
+_BLOCK_ROWS = 2000
+
+
+def in_blocks(predict: PredictFunction, labels: np.ndarray) -> np.ndarray:
+    """Applies `predict` to a block of rows at a time, which bounds its memory."""
+    return np.concatenate(
+        [[], *(predict(block) for block in blocks(labels, _BLOCK_ROWS) if len(block))]
+    )
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Each is (rows,). `low` and `high` are clipped to the outcome's bounds."""
+
+    prediction: np.ndarray
+    half_width: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+class OutcomeModel:
+    """A stored fit, ready to predict. `design` may have further levels than it had in training."""
+
+    def __init__(self, fit: OutcomeFit, design: Design) -> None:
+        self.fit = fit
+        self.design = design
+        self.posterior = Posterior(fit.fits[GAUSSIAN_PROCESS], design)
+        self._predictors = {
+            name: self.posterior.mean
+            if name == GAUSSIAN_PROCESS
+            else get_regressor(name).predictor(result, design)
+            for name, result in fit.fits.items()
+        }
+
+    def method_predictions(self, labels: np.ndarray, names: Iterable[str]) -> np.ndarray:
+        """(rows, methods)."""
+        fit = self.fit
+        standardised = np.stack([in_blocks(self._predictors[name], labels) for name in names], 1)
+        return np.asarray((fit.offset + fit.scale * standardised).clip(*fit.bounds))
+
+    def row_kinds(self, labels: np.ndarray) -> dict[str, np.ndarray]:
+        """A mask of the rows that each of the fit's averages predicts."""
+        if NEW_LEVELS not in self.fit.averages:
+            return {MEASURED_LEVELS: np.ones(len(labels), bool)}
+        is_new = self.design.has_new_level(labels, self.fit.combinations)
+        return {MEASURED_LEVELS: ~is_new, NEW_LEVELS: is_new}
+
+    def predict(self, labels: np.ndarray) -> np.ndarray:
+        predictions = np.empty(len(labels))
+        for kind, mask in self.row_kinds(labels).items():
+            weights = self.fit.averages[kind].weights
+            predictions[mask] = self.method_predictions(labels[mask], weights) @ [*weights.values()]
+        return predictions.clip(*self.fit.bounds)
+
+    def estimate(self, labels: np.ndarray, coverage: float = DEFAULT_COVERAGE) -> Estimate:
+        """The predictions, with intervals that hold a new measurement this often."""
+        prediction, half_width = np.empty((2, len(labels)))
+        for kind, mask in self.row_kinds(labels).items():
+            average = self.fit.averages[kind]
+            weights = {GAUSSIAN_PROCESS: 0.0} | average.weights
+            members = self.method_predictions(labels[mask], weights)
+            prediction[mask] = (members @ [*weights.values()]).clip(*self.fit.bounds)
+            std = self.fit.scale * in_blocks(self.posterior.std, labels[mask])
+            features = error_features(std, members, prediction[mask], self.fit.means.min())
+            half_width[mask] = average.intervals.half_widths(features, coverage)
+        low, high = np.clip([prediction - half_width, prediction + half_width], *self.fit.bounds)
+        return Estimate(prediction, half_width, low, high)

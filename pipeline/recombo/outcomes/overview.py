@@ -1,0 +1,87 @@
+"""What the report shows of a model: the outcome over the grid, and each factor's effects."""
+
+import math
+from itertools import combinations
+
+import numpy as np
+
+from recombo.core.journal import Result
+from recombo.data.design import Design
+from recombo.data.grid import is_among
+from recombo.data.possible import Possible
+from recombo.outcomes.model import OutcomeModel
+
+# A grid of more combinations than this is shown by its two largest factors.
+_MAX_CELLS = 15_000
+_MAX_LEVELS_SHOWN = 120
+# The budget of predictions for the effects of all factors.
+_EFFECT_ROWS = 20_000
+_MAX_BACKGROUND_ROWS = 200
+
+
+def outcome_overview(
+    model: OutcomeModel, measured: np.ndarray, possible: Possible | None
+) -> Result:
+    """The arrays `values` and `is_measured` of a two-way table, and `effects.K` for factor K.
+
+    `values` is NaN for a combination that is not possible. The notes say which factors and how
+    many of their levels make the `rows` and the `columns`. Any others are averaged over.
+    """
+    design, random = model.design, np.random.default_rng(0)
+    row_factors, column_factors = _table_layout(design)
+    shown = [*row_factors, *column_factors]
+    counts = [design.level_counts[factor] for factor in shown]
+    if math.prod(counts) > _MAX_CELLS:
+        counts = [min(count, _MAX_LEVELS_SHOWN) for count in counts]
+    cells = np.indices(counts).reshape(len(counts), -1).T
+    is_whole_grid = len(shown) == len(design.level_counts)
+    background = random.permutation(measured)[
+        : 1 if is_whole_grid else 1 + _MAX_CELLS // len(cells)
+    ]
+    values = partial_dependence(model, shown, cells, background)
+    is_measured = np.any(
+        [is_among(cells, measured[:, order][:, shown]) for order in design.factor_orders], axis=0
+    )
+    if possible and is_whole_grid:
+        labels = design.schema.canonical(cells[:, np.argsort(shown)])
+        values[~possible.allows(labels) & ~is_measured] = np.nan
+    shape = (math.prod(counts[: len(row_factors)]), -1)
+    arrays = {"values": values.reshape(shape), "is_measured": is_measured.reshape(shape)}
+
+    size = np.clip(_EFFECT_ROWS // sum(design.level_counts), 2, _MAX_BACKGROUND_ROWS)
+    background = random.permutation(measured)[:size]
+    for factor, *others in design.level_sets:
+        partners = background.copy()
+        # Stored rows have their unordered levels sorted, which would favour the later partners.
+        partners[:, [factor, *others]] = random.permuted(partners[:, [factor, *others]], axis=1)
+        levels = np.arange(design.level_counts[factor])[:, None]
+        means = partial_dependence(model, [factor], levels, partners)
+        arrays[f"effects.{factor}"] = means - means.mean()
+    return Result(arrays, {"rows": row_factors, "columns": column_factors, "counts": counts})
+
+
+def partial_dependence(
+    model: OutcomeModel, factors: list[int], cells: np.ndarray, background: np.ndarray
+) -> np.ndarray:
+    """(cells,): the mean prediction for `background`, with `factors` set to each row of `cells`."""
+    labels = np.tile(background, (len(cells), 1))
+    labels[:, factors] = cells.repeat(len(background), axis=0)
+    return np.asarray(model.predict(labels).reshape(len(cells), -1).mean(1))
+
+
+def _table_layout(design: Design) -> tuple[list[int], list[int]]:
+    """The factors of the rows and of the columns, chosen to make the table nearly square."""
+    counts = design.level_counts
+    factors = list(range(len(counts)))
+    if math.prod(counts) > _MAX_CELLS:
+        factors = sorted(sorted(factors, key=lambda factor: -counts[factor])[:2])
+
+    def longer_side(rows: tuple[int, ...]) -> int:
+        row_count = math.prod(counts[factor] for factor in rows)
+        return max(row_count, math.prod(counts[factor] for factor in factors) // row_count)
+
+    options = [
+        rows for size in range(len(factors) // 2 + 1) for rows in combinations(factors, size)
+    ]
+    rows = min(options, key=longer_side)
+    return list(rows), [factor for factor in factors if factor not in rows]

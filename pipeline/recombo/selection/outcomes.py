@@ -1,0 +1,170 @@
+"""From measured outcomes to a stored model: cross-validates, selects, calibrates and fits.
+
+`fit_outcomes` runs every step, for `Regressor`. A study's stages call the same steps.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from recombo.core.errors import RecomboError
+from recombo.core.journal import Result
+from recombo.core.record import Progress, no_progress, phase_progress
+from recombo.core.settings import Settings
+from recombo.data.bounds import natural_bounds
+from recombo.data.design import Design
+from recombo.data.schema import Samples
+from recombo.data.splitting.outcomes import OutcomeFold, combination_folds, level_folds
+from recombo.execution.backend import Backend, Call
+from recombo.methods.regressors import GAUSSIAN_PROCESS, get_regressor
+from recombo.methods.regressors.base import CombinationMeans
+from recombo.methods.regressors.gaussian_process import Posterior
+from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS, OutcomeFit
+from recombo.outcomes.model import in_blocks
+from recombo.selection.checks import regressor_names
+from recombo.selection.outcome_choice import OutcomeSelection, OutOfFold, select_outcome_model
+
+
+@dataclass(frozen=True)
+class Measurements:
+    """The rows that have one outcome."""
+
+    rows: Samples
+    values: np.ndarray  # (rows,)
+
+    @classmethod
+    def of(cls, rows: Samples, outcome: int) -> "Measurements":
+        rows = rows.take(np.isfinite(rows.inputs[:, outcome]))
+        return cls(rows, rows.inputs[:, outcome])
+
+    def training_data(self, indices: np.ndarray | slice = slice(None)) -> CombinationMeans:
+        design = Design(self.rows.schema)
+        return CombinationMeans.of(design, self.rows.labels[indices], self.values[indices])
+
+    def bounds(self, indices: np.ndarray | slice = slice(None)) -> np.ndarray:
+        column = self.values[indices, None]
+        return np.concatenate(natural_bounds(column, column.min(0), column.max(0)))
+
+
+def fit_regressor(name: str, training: CombinationMeans, seed: int, device: str) -> Result:
+    return get_regressor(name).fit(training, seed)
+
+
+def predict_fold(
+    name: str, training: CombinationMeans, labels: list[list[int]], seed: int, device: str
+) -> Result:
+    """Fits a method and predicts `labels`. They are a list, whose repr keys the journal in full."""
+    fit, rows = get_regressor(name).fit(training, seed), np.array(labels)
+    standardised = in_blocks(get_regressor(name).predictor(fit, training.design), rows)
+    arrays = {"predictions": training.offset + training.scale * standardised}
+    if name == GAUSSIAN_PROCESS:
+        arrays["std"] = training.scale * in_blocks(Posterior(fit, training.design).std, rows)
+    return Result(arrays)
+
+
+def cross_validate_outcome(
+    data: Measurements,
+    names: Sequence[str],
+    fold_count: int,
+    seed: int,
+    backend: Backend,
+    progress: Progress,
+) -> dict[str, OutOfFold]:
+    """Each method's out-of-fold predictions, for each kind of row that can be validated."""
+    folds = {MEASURED_LEVELS: combination_folds(data.rows, fold_count, seed)}
+    if without_levels := level_folds(data.rows, fold_count, seed):
+        folds[NEW_LEVELS] = without_levels
+    calls = []
+    for fold in (fold for of_kind in folds.values() for fold in of_kind):
+        arguments = (
+            data.training_data(fold.train),
+            data.rows.labels[fold.validation].tolist(),
+            seed,
+        )
+        calls += [Call(predict_fold, (name, *arguments), uses_gpu=False) for name in names]
+    results = iter(backend.run(calls, progress))
+    return {
+        kind: OutOfFold.concatenate(
+            [_fold_predictions(data, fold, names, islice(results, len(names))) for fold in of_kind]
+        )
+        for kind, of_kind in folds.items()
+    }
+
+
+def _fold_predictions(
+    data: Measurements, fold: OutcomeFold, names: Sequence[str], results: Iterable[Result]
+) -> OutOfFold:
+    arrays = {name: result.arrays for name, result in zip(names, results, strict=True)}
+    bounds = data.bounds(fold.train)
+    return OutOfFold(
+        labels=data.rows.labels[fold.validation],
+        truth=data.values[fold.validation],
+        std=arrays[GAUSSIAN_PROCESS]["std"],
+        predictions={name: arrays[name]["predictions"].clip(*bounds) for name in names},
+    )
+
+
+def fit_regressors(
+    data: Measurements, names: Iterable[str], seed: int, backend: Backend, progress: Progress
+) -> dict[str, Result]:
+    """Each named method, fitted on all of `data`."""
+    training = data.training_data()
+    calls = {name: Call(fit_regressor, (name, training, seed), uses_gpu=False) for name in names}
+    return dict(zip(calls, backend.run(list(calls.values()), progress), strict=True))
+
+
+def build_outcome_fit(
+    data: Measurements, selection: OutcomeSelection, fits: dict[str, Result]
+) -> OutcomeFit:
+    training = data.training_data()
+    return OutcomeFit(
+        method=selection.method,
+        averages=selection.averages,
+        fits=fits,
+        offset=training.offset,
+        scale=training.scale,
+        bounds=data.bounds(),
+        combinations=training.labels,
+        means=training.means,
+    )
+
+
+def select_storable(
+    data: Measurements, out_of_fold: dict[str, OutOfFold], fits: dict[str, Result], choose: str
+) -> OutcomeSelection:
+    """Selects among the methods whose fit a stored model can hold without a pickle."""
+    excluded = [name for name, fit in fits.items() if not get_regressor(name).can_be_stored(fit)]
+    if choose in excluded:
+        raise RecomboError(
+            f"{choose} cannot be stored without a pickle, so it can only be compared. "
+            "Choose another method."
+        )
+    return select_outcome_model(out_of_fold, choose, excluded, data.training_data().means.min())
+
+
+def fit_outcomes(
+    rows: Samples, settings: Settings, backend: Backend, progress: Progress = no_progress
+) -> tuple[list[OutcomeFit], list[OutcomeSelection]]:
+    """A model of each outcome from all the rows, as in a study with `split.holdout: none`."""
+    methods, seed, count = settings.methods, settings.seed, rows.inputs.shape[1]
+    names = regressor_names(settings)
+    if methods.choose in names:
+        names = [n for n in names if n in (GAUSSIAN_PROCESS, methods.choose, *methods.compare)]
+    outcome_fits, selections = [], []
+    for outcome in range(count):
+        data = Measurements.of(rows, outcome)
+        outcome_progress = phase_progress(progress, outcome, count)
+        out_of_fold = cross_validate_outcome(
+            data, names, methods.folds, seed, backend, outcome_progress
+        )
+        # Only a fit shows whether a user's own method can be stored.
+        fits = fit_regressors(data, methods.compare, seed, backend, no_progress)
+        selection = select_storable(data, out_of_fold, fits, methods.choose)
+        missing = [name for name in selection.required if name not in fits]
+        fits |= fit_regressors(data, missing, seed, backend, no_progress)
+        required = {name: fits[name] for name in selection.required}
+        outcome_fits.append(build_outcome_fit(data, selection, required))
+        selections.append(selection)
+    return outcome_fits, selections

@@ -1,0 +1,208 @@
+"""A stored model of outcomes, ready for tables of combinations."""
+
+import math
+import os
+from numbers import Real
+from typing import Any
+from warnings import warn
+
+import numpy as np
+import pandas as pd
+
+from recombo.core.arguments import check_integer
+from recombo.core.errors import RecomboError, did_you_mean
+from recombo.data.design import Design
+from recombo.data.grid import is_among
+from recombo.data.loading.new_combinations import read_combinations, read_possible
+from recombo.data.readers.combinations import open_table
+from recombo.data.readers.media import paths_forbidden_error
+from recombo.data.readers.request import Request
+from recombo.data.readers.source import Source
+from recombo.data.readers.table import format_names, normalize_name
+from recombo.model_files import check_model_destination
+from recombo.outcomes.bundle import NEW_LEVELS, OutcomeBundle, save_outcome_bundle
+from recombo.outcomes.candidates import unmeasured_combinations
+from recombo.outcomes.model import DEFAULT_COVERAGE, OutcomeModel
+from recombo.outcomes.suggest import MAX_SUGGESTIONS, choose_batch
+from recombo.serving.assumptions import check_coverage
+from recombo.serving.export import combination_frame
+
+# On a grid that is too large to list, the neighbours of so many best measurements are candidates.
+_BEST_MEASUREMENTS = 20
+
+
+class OutcomePredictor:
+    """A trained model of outcomes, as `recombo.load` returns it."""
+
+    def __init__(self, bundle: OutcomeBundle, reads_paths: bool = True) -> None:
+        self._bundle = bundle
+        self._reads_paths = reads_paths
+        self._models = [OutcomeModel(fit, bundle.design) for fit in bundle.outcomes]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The models hold closures, so they are built again from the bundle.
+        return type(self), (self._bundle, self._reads_paths)
+
+    @property
+    def factors(self) -> dict[str, list[str]]:
+        """Each factor's levels, including those that were described but not measured."""
+        return {name: list(levels) for name, levels in self._bundle.design.schema.factors.items()}
+
+    @property
+    def outcomes(self) -> list[str]:
+        """The names of the predicted columns."""
+        return self._bundle.design.outcomes
+
+    @property
+    def method(self) -> str:
+        """The name of the method that predicts, or their names if the outcomes have several."""
+        return ", ".join(dict.fromkeys(fit.method for fit in self._bundle.outcomes))
+
+    def predict(self, inputs: Any, *, coverage: float | None = None) -> pd.DataFrame:
+        """A row for each input: id, the factors, OUTCOME_pred, _low, _high and seen_combination.
+
+        Parameters
+        ----------
+        inputs : path, data frame, dict of columns, or list of rows
+            A column for each factor. Other columns are ignored.
+        coverage : float between 0 and 1, default=0.9
+            The share of new measurements that should lie between `_low` and `_high`.
+        """
+        coverage = DEFAULT_COVERAGE if coverage is None else check_coverage(coverage)
+        source, design, labels = self._read(inputs)
+        frame = self._frame(design, labels, coverage)
+        frame.insert(0, "id", source.given_ids() or source.numbered_ids())
+        measured = np.concatenate([fit.combinations for fit in self._bundle.outcomes])
+        frame["seen_combination"] = is_among(design.schema.canonical(labels), measured)
+        return frame.set_axis(inputs.index) if isinstance(inputs, pd.DataFrame) else frame
+
+    def suggest(
+        self,
+        n: int = 10,
+        *,
+        maximize: str | bool | None = None,
+        minimize: str | bool | None = None,
+        explore: float = 1.0,
+        possible: Any = None,
+    ) -> pd.DataFrame:
+        """The next `n` unmeasured combinations to measure, with their predictions and intervals.
+
+        Parameters
+        ----------
+        maximize, minimize : str, optional
+            The outcome to make high, or low. A model of one outcome maximises it by default.
+        explore : float, default=1
+            The weight of uncertainty and of variety. 0 gives the best predictions alone.
+        possible : path or data frame, optional
+            The combinations to choose from, in place of the model's own `possible`.
+        """
+        check_integer("The number of suggestions", n, minimum=1, maximum=MAX_SUGGESTIONS)
+        if isinstance(explore, bool) or not (isinstance(explore, Real) and 0 <= explore < math.inf):
+            raise RecomboError(
+                f"explore should be a number from 0, such as 1, not {explore!r:.60}."
+            )
+        outcome, sign = self._objective(maximize, minimize)
+        design, allowed = self._bundle.design, self._bundle.possible
+        if possible is not None:
+            design, allowed = read_possible(possible, design)
+        model = self._models_for(design)[outcome]
+        best = model.fit.combinations[np.argsort(-sign * model.fit.means)[:_BEST_MEASUREMENTS]]
+        labels = unmeasured_combinations(design, model.fit.combinations, allowed, best).labels
+        if len(labels) < n:
+            warn(f"Only {len(labels)} possible combination(s) are still unmeasured.", stacklevel=2)
+        if len(labels):
+            labels = choose_batch(model, labels, int(n), sign, float(explore))
+        return self._frame(design, labels, DEFAULT_COVERAGE)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model to a folder that is new, is empty or holds a recombo model.
+
+        The model holds the mean of every measured combination, so share it as you would the data.
+        """
+        save_outcome_bundle(check_model_destination(path), self._bundle)
+
+    def _point_predictions(self, inputs: Any) -> np.ndarray:
+        """(rows, outcomes), without the cost of intervals."""
+        _, design, labels = self._read(inputs)
+        return np.stack([model.predict(labels) for model in self._models_for(design)], axis=1)
+
+    def _read(self, inputs: Any) -> tuple[Source, Design, np.ndarray]:
+        if isinstance(inputs, str | os.PathLike) and not self._reads_paths:
+            raise paths_forbidden_error("The input is a path")
+        table = open_table(inputs, "The table", Request(list(self.factors), for_prediction=True))
+        design, labels = read_combinations(table, self._bundle.design)
+        self._warn_of_extrapolation(design, labels)
+        return Source.from_table(table, None), design, labels
+
+    def _warn_of_extrapolation(self, design: Design, labels: np.ndarray) -> None:
+        measured = np.concatenate([fit.combinations for fit in self._bundle.outcomes])
+        is_measured = design.is_measured(measured)
+        for index, (factor, levels) in enumerate(design.schema.factors.items()):
+            if quantities := design.quantities[index]:
+                known, asked = (
+                    quantities.values[is_measured[index]],
+                    quantities.values[labels[:, index]],
+                )
+                for row in np.flatnonzero((asked < known.min()) | (asked > known.max()))[:1]:
+                    warn(
+                        f"{factor} {levels[labels[row, index]]} is outside the measured range of "
+                        f"{known.min():g} to {known.max():g}, where the intervals may not hold.",
+                        stacklevel=4,
+                    )
+
+    def _models_for(self, design: Design) -> list[OutcomeModel]:
+        if design is self._bundle.design:
+            return self._models
+        return [OutcomeModel(fit, design) for fit in self._bundle.outcomes]
+
+    def _frame(self, design: Design, labels: np.ndarray, coverage: float) -> pd.DataFrame:
+        """The level names, and each outcome's prediction and interval."""
+        columns = {}
+        for name, model in zip(self.outcomes, self._models_for(design), strict=True):
+            _warn_of_weak_intervals(name, model, labels, coverage)
+            estimate = model.estimate(labels, coverage)
+            columns[f"{name}_pred"] = estimate.prediction
+            columns |= {f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+        return combination_frame(design.schema, labels, columns)
+
+    def _objective(self, maximize: Any, minimize: Any) -> tuple[int, int]:
+        """The index of the outcome to optimise, and 1 to maximise it or -1 to minimise it."""
+        if maximize and minimize:
+            raise RecomboError("Give either maximize or minimize.")
+        name = maximize or minimize
+        sign = -1 if minimize or maximize is False else 1
+        if not isinstance(name, str):
+            if len(self.outcomes) > 1:
+                raise RecomboError(
+                    f"Name the outcome to maximize or minimize: {format_names(self.outcomes)}."
+                )
+            return 0, sign
+        names = list(map(normalize_name, self.outcomes))
+        if normalize_name(name) not in names:
+            raise RecomboError(
+                f"{name!r:.60} is no outcome.{did_you_mean(name, self.outcomes)} The model "
+                f"predicts {format_names(self.outcomes)}."
+            )
+        return names.index(normalize_name(name)), sign
+
+
+def _warn_of_weak_intervals(
+    name: str, model: OutcomeModel, labels: np.ndarray, coverage: float
+) -> None:
+    fit = model.fit
+    if (
+        NEW_LEVELS not in fit.averages
+        and model.design.has_new_level(labels, fit.combinations).any()
+    ):
+        warn(
+            f"Some rows have a level whose {name} was never measured. Validation left out no whole "
+            "level, so their intervals may not hold.",
+            stacklevel=4,
+        )
+    kinds = [kind for kind, mask in model.row_kinds(labels).items() if mask.any()]
+    if not all(fit.averages[kind].intervals.supports(coverage) for kind in kinds):
+        warn(
+            f"There are too few measurements of {name} to calibrate a coverage of {coverage:g}, so "
+            "the intervals are approximate.",
+            stacklevel=4,
+        )

@@ -1,0 +1,265 @@
+"""Predicting outcomes, as a scikit-learn estimator."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Real
+from pathlib import Path
+from typing import Any
+from warnings import warn
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator, MultiOutputMixin, RegressorMixin
+from sklearn.metrics import r2_score
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from recombo.core.arguments import ArgumentError, check_names, check_overrides
+from recombo.core.params import settings_from
+from recombo.core.plugins import is_plugin
+from recombo.core.record import progress_bar
+from recombo.core.settings import Data, Settings
+from recombo.data.design import Design
+from recombo.data.loading.new_combinations import read_possible
+from recombo.data.loading.outcomes import build_outcome_dataset, open_descriptors
+from recombo.data.loading.outcomes_in_memory import OutcomeTable, named_frame, outcome_table
+from recombo.data.readers.combinations import as_frame, has_column_names
+from recombo.data.readers.frames import column_texts
+from recombo.data.readers.labels import factor_name
+from recombo.data.readers.outcomes import read_outcome
+from recombo.execution.in_process import InProcessBackend
+from recombo.execution.torch_state import isolated_torch_state
+from recombo.outcomes.bundle import MEASURED_LEVELS, OutcomeBundle
+from recombo.outcomes.model import DEFAULT_COVERAGE
+from recombo.selection.checks import check_methods
+from recombo.selection.outcomes import fit_outcomes
+from recombo.serving.conventions import (
+    as_value_errors,
+    check_numeric_array,
+    columns_of,
+    resolve_seed,
+)
+from recombo.serving.outcome_predictor import OutcomePredictor
+
+
+class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
+    """Predicts what an unmeasured combination of factor levels would measure.
+
+    It cross-validates several methods over combinations, averages them, and calibrates intervals.
+    For the same rows and settings it is the model of a study with `split.holdout: none`.
+
+    Parameters
+    ----------
+    method : str, default="auto"
+        `auto`, `joined`, `gaussian_process`, `network`, `forest`, `boosting`, `additive`, or a
+        scikit-learn regressor as `module:Class`.
+    descriptors : dict or path, default=None
+        For some factors, a data frame or file with a row of numbers for each level; or a folder
+        of FACTOR.csv files. A level that has descriptors can be predicted without a measurement.
+    unordered : list of str, default=None
+        Factors that share their levels and have no order, such as `["drug_a", "drug_b"]`.
+    possible : data frame or path, default=None
+        The combinations that `suggest` may propose, with a column for some or all of the factors.
+    folds : int, default=5
+        The number of folds over the measured combinations.
+    random_state : int, RandomState or None, default=0
+        The seed. None draws a fresh one.
+
+    Attributes
+    ----------
+    model_ : OutcomePredictor
+        What `recombo.load` would return.
+    method_ : str
+        The selected method.
+    validation_ : DataFrame
+        Each method's cross-validated `r2`, `spearman`, `rmse` and `mae`. With several outcomes,
+        the index is (outcome, method).
+
+    Examples
+    --------
+    >>> regressor = Regressor().fit(runs[["ligand", "base"]], runs["yield"])  # doctest: +SKIP
+    >>> regressor.predict_interval(planned)  # doctest: +SKIP
+    >>> regressor.suggest(10)  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        method: str = "auto",
+        *,
+        descriptors: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+        unordered: Sequence[str] | None = None,
+        possible: Any = None,
+        folds: int = 5,
+        random_state: Any = 0,
+    ) -> None:
+        self.method = method
+        self.descriptors = descriptors
+        self.unordered = unordered
+        self.possible = possible
+        self.folds = folds
+        self.random_state = random_state
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.categorical = tags.input_tags.string = True
+        return tags
+
+    def fit(self, X: Any, y: Any, groups: Any = None) -> "Regressor":
+        """Fits the model. `X` has a column for each factor, and `y` one for each outcome.
+
+        `y` may instead name columns of `X`, which may then be a file. NaN in `y` means not
+        measured. Rows with the same value in `groups` stay on one side of every fold. All rows
+        count equally: there is no `sample_weight`.
+        """
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
+        with as_value_errors():
+            given = outcome_table(_checked(X), y, groups)
+            settings, columns = self._settings(given), _factor_columns(X, given)
+            descriptors = {} if self.descriptors is None else self.descriptors
+            tables = open_descriptors(descriptors, settings.data, Path())
+            categories = {
+                factor: list(filter(None, column_texts(column.cat.categories, "X")))
+                for factor, column in columns.items()
+                if isinstance(column.dtype, pd.CategoricalDtype)
+            }
+            dataset = build_outcome_dataset(given.table, settings.data, tables, None, categories)
+            design, possible = Design(dataset.samples.schema), None
+            if self.possible is not None:
+                design, possible = read_possible(self.possible, design)
+            for note in dataset.notes:
+                warn(note, stacklevel=2)
+            backend = InProcessBackend(settings)
+            with isolated_torch_state(1), progress_bar("Fitting", only_in_terminal=True) as bar:
+                fits, selections = fit_outcomes(dataset.samples, settings, backend, bar)
+        scores = [pd.DataFrame(s.validation[MEASURED_LEVELS], dtype=float).T for s in selections]
+        self.validation_ = scores[0] if len(fits) == 1 else pd.concat(scores, keys=given.outcomes)
+        self.model_ = OutcomePredictor(OutcomeBundle(design, fits, possible))
+        self.method_ = self.model_.method
+        self.n_features_in_ = len(given.factors)
+        if not columns or has_column_names(as_frame(X, "X")):
+            self.feature_names_in_ = np.array(given.factors, object)
+        self._level_values = {factor: _level_values(column) for factor, column in columns.items()}
+        return self
+
+    def _settings(self, given: OutcomeTable) -> Settings:
+        unordered = check_names(self.unordered, "unordered")
+        overrides = {
+            "seed": resolve_seed(self.random_state),
+            "data.path": "X",
+            "data.factors": given.factors,
+            "data.outcome": given.outcomes,
+            "data.group": given.group,
+            "data.unordered": [factor_name(name, given.factors, "unordered") for name in unordered],
+            "methods.choose": self.method,
+            "methods.compare": [self.method] if is_plugin(str(self.method)) else [],
+            "methods.folds": self.folds,
+        }
+        settings = settings_from(check_overrides(overrides))
+        check_methods(settings)
+        return settings
+
+    @contextmanager
+    def _checked_inputs(self, X: Any) -> Iterator[Any]:
+        """Yields X for the model. Columns are matched by name if `fit` had names."""
+        check_is_fitted(self, "model_")
+        with as_value_errors():
+            X = _checked(X)
+            if isinstance(X, pd.DataFrame) and not set(self.model_.factors) <= set(X.columns):
+                X = X if hasattr(self, "feature_names_in_") else X.to_numpy()
+            if isinstance(X, np.ndarray) and X.ndim == 2 and X.shape[1] != self.n_features_in_:
+                raise ArgumentError(
+                    f"X has {X.shape[1]} features, but Regressor is expecting "
+                    f"{self.n_features_in_} features as input: {', '.join(self.model_.factors)}."
+                )
+            yield X
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The expected outcome of each row, as (rows,), or as (rows, outcomes) for several."""
+        with self._checked_inputs(X) as inputs:
+            predictions = self.model_._point_predictions(inputs)
+        return predictions[:, 0] if predictions.shape[1] == 1 else predictions
+
+    def predict_interval(self, X: Any, coverage: float = DEFAULT_COVERAGE) -> np.ndarray:
+        """The lower and upper limits that hold a new measurement for this share of the rows.
+
+        The shape is (rows, 2), or (rows, outcomes, 2) for several outcomes.
+        """
+        with self._checked_inputs(X) as inputs:
+            frame = self.model_.predict(inputs, coverage=coverage)
+        limits = [
+            frame[[f"{name}_low", f"{name}_high"]].to_numpy() for name in self.model_.outcomes
+        ]
+        return limits[0] if len(limits) == 1 else np.stack(limits, axis=1)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² of the rows that were measured. With several outcomes, the mean of their R²."""
+        predictions, outcomes = self.predict(X), self.model_.outcomes
+        with as_value_errors():
+            given = outcome_table(X, y, None, outcomes)
+            names = outcomes if set(given.outcomes) == set(outcomes) else given.outcomes
+            if len(names) != len(outcomes):
+                raise ArgumentError(f"y should have a column for each of {', '.join(outcomes)}.")
+            data, notes = Data.model_construct(), list[str]()
+            truths = [read_outcome(given.table, name, data, notes) for name in names]
+        for note in notes:
+            warn(note, stacklevel=2)
+        scores = []
+        for truth, predicted in zip(truths, columns_of(predictions), strict=True):
+            mask = np.isfinite(truth)
+            weights = None if sample_weight is None else np.asarray(sample_weight)[mask]
+            scores.append(r2_score(truth[mask], predicted[mask], sample_weight=weights))
+        return float(np.mean(scores))
+
+    def suggest(
+        self,
+        n: int = 10,
+        *,
+        maximize: str | bool | None = None,
+        minimize: str | bool | None = None,
+        explore: float = 1.0,
+        possible: Any = None,
+    ) -> pd.DataFrame:
+        """The next `n` unmeasured combinations to measure, with their predictions and intervals.
+
+        The parameters are those of `OutcomePredictor.suggest`. Levels have the types of `fit`'s X.
+        """
+        check_is_fitted(self, "model_")
+        with as_value_errors():
+            frame = self.model_.suggest(
+                n, maximize=maximize, minimize=minimize, explore=explore, possible=possible
+            )
+        for factor, values in self._level_values.items():
+            is_numeric = all(isinstance(value, Real) for value in values.values())
+            parsed = pd.to_numeric(frame[factor], errors="coerce") if is_numeric else frame[factor]
+            levels = zip(frame[factor], parsed.fillna(frame[factor]), strict=True)
+            frame[factor] = [values.get(level, default) for level, default in levels]
+        return frame
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a folder that `recombo.load`, `recombo predict` and `recombo suggest` open."""
+        check_is_fitted(self, "model_")
+        self.model_.save(path)
+
+
+def _checked(X: Any) -> Any:
+    """Applies scikit-learn's own checks to a numeric array."""
+    if issparse(X):
+        raise ArgumentError("X is sparse. Give a column of levels for each factor, not one-hot.")
+    return check_numeric_array(X)
+
+
+def _factor_columns(X: Any, given: OutcomeTable) -> dict[str, pd.Series]:
+    """The factors' columns with their own dtypes. A file has none."""
+    if isinstance(X, str | os.PathLike):
+        return {}
+    columns = {str(name).strip(): column for name, column in named_frame(X).items()}
+    return {factor: columns[factor] for factor in given.factors}
+
+
+def _level_values(column: pd.Series) -> dict[str, Any]:
+    """The value in `column` behind each level's name."""
+    distinct = column.dropna().drop_duplicates()
+    return dict(zip(column_texts(distinct, "X"), distinct.tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""The train, infer and evaluate stages of a study that has `data.outcome`."""

@@ -1,0 +1,36 @@
+"""train: cross-validates and fits every method, for each outcome."""
+
+from recombo.core.files import replacing
+from recombo.core.record import Progress, Record, phase_progress, span_progress
+from recombo.data.schema import Samples
+from recombo.data.splitting.outcomes import OUTCOME_SPLITS
+from recombo.execution.backend import Backend
+from recombo.selection.checks import regressor_names
+from recombo.selection.outcomes import Measurements, cross_validate_outcome, fit_regressors
+from recombo.steps.outcomes.study_data import candidates_path, has_refit, read_split, write_parts
+from recombo.study import Study
+
+
+def train(study: Study, backend: Backend, progress: Progress) -> Record:
+    names, folds = regressor_names(study.settings), study.settings.methods.folds
+    models: dict[int | str, tuple[Samples, int]] = {
+        repeat: (read_split(study, repeat, "train"), study.seed(repeat)) for repeat in study.repeats
+    }
+    if has_refit(study):
+        others = [read_split(study, 0, split) for split in OUTCOME_SPLITS if split != "train"]
+        # It is validated again, since more rows call for narrower intervals.
+        models["deploy"] = Samples.concatenate([models[0][0], *others]), study.seed(0)
+    jobs = [(name, outcome) for name in models for outcome in range(models[0][0].inputs.shape[1])]
+    with replacing(study.outputs / "train") as folder:
+        for number, (name, outcome) in enumerate(jobs):
+            rows, seed = models[name]
+            data, part = Measurements.of(rows, outcome), phase_progress(progress, number, len(jobs))
+            share = folds / (folds + 1)
+            out_of_fold = cross_validate_outcome(
+                data, names, folds, seed, backend, span_progress(part, 0, share)
+            )
+            fits = fit_regressors(data, names, seed, backend, span_progress(part, share, 1))
+            stored = {kind: predictions.stored() for kind, predictions in out_of_fold.items()}
+            path = folder / candidates_path(study, name, outcome).name
+            write_parts(path, {"fits": fits, "out_of_fold": stored})
+    return Record(summary=", ".join(names))
