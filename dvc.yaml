@@ -63,6 +63,8 @@ stages:
       - pipeline/recombo/selection
       - pipeline/recombo/decision
       - pipeline/recombo/finetuning
+      - pipeline/recombo/outcomes
+      - pipeline/recombo/model_files.py
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/project]
   finetune:
@@ -112,6 +114,8 @@ stages:
       - pipeline/recombo/selection
       - pipeline/recombo/decision
       - pipeline/recombo/finetuning
+      - pipeline/recombo/outcomes
+      - pipeline/recombo/model_files.py
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/finetune]
   tune:
@@ -168,6 +172,8 @@ stages:
       - pipeline/recombo/selection
       - pipeline/recombo/decision
       - pipeline/recombo/finetuning
+      - pipeline/recombo/outcomes
+      - pipeline/recombo/model_files.py
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/tune]
   train:
@@ -222,6 +228,8 @@ stages:
       - pipeline/recombo/selection
       - pipeline/recombo/decision
       - pipeline/recombo/finetuning
+      - pipeline/recombo/outcomes
+      - pipeline/recombo/model_files.py
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/train]
   baselines:
@@ -279,6 +287,8 @@ stages:
       - pipeline/recombo/selection
       - pipeline/recombo/decision
       - pipeline/recombo/finetuning
+      - pipeline/recombo/outcomes
+      - pipeline/recombo/model_files.py
       - pipeline/recombo/steps/study_data.py
     outs: [outputs/baselines]
   infer:
@@ -346,6 +356,8 @@ stages:
       - pipeline/recombo/selection
       - pipeline/recombo/decision
       - pipeline/recombo/finetuning
+      - pipeline/recombo/outcomes
+      - pipeline/recombo/model_files.py
       - pipeline/recombo/steps/study_data.py
       - pipeline/recombo/serving
       - pipeline/recombo/evaluation
@@ -403,10 +415,13 @@ stages:
       - pipeline/recombo/selection
       - pipeline/recombo/decision
       - pipeline/recombo/finetuning
+      - pipeline/recombo/outcomes
+      - pipeline/recombo/model_files.py
       - pipeline/recombo/steps/study_data.py
       - pipeline/recombo/serving
       - pipeline/recombo/evaluation
       - pipeline/recombo/report
+      - pipeline/recombo/steps/results.py
     outs:
       - outputs/metrics.json:
           persist: true

@@ -9,6 +9,9 @@ data:
   factors: []
   known: []                     # further factors, given for each new row
   nuisance: []                  # further factors, modelled and not scored
+  outcome: []                   # numeric columns to predict from the factors
+  descriptors: {}               # numbers about the levels: {ligand: FILE}, or a folder
+  unordered: []                 # factors that share their levels, in any order
   bins: {}                      # {dose: 4} quantiles, or {dose: [1, 10]} edges
   pattern: null                 # labels in file names: {digit}_{speaker}.wav
   labels: null                  # a table of labels for a folder or an array
@@ -98,6 +101,7 @@ infer:
   precision: auto
 predict:
   unseen_share: 0.5             # of new rows that are of holes; auto asks each batch
+  possible: null                # a table of the combinations that can occur
 cluster:
   address: null                 # auto, or HOST:PORT; null starts a private Ray
   storage: null                 # a path or s3:// URI that every node can reach

@@ -55,6 +55,8 @@ STUDIES = {
 # These print tables of their own. The four that follow `suite` need its studies.
 SCRIPTS = (
     "suite",
+    "outcomes",
+    "campaigns",
     "holes",
     "adapting",
     "deployment",

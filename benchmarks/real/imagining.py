@@ -1,9 +1,11 @@
 """Imagines each stimulated cell type of kang, from all the other cells. Needs RECOMBO_DATA."""
 
 import os
+import warnings
 from pathlib import Path
 
 import numpy as np
+from scipy import stats
 
 from recombo.core.params import settings_from
 from recombo.data.loading.files import load_dataset
@@ -11,8 +13,26 @@ from recombo.evaluation.imagined import explained
 from recombo.imagining.column_means import CombinationGroups
 from recombo.imagining.tabular import TabularSampler
 from recombo.models.additive import design_matrix
+from suite import print_table
 
 _DRAWN = 4000
+_COVERAGE = 0.95
+
+
+def effect_scores(effect, imagined: np.ndarray, real: np.ndarray, controls: np.ndarray) -> list:
+    """How often `effect`, and a t-test on imagined cells, call the sign that the real cells have.
+
+    The real change is itself an estimate, so its sampling noise is added to the interval.
+    """
+    real_change = real.mean(0) - controls.mean(0)
+    is_called = np.abs(effect.change) > effect.half_width
+    noise = stats.norm.ppf((1 + _COVERAGE) / 2) * real.std(0, ddof=1) / np.sqrt(len(real))
+    holds = np.abs(real_change - effect.change) <= np.hypot(effect.half_width, noise)
+    scores = [is_called.sum(), (effect.change * real_change > 0)[is_called].mean(), holds.mean()]
+    with warnings.catch_warnings(action="ignore"):
+        test = stats.ttest_ind(imagined, controls, equal_var=False)
+    is_called = test.pvalue < 1 - _COVERAGE
+    return [*scores, is_called.sum(), (test.statistic * real_change > 0)[is_called].mean()]
 
 
 def main(left_out: str = "stim") -> None:
@@ -36,11 +56,30 @@ def main(left_out: str = "stim") -> None:
             np.sqrt(imagined.var(0).sum() / real.var(0, ddof=1).sum()),
             *((values == 0).mean() for values in (imagined, real)),
         ]
+        control = np.array([number, 1 - condition])
+        controls = cells.inputs[is_same_type & ~is_held]
+        changed = imagine.change(controls, control, hole, np.random.default_rng(0))
+        rows[name].append(explained(changed.mean(0), real.mean(0), before))
+        effect = imagine.observed.effect(
+            np.stack([hole, control]),
+            np.array([1.0, -1.0]),
+            schema.level_counts,
+            imagine.marginals.is_count,
+            _COVERAGE,
+        )
+        rows[name] += effect_scores(effect, imagined[: len(real)], real, controls)
     rows["**mean**"] = np.mean(list(rows.values()), 0)
-    print("| left out | change explained | additive | spread, real is 1 | zeros | real zeros |")
-    print("|---" * 6 + "|")
-    for name, scores in rows.items():
-        print(f"| {name} | {' | '.join(f'{score:.2f}' for score in scores)} |")
+    header = [
+        "left out",
+        "change explained",
+        "additive",
+        "spread, real is 1",
+        "zeros",
+        "real zeros",
+    ]
+    header += ["explained by `like`", "genes called by `effect`", "right sign", "interval holds"]
+    header += ["called by a t-test on imagined cells", "right sign"]
+    print_table(header, ([name, *(f"{s:.3f}" for s in scores)] for name, scores in rows.items()))
 
 
 if __name__ == "__main__":

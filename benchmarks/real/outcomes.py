@@ -113,7 +113,7 @@ def time_fit(name: str, rows: int | None) -> str:
     seconds = time.process_time() - started
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     r2 = regressor.validation_.r2[regressor.method_]
-    return f"{name}, {len(chosen):,} rows: {seconds:.0f} CPU s, {memory:.2f} GiB, validation R² {r2:.3f}"
+    return f"{name}, {len(chosen):,} rows: {seconds:.0f} CPU s, {memory:.2f} GiB, R² {r2:.3f}"
 
 
 def speed() -> None:

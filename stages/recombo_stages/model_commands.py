@@ -24,6 +24,7 @@ Possible = Annotated[
     Path | None, Option(metavar="FILE", help="A table of the combinations that can occur.")
 ]
 _MAX_HOLES_SHOWN = 20
+_IMAGINED_ROWS = 100
 
 
 def predict(
@@ -106,18 +107,38 @@ def imagine(
             help="A table, .h5ad, .npy or .npz; or .png for pictures and spectrograms.",
         ),
     ],
-    rows: Annotated[int, Option("-n", "--rows", help="How many rows to draw.")] = 100,
+    rows: Annotated[
+        int | None, Option("-n", "--rows", help="How many rows to draw. [default: 100]")
+    ] = None,
     seed: Annotated[int, Option(help="The random seed.")] = 0,
+    like: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="Change these rows to the levels, instead of drawing new ones."
+        ),
+    ] = None,
 ) -> None:
     """Draw rows of any combination, whether the data had it or not."""
-    from recombo.serving.export import write_imagined
+    import pandas as pd
 
+    from recombo.serving.export import check_not_source, write_imagined
+
+    if like and rows is not None:
+        raise RecomboError("With --like, each row gives one changed row. Leave out -n.")
     combination = _parse_levels(levels)
     loaded = _load_predictor(model, "imagine")
     with _printed_warnings():
-        samples = loaded.imagine(combination, rows, seed)
-    write_imagined(samples, loaded.level_names(combination), output, loaded._bundle.schema.input)
-    print(f"Wrote {rows} imagined row(s) to {output}.")
+        if like:
+            check_not_source(output, like)
+            samples, labels = loaded._imagine_like(combination, like, seed)
+        else:
+            samples = loaded.imagine(combination, _IMAGINED_ROWS if rows is None else rows, seed)
+            labels = pd.DataFrame(loaded.level_names(combination), range(len(samples)))
+    write_imagined(samples, labels, output, loaded._bundle.schema.input)
+    print(
+        f"Wrote {len(samples)} imagined row(s) to {output}. They are synthetic, and come from one "
+        "estimate, so a statistical test on them means nothing."
+    )
 
 
 def suggest(

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+from reactions import write_reactions
 from recombo.core.files import PACKAGE
 from recombo.core.params import flatten_params, settings_from
 from recombo.core.record import no_progress
@@ -44,6 +45,13 @@ def photos(folder):
     finetuned = {"model.finetune": 1, "finetune.epochs": 1, "methods.choose": "joined"}
     names = {"data.path": "files", "embed.model": "encoder"}
     return write_images(folder / "files") | names | finetuned
+
+
+def outcomes(folder):
+    write_reactions(folder / "rows.csv", rows=30)
+    write_reactions(folder / "possible.csv")
+    data = {"data.path": "rows.csv", "data.factors": "ligand,base,heat", "data.outcome": "yield"}
+    return data | {"predict.possible": "possible.csv"}
 
 
 def sequences(folder):
@@ -130,6 +138,7 @@ class IsolatedRun:
     params=[
         a_table_with_a_hole,
         photos,
+        outcomes,
         *(pytest.param(write, marks=pytest.mark.slow) for write in (sequences, a_task)),
     ],
 )
@@ -217,7 +226,9 @@ def test_a_stage_reads_and_hashes_a_split_once(isolated):
     for name, trace in isolated.traces.items():
         again = [call for call, n in trace.calls.items() if ".parquet" in str(call[1]) and n > 1]
         assert not again, name
-    assert {"file_hash", "read_samples"} <= {name for name, *_ in isolated.traces["tune"].calls}
+    assert {"file_hash", "read_samples"} <= {
+        name for trace in isolated.traces.values() for name, *_ in trace.calls
+    }
 
 
 def test_evaluate_loads_no_model_and_does_not_search(isolated):

@@ -102,7 +102,8 @@ def test_the_command_writes_the_same_rows_with_their_levels(table_study, model, 
     for name in ("rows.csv", "rows.h5ad"):
         imagine(folder, words, tmp_path / name, 7)
     table, cells = pd.read_csv(tmp_path / "rows.csv"), anndata.read_h5ad(tmp_path / "rows.h5ad")
-    assert list(table) == ["shape", "color", *expected] and set(table.color) == {"red"}
+    assert list(table) == ["shape", "color", *expected, "synthetic"] and set(table.color) == {"red"}
+    assert table.synthetic.all() and cells.obs.synthetic.all() and expected.attrs["synthetic"]
     assert list(cells.var_names) == list(expected) and set(cells.obs["shape"]) == {"star"}
     for found in (table[list(expected)], cells.to_df()):
         np.testing.assert_allclose(found, expected, atol=1e-5)
@@ -145,6 +146,18 @@ def test_h_paints_a_held_out_picture(image_study):
     assert len(np.unique(found, axis=0)) > 10
     assert model.predict([Image.new("RGB", (12, 12))]).novelty[0] > 0.9
     assert section(exhibits(image_study)).count("data:image/png") >= 9
+
+
+def test_h_recolours_the_users_own_pictures(image_study):
+    model = recombo.load(image_study / "outputs/model")
+    files = [image_study.parent / f"files/{place}_r_0.png" for place in range(4)]
+    found = model.imagine({"color": "b"}, like=files)
+    bars = found.reshape(4, 4, 36, 3).mean(2).reshape(4, 12)
+    assert list(bars.argmax(1)) == [3 * place + 2 for place in range(4)]
+    unchanged = model.imagine({"color": "r"}, like=files)
+    np.testing.assert_array_equal(unchanged, [np.asarray(Image.open(file)) for file in files])
+    with refused("no features to compare"):
+        model.effect({"place": 0, "color": "b"}, {"color": "r"})
 
 
 @pytest.mark.slow

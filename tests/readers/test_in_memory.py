@@ -115,13 +115,13 @@ def test_imagined_pictures_make_a_contact_sheet(tmp_path):
     pictures, samples = rendered(PIXELS)
     spec = samples.schema.input
     np.testing.assert_equal(pictures, PIXELS)
-    write_imagined(pictures, {}, tmp_path / "sheet.png", spec)
+    write_imagined(pictures, pd.DataFrame(), tmp_path / "sheet.png", spec)
     sheet = np.asarray(Image.open(tmp_path / "sheet.png"))
     np.testing.assert_equal(sheet[104:200:12, 4:100:12], PIXELS[2])
     bands = np.arange(40.0)[None, :, None].repeat(32, 2)
-    write_imagined(bands, {}, tmp_path / "sound.png", spec)
+    write_imagined(bands, pd.DataFrame(), tmp_path / "sound.png", spec)
     assert np.asarray(Image.open(tmp_path / "sound.png"))[[4, -5], 4, 0].tolist() == [255, 0]
     with refused("sheet.csv", ".png, .npy, .npz"):
-        write_imagined(pictures, {}, tmp_path / "sheet.csv", spec)
+        write_imagined(pictures, pd.DataFrame(), tmp_path / "sheet.csv", spec)
     with refused("cannot be turned back"):
         rendered(TEXTS)

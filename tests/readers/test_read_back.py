@@ -38,7 +38,8 @@ TABLE_SUFFIXES = [".csv", ".tsv", ".jsonl", ".parquet"]
 
 def write_and_read(samples, levels, path):
     spec = samples.schema.input
-    write_imagined(KINDS[spec.kind].to_user_format(samples.inputs, spec), levels, path, spec)
+    labels = pd.DataFrame(levels, range(len(samples)))
+    write_imagined(KINDS[spec.kind].to_user_format(samples.inputs, spec), labels, path, spec)
     np.testing.assert_allclose(convert_inputs(path, spec).stored, samples.inputs, 1e-6)
 
 
@@ -91,7 +92,7 @@ def test_the_hashed_counts_of_a_text_model_are_read_back(tmp_path, suffix):
     levels = {"y0": "owl", "y1": "eats"}
     write_imagined(
         model.imagine(levels, 3),
-        levels,
+        pd.DataFrame(levels, range(3)),
         path := tmp_path / f"rows{suffix}",
         model._bundle.schema.input,
     )

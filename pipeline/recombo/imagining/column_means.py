@@ -30,6 +30,8 @@ _LOOKUP_COST = 300
 _EM_ITERATIONS = 10
 _BLOCK_COLUMNS = 256
 _MIN_KERNEL_WEIGHT = 1e-4
+# Count-like means are predicted after this power transform, which makes counts nearly symmetric.
+_COUNT_POWER = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ def _additive_kernel(n_factors: int) -> _Kernel:
     return _Kernel(gamma=1e6, effect_variances=variances, interaction_variance=0, nugget=0)
 
 
-def _can_show_interaction(combinations: np.ndarray, level_counts: tuple[int, ...]) -> bool:
+def can_show_interaction(combinations: np.ndarray, level_counts: tuple[int, ...]) -> bool:
     """False if level effects alone fit any means, as with a control and single treatments."""
     if len(combinations) > sum(level_counts):
         return True
@@ -139,47 +141,102 @@ def distances_between_levels(
     return level_distances
 
 
-def predict_means(
+class MeanModel:
+    """Each column's mixture of Gaussian processes, given the (groups, columns) observed `means`.
+
+    `noise_std` is each column's standard deviation within a combination. `n_queries` is how many
+    combinations will be predicted, which limits the number of kernels.
+    """
+
+    def __init__(
+        self,
+        groups: CombinationGroups,
+        means: np.ndarray,
+        noise_std: np.ndarray,
+        level_distances: list[np.ndarray],
+        n_queries: int,
+    ) -> None:
+        n_groups, n_columns = means.shape
+        n_factors = len(level_distances)
+        self._groups, self._level_distances = groups, level_distances
+        self._centre = means.mean(0)
+        targets = (means - self._centre) / noise_std
+        variances = targets.var(0)
+        self._amplitude = float(np.median(variances[variances > 0])) if variances.any() else 1.0
+        # Scale down columns whose means vary far more than their rows: no kernel would fit them.
+        column_scale = np.sqrt(variances / (self._amplitude * max(_EFFECT_VARIANCES))).clip(min=1)
+        self._targets = targets / column_scale
+        self._scale = noise_std * column_scale
+        n_lookups = n_factors * n_groups * (n_groups + n_queries)
+        cost_per_kernel = n_groups**2 * (n_groups + n_columns) + _LOOKUP_COST * n_lookups
+        self._kernels = _candidate_kernels(n_factors, cost_per_kernel)
+        if not can_show_interaction(groups.combinations, tuple(map(len, level_distances))):
+            self._kernels = [_additive_kernel(n_factors)]
+        log_likelihoods = [
+            self._process(kernel).log_marginal_likelihood(self._targets) for kernel in self._kernels
+        ]
+        self._posteriors = _kernel_posteriors(np.array(log_likelihoods))
+
+    def _covariance(self, kernel: _Kernel, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return self._amplitude * kernel(self._level_distances, first, second)
+
+    def _process(self, kernel: _Kernel) -> GaussianProcess:
+        seen, counts = self._groups.combinations, self._groups.counts
+        noise = np.diag(1 / counts + 1e-6 * self._amplitude)
+        return GaussianProcess(self._covariance(kernel, seen, seen) + noise)
+
+    def predict(self, combinations: np.ndarray) -> np.ndarray:
+        """The (combinations, columns) posterior means."""
+        predictions = np.zeros((len(combinations), len(self._centre)))
+        for kernel, weights in zip(self._kernels, self._posteriors, strict=True):
+            mask = weights > _MIN_KERNEL_WEIGHT
+            if mask.any():
+                cross = self._covariance(kernel, combinations, self._groups.combinations)
+                posterior_mean = self._process(kernel).mean(cross, self._targets[:, mask])
+                predictions[:, mask] += weights[mask] * posterior_mean
+        return self._centre + self._scale * predictions
+
+    def contrast_std(self, combinations: np.ndarray, contrast: np.ndarray) -> np.ndarray:
+        """(columns,): the posterior deviation of a weighted sum of the combinations' means.
+
+        It includes the disagreement between the kernels.
+        """
+        means, variances = [], []
+        for kernel in self._kernels:
+            process = self._process(kernel)
+            cross = contrast[None] @ self._covariance(
+                kernel, combinations, self._groups.combinations
+            )
+            prior = contrast @ self._covariance(kernel, combinations, combinations) @ contrast
+            means.append(process.mean(cross, self._targets)[0])
+            variances.append(process.variance(cross, prior))
+        deviations = means - (self._posteriors * means).sum(0)
+        variance = (self._posteriors * (variances + np.square(deviations))).sum(0)
+        return np.asarray(self._scale * np.sqrt(variance))
+
+
+def predict_with_counts(
     groups: CombinationGroups,
     means: np.ndarray,
     noise_std: np.ndarray,
+    is_count: np.ndarray,
     level_distances: list[np.ndarray],
     combinations: np.ndarray,
 ) -> np.ndarray:
-    """Predict the (combinations, columns) means from the (groups, columns) observed `means`.
-
-    `noise_std` is each column's standard deviation within a combination.
-    """
-    n_groups, n_columns = means.shape
-    n_factors = len(level_distances)
-    centre = means.mean(0)
-    targets = (means - centre) / noise_std
-    variances = targets.var(0)
-    amplitude = float(np.median(variances[variances > 0])) if variances.any() else 1.0
-    # Scale down columns whose means vary far more than their rows: no kernel would fit them.
-    column_scale = np.sqrt(variances / (amplitude * max(_EFFECT_VARIANCES))).clip(min=1)
-    targets /= column_scale
-    n_lookups = n_factors * n_groups * (n_groups + len(combinations))
-    cost_per_kernel = n_groups**2 * (n_groups + n_columns) + _LOOKUP_COST * n_lookups
-    kernels = _candidate_kernels(n_factors, cost_per_kernel)
-    if not _can_show_interaction(groups.combinations, tuple(map(len, level_distances))):
-        kernels = [_additive_kernel(n_factors)]
-
-    def process(kernel: _Kernel) -> GaussianProcess:
-        covariance = amplitude * kernel(level_distances, groups.combinations, groups.combinations)
-        return GaussianProcess(covariance + np.diag(1 / groups.counts + 1e-6 * amplitude))
-
-    log_likelihoods = [process(kernel).log_marginal_likelihood(targets) for kernel in kernels]
-    predictions = np.zeros((len(combinations), n_columns))
-    for kernel, weights in zip(kernels, _kernel_posteriors(np.array(log_likelihoods)), strict=True):
-        mask = weights > _MIN_KERNEL_WEIGHT
-        if mask.any():
-            cross_covariance = amplitude * kernel(
-                level_distances, combinations, groups.combinations
-            )
-            posterior_mean = process(kernel).mean(cross_covariance, targets[:, mask])
-            predictions[:, mask] += weights[mask] * posterior_mean
-    return centre + noise_std * column_scale * predictions
+    """`MeanModel.predict`, with a power transform of the count-like columns."""
+    is_count = is_count & means.any(0)
+    # Where the data supports only the plain sum of effects, the transform would distort it.
+    is_count &= can_show_interaction(groups.combinations, tuple(map(len, level_distances)))
+    count_means = means[:, is_count]
+    means = means.copy()
+    means[:, is_count] = count_means**_COUNT_POWER
+    # Transform the noise by the delta method.
+    noise_std = noise_std.copy()
+    noise_std[is_count] *= _COUNT_POWER * count_means.mean(0) ** (_COUNT_POWER - 1)
+    model = MeanModel(groups, means, noise_std, level_distances, len(combinations))
+    predictions = model.predict(combinations)
+    predictions[:, is_count] = predictions[:, is_count].clip(min=0) ** (1 / _COUNT_POWER)
+    return predictions
 
 
 def _kernel_posteriors(log_likelihoods: np.ndarray) -> np.ndarray:

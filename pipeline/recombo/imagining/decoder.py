@@ -1,5 +1,6 @@
 """Samples a combination with the decoder h, taking each slot from a row with the right level."""
 
+import copy
 import math
 
 import numpy as np
@@ -96,11 +97,36 @@ class DecoderSampler:
         matches = self._labels == combination
         weights = _MATCH_WEIGHT ** matches.sum(1)
         bases = rng.choice(len(weights), count, p=weights / weights.sum())
-        donors = np.stack([rng.choice(np.flatnonzero(mask), count) for mask in matches.T], 1)
+        donors = self._draw_donors(combination, count, rng)
         # A base keeps its matching slots, unless all match: the new row would then be a copy.
         keeps_slot = matches[bases] & ~matches[bases].all(1, keepdims=True)
-        sources = np.repeat(bases[:, None], 1 + len(combination), 1)
-        sources[:, 1 + self._slot_of_factor.numpy()] = np.where(keeps_slot, bases[:, None], donors)
+        return self._recombine(bases, np.where(keeps_slot, bases[:, None], donors))
+
+    def change(
+        self, rows: np.ndarray, source: np.ndarray, target: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Swap those slots of (rows, *input shape) in which the two combinations differ."""
+        if self._inputs is None:
+            return self(target, len(rows), rng)
+        model, extended = self._model, copy.copy(self)
+        slots = [model.g(model.preprocess(batch)) for batch in blocks(rows, _BATCH_SIZE)]
+        extended._inputs = np.concatenate([self._inputs, rows])
+        extended._slots = torch.cat([self._slots, *slots])
+        bases = len(self._inputs) + np.arange(len(rows))
+        donors = self._draw_donors(target, len(rows), rng)
+        return extended._recombine(bases, np.where(source == target, bases[:, None], donors))
+
+    def _draw_donors(
+        self, combination: np.ndarray, count: int, rng: np.random.Generator
+    ) -> np.ndarray:
+        """(count, factors) indices of examples that have each factor's level."""
+        matches = self._labels == combination
+        return np.stack([rng.choice(np.flatnonzero(mask), count) for mask in matches.T], 1)
+
+    def _recombine(self, bases: np.ndarray, donors: np.ndarray) -> np.ndarray:
+        """The examples `bases`, with each factor's slot from its column of `donors`."""
+        sources = np.repeat(bases[:, None], 1 + donors.shape[1], 1)
+        sources[:, 1 + self._slot_of_factor.numpy()] = donors
         scaler = self._model.scaler
         decoded = (self._decode(torch.from_numpy(batch)) for batch in blocks(sources, _BATCH_SIZE))
         return np.concatenate([(batch * scaler.scale + scaler.offset).numpy() for batch in decoded])

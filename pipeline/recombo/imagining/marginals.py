@@ -50,6 +50,11 @@ class Marginals:
         is_whole = ((rows == rows.round()) | np.isnan(rows)).all(0)
         return cls(low, high, is_whole, is_lumpy, quantiles[:, is_lumpy])
 
+    @property
+    def is_count(self) -> np.ndarray:
+        """(columns,): whether a column is lumpy, and bounded only below, by zero."""
+        return np.asarray(self.is_lumpy & (self.low == 0) & np.isinf(self.high))
+
     def to_latent(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Replace lumpy columns by the normal scores of their ranks, breaking ties at random."""
         latent = rows.copy()

@@ -15,14 +15,18 @@ from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
 from recombo.data.columns import Column, feature_names
 from recombo.data.kinds import KINDS
+from recombo.data.kinds.rescaling import Rescaling
+from recombo.data.lazy import AnyRows
 from recombo.data.levels import level_index, normalize_text
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.imagining.decoder import DecoderSampler, select_examples
+from recombo.imagining.effects import ObservedMeans
 from recombo.imagining.tabular import TabularSampler
 from recombo.models.slot_model import SlotModel
 from recombo.models.targets import TARGETS
 
 _MAX_VALUES_PER_CALL = 1 << 26
+_MAX_NUISANCE_SETTINGS = 50
 # The note "by" of a model whose sampler was removed.
 NO_SAMPLER = "nothing"
 
@@ -90,6 +94,14 @@ class RowSampler:
             return np.array([self._sampler.can_draw(combination) for combination in labels])
         return np.ones(len(labels), bool)
 
+    def _check_can_draw(self, combination: np.ndarray) -> None:
+        if not self.can_draw(combination[None]).all():
+            raise RecomboError(
+                "This model remembers no row with one of the levels in "
+                f"{self._bundle.schema.describe(combination)}. "
+                "Run its study again to get a model that does."
+            )
+
     @property
     def uses_decoder(self) -> bool:
         return isinstance(self._sampler, DecoderSampler)
@@ -129,39 +141,116 @@ class RowSampler:
         rows = np.empty((len(labels), len(self.column_names)), np.float32)
         combinations, inverse = np.unique(labels, axis=0, return_inverse=True)
         for group, combination in enumerate(combinations):
-            if not self.can_draw(combination[None]).all():
-                raise RecomboError(
-                    "This model remembers no row with one of the levels in "
-                    f"{self._bundle.schema.describe(combination)}. "
-                    "Run its study again to get a model that does."
-                )
+            self._check_can_draw(combination)
             indices = np.flatnonzero(inverse == group)
             rows[indices] = self._sampler(combination, len(indices), rng).reshape(len(indices), -1)
         return rows
 
     def __call__(self, levels: Mapping[str, Any], count: int, seed: int) -> Any:
         """Draw `count` rows with these `levels`, as a data frame, an array or a list of words."""
-        spec = self._bundle.schema.input
-        column_names = self.column_names
         level_indices = parse_levels(self._bundle.schema, levels)
-        max_rows = max(1, _MAX_VALUES_PER_CALL // len(column_names))
-        check_integer("The number of rows", count, minimum=1, maximum=max_rows)
-        check_integer("The seed", seed, minimum=0, maximum=2**63 - 1)
-        rng = np.random.default_rng(seed)
+        rng = self._generator(count, seed)
         # A nuisance factor that is not named, such as a batch or a site, varies as in training.
         training_combinations = self._bundle.training_combinations
         labels = training_combinations[rng.integers(len(training_combinations), size=count)]
         labels[:, list(level_indices)] = list(level_indices.values())
-        rows = self.sample_flat(labels, rng)
+        return self._to_user_format(self.sample_flat(labels, rng))
+
+    def change(self, rows: AnyRows, sources: np.ndarray, targets: np.ndarray, seed: int) -> Any:
+        """Change unprojected `rows` from their combinations to others, both (rows, factors)."""
+        rng = self._generator(len(rows), seed)
+        rows = np.asarray(rows)
+        changed = rows.reshape(len(rows), -1).astype(np.float32)
+        pairs, inverse = np.unique(np.stack([sources, targets], 1), axis=0, return_inverse=True)
+        for group, (source, target) in enumerate(pairs):
+            if (source != target).any():
+                self._check_can_draw(target)
+                mask = inverse.ravel() == group
+                inputs = rows[mask] if self.uses_decoder else changed[mask]
+                changed[mask] = self._sampler.change(inputs, source, target, rng).reshape(
+                    len(inputs), -1
+                )
+        return self._to_user_format(changed)
+
+    def effect(
+        self, levels: Mapping[str, Any], versus: Mapping[str, Any], coverage: float
+    ) -> pd.DataFrame:
+        """The table of `Predictor.effect`."""
+        sampler, schema = self._sampler, self._bundle.schema
+        if not isinstance(sampler, TabularSampler) or sampler.observed is None:
+            raise RecomboError(
+                "This model draws whole pictures or words, and has no features to compare."
+                if self.uses_decoder and not KINDS[schema.input.kind].has_units
+                else "This model is of an earlier release, and lacks the statistics that `effect` "
+                "needs. Run its study again."
+            )
+        first = parse_levels(schema, levels, "effect")
+        second = first | parse_levels(schema, versus, "versus", is_partial=True)
+        combinations, contrast = _contrast(sampler.observed, first, second)
+        effect = sampler.observed.effect(
+            combinations, contrast, schema.level_counts, sampler.marginals.is_count, coverage
+        )
+        if effect.assumes_additivity:
+            warn(
+                "The data cannot show how these levels interact, so this is the plain sum of their "
+                "effects. The interval allows for sampling noise, and for no interaction.",
+                stacklevel=3,
+            )
+        frame = pd.DataFrame(
+            {
+                "change": effect.change,
+                "low": effect.change - effect.half_width,
+                "high": effect.change + effect.half_width,
+                "additive": effect.additive,
+            },
+            pd.Index(self.column_names, name="feature"),
+        )
+        if schema.input.options.get("scales"):
+            frame = frame.mul(Rescaling.of(schema.input).scales, axis=0)
+        return frame
+
+    def _generator(self, count: int, seed: int) -> np.random.Generator:
+        max_rows = max(1, _MAX_VALUES_PER_CALL // len(self.column_names))
+        check_integer("The number of rows", count, minimum=1, maximum=max_rows)
+        check_integer("The seed", seed, minimum=0, maximum=2**63 - 1)
+        return np.random.default_rng(seed)
+
+    def _to_user_format(self, rows: np.ndarray) -> Any:
+        spec = self._bundle.schema.input
         if self.caveat:
-            warn(self.caveat, stacklevel=3)
+            warn(self.caveat, stacklevel=4)
         if self.returns_features:
-            return pd.DataFrame(rows, columns=column_names)
-        return KINDS[spec.kind].to_user_format(rows.reshape(count, *spec.shape), spec)
+            return pd.DataFrame(rows, columns=self.column_names)
+        return KINDS[spec.kind].to_user_format(rows.reshape(len(rows), *spec.shape), spec)
 
 
-def parse_levels(schema: Schema, levels: Mapping[str, Any]) -> dict[int, int]:
-    """Parse {factor: level} into {factor index: level index}. Every scored factor is required."""
+def _contrast(
+    observed: ObservedMeans, first: dict[int, int], second: dict[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Distinct combinations, and the weights that give the mean of `first` minus that of `second`.
+
+    Both sides average over the same levels of any nuisance factor that they do not name.
+    """
+    settings = observed.combinations.copy()
+    settings[:, list(first)] = 0
+    settings, inverse = np.unique(settings, axis=0, return_inverse=True)
+    counts = np.bincount(inverse.ravel(), observed.counts)
+    commonest = np.argsort(-counts, kind="stable")[:_MAX_NUISANCE_SETTINGS]
+    sides = np.stack([settings[commonest]] * 2)
+    for side, levels in zip(sides, (first, second), strict=True):
+        side[:, list(levels)] = list(levels.values())
+    shares = counts[commonest] / counts[commonest].sum()
+    combinations, inverse = np.unique(np.vstack(list(sides)), axis=0, return_inverse=True)
+    return combinations, np.bincount(inverse.ravel(), np.concatenate([shares, -shares]))
+
+
+def parse_levels(
+    schema: Schema, levels: Mapping[str, Any], argument: str = "imagine", is_partial: bool = False
+) -> dict[int, int]:
+    """Parse {factor: level} into {factor index: level index}.
+
+    Every scored factor is required, unless `is_partial`.
+    """
     factors = list(schema.factors)
     example = ", ".join(f"{name}={values[0]}" for name, values in schema.scored.factors.items())
     if not isinstance(levels, Mapping):
@@ -171,8 +260,8 @@ def parse_levels(schema: Schema, levels: Mapping[str, Any]) -> dict[int, int]:
         name = normalize_text(str(key))
         if name not in factors:
             raise RecomboError(f"{name!r} is no factor. The model's are {', '.join(factors)}.")
-        indices[factors.index(name)] = level_index(level, name, schema.factors[name], "imagine")
+        indices[factors.index(name)] = level_index(level, name, schema.factors[name], argument)
     missing = [name for factor, name in enumerate(schema.scored.factors) if factor not in indices]
-    if missing:
+    if missing and not (is_partial and indices):
         raise RecomboError(f"Name a level of {' and '.join(missing)} too, as in {example}.")
     return dict(sorted(indices.items()))

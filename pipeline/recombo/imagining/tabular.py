@@ -1,15 +1,18 @@
 """Samples tabular rows of any combination: a predicted mean plus the residuals of similar rows."""
 
 from dataclasses import dataclass, fields
+from typing import Literal
 
 import numpy as np
 
 from recombo.core.journal import Result
 from recombo.imagining.column_means import (
     CombinationGroups,
+    MeanModel,
     distances_between_levels,
-    predict_means,
+    predict_with_counts,
 )
+from recombo.imagining.effects import ObservedMeans
 from recombo.imagining.marginals import Marginals
 from recombo.methods.grid import Grid
 from recombo.models.additive import design_matrix
@@ -20,21 +23,21 @@ _MAX_GRID_VALUES = 1 << 21
 _RESIDUAL_VALUES = 1 << 20
 _MIN_RESIDUAL_ROWS = 100
 _MAX_RESIDUAL_ROWS = 2000
-# Count-like means are predicted after this power transform, which makes counts nearly symmetric.
-_COUNT_POWER = 2 / 3
 # Each combination's variance is shrunk towards a common one, which counts as this many rows.
 _PRIOR_ROWS = 2
 # A residual's weight falls by a factor of e over this fraction of the stored rows, nearest first.
 _NEIGHBOUR_FRACTION = 0.125
 _MIN_NEIGHBOURS = 30
 _REFERENCE_ROWS = 1024
+_SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
 
 @dataclass(frozen=True)
 class TabularSampler:
     """A generative model of flat rows, conditional on the combination.
 
-    The names of all fields but `marginals` are stored keys. `Marginals` defines the latent space.
+    The names of all fields but `marginals` and `observed` are stored keys. `Marginals` defines
+    the latent space.
     """
 
     # The number of levels of each factor.
@@ -54,6 +57,8 @@ class TabularSampler:
     scatter: np.ndarray
     # (stored rows, factors): the labels of those rows.
     donors: np.ndarray
+    # What `effect` needs. A model of format 3 lacks it.
+    observed: ObservedMeans | None = None
 
     @classmethod
     def fit(
@@ -77,12 +82,13 @@ class TabularSampler:
         if is_listed:
             effects = groups.effects(means / scale, level_counts)
             distances = distances_between_levels(effects, level_counts)
-            mean_table = _predict_grid(
-                groups, means, noise_std, marginals, distances, grid.combinations
+            mean_table = predict_with_counts(
+                groups, means, noise_std, marginals.is_count, distances, grid.combinations
             )
-            log_std_table = predict_means(
-                groups, log_stds, np.ones(n_columns), distances, grid.combinations
-            ).clip(log_stds.min(0), log_stds.max(0))
+            model = MeanModel(
+                groups, log_stds, np.ones(n_columns), distances, len(grid.combinations)
+            )
+            log_std_table = model.predict(grid.combinations).clip(log_stds.min(0), log_stds.max(0))
         else:
             mean_table = groups.effects(means, level_counts)
             log_std_table = groups.effects(log_stds, level_counts)
@@ -104,6 +110,7 @@ class TabularSampler:
             furthest=latent_centres.max(0).astype(np.float32),
             scatter=residuals.astype(np.float16),
             donors=labels[indices],
+            observed=ObservedMeans.of(groups, means, stds),
         )
 
     def _look_up(self, table: np.ndarray, combinations: np.ndarray) -> np.ndarray:
@@ -134,16 +141,44 @@ class TabularSampler:
         reference -= reference.mean(0)
         return self.marginals.from_latent(sample_residuals(count), reference, mean, self.furthest)
 
+    def change(
+        self, rows: np.ndarray, source: np.ndarray, target: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Move (rows, columns) of the combination `source` to `target`. NaN stays NaN.
+
+        A smooth column is shifted by the difference of the means. A lumpy one moves as far as its
+        quantile does (quantile mapping), so that zeros can become counts and counts zeros.
+        """
+        source_mean, target_mean = self._look_up(self.means, np.stack([source, target]))
+        changed, marginals = rows + (target_mean - source_mean), self.marginals
+        before, after = (np.sort(self(c, _REFERENCE_ROWS, rng), axis=0) for c in (source, target))
+        for column in np.flatnonzero(marginals.is_lumpy):
+            values = rows[:, column]
+            first, last = (before[:, column].searchsorted(values, side) for side in _SIDES)
+            # Equal values, such as zeros, get a random rank among theirs.
+            ranks = rng.integers(first, np.maximum(last, first + 1)).clip(max=_REFERENCE_ROWS - 1)
+            old, new = before[ranks, column], after[ranks, column]
+            is_at_bound = (new == marginals.low[column]) & (new != old)
+            changed[:, column] = np.where(is_at_bound, new, values + (new - old))
+        changed[:, marginals.is_whole] = changed[:, marginals.is_whole].round()
+        # A row that was outside the training rows' bounds may stay so.
+        changed = changed.clip(np.fmin(marginals.low, rows), np.fmax(marginals.high, rows))
+        return np.where(np.isnan(rows), np.nan, changed)
+
     def stored(self) -> Result:
         arrays = {key: value for key, value in vars(self).items() if isinstance(value, np.ndarray)}
         notes = {"levels": list(self.levels), "is_listed": self.is_listed}
+        arrays |= self.observed.stored() if self.observed else {}
         return Result(arrays | vars(self.marginals), notes)
 
     @classmethod
     def from_stored(cls, stored: Result) -> "TabularSampler":
         arrays = dict(stored.arrays)
         marginals = Marginals(**{field.name: arrays.pop(field.name) for field in fields(Marginals)})
-        return cls(tuple(stored.notes["levels"]), stored.notes["is_listed"], marginals, **arrays)
+        observed, notes = ObservedMeans.pop_from(arrays), stored.notes
+        return cls(
+            tuple(notes["levels"]), notes["is_listed"], marginals, **arrays, observed=observed
+        )
 
 
 def _group_statistics(
@@ -176,24 +211,3 @@ def _group_statistics(
         degrees_of_freedom + _PRIOR_ROWS
     )
     return means, centres, np.sqrt(variances + 1e-12 * means.var(0) + 1e-70)
-
-
-def _predict_grid(
-    groups: CombinationGroups,
-    means: np.ndarray,
-    noise_std: np.ndarray,
-    marginals: Marginals,
-    level_distances: list[np.ndarray],
-    combinations: np.ndarray,
-) -> np.ndarray:
-    """`predict_means`, with a power transform of the count-like columns."""
-    is_count = marginals.is_lumpy & (marginals.low == 0) & np.isinf(marginals.high) & means.any(0)
-    count_means = means[:, is_count]
-    means = means.copy()
-    means[:, is_count] = count_means**_COUNT_POWER
-    # Transform the noise by the delta method.
-    noise_std = noise_std.copy()
-    noise_std[is_count] *= _COUNT_POWER * count_means.mean(0) ** (_COUNT_POWER - 1)
-    predictions = predict_means(groups, means, noise_std, level_distances, combinations)
-    predictions[:, is_count] = predictions[:, is_count].clip(min=0) ** (1 / _COUNT_POWER)
-    return predictions

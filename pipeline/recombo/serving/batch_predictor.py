@@ -1,7 +1,7 @@
 """Predicts the levels of a user's batch, with the notes that concern the batch as a whole."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from warnings import warn
 
@@ -55,6 +55,15 @@ class BatchPredictor:
 
     def predictions(self, share: float) -> Iterator[Prediction]:
         return (self.inference.predict(chunk, share) for chunk in self.batch.chunks())
+
+    def likeliest_combinations(self) -> np.ndarray:
+        """(rows, all factors): the given levels, and the likeliest ones of the other factors."""
+        grid = replace(self.inference.grid, nuisance=0, known=0)
+        parts = [
+            grid.predict(self.inference.log_probabilities(c)).levels for c in self.batch.chunks()
+        ]
+        labels, known = np.concatenate(parts), self.batch.known
+        return labels if known is None else np.where(known >= 0, known, labels)
 
     def columns(self, share: float, coverage: float | None) -> Iterator[dict[str, Any]]:
         bundle, grid, schema = self.bundle, self.inference.grid, self.bundle.schema.scored

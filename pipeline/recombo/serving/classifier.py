@@ -305,14 +305,26 @@ class Classifier(ClassifierMixin, BaseEstimator):
             adapted.model_ = self.model_.adapt(inputs, known=known, sessions=sessions)
         return adapted
 
-    def imagine(self, levels: Mapping[str, Any], n: int = 1, seed: int = 0) -> Any:
-        """`n` rows of the combination that `levels` names, seen or not, as `predict` takes them."""
+    def imagine(
+        self, levels: Mapping[str, Any], n: int = 1, seed: int = 0, *, like: Any = None
+    ) -> Any:
+        """`n` rows of the combination that `levels` names, seen or not, as `predict` takes them.
+
+        With `like`, those rows are changed to `levels` instead. See `Predictor.imagine`.
+        """
+        with self._checked_inputs(like) as inputs:
+            rows = self.model_.imagine(levels, n, seed, like=inputs)
+        if self._takes_unnamed_numbers:
+            return np.stack(rows["x"].to_list()).reshape(len(rows), -1)
+        return rows
+
+    def effect(
+        self, levels: Mapping[str, Any], versus: Mapping[str, Any], coverage: float = 0.95
+    ) -> pd.DataFrame:
+        """Each feature's change from `versus` to `levels`, as in `Predictor.effect`."""
         check_is_fitted(self, "model_")
         with as_value_errors():
-            rows = self.model_.imagine(levels, n, seed)
-        if self._takes_unnamed_numbers:
-            return np.stack(rows["x"].to_list()).reshape(n, -1)
-        return rows
+            return self.model_.effect(levels, versus, coverage)
 
     def save(self, path: str | os.PathLike[str], *, training_rows: bool = True) -> None:
         """Writes a folder that `recombo.load` and `recombo predict` open.

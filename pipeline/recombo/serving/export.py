@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import replacing
@@ -18,6 +19,7 @@ from recombo.data.readers.annotated import write_anndata
 from recombo.data.schema import InputSpec, Schema
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")
+_SYNTHETIC = "synthetic"
 # The layout of a grid of images, in pixels. Small images are enlarged up to the tile size.
 _TILE_SIZE = 96
 _TILE_GAP = 4
@@ -26,6 +28,10 @@ _TILE_GAP = 4
 def check_destination(path: Path, source: Path) -> None:
     """Raise an error if `path` is not a supported table file, or would overwrite `source`."""
     _check_suffix(path, _TABLE_SUFFIXES)
+    check_not_source(path, source)
+
+
+def check_not_source(path: Path, source: Path) -> None:
     if path.exists() and source.exists() and path.samefile(source):
         raise RecomboError(f"{path} is the input, which would be lost. Choose another -o.")
 
@@ -35,11 +41,12 @@ def _check_suffix(path: Path, suffixes: Sequence[str]) -> None:
         raise RecomboError(f"Cannot write {path}. Name a file that ends in {', '.join(suffixes)}.")
 
 
-def write_imagined(samples: Any, levels: dict[str, str], path: Path, spec: InputSpec) -> None:
-    """Write samples that were generated for `levels`, which maps each factor to its level.
+def write_imagined(samples: Any, labels: pd.DataFrame, path: Path, spec: InputSpec) -> None:
+    """Write generated samples with their `labels`, and mark them as synthetic.
 
-    `samples` is a DataFrame, a list of strings, or an array of images or spectrograms. `spec`
-    describes the model's inputs, so that the file can be read as they were.
+    `samples` is a DataFrame, a list of strings, or an array of images or spectrograms. `labels` has
+    a column for each factor, and may have an index called id. `spec` describes the model's inputs,
+    so that the file can be read as they were. A .npy file has no place for labels or the mark.
     """
     suffix = path.suffix.lower()
     if isinstance(samples, np.ndarray):
@@ -50,25 +57,35 @@ def write_imagined(samples: Any, levels: dict[str, str], path: Path, spec: Input
         _check_suffix(path, _TABLE_SUFFIXES)
         samples = pd.DataFrame({"text": samples})
     if suffix in _TABLE_SUFFIXES:
-        titles = factor_titles(list(levels), list(samples))
-        labels = pd.DataFrame(dict(zip(titles, levels.values(), strict=True)), samples.index)
-        return write_predictions(pd.concat([labels, samples], axis=1), path)
+        labels = labels.set_axis(factor_titles(list(labels), list(samples)), axis=1)
+        has_ids = labels.index.name == "id" and "id" not in samples
+        parts = [labels.reset_index(drop=not has_ids), samples.reset_index(drop=True)]
+        return write_predictions(_marked_as_synthetic(pd.concat(parts, axis=1)), path)
     values, names = _flatten(samples, spec) if isinstance(samples, pd.DataFrame) else (samples, [])
     with replacing(path) as temporary:
         if suffix == ".h5ad":
-            obs = pd.DataFrame(levels, [f"row-{row + 1}" for row in range(len(values))])
+            obs = _marked_as_synthetic(labels)
+            if obs.index.name != "id":
+                obs.index = pd.Index([f"row-{row + 1}" for row in range(len(values))])
             return write_anndata(temporary, values, obs, names, spec.options.get("reading", {}))
         with temporary.open("wb") as file:
             if suffix == ".png":
-                _make_image_grid(values).save(file, "PNG")
+                metadata = PngInfo()
+                metadata.add_text(_SYNTHETIC, "true")
+                _make_image_grid(values).save(file, "PNG", pnginfo=metadata)
             elif suffix == ".npy":
                 np.save(file, values)
             else:
                 label_arrays: dict[str, Any] = {
-                    f"labels/{factor}": np.full(len(values), level)
-                    for factor, level in levels.items()
+                    f"labels/{factor}": column.to_numpy(str)
+                    for factor, column in _marked_as_synthetic(labels).items()
                 }
                 np.savez(file, x=values, **label_arrays)
+
+
+def _marked_as_synthetic(frame: pd.DataFrame) -> pd.DataFrame:
+    name = f"recombo_{_SYNTHETIC}" if _SYNTHETIC in frame else _SYNTHETIC
+    return pd.concat([frame, pd.DataFrame({name: True}, frame.index)], axis=1)
 
 
 def factor_titles(factors: Sequence[str], other_columns: Sequence[str]) -> list[str]:

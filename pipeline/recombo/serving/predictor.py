@@ -34,6 +34,7 @@ from recombo.serving.assumptions import (
 )
 from recombo.serving.batch import Batch, chunks_of
 from recombo.serving.batch_predictor import BatchPredictor
+from recombo.serving.export import combination_frame
 from recombo.serving.inference import Inference
 from recombo.serving.rows import RowReader
 from recombo.serving.training_rows import without_training_rows
@@ -167,13 +168,58 @@ class Predictor:
         search = [self._bundle.search]
         return np.concatenate([self._searcher(chunk, search).slots[0] for chunk in chunks_of(rows)])
 
-    def imagine(self, levels: Mapping[str, Any], n: int = 1, seed: int = 0) -> Any:
+    def imagine(
+        self, levels: Mapping[str, Any], n: int = 1, seed: int = 0, *, like: Any = None
+    ) -> Any:
         """`n` synthetic rows of the combination that `levels` names, seen or not.
 
         They are a data frame, an array of pictures or spectrograms, or a list of words. A model
-        that works on features alone warns of that, and gives a data frame of them.
+        that works on features alone warns of that, and gives a data frame of them. They are draws
+        from one estimate, so do not run a statistical test on them: use `effect`.
+
+        Parameters
+        ----------
+        like : inputs, optional
+            Changes each of these rows to `levels`, instead of drawing `n` new ones. `levels` then
+            needs only the factors to change. A row's own levels are read from its columns of
+            those names, and are otherwise predicted.
         """
-        return self._imaginer(levels, n, seed)
+        if like is None:
+            rows = self._imaginer(levels, n, seed)
+        elif n != 1:
+            raise RecomboError("With `like`, each row gives one changed row. Leave out the number.")
+        else:
+            rows = self._imagine_like(levels, like, seed)[0]
+        if isinstance(rows, pd.DataFrame):
+            rows.attrs["synthetic"] = True
+        return rows
+
+    def effect(
+        self, levels: Mapping[str, Any], versus: Mapping[str, Any], coverage: float = 0.95
+    ) -> pd.DataFrame:
+        """Each feature's mean for `levels` minus its mean for `versus`, seen or not.
+
+        The columns are `change`, the limits `low` and `high` of its interval, and `additive`, the
+        change if the levels' effects simply add. `versus` needs only the levels that differ.
+        """
+        return self._imaginer.effect(levels, versus, check_coverage(coverage))
+
+    def _imagine_like(
+        self, levels: Mapping[str, Any], like: Any, seed: int
+    ) -> tuple[Any, pd.DataFrame]:
+        """The changed rows, and a frame of their ids and new levels."""
+        imaginer, schema = self._imaginer, self._bundle.schema
+        changes = parse_levels(schema, levels, is_partial=True)
+        rows = self._read(like, None, reads_labels=True)
+        sources = self._batch_predictor(rows.batch).likeliest_combinations()
+        targets = sources.copy()
+        targets[:, list(changes)] = list(changes.values())
+        changed = imaginer.change(rows.unprojected, sources, targets, seed)
+        if isinstance(changed, pd.DataFrame):
+            index = rows.inputs.index
+            changed.index = pd.Index(rows.inputs.ids, name="id") if index is None else index
+        labels = combination_frame(schema, targets, {})
+        return changed, labels.set_axis(pd.Index(rows.inputs.ids, name="id"))
 
     def level_names(self, levels: Mapping[str, Any]) -> dict[str, str]:
         """The levels as the model spells them, in the order of its factors."""
@@ -232,11 +278,14 @@ class Predictor:
     def _unseen_share(self, given: Any) -> float | str:
         return check_unseen_share(self._bundle.unseen_share if given is None else given)
 
-    def _read(self, inputs: Any, known: Any) -> _Rows:
+    def _read(self, inputs: Any, known: Any, reads_labels: bool = False) -> _Rows:
+        """With `reads_labels`, every factor that the inputs have a column for counts as known."""
         schema = self._bundle.schema
         values = known_values(known, schema)
         with self._plugins_importable():
             converted, unprojected = self._reader(inputs)
+            if reads_labels and converted.table:
+                values |= dict.fromkeys(filter(converted.table.find, schema.factors))
             names = read_known(values, converted, schema)
             batch = Batch(
                 rows=self._network_inputs(unprojected),

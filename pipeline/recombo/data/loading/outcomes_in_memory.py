@@ -67,8 +67,8 @@ def outcome_table(X: Any, y: Any, groups: Any, default_names: Sequence[str] = ()
             columns[outcomes[-1]] = cells
     other_columns = {"", "id", *table.index_columns, *outcomes}
     if groups is not None:
-        columns[_GROUP_COLUMN], name = read_extra_column(Source("X", table), groups, "groups")
-        other_columns |= {_GROUP_COLUMN, *([name] if isinstance(groups, str) and name else [])}
+        columns[_GROUP_COLUMN], _ = read_extra_column(Source("X", table), groups, "groups")
+        other_columns |= {_GROUP_COLUMN, groups if isinstance(groups, str) else ""}
     excluded = set(map(normalize_name, other_columns))
     factors = [name for name in columns if normalize_name(name) not in excluded]
     if not factors:

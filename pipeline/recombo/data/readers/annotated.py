@@ -205,8 +205,8 @@ def write_anndata(
 
 def _to_writable(frame: pd.DataFrame) -> pd.DataFrame:
     """Make text categorical. anndata before 0.13 cannot write the string dtype of pandas 3."""
-    columns = {}
-    for name, column in frame.items():
+    columns = {name: column.to_numpy() for name, column in frame.items()}
+    for name, column in frame.select_dtypes(exclude=bool).items():
         codes, categories = pd.factorize(column.to_numpy(object))
         columns[name] = pd.Categorical.from_codes(codes, pd.Index(categories, dtype=object))
     return pd.DataFrame(columns, pd.Index(frame.index, dtype=object))

@@ -19,7 +19,7 @@ OTHER_MARK = {".": ",", ",": "."}
 MARK_NAMES = {".": "decimal point", ",": "decimal comma"}
 _MISSING_NUMBERS = {*map(str.lower, MISSING_MARKERS), "none", "-", "–", "—", "?", ".", "n.a."}
 _BOOLEANS = {"false": 0.0, "true": 1.0}
-_TO_ASCII = str.maketrans("\u2212－＋．，０１２３４５６７８９", "--+.,0123456789")
+_TO_ASCII = str.maketrans("\u2212－＋．，％０１２３４５６７８９", "--+.,%0123456789")
 # Spaces and apostrophes that separate thousands, as in 1 000 or 1'000.
 _THOUSANDS_SPACES = re.compile(r"(?<=\d)[ \u00a0\u202f\u2009'’](?=\d{3}(?!\d))")
 # For each decimal mark. The other mark may separate thousands.

@@ -1,0 +1,136 @@
+"""The methods and the calibration, against independent computations."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from sklearn.ensemble import RandomForestRegressor
+
+from recombo.data.design import Design, outcome_spec
+from recombo.data.schema import Schema
+from recombo.methods.regressors import REGRESSORS
+from recombo.methods.regressors.base import CombinationMeans
+from recombo.models import product_kernel
+from recombo.outcomes.bundle import MEASURED_LEVELS
+from recombo.outcomes.intervals import Intervals, error_features
+from recombo.outcomes.stacking import cross_fitted_average, stacking_weights
+from recombo.selection.outcome_choice import OutOfFold, select_outcome_model
+
+RANDOM = np.random.default_rng(0)
+GENES = tuple("ABCDEF")
+DESCRIPTORS = RANDOM.normal(size=(6, 2))
+SCHEMA = Schema(
+    {"a": GENES, "cell": ("x", "y", "z"), "b": GENES},
+    outcome_spec(["y"], {"a": DESCRIPTORS, "b": DESCRIPTORS}),
+    unordered=("a", "b"),
+)
+DESIGN = Design(SCHEMA)
+LABELS = SCHEMA.canonical(RANDOM.integers((6, 3, 6), size=(60, 3)))
+TRAINING = CombinationMeans.of(DESIGN, LABELS, RANDOM.normal(size=60))
+
+
+@pytest.mark.parametrize("name", REGRESSORS)
+def test_a_method_ignores_the_order_of_unordered_factors_and_takes_added_levels(few_steps, name):
+    method = REGRESSORS[name]
+    fit = method.fit(TRAINING, 0)
+    predictions = method.predictor(fit, DESIGN)(LABELS)
+    assert predictions.std() > 0
+    extended = method.predictor(fit, DESIGN.with_levels(2, ["G"]))
+    assert extended(LABELS[:, ::-1].copy()) == pytest.approx(predictions, abs=1e-5)
+    first, second = extended(np.array([[6, 0, 1], [1, 0, 6]]))
+    assert first == pytest.approx(second, abs=1e-5)
+
+
+def test_the_stored_trees_predict_as_scikit_learn_does():
+    training = replace(TRAINING, counts=np.ones(len(TRAINING)))
+    forest = RandomForestRegressor(random_state=3).fit(
+        training.features().toarray(), training.targets
+    )
+    grid = np.indices((6, 3, 6)).reshape(3, -1).T
+    expected = forest.predict(DESIGN.features(grid, DESIGN.level_counts).toarray())
+    method = REGRESSORS["forest"]
+    assert method.predictor(method.fit(training, 3), DESIGN)(grid) == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+def kernel_parameters(log_std):
+    parameters, _ = product_kernel._initial_parameters(DESIGN, LABELS, np.random.default_rng(0))
+    for name, value in parameters.items():
+        value.data += torch.from_numpy(np.random.default_rng(1).normal(0, 0.2, value.shape))
+        if name.endswith("stds"):
+            value.data.fill_(log_std)
+    return parameters, {name: value.detach().numpy() for name, value in parameters.items()}
+
+
+def test_the_surrogate_loss_has_the_gradient_of_the_marginal_likelihood():
+    parameters, arrays = kernel_parameters(log_std=-30)
+    labels, targets, weights = TRAINING.labels, TRAINING.targets, TRAINING.weights
+    product_kernel._likelihood_loss(DESIGN, parameters, labels, targets, weights, RANDOM).backward()
+
+    def loss(arrays):
+        kernel = product_kernel.ProductKernel(DESIGN, arrays)
+        covariance = kernel(labels, labels) + np.diag(kernel.noise_variance / weights)
+        return (
+            targets @ np.linalg.solve(covariance, targets) + np.linalg.slogdet(covariance)[1]
+        ) / 2
+
+    for name, value in parameters.items():
+        if value.numel():
+            step = 1e-6 * RANDOM.normal(size=value.shape)
+            after, before = (loss(arrays | {name: arrays[name] + s}) for s in (step, -step))
+            expected = (value.grad.numpy() * step).sum()
+            assert (after - before) / 2 == pytest.approx(expected, rel=1e-3, abs=1e-11), name
+
+
+def test_the_fitted_kernel_is_the_mean_of_the_sampled_ones():
+    parameters, arrays = kernel_parameters(log_std=0.5)
+    kernel, levels = product_kernel.ProductKernel(DESIGN, arrays), np.arange(6)
+    with torch.no_grad():
+        draws = [
+            product_kernel._sample_log_kernel(DESIGN, parameters, 0, levels, RANDOM).exp().numpy()
+            for _ in range(2000)
+        ]
+    assert kernel._expected_kernel(0, levels, levels) == pytest.approx(np.mean(draws, 0), abs=0.03)
+    assert kernel.diagonal(LABELS) == pytest.approx(kernel(LABELS, LABELS).diagonal())
+
+
+def test_stacking_weighs_by_inverse_variance_and_scores_without_the_rows_own_weights():
+    errors = np.random.default_rng(0).normal(size=(4000, 3)) * [1, 2, 50]
+    assert stacking_weights(errors, np.arange(4000)) == pytest.approx([0.8, 0.2, 0], abs=0.02)
+    truth, units = np.zeros(20), np.arange(20)
+    changed = np.where(units % 5 == 0, 100.0, truth)
+    before, after = (cross_fitted_average(errors[:20], y, units) for y in (truth, changed))
+    assert list(before[::5]) == list(after[::5]) and (before[1::5] != after[1::5]).all()
+
+
+@pytest.mark.parametrize("coverage", [0.5, 0.9, 0.99])
+def test_intervals_hold_for_small_and_for_large_errors_although_the_process_is_overconfident(
+    coverage,
+):
+    random = np.random.default_rng(0)
+    prediction = random.uniform(0, 10, 20_000)
+    errors = np.abs(random.standard_t(4, 20_000)) * (0.2 + prediction)
+    features = error_features(np.full(20_000, 0.01), prediction[:, None], prediction, 0)
+    intervals = Intervals.fit(features[:4000], errors[:4000])
+    holds = (errors <= intervals.half_widths(features, coverage))[4000:]
+    assert holds.mean() == pytest.approx(coverage, abs=0.02)
+    # One width for all rows would miss these by 0.2 at a coverage of 0.5.
+    for half in (prediction[4000:] < 5, prediction[4000:] >= 5):
+        assert holds[half].mean() == pytest.approx(coverage, abs=0.07)
+
+
+def test_a_users_method_is_selected_only_for_a_clear_lead_and_if_it_can_be_stored():
+    truth, noise = np.zeros(200), np.random.default_rng(0).normal(size=(2, 200))
+
+    def selected(scale, excluded=()):
+        predictions = {"gaussian_process": noise[0], "own:Model": scale * noise[1]}
+        rows = OutOfFold(np.arange(200)[:, None], truth, np.ones(200), predictions)
+        return select_outcome_model({MEASURED_LEVELS: rows}, "auto", excluded, 0).method
+
+    assert [selected(0.5), selected(0.9), selected(0.5, ["own:Model"])] == [
+        "own:Model",
+        "joined",
+        "joined",
+    ]
