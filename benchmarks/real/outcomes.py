@@ -79,7 +79,7 @@ def run_draw(name: str, share: float, by_pairs: bool, seed: int) -> dict[str, fl
     # Each method alone, on the same rows and features, and clipped to the same bounds.
     bundle = regressor.model_._bundle
     design, labels = read_combinations(frame_table(X, name), bundle.design)
-    labels, (fit,) = design.schema.canonical(labels), bundle.outcomes
+    labels, (fit,) = design.schema.unordered.canonical(labels), bundle.outcomes
     training = CombinationMeans.of(design, labels[train], y.to_numpy()[train])
     for method_name, method in REGRESSORS.items():
         result = fit.fits.get(method_name) or method.fit(training, seed)

@@ -76,15 +76,16 @@ class Calibration:
     def log_probabilities(self, scores: Mapping[str, Scores], grid: Grid) -> np.ndarray:
         """(rows, columns of the grid)."""
         values = np.stack([scores[name].values for name in self.members], 2)
-        if self.gate is None or grid.is_seen.all():
+        if self.gate is None or not grid.hole_count:
             return grid.log_softmax(values @ self.on_seen)
         inputs = _gate_inputs([scores[name] for name in self.members], grid)
         *slopes, bias = self.gate
         # A gate of format 3 has no slopes for the last inputs.
         log_odds = (inputs[:, : len(slopes)] @ slopes + bias)[:, None]
-        result, seen = np.empty(values.shape[:2]), grid.is_seen
+        result = np.full(values.shape[:2], -np.inf)
+        seen, holes = grid.is_seen & grid.is_valid, grid.is_hole
         result[:, seen] = log_softmax(values[:, seen] @ self.on_seen, 1) + log_expit(log_odds)
-        result[:, ~seen] = log_softmax(values[:, ~seen] @ self.on_holes, 1) + log_expit(-log_odds)
+        result[:, holes] = log_softmax(values[:, holes] @ self.on_holes, 1) + log_expit(-log_odds)
         return result
 
 
@@ -97,7 +98,10 @@ def calibrate(members: list[str], folds: Sequence[FoldPredictions], is_gated: bo
     is_seen = np.concatenate([fold.is_seen for fold in folds])
     targets = np.concatenate([grid.column_indices(fold.labels) for fold in folds])
     values = np.concatenate([np.stack([f.scores[m].values for m in members], 2) for f in folds])
-    best_two = np.sort(values[:, grid.blocks[0]], 1)[:, -2:]
+    # A mirror has the same score, which would make every margin zero.
+    best_two = np.sort(values[:, grid.is_valid if grid.is_enumerated else grid.blocks[0]], 1)[
+        :, -2:
+    ]
     scales = _MEDIAN_MARGIN / np.median(best_two[:, -1] - best_two[:, 0], 0).clip(min=1e-3)
     values = (values - values.max(1, keepdims=True)) * scales
     counts = np.bincount(is_seen, minlength=2)
@@ -107,13 +111,15 @@ def calibrate(members: list[str], folds: Sequence[FoldPredictions], is_gated: bo
         if is_seen.all():
             # Seen rows alone would favour a member that knows nothing else, so all count alike.
             values = values.mean(2, keepdims=True)
-        is_allowed = np.ones(values.shape[:2], bool)
+        is_allowed = np.broadcast_to(
+            grid.is_valid if grid.is_enumerated else True, values.shape[:2]
+        )
         weights = _fit_weights(values, targets, is_allowed, row_weights, grid.blocks)
         shared = (weights * scales * values.shape[2] / len(members)).tolist()
         return Calibration(members, shared, shared)
 
     is_seen_column = np.concatenate([np.tile(f.grid.is_seen, (len(f.labels), 1)) for f in folds])
-    is_allowed = is_seen_column == is_seen[:, None]
+    is_allowed = (is_seen_column == is_seen[:, None]) & grid.is_valid
     on_holes, on_seen = (
         _fit_weights(values[rows], targets[rows], is_allowed[rows], row_weights[rows], grid.blocks)
         for rows in (~is_seen, is_seen)
@@ -131,7 +137,7 @@ def _gate_inputs(members: list[Scores], grid: Grid) -> np.ndarray:
     so they go through arcsinh. Where no member has evidence, they also count as they are.
     """
     is_seen = grid.is_seen
-    is_hole = is_seen if is_seen.all() else ~is_seen
+    is_hole = grid.is_hole if grid.hole_count else is_seen
     evidence = [scores.evidence for scores in members if scores.evidence is not None]
     margins = [
         scores.values[:, is_seen].max(1) - scores.values[:, is_hole].max(1)

@@ -1,6 +1,5 @@
 """`recombo check`: reports on the data, leakage, the planned models and the resources."""
 
-import math
 from collections import Counter
 from typing import Any
 
@@ -25,13 +24,16 @@ def check_study(study: Study, console: Console) -> None:
     """Print the report, and raise RecomboError if a run would fail. Trains nothing."""
     resources, resources_summary = describe_resources(study)
     # Generating a repeat's splits also checks them for leaks.
+    leaks = "none"
     for repeat, generated in enumerate(generate_repeats(study.settings, study.folder)):
+        if generated.facts.get("has_mirrors"):
+            leaks = "held-out combinations are in training in another order (see data.unordered)"
         if repeat == 0 and study.settings.data.outcome:
             describe_outcomes(study, generated, console)
         elif repeat == 0:
             _describe_data(generated, console)
             describe_plan(study, generated, resources.trains_on_gpus(study.settings), console)
-    console.print(f"Leaks: none, in {study.settings.repeats} repeat(s).")
+    console.print(f"Leaks: {leaks}, in {study.settings.repeats} repeat(s).")
     console.print(f"Resources: {resources_summary}")
 
 
@@ -96,7 +98,7 @@ def _describe_grid(schema: Schema, facts: dict[str, Any], console: Console) -> N
     roles = Counter(combination["role"] for combination in facts["cells"])
     console.print(
         f"Rows in each combination. {grid.caveat}\n"
-        f"Of {math.prod(schema.level_counts)} combinations, {roles['held out']} are held out (*) "
+        f"Of {schema.grid_size} combinations, {roles['held out']} are held out (*) "
         f"and {roles['training'] + roles['validation']} are for training, of which "
         f"{roles['validation']} also serve for validation (v)."
     )

@@ -12,7 +12,9 @@ _MAX_COMBINATIONS_SHOWN = 15
 
 def describe_holes(schema: Schema, facts: dict[str, Any]) -> list[str]:
     """Return lines that list the missing combinations, and those that cannot be predicted."""
-    holes = find_holes(np.array([cell["levels"] for cell in facts["cells"]]), schema.level_counts)
+    holes = find_holes(
+        np.array([cell["levels"] for cell in facts["cells"]]), schema.level_counts, schema.unordered
+    )
     if not holes.count:
         return []
     names = _format_combinations(holes.combinations, schema)

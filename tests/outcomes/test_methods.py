@@ -9,6 +9,7 @@ from sklearn.ensemble import RandomForestRegressor
 
 from recombo.data.design import Design, outcome_spec
 from recombo.data.schema import Schema
+from recombo.data.unordered import Unordered
 from recombo.methods.regressors import REGRESSORS
 from recombo.methods.regressors.base import CombinationMeans
 from recombo.models import product_kernel
@@ -23,10 +24,10 @@ DESCRIPTORS = RANDOM.normal(size=(6, 2))
 SCHEMA = Schema(
     {"a": GENES, "cell": ("x", "y", "z"), "b": GENES},
     outcome_spec(["y"], {"a": DESCRIPTORS, "b": DESCRIPTORS}),
-    unordered=("a", "b"),
+    unordered=Unordered((0, 2), tuple(range(6))),
 )
 DESIGN = Design(SCHEMA)
-LABELS = SCHEMA.canonical(RANDOM.integers((6, 3, 6), size=(60, 3)))
+LABELS = SCHEMA.unordered.canonical(RANDOM.integers((6, 3, 6), size=(60, 3)))
 TRAINING = CombinationMeans.of(DESIGN, LABELS, RANDOM.normal(size=60))
 
 

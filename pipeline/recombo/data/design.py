@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import permutations
 
 import numpy as np
 from scipy import sparse
@@ -39,19 +38,14 @@ class Design:
     @cached_property
     def level_sets(self) -> list[list[int]]:
         """The factors' indices, grouped so that the unordered ones, which share levels, are one."""
-        unordered = self.schema.unordered_indices
+        unordered = list(self.schema.unordered.factors)
         others = [[k] for k in range(len(self.level_counts)) if k not in unordered]
         return sorted([*others, unordered] if unordered else others)
 
     @cached_property
     def factor_orders(self) -> list[np.ndarray]:
         """Every order of a row's columns that names the same combination."""
-        unordered, orders = self.schema.unordered_indices, []
-        for permuted in permutations(unordered):
-            order = np.arange(len(self.level_counts))
-            order[unordered] = permuted
-            orders.append(order)
-        return orders
+        return self.schema.unordered.orders(len(self.level_counts))
 
     @cached_property
     def descriptors(self) -> list[np.ndarray]:

@@ -12,9 +12,10 @@ from recombo.data.dataset import Dataset
 from recombo.data.loading.files import load_dataset
 from recombo.data.loading.outcomes import load_outcomes
 from recombo.data.readers.pairs import Pair, read_pairs
-from recombo.data.schema import PARTLY_LABELLED, Samples
+from recombo.data.schema import FINAL_FIT, PARTLY_LABELLED, Samples
 from recombo.data.splitting.audit import audit, audit_outcomes
 from recombo.data.splitting.inspection import data_warnings, describe_splits, duplicate_count
+from recombo.data.splitting.mirror_leaks import mirror_notes
 from recombo.data.splitting.outcomes import split_outcomes
 from recombo.data.splitting.sequences import split_pairs
 from recombo.data.splitting.splitter import split_dataset
@@ -81,6 +82,7 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[GeneratedSplit
             if dataset.partly_labelled:
                 generated.splits[PARTLY_LABELLED] = dataset.partly_labelled
             generated.facts["duplicates"] = duplicates
+            _note_mirrors(generated, FINAL_FIT)
             yield generated
 
 
@@ -105,7 +107,17 @@ def _split_outcomes(dataset: Dataset, split: Split, random: np.random.Generator)
         "combinations": {name: len(np.unique(r.labels, axis=0)) for name, r in splits.items()},
         "notes": notes,
     }
-    return GeneratedSplits(splits, facts)
+    generated = GeneratedSplits(splits, facts)
+    _note_mirrors(generated, ["train"])
+    return generated
+
+
+def _note_mirrors(generated: GeneratedSplits, training_splits: Sequence[str]) -> None:
+    held_out = generated.splits["test_unseen"].crossed
+    training = np.concatenate([generated.splits[name].crossed.labels for name in training_splits])
+    if notes := mirror_notes(held_out.schema, training, held_out.labels):
+        generated.facts["notes"] += notes
+        generated.facts["has_mirrors"] = True
 
 
 def _audit_and_describe(

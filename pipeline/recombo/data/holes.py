@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recombo.data.grid import component_ids, is_among
+from recombo.data.unordered import Unordered
 
 MAX_LISTED_HOLES = 1000
 _MAX_ENUMERATED = 200_000
@@ -23,16 +24,18 @@ class Holes:
     is_reachable: np.ndarray
 
 
-def find_holes(present: np.ndarray, level_counts: tuple[int, ...]) -> Holes:
+def find_holes(
+    present: np.ndarray, level_counts: tuple[int, ...], unordered: Unordered | None = None
+) -> Holes:
     """Finds the holes, given the distinct combinations that are `present` in the data."""
-    random = np.random.default_rng(0)
-    grid_size = math.prod(level_counts)
-    if grid_size <= _MAX_ENUMERATED:
+    random, unordered = np.random.default_rng(0), unordered or Unordered()
+    present = unordered.with_mirrors(present)
+    if math.prod(level_counts) <= _MAX_ENUMERATED:
         candidates = np.indices(level_counts).reshape(len(level_counts), -1).T
     else:
         draws = random.integers(0, level_counts, (20 * MAX_LISTED_HOLES, len(level_counts)))
         candidates = np.unique(draws, axis=0)
-    holes = candidates[~is_among(candidates, present)]
+    holes = candidates[unordered.is_valid(candidates) & ~is_among(candidates, present)]
     holes = holes[np.sort(random.permutation(len(holes))[:MAX_LISTED_HOLES])]
 
     present_components = component_ids(present)
@@ -43,4 +46,5 @@ def find_holes(present: np.ndarray, level_counts: tuple[int, ...]) -> Holes:
         level_components[present[:, factor]] = present_components
         hole_components[:, factor] = level_components[holes[:, factor]]
     is_reachable = (hole_components == hole_components[:, :1]).all(1)
-    return Holes(grid_size - len(present), holes, is_reachable)
+    count = unordered.grid_size(level_counts) - int(unordered.is_valid(present).sum())
+    return Holes(count, holes, is_reachable)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from recombo.data.lazy import AnyRows
+from recombo.data.unordered import Unordered
 
 # The five splits of the protocol. No source or duplicate row is in two of them. "Seen" splits have
 # combinations that are trained on, and "unseen" splits have combinations that `train` lacks.
@@ -21,7 +22,7 @@ TESTS = ("test_seen", "test_unseen")
 # Rows that lack a label. They could be of any combination, so no tested model is trained on them.
 PARTLY_LABELLED = "partly_labelled"
 # Fields of `Schema` that are stored only where they are set.
-_OPTIONAL_KEYS = ("nuisance", "known", "session", "unordered")
+_OPTIONAL_KEYS = ("nuisance", "known", "session")
 _DTYPES: dict[str, type[np.generic]] = {
     "image": np.uint8,
     "text": np.uint8,
@@ -65,8 +66,7 @@ class Schema:
     known: int = 0
     # The name of the column that held the training rows' sessions.
     session: str | None = None
-    # The factors that share their levels, and whose order does not matter.
-    unordered: tuple[str, ...] = ()
+    unordered: Unordered = Unordered()  # noqa: RUF009 (frozen)
 
     @property
     def scored(self) -> "Schema":
@@ -96,14 +96,13 @@ class Schema:
         return tuple(len(levels) for levels in self.factors.values())
 
     @property
-    def unordered_indices(self) -> list[int]:
-        return [index for index, name in enumerate(self.factors) if name in self.unordered]
+    def grid_size(self) -> int:
+        """The number of combinations. Mirrors count once."""
+        return self.unordered.grid_size(self.level_counts)
 
-    def canonical(self, labels: np.ndarray) -> np.ndarray:
-        """A copy of the (rows, factors) `labels`, with the unordered factors' levels sorted."""
-        labels = labels.copy()
-        labels[:, self.unordered_indices] = np.sort(labels[:, self.unordered_indices], axis=1)
-        return labels
+    @property
+    def unordered_names(self) -> list[str]:
+        return [list(self.factors)[factor] for factor in self.unordered.factors]
 
     def names_of(self, combination: Iterable[int]) -> list[str]:
         """The level names of a combination of level indices."""
@@ -127,6 +126,8 @@ class Schema:
             "composition": self.composition,
         }
         stored |= {key: getattr(self, key) for key in _OPTIONAL_KEYS if getattr(self, key)}
+        if self.unordered:
+            stored["unordered"] = asdict(self.unordered)
         if self.target:
             stored["target"] = asdict(self.target)
         return stored
@@ -137,7 +138,9 @@ class Schema:
         target = InputSpec.from_json(stored["target"]) if "target" in stored else None
         spec = InputSpec.from_json(stored["input"])
         optional = {key: stored[key] for key in _OPTIONAL_KEYS if key in stored}
-        optional["unordered"] = tuple(stored.get("unordered", ()))
+        optional["unordered"] = Unordered(
+            **{k: tuple(v) for k, v in stored.get("unordered", {}).items()}
+        )
         return cls(factors, spec, stored["composition"], target, **optional)
 
 
@@ -178,6 +181,13 @@ class Samples:
 
     def _with_factors(self, schema: Schema) -> "Samples":
         return replace(self, schema=schema, labels=self.labels[:, : len(schema.factors)])
+
+    def with_mirrors(self) -> "Samples":
+        """Each row once for each order of its unordered levels, so that a fit learns no order."""
+        if not self.schema.unordered:
+            return self
+        labels, rows = self.schema.unordered.mirrors(self.labels)
+        return replace(self.take(rows), labels=labels)
 
     def sample(self) -> "Samples":
         """Loads all rows into memory. This and `label_blocks` mirror the methods of `Shards`."""

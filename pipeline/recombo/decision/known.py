@@ -31,6 +31,13 @@ def factor_set_name(factors: tuple[int, ...]) -> str:
 
 def agrees_with(grid: Grid, known: np.ndarray) -> np.ndarray:
     """(rows, columns of the grid): whether a column is possible, given a row's levels."""
+    if grid.is_enumerated:
+        orders = grid.unordered.orders(known.shape[1])
+        return np.asarray(np.any([_agrees_in_order(grid, known[:, o]) for o in orders], axis=0))
+    return _agrees_in_order(grid, grid.unordered.canonical(known))
+
+
+def _agrees_in_order(grid: Grid, known: np.ndarray) -> np.ndarray:
     agrees = np.ones((len(known), grid.blocks[-1].stop), bool)
     for factor in np.flatnonzero((known >= 0).any(0)):
         if grid.is_enumerated:

@@ -74,11 +74,12 @@ class Conformal:
         levels = candidates[rows, ranks]
         kinds = is_seen_combination(levels, grid, known[rows]).astype(int)
         is_member = scores[rows, ranks] >= thresholds[rows, kinds]
-        is_member &= (levels != predicted[rows]).any(1)
-        sets = [[tuple(combination)] for combination in predicted.tolist()]
+        is_member &= grid.unordered.is_valid(levels)
+        # Dicts keep the order, and drop the mirrors that a beam may hold.
+        sets = [{tuple(combination): None} for combination in predicted.tolist()]
         for row, combination in zip(rows[is_member], levels[is_member].tolist(), strict=True):
-            sets[row].append(tuple(combination))
-        return sets
+            sets[row][tuple(combination)] = None
+        return list(map(list, sets))
 
 
 def _key(kind: str, factors: tuple[int, ...]) -> str:

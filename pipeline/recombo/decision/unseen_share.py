@@ -73,10 +73,10 @@ def _predict_factorised(log_probabilities: np.ndarray, grid: Grid, share: float)
         np.add.at(weights.T, trained[:, factor], corrections.T)
         marginals.append((weights / totals).clip(0, 1))
     if scored == 1:
-        return Prediction.of(marginals[0].argmax(1)[:, None], marginals[0].max(1), marginals)
+        return grid.prediction(marginals[0].argmax(1)[:, None], marginals[0].max(1), marginals)
     best_seen, best_hole, margins = grid.best_seen_and_hole(log_probabilities)
     is_hole = margins + logit(np.clip(share, 1e-300, 1 - 1e-16)) > 0
     levels, rows = np.where(is_hole[:, None], best_hole, best_seen), np.arange(len(margins))
     joint = np.prod([p[rows, levels[:, factor]] for factor, p in enumerate(by_factor)], 0)
     confidence = joint * np.where(is_hole, odds, 1) / totals[:, 0]
-    return Prediction.of(levels[:, :scored], confidence, marginals)
+    return grid.prediction(levels[:, :scored], confidence, marginals)

@@ -41,7 +41,7 @@ def assess_holes(
 ) -> dict[str, Any]:
     """The contents of holes.json, for a model of all the raw `rows`. No choice depends on it."""
     grid = Grid.of(rows).crossed
-    holes = find_holes(grid.trained, grid.levels)
+    holes = find_holes(grid.trained, grid.levels, grid.unordered)
     if not holes.count:
         return {"count": 0, "holes": []}
     estimates = np.full((len(holes.combinations), 3), np.nan)

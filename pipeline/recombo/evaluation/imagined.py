@@ -79,6 +79,7 @@ def evaluate_imagined_rows(
     Both sets of rows are unprojected. Columns of tables and of features are standardised, but
     pictures and spectrograms are only centred.
     """
+    training = training.with_mirrors()
     schema = training.schema.crossed
     spec = training.schema.input
     is_flat = imaginer.returns_features or not KINDS[spec.kind].conv_domain

@@ -1,6 +1,5 @@
 """Turns every method's test predictions into the contents of metrics.json."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -46,7 +45,7 @@ def score_methods(tests: Tests, training_combinations: list[np.ndarray]) -> Metr
     methods = dict.fromkeys(name for repeat in tests for name in repeat["test_unseen"].predictions)
     metrics = {method: _score_method(method, tests, training_combinations) for method in methods}
     schema = tests[0]["test_unseen"].rows.schema
-    holes = [math.prod(schema.level_counts) - len(trained) for trained in training_combinations]
+    holes = [schema.grid_size - len(trained) for trained in training_combinations]
     if schema.factors and not schema.nuisance and all(holes):
         # A gate can tell that a row is of some hole without knowing anything of which.
         metrics["model"]["unseen_chance"] = mean([1 / count for count in holes])

@@ -147,6 +147,7 @@ class FinetunePlanner:
             composition="sum" if has_slots else None,
             slot_size=int(np.clip(max(levels), *_SLOT_SIZES)),
             hidden=_DECODER_HIDDEN,
+            unordered=self.schema.unordered.factors,
         )
         loss = LossSpec(
             alpha=values.get("alpha", 0.0),

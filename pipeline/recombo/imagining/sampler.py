@@ -44,8 +44,10 @@ def fit_sampler(bundle: Bundle, rows: Samples, layer_widths: dict[str, int]) -> 
         and kind.conv_domain
         and bundle.plan.model.composition
         and not bundle.reads_features
+        and not rows.schema.unordered
     ):
         return replace(select_examples(rows), notes={"by": "h"})
+    rows = rows.with_mirrors()
     fitted = TabularSampler.fit(rows.inputs, rows.labels, rows.schema.level_counts).stored()
     return replace(fitted, notes={**fitted.notes, "by": "columns", "layers": layer_widths})
 

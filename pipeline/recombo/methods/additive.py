@@ -9,6 +9,7 @@ import numpy as np
 from recombo.core.journal import Result
 from recombo.methods.base import Method, Options, Scorer, Scores, TrainingSet
 from recombo.methods.grid import Grid
+from recombo.methods.unordered_scores import sort_places
 from recombo.models.additive import (
     Moments,
     design_matrix,
@@ -47,10 +48,21 @@ def _coordinate_ascent(rows: np.ndarray, effects: np.ndarray, grid: Grid) -> np.
     current = [np.tile(effects[block].mean(0), (len(rows), 1)) for block in grid.blocks]
     scores = np.zeros((len(rows), len(effects)))
     residuals = rows - sum(current)
+    best, unordered = np.full((len(rows), len(grid.levels)), -1), grid.unordered
     for _ in range(_SWEEPS):
         for factor, block in enumerate(grid.blocks):
             residuals += current[factor]
             scores[:, block] = -squared_distances(residuals, effects[block]) / 2
-            current[factor] = effects[block][scores[:, block].argmax(1)]
+            if factor in unordered.factors:
+                others = best[:, [other for other in unordered.factors if other != factor]]
+                is_taken = (others[:, :, None] == np.arange(grid.levels[factor])).any(1)
+                is_taken[:, list(unordered.repeatable)] = False
+                lowest = scores[:, block].min(1, keepdims=True)
+                scores[:, block] = np.where(is_taken, lowest, scores[:, block])
+            best[:, factor] = scores[:, block].argmax(1)
+            current[factor] = effects[block][best[:, factor]]
             residuals -= current[factor]
+    if blocks := [grid.blocks[factor] for factor in unordered.factors]:
+        for block, values in zip(blocks, sort_places([scores[:, b] for b in blocks]), strict=True):
+            scores[:, block] = values
     return scores

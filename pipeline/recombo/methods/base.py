@@ -1,7 +1,7 @@
 """The interface that every method implements, so that all are tuned, scored and stored alike."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -47,9 +47,14 @@ class TrainingSet:
         return self.rows.sample().subsample(row_limit(self.rows.schema.level_counts))
 
     def features(self) -> tuple[np.ndarray, np.ndarray]:
-        """The (rows, features) inputs and the (rows, factors) labels of `sample`."""
+        """The (rows, features) inputs and the (rows, factors) labels of `sample`.
+
+        With unordered factors, a row occurs once in each order.
+        """
         rows = self.sample()
-        return self.projection(rows.inputs) if self.projection else rows.inputs, rows.labels
+        inputs = self.projection(rows.inputs) if self.projection else rows.inputs
+        mirrored = replace(rows, inputs=inputs).with_mirrors()
+        return mirrored.inputs, mirrored.labels
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from scipy.special import log_softmax, logsumexp
 from recombo.data.grid import combinations_of, is_among, trained_combinations
 from recombo.data.schema import Schema, crossed_count
 from recombo.data.splitting.holdout_split import Rows
+from recombo.data.unordered import Unordered
+from recombo.methods.unordered_scores import assign_places
 from recombo.models.additive import design_matrix
 
 MAX_ENUMERATED = 2000
@@ -31,14 +33,6 @@ class Prediction:
     # For each factor, (rows, levels) probabilities.
     marginals: list[np.ndarray]
 
-    @classmethod
-    def of(
-        cls, levels: np.ndarray, confidence: np.ndarray, marginals: list[np.ndarray]
-    ) -> "Prediction":
-        rows = np.arange(len(levels))
-        probabilities = np.stack([m[rows, levels[:, k]] for k, m in enumerate(marginals)], 1)
-        return cls(levels, probabilities.clip(max=1), confidence.clip(max=1), marginals)
-
 
 @dataclass(frozen=True)
 class Grid:
@@ -50,6 +44,8 @@ class Grid:
     nuisance: int = 0
     # So many of those, the first ones, are given for each row.
     known: int = 0
+    # With unordered factors, `trained` has every mirror, but no mirror is ever predicted.
+    unordered: Unordered = Unordered()  # noqa: RUF009 (frozen)
 
     @classmethod
     def of(cls, rows: Rows) -> "Grid":
@@ -58,7 +54,8 @@ class Grid:
 
     @classmethod
     def of_schema(cls, schema: Schema, trained: np.ndarray) -> "Grid":
-        return cls(schema.level_counts, trained, schema.nuisance, schema.known)
+        trained = schema.unordered.with_mirrors(trained)
+        return cls(schema.level_counts, trained, schema.nuisance, schema.known, schema.unordered)
 
     @property
     def is_enumerated(self) -> bool:
@@ -75,7 +72,11 @@ class Grid:
         return self._first(crossed_count(len(self.levels), self.nuisance, self.known))
 
     def _first(self, factors: int) -> "Grid":
-        return Grid(self.levels[:factors], combinations_of(self.trained[:, :factors]))
+        return Grid(
+            self.levels[:factors],
+            combinations_of(self.trained[:, :factors]),
+            unordered=self.unordered,
+        )
 
     @property
     def known_factors(self) -> tuple[int, ...]:
@@ -100,9 +101,19 @@ class Grid:
         """A mask over `combinations`."""
         return is_among(self.combinations, self.trained)
 
-    @property
+    @cached_property
+    def is_valid(self) -> np.ndarray:
+        """A mask of the `combinations` that can be predicted."""
+        return self.unordered.is_valid(self.combinations)
+
+    @cached_property
+    def is_hole(self) -> np.ndarray:
+        return self.is_valid & ~self.is_seen
+
+    @cached_property
     def hole_count(self) -> int:
-        return math.prod(self.levels) - len(self.trained)
+        seen = int(self.unordered.is_valid(self.trained).sum())
+        return self.unordered.grid_size(self.levels) - seen
 
     @cached_property
     def blocks(self) -> list[slice]:
@@ -113,9 +124,25 @@ class Grid:
 
     def from_level_logits(self, logits: np.ndarray) -> np.ndarray:
         """Scores from (rows, all levels) logits. A combination gets the sum of its levels'."""
+        if self.unordered:
+            logits = self._without_order(logits)
         if not self.is_enumerated:
             return logits
         return (design_matrix(self.combinations, self.levels) @ logits.T).T
+
+    def _without_order(self, logits: np.ndarray) -> np.ndarray:
+        """Gives the unordered factors the mean of their logits."""
+        by_factor, factors = (
+            np.split(logits, np.cumsum(self.levels)[:-1], 1),
+            self.unordered.factors,
+        )
+        shared = np.mean([by_factor[factor] for factor in factors], axis=0)
+        places = (
+            [shared] * len(factors) if self.is_enumerated else assign_places(shared, self.unordered)
+        )
+        for factor, scores in zip(factors, places, strict=True):
+            by_factor[factor] = scores
+        return np.hstack(by_factor)
 
     def column_indices(self, labels: np.ndarray) -> np.ndarray:
         """(rows, blocks): the score column of each row's label in each block."""
@@ -124,6 +151,8 @@ class Grid:
         return labels + [block.start for block in self.blocks]
 
     def log_softmax(self, scores: np.ndarray) -> np.ndarray:
+        if self.unordered and self.is_enumerated:
+            scores = np.where(self.is_valid, scores, -np.inf)
         return np.hstack([log_softmax(scores[:, block], 1) for block in self.blocks])
 
     def predict(self, log_probabilities: np.ndarray) -> Prediction:
@@ -139,7 +168,27 @@ class Grid:
             marginals = [probabilities[:, block] for block in self.blocks[: len(shape)]]
             levels = np.stack([marginal.argmax(1) for marginal in marginals], 1)
         largest = [joint] if self.is_enumerated else marginals
-        return Prediction.of(levels, np.prod([p.max(1) for p in largest], 0), marginals)
+        return self.prediction(levels, np.prod([p.max(1) for p in largest], 0), marginals)
+
+    def prediction(
+        self, levels: np.ndarray, confidence: np.ndarray, marginals: list[np.ndarray]
+    ) -> Prediction:
+        """Unordered factors share their marginals. Their confidence is for either place."""
+        levels, rows, factors = (
+            self.unordered.canonical(levels),
+            np.arange(len(levels)),
+            self.unordered.factors,
+        )
+        in_any_place = sum(marginals[factor] for factor in factors)
+        totals = [in_any_place if k in factors else m for k, m in enumerate(marginals)]
+        probabilities = np.stack(
+            [np.asarray(m)[rows, levels[:, k]] for k, m in enumerate(totals)], 1
+        )
+        marginals = [
+            np.divide(m, len(factors)) if k in factors else marginals[k]
+            for k, m in enumerate(totals)
+        ]
+        return Prediction(levels, probabilities.clip(max=1), confidence.clip(max=1), marginals)
 
     def log_probability_of(self, log_probabilities: np.ndarray, levels: np.ndarray) -> np.ndarray:
         """(rows,): that of each row's own combination of the scored factors."""
@@ -148,8 +197,12 @@ class Grid:
             columns = np.ravel_multi_index(tuple(levels.T), self.scored.levels)
             grouped = _group_columns(log_probabilities, self.scored)
             return np.asarray(logsumexp(grouped[rows, columns], 1))
-        columns = levels + [block.start for block in self.blocks[: levels.shape[1]]]
-        return np.asarray(log_probabilities[rows[:, None], columns].sum(1))
+        starts = [block.start for block in self.blocks[: levels.shape[1]]]
+        by_order = [
+            log_probabilities[rows[:, None], levels[:, order] + starts].sum(1)
+            for order in self.unordered.orders(levels.shape[1])
+        ]
+        return np.asarray(np.max(by_order, axis=0))
 
     def likeliest(self, log_probabilities: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
         """(rows, count, scored factors) combinations and their log probabilities, the best first.
@@ -158,7 +211,8 @@ class Grid:
         """
         if not self.is_enumerated:
             blocks = self.blocks[: len(self.scored.levels)]
-            return _beam_search([log_probabilities[:, block] for block in blocks], limit)
+            beam, scores = _beam_search([log_probabilities[:, block] for block in blocks], limit)
+            return self.unordered.canonical(beam), scores
         joint = logsumexp(_group_columns(log_probabilities, self.scored), 2)
         order = np.argsort(-joint, 1, kind="stable")
         return self.scored.combinations[order], np.take_along_axis(joint, order, 1)
@@ -173,14 +227,17 @@ class Grid:
         grid = self.crossed
         if self.is_enumerated:
             joint = logsumexp(_group_columns(log_probabilities, grid), 2)
-            seen_scores, hole_scores = joint[:, grid.is_seen], joint[:, ~grid.is_seen]
-            best_hole = grid.combinations[~grid.is_seen][hole_scores.argmax(1)]
+            seen_scores, hole_scores = joint[:, grid.is_seen], joint[:, grid.is_hole]
+            best_hole = grid.combinations[grid.is_hole][hole_scores.argmax(1)]
             hole_score = hole_scores.max(1)
         else:
             by_factor = [log_probabilities[:, block] for block in self.blocks[: len(grid.levels)]]
             seen_scores = sum(z[:, grid.trained[:, k]] for k, z in enumerate(by_factor))
             best_hole, hole_score = _best_hole(by_factor, grid.trained, beam_width=2)
-        return grid.trained[seen_scores.argmax(1)], best_hole, hole_score - seen_scores.max(1)
+        best_seen, best_hole = self.unordered.canonical(
+            np.stack([grid.trained[seen_scores.argmax(1)], best_hole])
+        )
+        return best_seen, best_hole, hole_score - seen_scores.max(1)
 
 
 def _group_columns(scores: np.ndarray, leading: Grid) -> np.ndarray:

@@ -40,7 +40,7 @@ class Linear(Method):
     def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
         from sklearn.decomposition import PCA
 
-        spec, rows = training.rows.schema.input, training.sample()
+        spec, rows = training.rows.schema.input, training.sample().with_mirrors()
         scaler = Scaler(spec.kind, spec.shape).fit(training.rows.sample().inputs)
         features = _scale_and_flatten(scaler, rows.inputs)
         targets = TARGETS[options["target"]].values(rows)

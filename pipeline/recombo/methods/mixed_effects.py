@@ -18,6 +18,7 @@ import math
 import numpy as np
 
 from recombo.core.journal import Result
+from recombo.data.grid import combination_ids
 from recombo.methods.base import Method, Options, Scorer, Scores, TrainingSet
 from recombo.methods.grid import MAX_ENUMERATED, Grid
 from recombo.models.additive import Moments, squared_distances, whitening
@@ -42,7 +43,8 @@ class MixedEffects(Method):
     def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
         moments = Moments.of(*training.features())
         grid = Grid(training.rows.schema.level_counts, moments.combinations)
-        kriging = Kriging.of(moments, grid.levels)
+        mirror_ids = combination_ids(training.rows.schema.unordered.canonical(grid.trained))
+        kriging = Kriging.of(moments, grid.levels, mirror_ids)
         means = kriging.weights(grid.combinations) @ moments.means
         residuals = kriging.leave_one_out_residuals(moments.means)
         interaction = residuals.T @ residuals / len(residuals)
@@ -67,7 +69,7 @@ class MixedEffects(Method):
         whitened_means = [arrays["means"] @ metric for metric in metrics]
         is_seen = grid.is_seen
         # A full grid has no hole. Its evidence is never used, but must be finite.
-        is_hole = is_seen if is_seen.all() else ~is_seen
+        is_hole = grid.is_hole if grid.hole_count else is_seen
         left_out_means = arrays["as_holes"][is_seen] @ arrays["loose"]
         log_normalisers = np.where(
             is_seen,

@@ -45,8 +45,16 @@ class GaussianProcess:
         mahalanobis = (targets * (self._precision @ targets)).sum(0)
         return -(mahalanobis + np.linalg.slogdet(self._covariance)[1]) / 2
 
-    def leave_one_out_residuals(self, targets: np.ndarray) -> np.ndarray:
-        """Each target minus its prediction from the other points. `targets` is (n, outputs)."""
+    def leave_one_out_residuals(
+        self, targets: np.ndarray, groups: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Each target minus its prediction from the other points. `targets` is (n, outputs).
+
+        Points with the same value in `groups` are left out together.
+        """
+        if groups is not None and len(np.unique(groups)) < len(groups):
+            within_groups = np.where(groups[:, None] == groups, self._precision, 0)
+            return np.linalg.solve(within_groups, self._precision @ targets)
         return self._precision @ targets / self._precision.diagonal()[:, None]
 
 

@@ -35,9 +35,13 @@ class Kriging:
     nugget: float
     # Of each seen mean.
     sampling_variances: np.ndarray
+    # Seen combinations of one group, which are mirrors of each other, are left out together.
+    groups: np.ndarray | None = None
 
     @classmethod
-    def of(cls, moments: Moments, level_counts: tuple[int, ...]) -> "Kriging":
+    def of(
+        cls, moments: Moments, level_counts: tuple[int, ...], groups: np.ndarray | None = None
+    ) -> "Kriging":
         """Select the hyperparameters that have the lowest leave-one-out error."""
         whitener = whitening(moments.noise)
         means = (moments.means - moments.means.mean(0)) @ whitener
@@ -50,7 +54,15 @@ class Kriging:
         sampling_variances = 2 / (moments.counts * (np.square(means).mean() + 1e-9))
         kernels = _KERNELS if len(means) <= _MAX_COMBINATIONS_FOR_SEARCH else _KERNELS[:1]
         candidates = [
-            cls(moments.combinations, level_distances, variance, gamma, nugget, sampling_variances)
+            cls(
+                moments.combinations,
+                level_distances,
+                variance,
+                gamma,
+                nugget,
+                sampling_variances,
+                groups,
+            )
             for (variance, gamma), nugget in product(kernels, _NUGGETS)
         ]
 
@@ -63,7 +75,7 @@ class Kriging:
 
     def leave_one_out_residuals(self, means: np.ndarray) -> np.ndarray:
         """The leave-one-out residuals of the (seen combinations, features) `means`."""
-        return self._process().leave_one_out_residuals(means - means.mean(0))
+        return self._process().leave_one_out_residuals(means - means.mean(0), self.groups)
 
     def weights(self, combinations: np.ndarray) -> np.ndarray:
         """The (combinations, seen) matrix that maps seen means to predictions. Rows sum to 1."""

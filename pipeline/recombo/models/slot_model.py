@@ -42,7 +42,14 @@ class SlotModel(Network):
 
     def predict(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         """The predictions of f from these slots, and their probabilities."""
-        return self.target.predict(self.f, slots)
+        levels, probabilities = self.target.predict(self.f, slots)
+        if factors := list(self.spec.unordered):
+            # Their slots agree, so the best distinct levels fill their places.
+            logits = self.f(slots)
+            best = torch.stack([logits[k] for k in factors]).mean(0).softmax(1).topk(len(factors))
+            levels[:, factors] = best.indices.sort(1).values
+            probabilities[:, factors] = (len(factors) * best.values).clamp(max=1)
+        return levels, probabilities
 
     def prepare(self, inputs: np.ndarray, targets: np.ndarray) -> None:
         """Fits the scaler, and any whitening matrix, before training starts."""

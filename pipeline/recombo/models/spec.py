@@ -26,6 +26,8 @@ class ModelSpec:
     target_shape: tuple[int, ...] = ()
     # How f composes an image or a sequence. None is the unstructured baseline.
     structure: str | None = None
+    # The factors whose order does not matter.
+    unordered: tuple[int, ...] = ()
 
     @property
     def slots(self) -> int:

@@ -44,12 +44,12 @@ def unmeasured_combinations(
         labels[:, listed] = possible.combinations[indices[:, 0]]
     if not is_complete and near is not None:
         labels = np.vstack([labels, _neighbours(design, near)])
-    labels = design.schema.canonical(labels)
+    labels = design.schema.unordered.canonical(labels)
     is_kept = ~is_among(labels, measured)
     if possible:
         is_kept &= possible.allows(labels)
-    if not set(design.schema.unordered_indices) & set(listed):
-        is_kept &= _has_plausible_repeats(design, labels, measured)
+    if not set(design.schema.unordered.factors) & set(listed):
+        is_kept &= design.schema.unordered.is_valid(labels)
     labels = labels[is_kept]
     return Candidates(labels[np.unique(combination_ids(labels), True)[1]], is_complete)
 
@@ -62,17 +62,3 @@ def _neighbours(design: Design, labels: np.ndarray) -> np.ndarray:
         changed[:, factor] = np.tile(np.arange(count), len(labels))
         parts.append(changed)
     return np.vstack(parts)
-
-
-def _has_plausible_repeats(design: Design, labels: np.ndarray, measured: np.ndarray) -> np.ndarray:
-    """A mask that rules out A + A, unless the data has such pairs.
-
-    If just one level is ever paired with itself, it is a control, and only it may repeat.
-    """
-
-    def repeated_levels(combinations: np.ndarray) -> np.ndarray:
-        levels = combinations[:, design.schema.unordered_indices]
-        return np.where(levels[:, 1:] == levels[:, :-1], levels[:, 1:], -1)
-
-    allowed = np.union1d(repeated_levels(measured), [-1])
-    return np.asarray(np.isin(repeated_levels(labels), allowed).all(1) | (len(allowed) > 2))

@@ -43,7 +43,7 @@ def outcome_overview(
         [is_among(cells, measured[:, order][:, shown]) for order in design.factor_orders], axis=0
     )
     if possible and is_whole_grid:
-        labels = design.schema.canonical(cells[:, np.argsort(shown)])
+        labels = design.schema.unordered.canonical(cells[:, np.argsort(shown)])
         values[~possible.allows(labels) & ~is_measured] = np.nan
     shape = (math.prod(counts[: len(row_factors)]), -1)
     arrays = {"values": values.reshape(shape), "is_measured": is_measured.reshape(shape)}

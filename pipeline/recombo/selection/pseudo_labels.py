@@ -8,6 +8,7 @@ import numpy as np
 from recombo.data.grid import is_among
 from recombo.data.lazy import blocks
 from recombo.data.schema import Samples
+from recombo.decision.known import agrees_with
 from recombo.methods import get_method
 from recombo.methods.base import TrainingSet, row_limit
 from recombo.methods.ensemble import Ensemble, FittedMethod
@@ -55,6 +56,6 @@ def complete_labels(log_probabilities: np.ndarray, labels: np.ndarray, grid: Gri
     """Each row's most probable combination that agrees with its labels. A missing label is −1."""
     if not grid.is_enumerated:
         guesses = np.stack([log_probabilities[:, block].argmax(1) for block in grid.blocks], 1)
-        return np.where(labels < 0, guesses, labels)
-    agrees = ((labels[:, None] < 0) | (labels[:, None] == grid.combinations)).all(2)
+        return grid.unordered.canonical(np.where(labels < 0, guesses, labels))
+    agrees = agrees_with(grid, labels)
     return np.asarray(grid.combinations[np.where(agrees, log_probabilities, -np.inf).argmax(1)])

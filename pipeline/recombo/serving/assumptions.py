@@ -95,6 +95,12 @@ def known_indices(names: Mapping[str, np.ndarray], schema: Schema) -> np.ndarray
     known = np.full((len(next(iter(names.values()))), len(schema.factors)), NOT_GIVEN)
     for factor, texts in names.items():
         known[:, list(schema.factors).index(factor)] = _level_indices(texts, factor, schema)
+    is_given = known[:, list(schema.unordered.factors)] != NOT_GIVEN
+    if (is_given.any(1) & ~is_given.all(1)).any():
+        raise RecomboError(
+            f"known: {' and '.join(schema.unordered_names)} have no order, so give a row's level "
+            "for all of them or for none."
+        )
     return known
 
 

@@ -60,6 +60,7 @@ _PARAMETERS_OF_OLD_PICKLES = {
     "finetune": False,
     "known": None,
     "nuisance": None,
+    "unordered": None,
     "unseen_share": CALIBRATED_SHARE,
 }
 # Settings must name some data. These say that it is the user's own, and nothing reads them.
@@ -86,6 +87,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
         of `y` or of `X`, and are not predicted.
     nuisance : str or list of str, default=None
         Factors that are modelled, but neither given nor predicted.
+    unordered : list of str, default=None
+        Factors that share their levels and have no order, such as `["drug_a", "drug_b"]`. Their
+        levels are predicted in sorted order.
     unseen_share : float or "auto", default=0.5
         The share of new rows that are of combinations that `fit` lacked. `auto` estimates it from
         each batch. Changing it needs no new fit.
@@ -122,6 +126,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         finetune: str | bool | int = "auto",
         known: str | Sequence[str] | None = None,
         nuisance: str | Sequence[str] | None = None,
+        unordered: Sequence[str] | None = None,
         unseen_share: float | str = CALIBRATED_SHARE,
         folds: int = 4,
         settings: Mapping[str, Any] | None = None,
@@ -132,6 +137,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.finetune = finetune
         self.known = known
         self.nuisance = nuisance
+        self.unordered = unordered
         self.unseen_share = unseen_share
         self.folds = folds
         self.settings = settings
@@ -160,7 +166,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
             inputs = check_numeric_array(X)
             check_categorical_labels(labels)
             known, nuisance = self._unscored_names()
-            dataset = dataset_from_memory(inputs, y, groups, sessions, known, nuisance)
+            unordered = check_names(self.unordered, "unordered")
+            dataset = dataset_from_memory(inputs, y, groups, sessions, known, nuisance, unordered)
             dataset = _with_two_factors(dataset)
             backend = InProcessBackend(settings)
             with isolated_torch_state(settings.train.threads), progress_bar("Fine-tuning") as bar:
@@ -184,6 +191,12 @@ class Classifier(ClassifierMixin, BaseEstimator):
             )
             values = list(columns_of(scored))
             self._label_shape = (len(levels),) if labels.ndim > 1 else ()
+        if factors := dataset.samples.schema.unordered.factors:
+            # A level may occur in only one of the columns.
+            shared = pd.concat([pd.Series(columns[factor]) for factor in factors])
+            shared_values = np.concatenate([values[factor] for factor in factors])
+            columns = [shared if k in factors else column for k, column in enumerate(columns)]
+            values = [shared_values if k in factors else column for k, column in enumerate(values)]
         pairs = map(sorted_classes, columns, values, levels)
         self._levels, self._classes = zip(*pairs, strict=True)
         self.classes_ = list(self._classes) if len(levels) > 1 else self._classes[0]
@@ -291,7 +304,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         is_labelled = pd.notna(true_names).all(0)
         if not is_labelled.any():
             raise ArgumentError("No row of y has a label for every factor.")
-        is_correct = (true_names == predicted_names).all(0)
+        orders = self.model_._bundle.schema.unordered.orders(len(true_names))
+        is_correct = np.any([(true_names[order] == predicted_names).all(0) for order in orders], 0)
         weights = None if sample_weight is None else np.asarray(sample_weight)[is_labelled]
         return float(np.average(is_correct[is_labelled], weights=weights))
 

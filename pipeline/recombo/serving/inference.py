@@ -58,6 +58,9 @@ class Inference:
         if batch.is_blank is not None:
             # A blank row is no evidence, so every combination gets the same probability for it.
             values[batch.is_blank] = self.grid.log_softmax(np.zeros((1, values.shape[1])))
+        if self.grid.unordered:
+            # Adapting treats a mirror as a combination of its own.
+            values = self.grid.log_softmax(values)
         return condition(values, self.grid, batch.known)
 
     def predict(self, batch: Batch, unseen_share: float = CALIBRATED_SHARE) -> Prediction:

@@ -73,7 +73,7 @@ class OutcomePredictor:
         frame = self._frame(design, labels, coverage)
         frame.insert(0, "id", source.given_ids() or source.numbered_ids())
         measured = np.concatenate([fit.combinations for fit in self._bundle.outcomes])
-        frame["seen_combination"] = is_among(design.schema.canonical(labels), measured)
+        frame["seen_combination"] = is_among(design.schema.unordered.canonical(labels), measured)
         return frame.set_axis(inputs.index) if isinstance(inputs, pd.DataFrame) else frame
 
     def suggest(

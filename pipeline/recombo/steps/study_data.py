@@ -1,6 +1,5 @@
 """A study's rows, in the forms that its stages fit on."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -47,7 +46,7 @@ def needs_refit(settings: Settings, facts: dict[str, Any], schema: Schema) -> bo
     """`has_refit`, for splits that have not been written."""
     if settings.train.refit != "auto" or not settings.data.path:
         return settings.train.refit is True
-    has_holes = len(facts["cells"]) < math.prod(schema.crossed.level_counts)
+    has_holes = len(facts["cells"]) < schema.crossed.grid_size
     return has_holes and settings.split.holdout != "none"
 
 

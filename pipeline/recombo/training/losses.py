@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from recombo.data.unordered import Unordered
 from recombo.models.compositions import swap_slots
 from recombo.models.entropy import ent_reg, squared_norm
 from recombo.models.predictors import LevelPrior
@@ -53,6 +54,13 @@ class TrainingLoss(nn.Module):
         self.model = model
         self.spec = spec
         self._bf16 = bf16
+        orders = Unordered(model.spec.unordered).orders(model.spec.slots)
+        self._other_orders = [order.tolist() for order in orders[1:]]
+        for order in self._other_orders:
+            label_counts = {
+                **label_counts,
+                **{tuple(c[k] for k in order): n for c, n in label_counts.items()},
+            }
         combinations = sorted(label_counts)
         counts = torch.tensor([label_counts[combination] for combination in combinations])
         self.register_buffer("combinations", torch.tensor(combinations))
@@ -70,17 +78,21 @@ class TrainingLoss(nn.Module):
         self, inputs: Tensor, targets: Tensor, noise: Tensor, donors: Tensor | None
     ) -> dict[str, Tensor]:
         model, spec = self.model, self.spec
-        terms = {}
         targets = model.target.scaled(targets, model.spec)
         with self._autocast():
             slots = model.g(inputs)
         noisy = ent_reg(slots, spec.alpha, noise)
-        prediction = self._prediction_loss(noisy, targets, spec.seen_softmax)
-        if prediction is not None:
-            terms["prediction"] = prediction
-        if spec.norm_weight:
-            centres = model.f.centres_of(targets) if isinstance(model.f, LevelPrior) else 0
-            terms["norm"] = spec.norm_weight * squared_norm(slots - centres)
+        terms = self._supervised_terms(slots, noisy, targets)
+        if self._other_orders:
+            # With unordered factors, these terms are means over every order of the labels.
+            mirrors = [
+                torch.stack([targets[:, k] for k in order], 1) for order in self._other_orders
+            ]
+            by_order = [
+                terms,
+                *(self._supervised_terms(slots, noisy, mirror) for mirror in mirrors),
+            ]
+            terms = {name: torch.stack([t[name] for t in by_order]).mean(0) for name in terms}
         if model.h is not None:
             # If the inputs are a trained encoder's features, it must not simplify them to suit h.
             with self._autocast():
@@ -89,6 +101,17 @@ class TrainingLoss(nn.Module):
             if donors is not None:
                 terms["replay"] = self._replay_loss(inputs, targets, slots.detach(), donors)
         return {name: term.sum() for name, term in terms.items()}
+
+    def _supervised_terms(self, slots: Tensor, noisy: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """The prediction loss and the slots' norm, for each row."""
+        f, spec, terms = self.model.f, self.spec, {}
+        prediction = self._prediction_loss(noisy, targets, spec.seen_softmax)
+        if prediction is not None:
+            terms["prediction"] = prediction
+        if spec.norm_weight:
+            centres = f.centres_of(targets) if isinstance(f, LevelPrior) else 0
+            terms["norm"] = spec.norm_weight * squared_norm(slots - centres)
+        return terms
 
     def _autocast(self, enabled: bool = True) -> torch.autocast:
         """Mixed precision for g and h. Slots, distances and losses stay in fp32."""

@@ -104,6 +104,7 @@ class Planner:
             hidden=resolve_auto(model.hidden, preset.hidden),
             prior_scale=prior_scale(norm_weight) if has_prior else None,
             target=self._settings.target,
+            unordered=self._schema.unordered.factors,
         )
         reconstruction_weight = round(preset.reconstruction_scale / self._input_deviation, 4)
         loss = LossSpec(
@@ -112,7 +113,8 @@ class Planner:
             reconstruction_weight=resolve_auto(model.reconstruction_weight, reconstruction_weight),
             prediction_weight=resolve_auto(model.prediction_weight, preset.prediction_weight),
             seen_softmax=is_added("seen_softmax", model.seen_softmax),
-            replay=is_added("replay", model.replay),
+            # Each unordered slot holds all of their levels, so swapping one makes no combination.
+            replay=is_added("replay", model.replay) and not spec.unordered,
             alignment=is_added("alignment"),
         )
         # Small networks lose more to the conversions than bf16 gains them.

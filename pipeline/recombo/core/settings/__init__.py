@@ -125,6 +125,7 @@ class Settings(Section):
             "model.level_prior": model.level_prior is True,
             "model.finetune": self.requires_finetuning,
             "data.known": bool(self.data.known),
+            "data.unordered": bool(self.data.unordered) and self.target != "outcome",
             "search.objective": search.objective == "prior",
         }
         if self.target == "sequence":

@@ -24,7 +24,7 @@ _KEYS_OF_OWN_DATA = (
 )
 _KEYS_OF_CLASSIFYING = ("known", "nuisance", "session", "text", "features", "pattern", "labels")
 # The work grows with the number of their permutations.
-_MAX_UNORDERED = 4
+MAX_UNORDERED = 4
 
 
 def _check_encoding(name: str) -> str:
@@ -142,15 +142,15 @@ class Data(Section):
     def _check_unordered(self) -> None:
         if unknown := [name for name in self.unordered if name not in self.scored_names]:
             raise ValueError(f"has {unknown[0]} in unordered, which is not one of its factors")
-        if not 2 <= len(set(self.unordered)) == len(self.unordered) <= _MAX_UNORDERED:
-            raise ValueError(f"needs 2 to {_MAX_UNORDERED} different factors in unordered")
+        if not 2 <= len(set(self.unordered)) == len(self.unordered) <= MAX_UNORDERED:
+            raise ValueError(f"needs 2 to {MAX_UNORDERED} different factors in unordered")
         if binned := [name for name in self.unordered if name in self.bins]:
             raise ValueError(f"has bins for {binned[0]}, which shares its levels; remove them")
 
     def _check_outcome(self) -> None:
         if not self.outcome:
-            if self.descriptors or self.unordered:
-                raise ValueError("has descriptors or unordered, which need an outcome")
+            if self.descriptors:
+                raise ValueError("has descriptors, which need an outcome")
             return
         if given := [key for key in _KEYS_OF_CLASSIFYING if getattr(self, key)]:
             raise ValueError(

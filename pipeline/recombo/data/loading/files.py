@@ -79,6 +79,8 @@ def build_dataset(
     notes = list(source.notes)
     factors, labels = labelling.read_labels(source, table, data, min_levels, notes)
     is_labelled = (labels >= 0).all(1)
+    unordered = labelling.find_unordered(factors, labels[is_labelled], data)
+    labels = unordered.canonical(labels)
     is_partly_labelled = (labels >= 0).any(1) & ~is_labelled
     labelled_rows = np.flatnonzero(is_labelled)
     groups = ids = unique_ids(source)
@@ -108,7 +110,14 @@ def build_dataset(
     reading = {**source.reading, **spec.options.get("reading", {})}
     spec = replace(spec, options={**spec.options, "reading": reading})
     unscored = len(data.known) + len(data.nuisance)
-    schema = Schema(factors, spec, nuisance=unscored, known=len(data.known), session=data.session)
+    schema = Schema(
+        factors,
+        spec,
+        nuisance=unscored,
+        known=len(data.known),
+        session=data.session,
+        unordered=unordered,
+    )
     samples = Samples(schema, ids, groups[:, None], labels, inputs, sessions=sessions)
 
     originals = kind.originals(source, spec)

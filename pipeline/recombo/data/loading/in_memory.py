@@ -11,13 +11,14 @@ import pandas as pd
 
 from recombo.core.errors import RecomboError, did_you_mean
 from recombo.core.settings import Data
+from recombo.core.settings.data import MAX_UNORDERED
 from recombo.data import lazy
 from recombo.data.dataset import Dataset
 from recombo.data.loading.files import build_dataset, build_request
 from recombo.data.readers import media
 from recombo.data.readers.features import has_features
 from recombo.data.readers.frames import series_to_arrow
-from recombo.data.readers.labels import check_factor_names
+from recombo.data.readers.labels import check_factor_names, factor_name
 from recombo.data.readers.objects import open_object
 from recombo.data.readers.paths import open_path
 from recombo.data.readers.request import Request
@@ -33,6 +34,7 @@ def dataset_from_memory(
     sessions: Any = None,
     known: Sequence[str] = (),
     nuisance: Sequence[str] = (),
+    unordered: Sequence[str] = (),
 ) -> Dataset:
     """Build a dataset, matching rows by position. Unnamed factors are y, or y0, y1 and so on.
 
@@ -43,6 +45,10 @@ def dataset_from_memory(
         source, labels, data = parse_arguments(X, y, groups, options, sessions=sessions)
         if not data.factors:
             raise RecomboError("Every column of y is known or a nuisance. Leave one to predict.")
+        names = [factor_name(name, data.factors, "unordered") for name in unordered]
+        if names and not 2 <= len(set(names)) == len(names) <= MAX_UNORDERED:
+            raise RecomboError(f"unordered needs 2 to {MAX_UNORDERED} different factors.")
+        data = data.model_copy(update={"unordered": names})
         return build_dataset(source, labels, data, min_levels=1)
 
 

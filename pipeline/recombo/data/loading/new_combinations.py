@@ -77,13 +77,13 @@ def read_possible(given: Any, design: Design) -> tuple[Design, Possible]:
     schema = design.schema
     table = open_table(given, "possible", Request(list(schema.factors), for_prediction=True))
     factors = factor_columns(table, list(schema.factors), design.outcomes)
-    unordered = set(schema.unordered_indices)
+    unordered = set(schema.unordered.factors)
     if unordered & set(factors) and not unordered <= set(factors):
         raise RecomboError(
-            f"{table.name} needs all of {' and '.join(schema.unordered)}, which are unordered."
+            f"{table.name} needs all of {' and '.join(schema.unordered_names)} or none."
         )
     design, listed = read_combinations(table, design, factors, adds_levels=True)
     labels = np.zeros((len(listed), len(schema.factors)), np.int64)
     labels[:, factors] = listed
-    combinations = np.unique(schema.canonical(labels)[:, factors], axis=0)
+    combinations = np.unique(schema.unordered.canonical(labels)[:, factors], axis=0)
     return design, Possible(tuple(factors), combinations)

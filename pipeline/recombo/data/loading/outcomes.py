@@ -127,17 +127,17 @@ def build_outcome_dataset(
             labels[factor] = match_levels(names[factor][rows], shared, Quantities.parse(shared))[0]
             if array.size:
                 arrays[factor] = array
-    schema = Schema(
-        {factor: levels[factor] for factor in data.factors},
-        outcome_spec(data.outcome, arrays),
-        unordered=tuple(data.unordered),
-    )
-    combinations = schema.canonical(np.stack([labels[factor] for factor in data.factors], axis=1))
+    levels = {factor: levels[factor] for factor in data.factors}
+    combinations = np.stack([labels[factor] for factor in data.factors], axis=1)
+    unordered = labelling.find_unordered(levels, combinations, data)
+    schema = Schema(levels, outcome_spec(data.outcome, arrays), unordered=unordered)
 
     groups = ids = unique_ids(source)
     if data.group:
         groups = labelling.read_groups(source, table, data.group, rows, notes)
-    samples = Samples(schema, ids[rows], groups[rows, None], combinations, values[rows])
+    samples = Samples(
+        schema, ids[rows], groups[rows, None], unordered.canonical(combinations), values[rows]
+    )
     check_enough_measurements(samples, table.name)
     splits = labelling.read_splits(source, table, split_column, rows) if split_column else None
     return Dataset(samples, None if splits is None else splits[rows], notes)

@@ -17,6 +17,7 @@ from recombo.data.readers.numeric import BOTH_MARKS, decimal_mark, parse_number
 from recombo.data.readers.source import Source
 from recombo.data.readers.table import Table, format_names, normalize_name
 from recombo.data.schema import sorted_levels
+from recombo.data.unordered import Unordered
 
 _RESERVED_COLUMNS = {
     "id",
@@ -77,10 +78,22 @@ def read_labels(
     factors = {}
     labels = np.empty((len(is_complete), len(texts)), np.int64)
     for index, (factor, column) in enumerate(texts.items()):
-        factors[factor] = _find_levels(factor, column[is_complete], min_levels, notes)
+        sharing = data.unordered if factor in data.unordered else [factor]
+        listed = np.concatenate([texts[name][is_complete] for name in sharing])
+        factors[factor] = _find_levels(factor, listed, min_levels, notes)
         codes = {level: code for code, level in enumerate(factors[factor])}
         labels[:, index] = [codes.get(text, -1) for text in column]
     return factors, labels
+
+
+def find_unordered(
+    factors: dict[str, tuple[str, ...]], labels: np.ndarray, data: Data
+) -> Unordered:
+    """Describe `data.unordered`, given each factor's levels and the complete rows' labels."""
+    if not data.unordered:
+        return Unordered()
+    indices = [index for index, name in enumerate(factors) if name in data.unordered]
+    return Unordered.of(indices, labels, len(factors[data.unordered[0]]))
 
 
 def read_level_columns(
@@ -104,7 +117,7 @@ def read_level_columns(
                 "Label them, or set data.unlabelled: skip."
             )
         advice = "Partly labelled rows are still used when a model is fitted on all the data."
-        if data.outcome:
+        if data.outcome or data.unordered:
             advice = "If an empty cell means that nothing was added, write a level such as none."
         notes.append(
             f"Skipped {len(incomplete_rows)} row(s) that lack a label, such as {examples}. {advice}"

@@ -35,7 +35,9 @@ def audit(splits: dict[str, Samples], test_seen_repeats_train: bool = False) -> 
 def audit_outcomes(train: Samples, test: Samples) -> None:
     """Raises if a combination or a group is on both sides. Equal outcomes are no duplicates."""
     schema, splits = train.schema, {"train": train, "test_unseen": test}
-    shared = test.labels[is_among(schema.canonical(test.labels), schema.canonical(train.labels))]
+    shared = test.labels[
+        is_among(schema.unordered.canonical(test.labels), schema.unordered.canonical(train.labels))
+    ]
     leaks = [f"{schema.describe(row)} is in test_unseen and in train." for row in shared[:3]]
     sources = {split: samples.sources.ravel() for split, samples in splits.items()}
     _raise_for(leaks + _shared_key_leaks(splits, "source or group", sources))
@@ -49,7 +51,10 @@ def _raise_for(leaks: list[str]) -> None:
 def _combination_leaks(splits: dict[str, Samples]) -> list[str]:
     """Messages about untrained levels, and about combinations in the wrong split."""
     schema = splits["train"].schema
-    combinations = {split: combinations_of(samples.labels) for split, samples in splits.items()}
+    combinations = {
+        split: schema.unordered.with_mirrors(combinations_of(samples.labels))
+        for split, samples in splits.items()
+    }
     untrained = missing_levels(combinations["train"], np.concatenate(list(combinations.values())))
     leaks = [f"{schema.describe_level(*level)} has no training row." for level in untrained]
 

@@ -65,7 +65,8 @@ def check_no_level_lost(
     combinations: np.ndarray, held_out: np.ndarray, schema: Schema, key: str
 ) -> None:
     """Raises if holding out leaves a level with no training row. `key` names the setting."""
-    missing = missing_levels(combinations[~is_among(combinations, held_out)], combinations)
+    training = schema.unordered.with_mirrors(combinations[~is_among(combinations, held_out)])
+    missing = missing_levels(training, combinations)
     if missing:
         raise RecomboError(
             f"{key} leaves no training row for {_format_levels(missing, schema)}. A level must be "
@@ -89,7 +90,7 @@ def _explain_no_holdout(combinations: np.ndarray, schema: Schema) -> str:
         reasons.append(f"  {schema.describe(combination)}: {effect}")
     return (
         f"No combination of {' and '.join(schema.factors)} can be held out. The data has "
-        f"{len(combinations)} of {math.prod(schema.level_counts)}, and holding out\n"
+        f"{len(combinations)} of {schema.grid_size}, and holding out\n"
         + "\n".join(reasons)
         + "\nChoose factors that cross more fully, merge rare levels, or add rows of other "
         "combinations. With split.holdout: none, the study just fits a model."
@@ -114,7 +115,7 @@ def listed_combinations(
                 for factor, name in zip(factors, names, strict=True)
             ]
         )
-    held_out = np.unique(schema.canonical(np.array(indices)), axis=0)
+    held_out = np.unique(schema.unordered.canonical(np.array(indices)), axis=0)
     absent = held_out[~is_among(held_out, combinations)]
     if len(absent):
         raise RecomboError(

@@ -22,7 +22,7 @@ _MAX_LEAK_CHECK_ROWS = 5000
 def describe_splits(splits: dict[str, Samples]) -> dict[str, Any]:
     """Row counts, each combination's role, connectivity and train-test divergence, as JSON."""
     training = np.concatenate([splits[name].labels for name in FINAL_FIT])
-    unseen = splits["test_unseen"].labels
+    unseen, unordered = splits["test_unseen"].labels, splits["train"].schema.unordered
     counts = count_combinations(part.labels for part in splits.values())
     # Validation combinations are part of the final fit too, so their role overwrites "training".
     roles = dict.fromkeys(count_combinations([training]), "training")
@@ -34,7 +34,7 @@ def describe_splits(splits: dict[str, Samples]) -> dict[str, Any]:
             {"levels": list(combination), "role": roles[combination], "rows": count}
             for combination, count in sorted(counts.items())
         ],
-        "blocks": count_components(combinations_of(training)),
+        "blocks": count_components(unordered.with_mirrors(combinations_of(training))),
         "atom_divergence": atom_divergence(training, unseen),
         "compound_divergence": compound_divergence(training, unseen),
     }

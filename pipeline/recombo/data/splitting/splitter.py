@@ -98,7 +98,7 @@ def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -
             row_splits = _assign_rows(labels, roles, units, _SHARES, random)
         else:
             row_splits = _assign_rows_by_column(dataset.split_column, labels, roles, units, random)
-        if _is_valid(labels, row_splits, combinations, len(validation) > 0, has_test):
+        if _is_valid(samples, row_splits, combinations, len(validation) > 0, has_test):
             return _build_splits(dataset.samples, row_splits, random)
     if not has_test:
         return _build_splits(dataset.samples, np.full(len(samples), "train", object), random)
@@ -173,16 +173,17 @@ def _sample_splits(count: int, shares: dict[str, float], random: np.random.Gener
 
 
 def _is_valid(
-    labels: np.ndarray,
+    samples: Samples,
     row_splits: np.ndarray,
     combinations: np.ndarray,
     has_validation: bool,
     has_test: bool,
 ) -> bool:
     """Whether train has every level, the unseen splits have rows if due, and test_seen is seen."""
+    labels, unordered = samples.labels, samples.schema.unordered
     trained = combinations_of(labels[np.isin(row_splits, FINAL_FIT)])
     return bool(
-        not missing_levels(labels[row_splits == "train"], combinations)
+        not missing_levels(unordered.with_mirrors(labels[row_splits == "train"]), combinations)
         and (row_splits == "test_unseen").any() == has_test
         and (row_splits == "val_unseen").any() == has_validation
         and is_among(labels[row_splits == "test_seen"], trained).all()
