@@ -109,6 +109,13 @@ def test_numeric_levels_are_sorted_by_value_and_their_spellings_merge(tmp_path):
     assert list(design.quantities[2].values) == [0.125, 0.25, 0.5]
 
 
+def test_a_number_may_have_the_other_decimal_mark_and_a_word_among_numbers_is_named(tmp_path):
+    quantities = Quantities.parse(["0.5M", "1.125M"])
+    assert [quantities.value_of(name) for name in ("0,7 M", "1,125", "2,250")] == [0.7, 1.125, 2250]
+    (note,) = load(reactions().replace({"20C": "cold"}), tmp_path).notes
+    assert "heat have no order" in note and "'cold'" in note
+
+
 def test_descriptors_add_their_levels_and_bad_ones_are_named(tmp_path):
     (tmp_path / "about").mkdir()
     table = pd.DataFrame(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recombo.data.readers.numeric import BOTH_MARKS, parse_number, split_unit
+from recombo.data.readers.numeric import BOTH_MARKS, OTHER_MARK, parse_number, split_unit
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,12 @@ class Quantities:
     def value_of(self, name: str) -> float:
         """The number that `name` stands for, or NaN if it is none in this unit."""
         number, unit = split_unit(name)
-        value = parse_number(number, self.decimal_mark) if unit in ("", self.unit) else math.nan
-        return value if math.isfinite(value) else math.nan
+        if unit not in ("", self.unit):
+            return math.nan
+        # Another file may have the other decimal mark. A known level settles which is meant.
+        marks = (self.decimal_mark, OTHER_MARK[self.decimal_mark])
+        readings = [value for mark in marks if math.isfinite(value := parse_number(number, mark))]
+        return min(readings, key=lambda value: value not in self.values, default=math.nan)
 
     @property
     def descriptors(self) -> np.ndarray:

@@ -174,20 +174,13 @@ class Grid:
         self, levels: np.ndarray, confidence: np.ndarray, marginals: list[np.ndarray]
     ) -> Prediction:
         """Unordered factors share their marginals. Their confidence is for either place."""
-        levels, rows, factors = (
-            self.unordered.canonical(levels),
-            np.arange(len(levels)),
-            self.unordered.factors,
-        )
-        in_any_place = sum(marginals[factor] for factor in factors)
-        totals = [in_any_place if k in factors else m for k, m in enumerate(marginals)]
-        probabilities = np.stack(
-            [np.asarray(m)[rows, levels[:, k]] for k, m in enumerate(totals)], 1
-        )
-        marginals = [
-            np.divide(m, len(factors)) if k in factors else marginals[k]
-            for k, m in enumerate(totals)
-        ]
+        levels, factors = self.unordered.canonical(levels), list(self.unordered.factors)
+        rows, marginals = np.arange(len(levels)), list(marginals)
+        if factors:
+            shared = np.mean([marginals[factor] for factor in factors], axis=0)
+            marginals = [shared if k in factors else m for k, m in enumerate(marginals)]
+        probabilities = np.stack([m[rows, levels[:, k]] for k, m in enumerate(marginals)], 1)
+        probabilities[:, factors] *= len(factors)
         return Prediction(levels, probabilities.clip(max=1), confidence.clip(max=1), marginals)
 
     def log_probability_of(self, log_probabilities: np.ndarray, levels: np.ndarray) -> np.ndarray:

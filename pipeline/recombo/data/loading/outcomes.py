@@ -19,6 +19,7 @@ from recombo.data.readers import labels as labelling
 from recombo.data.readers.combinations import as_frame, has_column_names, match_levels
 from recombo.data.readers.descriptors import Descriptors, read_descriptors, standardise
 from recombo.data.readers.frames import frame_table
+from recombo.data.readers.numeric import split_unit
 from recombo.data.readers.outcomes import read_outcome
 from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
@@ -180,6 +181,12 @@ def _levels(
         )
     if not quantities:
         note_similar_levels(factor, levels, notes)
+        others = [level for level in levels if not split_unit(level)[0]]
+        if 0 < len(others) < len(levels) / 2 and Quantities.parse(sorted({*levels} - {*others})):
+            notes.append(
+                f"The levels of {factor} have no order, because {others[0]!r} is not a number. "
+                "Write a number for it, such as 0 for none, to have them read as numbers."
+            )
     return levels
 
 

@@ -10,6 +10,7 @@ from recombo.core.settings import Data
 from recombo.data.readers.cells import cell_text
 from recombo.data.readers.numeric import decimal_mark, parse_columns
 from recombo.data.readers.table import Table, format_names
+from recombo.data.summary_rows import find_summary_rows
 
 # A table with more columns than this is reduced to its first principal components.
 _MAX_COLUMNS = 32
@@ -55,8 +56,13 @@ def read_descriptors(
     for row, level in enumerate(levels):
         if level is None:
             raise RecomboError(f"{table.where(row)}: {key} is empty. Name the level of each row.")
-    locations = list(map(table.where, range(len(table))))
-    return Descriptors(table.name, list(levels), values[:, is_numeric], locations)
+    locations, values = list(map(table.where, range(len(table)))), values[:, is_numeric]
+    notes += [
+        f"{locations[row]} equals the total or the mean of the rows above it. If {levels[row]} is "
+        "no level, remove it."
+        for row in find_summary_rows(values, np.asarray)
+    ]
+    return Descriptors(table.name, list(levels), values, locations)
 
 
 def standardise(values: np.ndarray) -> np.ndarray:
