@@ -12,8 +12,9 @@ from recombo.core.params import settings_from
 from recombo.data.design import Design
 from recombo.data.generation import generate_repeats
 from recombo.data.loading.new_combinations import read_possible
-from recombo.data.loading.outcomes import load_outcomes
+from recombo.data.loading.outcomes import load_outcomes, open_descriptors
 from recombo.data.quantities import Quantities
+from recombo.data.readers.descriptors import read_descriptors
 from recombo.data.splitting.audit import audit_outcomes
 from recombo.data.splitting.outcomes import combination_folds, level_folds
 from support import refused
@@ -145,6 +146,17 @@ def test_descriptors_add_their_levels_and_bad_ones_are_named(tmp_path):
             described(bad)
     with refused("'ligands' is no factor", "Did you mean ligand?"):
         load(reactions(), tmp_path, descriptors={"ligands": str(path)})
+
+
+def test_descriptors_in_memory_name_their_levels_in_any_unambiguous_way(tmp_path):
+    data = settings_for(reactions(), tmp_path).data
+    frame = pd.DataFrame({"size": [1.5, 2.5]}, ["L0", "L1"])
+    for given in (frame, frame["size"], frame.reset_index(), {"L0": 1.5, "L1": 2.5}):
+        (table,) = open_descriptors({"ligand": given}, data, Path()).values()
+        described = read_descriptors(table, ["ligand"], data, [])
+        assert described.levels == ["L0", "L1"] and described.values.tolist() == [[1.5], [2.5]]
+    with refused("where the levels are"):
+        open_descriptors({"ligand": frame.reset_index(drop=True)}, data, Path())
 
 
 def test_a_possible_table_may_have_some_factors_and_no_other_column(tmp_path):

@@ -50,7 +50,7 @@ def test_inputs_of_any_form_give_the_same_predictions(regressor, tmp_path):
     forms = [rows.to_numpy(), rows.to_dict("records"), rows.to_dict("list"), rows.iloc[:, ::-1]]
     for form in (*forms, numbers, tmp_path / "rows.csv"):
         assert regressor.predict(form) == pytest.approx(expected)
-    assert regressor.predict(rows[:1]) == pytest.approx(expected[:1], abs=1e-4)
+    assert regressor.predict(rows.iloc[0]) == pytest.approx(expected[:1], abs=1e-4)
 
 
 def test_a_numeric_level_is_interpolated_and_any_other_unknown_one_is_refused(regressor):

@@ -141,3 +141,11 @@ def test_scrambling_the_test_outcomes_changes_no_weight(few_steps, tmp_path):
     for name in ("train", "infer"):
         load_step(name, study.settings)(study, InProcessBackend(study.settings), no_progress)
     assert file_hash(tmp_path / "outputs/model/weights.safetensors") == before
+
+
+def test_a_factor_may_be_named_like_an_output_column(few_steps, tmp_path):
+    rows = reactions()[:30].rename(columns={"ligand": "method", "base": "yield_low"})
+    recombo.run(tmp_path, {"data.outcome": "yield", "methods.folds": 2}, X=rows, y="yield")
+    tested = pd.read_parquet(tmp_path / "outputs/method_predictions.parquet")
+    assert set(tested.yield_low_level) <= set(rows.yield_low) and "forest" in set(tested.method)
+    assert set(tested.method_level) <= set(rows.method)

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 from scipy import sparse
-from scipy.interpolate import make_interp_spline
 
 from recombo.data.quantities import Quantities
 from recombo.data.schema import InputSpec, Schema
@@ -98,6 +97,8 @@ class Design:
         known = self.descriptors[factor]
         added = np.zeros((len(names), known.shape[1]))
         if quantities := self.quantities[factor]:
+            from scipy.interpolate import make_interp_spline
+
             order = np.argsort(quantities.values)
             line = make_interp_spline(quantities.values[order], known[order], k=1)
             added = line([quantities.value_of(name) for name in names])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy.special import ndtri, stdtrit
 
 from recombo.core.journal import Arrays
 from recombo.data.grid import combination_ids
@@ -93,7 +93,7 @@ class ObservedMeans:
             variances = (np.square(weights) / groups.counts)[:, None] * np.square(stds)
             shares = variances / variances.sum(0).clip(min=1e-300)
             inverse_degrees = (np.square(shares) / (groups.counts - 1).clip(min=1)[:, None]).sum(0)
-            multiple = stats.t.ppf(quantile, 1 / inverse_degrees.clip(min=1e-9))
+            multiple = stdtrit(1 / inverse_degrees.clip(min=1e-9), quantile)
             return Effect(weights @ means, multiple * np.sqrt(variances.sum(0)), additive, False)
 
         noise_std = np.sqrt(groups.counts @ np.square(stds) / groups.counts.sum())
@@ -105,7 +105,7 @@ class ObservedMeans:
         model = MeanModel(groups, means, noise_std, distances, len(combinations))
         return Effect(
             change=contrast @ predictions,
-            half_width=stats.norm.ppf(quantile) * model.contrast_std(combinations, contrast),
+            half_width=ndtri(quantile) * model.contrast_std(combinations, contrast),
             additive=additive,
             assumes_additivity=not can_show_interaction(groups.combinations, level_counts),
         )

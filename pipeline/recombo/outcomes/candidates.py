@@ -45,13 +45,16 @@ def unmeasured_combinations(
     if not is_complete and near is not None:
         labels = np.vstack([labels, _neighbours(design, near)])
     labels = design.schema.unordered.canonical(labels)
-    is_kept = ~is_among(labels, measured)
-    if possible:
-        is_kept &= possible.allows(labels)
-    if not set(design.schema.unordered.factors) & set(listed):
-        is_kept &= design.schema.unordered.is_valid(labels)
-    labels = labels[is_kept]
+    labels = labels[is_possible(design, labels, possible) & ~is_among(labels, measured)]
     return Candidates(labels[np.unique(combination_ids(labels), True)[1]], is_complete)
+
+
+def is_possible(design: Design, labels: np.ndarray, possible: Possible | None) -> np.ndarray:
+    """A mask over canonical `labels`. A + A is possible if the table or else the data has it."""
+    unordered = design.schema.unordered
+    mask = possible.allows(labels) if possible else np.ones(len(labels), bool)
+    is_listed = possible and set(unordered.factors) <= set(possible.factors)
+    return mask if is_listed else mask & unordered.is_valid(labels)
 
 
 def _neighbours(design: Design, labels: np.ndarray) -> np.ndarray:

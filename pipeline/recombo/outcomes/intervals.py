@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
 from scipy.optimize import nnls
+from scipy.special import stdtrit
 
 # With fewer validation rows, the expected error is the Gaussian process's deviation alone.
 _MIN_ROWS_TO_FIT = 50
@@ -68,7 +68,7 @@ class Intervals:
         if self.supports(coverage):
             multiple = self.scores[self._rank(coverage) - 1]
         else:
-            quantile = stats.t.ppf((1 + coverage) / 2, len(self.scores))
+            quantile = stdtrit(len(self.scores), (1 + coverage) / 2)
             multiple = max(self.scores[-1], quantile * np.sqrt(np.square(self.scores).mean()))
         widening = (features[:, _STD_COLUMN] / (self.max_std[0] or 1)).clip(min=1)
         return np.asarray(multiple * widening * (features @ self.coefficients))

@@ -9,6 +9,7 @@ from recombo.core.journal import Result
 from recombo.data.design import Design
 from recombo.data.grid import is_among
 from recombo.data.possible import Possible
+from recombo.outcomes.candidates import is_possible
 from recombo.outcomes.model import OutcomeModel
 
 # A grid of more combinations than this is shown by its two largest factors.
@@ -42,9 +43,9 @@ def outcome_overview(
     is_measured = np.any(
         [is_among(cells, measured[:, order][:, shown]) for order in design.factor_orders], axis=0
     )
-    if possible and is_whole_grid:
+    if is_whole_grid:
         labels = design.schema.unordered.canonical(cells[:, np.argsort(shown)])
-        values[~possible.allows(labels) & ~is_measured] = np.nan
+        values[~is_possible(design, labels, possible) & ~is_measured] = np.nan
     shape = (math.prod(counts[: len(row_factors)]), -1)
     arrays = {"values": values.reshape(shape), "is_measured": is_measured.reshape(shape)}
 

@@ -39,7 +39,7 @@ def grid_chart(overview: Result, schema: Schema, name: str) -> str:
         colors = mpl.colormaps["viridis"].with_extremes(bad="#d9d9d9")
         image = axes.imshow(values, colors, aspect="auto", interpolation="none")
         y, x = np.nonzero(overview.arrays["is_measured"])
-        size = min(5, 130 / max(values.shape))
+        size = min(5, 200 / max(values.shape))
         axes.plot(
             x, y, "o", ms=size, mfc="white", mec="black", mew=size / 8, rasterized=len(x) > 2000
         )

@@ -110,8 +110,9 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         """Fits the model. `X` has a column for each factor, and `y` one for each outcome.
 
         `y` may instead name columns of `X`, which may then be a file. NaN in `y` means not
-        measured. Rows with the same value in `groups` stay on one side of every fold. All rows
-        count equally: there is no `sample_weight`.
+        measured. Rows with the same value in `groups` stay on one side of every fold. If `groups`
+        is the name of a column of `X`, that column is not a factor. All rows count equally: there
+        is no `sample_weight`.
         """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)

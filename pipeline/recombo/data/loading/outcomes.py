@@ -1,13 +1,13 @@
 """Loads the rows of an outcome study: a level of each factor, and the measured outcomes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from recombo.core.errors import RecomboError, did_you_mean
+from recombo.core.errors import RecomboError, did_you_mean, wrap_parse_errors
 from recombo.core.settings import Data
 from recombo.data.dataset import Dataset
 from recombo.data.design import outcome_spec
@@ -16,7 +16,7 @@ from recombo.data.limits import MAX_LEVELS, MAX_OUTCOMES
 from recombo.data.loading.files import build_request, unique_ids
 from recombo.data.quantities import Quantities
 from recombo.data.readers import labels as labelling
-from recombo.data.readers.combinations import as_frame, has_column_names, match_levels
+from recombo.data.readers.combinations import as_frame, match_levels
 from recombo.data.readers.descriptors import Descriptors, read_descriptors, standardise
 from recombo.data.readers.frames import frame_table
 from recombo.data.readers.numeric import split_unit
@@ -56,7 +56,7 @@ def open_descriptors(given: Any, data: Data, study: Path) -> dict[str, Table]:
             path = study / Path(source).expanduser()
             tables[factor] = read_table(path, Request(encoding=data.encoding))
         else:
-            title = f"The descriptors of {factor}"
+            title = f"The table of descriptors for {factor}"
             tables[factor] = frame_table(_with_level_column(source, factor, title), title)
     return tables
 
@@ -79,14 +79,25 @@ def _descriptor_files(folder: Path, factors: Sequence[str]) -> dict[str, Path]:
 
 
 def _with_level_column(source: Any, factor: str, title: str) -> pd.DataFrame:
-    """A frame whose levels may be its index, as one with the levels in a column."""
-    frame = source.to_frame() if isinstance(source, pd.Series) else as_frame(source, title)
-    has_column = normalize_name(factor) in (normalize_name(str(name)) for name in frame.columns)
-    has_text_first = has_column_names(frame) and frame.iloc[:, :1].select_dtypes("number").empty
-    is_numbered = frame.index.name is None and pd.api.types.is_integer_dtype(frame.index)
-    if has_column or (is_numbered and (has_text_first or isinstance(frame.index, pd.RangeIndex))):
+    """A frame with the levels in a column, also where they were its index or a dict's keys."""
+
+    def names_factor(names: Iterable[Any]) -> bool:
+        return normalize_name(factor) in (normalize_name(str(name)) for name in names)
+
+    if isinstance(source, Mapping) and not names_factor(source):
+        with wrap_parse_errors(title, "dict of each level's numbers"):
+            source = pd.DataFrame.from_dict(dict(source), orient="index").rename_axis(factor)
+    frame = as_frame(source, title)
+    if names_factor(frame.columns):
         return frame
-    return frame.rename_axis(factor).reset_index()
+    is_row_numbers = frame.index.name is None and pd.api.types.is_integer_dtype(frame.index)
+    if not is_row_numbers:
+        return frame.rename_axis(factor).reset_index()
+    if not frame.iloc[:, :1].select_dtypes("number").empty:
+        raise RecomboError(
+            f"{title} does not say where the levels are. Call their column, or the index, {factor}."
+        )
+    return frame
 
 
 def build_outcome_dataset(

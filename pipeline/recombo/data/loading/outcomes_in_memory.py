@@ -87,9 +87,7 @@ def _is_same_column(first: pa.Array, second: pa.Array) -> bool:
 
 def _outcome_columns(y: Any, rows: int, default_names: Sequence[str]) -> dict[str, pa.Array]:
     y = y.to_pandas() if hasattr(y, "to_pandas") else y
-    if isinstance(y, pd.Series):
-        y = y.to_frame()
-    elif not isinstance(y, pd.DataFrame | Mapping):
+    if not isinstance(y, pd.DataFrame | pd.Series | Mapping):
         y = np.asarray(y) if hasattr(y, "__array__") else np.array(y, object)
         if y.ndim not in (1, 2):
             raise RecomboError(

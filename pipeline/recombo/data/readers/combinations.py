@@ -11,6 +11,7 @@ import pandas as pd
 
 from recombo.core.errors import RecomboError, did_you_mean
 from recombo.data.levels import find_level
+from recombo.data.limits import MAX_LEVELS
 from recombo.data.quantities import Quantities
 from recombo.data.readers.frames import frame_table
 from recombo.data.readers.objects import mapping_to_frame
@@ -25,8 +26,8 @@ def as_frame(rows: Any, name: str) -> pd.DataFrame:
         rows = rows.to_pandas()
     if isinstance(rows, Mapping):
         return mapping_to_frame(rows)
-    if isinstance(rows, pd.DataFrame):
-        return rows
+    if isinstance(rows, pd.DataFrame | pd.Series):
+        return pd.DataFrame(rows)
     if isinstance(rows, list | tuple) and rows and all(isinstance(row, Mapping) for row in rows):
         return pd.DataFrame(list(map(dict, rows)), dtype=object)
     array = np.asarray(rows) if hasattr(rows, "__array__") else np.array(rows, object)
@@ -46,6 +47,8 @@ def open_table(rows: Any, name: str, request: Request) -> Table:
     """Opens a path, or what `as_frame` takes. Unnamed columns are those of the request."""
     if isinstance(rows, str | os.PathLike):
         return read_table(Path(rows).expanduser(), request)
+    if isinstance(rows, pd.Series) and set(request.columns) <= set(rows.index):
+        rows = [rows.to_dict()]
     frame = as_frame(rows, name)
     if not has_column_names(frame):
         if frame.shape[1] != len(request.columns):
@@ -94,7 +97,10 @@ def match_levels(
         if name in index_of_name:
             continue
         value = quantities.value_of(name) if quantities else math.nan
-        index = find_level(name, levels) if math.isnan(value) else index_of_value.get(value)
+        index = None if math.isnan(value) else index_of_value.get(value)
+        # Searching other spellings is slow, and useless once there are too many unknown names.
+        if math.isnan(value) and len(unknown) <= MAX_LEVELS:
+            index = find_level(name, levels)
         if index is None:
             index = index_of_value[value] = len(levels) + len(unknown)
             unknown.append(name)

@@ -70,10 +70,13 @@ class _Ensemble(nn.Module):
                 if dropout:
                     table = table * (torch.rand(len(table), 1) > _EMBEDDING_DROPOUT)
                 table = table + descriptors @ self.projections[index]
-            # On a CPU, a product with level counts has a faster backward pass than a lookup.
-            counts = torch.zeros(len(labels), len(table))
-            counts.scatter_add_(1, labels[:, factors], torch.ones(len(labels), len(factors)))
-            total = torch.addmm(total, counts, table)
+            if table.requires_grad:
+                # On a CPU, a product with level counts has a faster backward pass than a lookup.
+                counts = torch.zeros(len(labels), len(table))
+                counts.scatter_add_(1, labels[:, factors], torch.ones(len(labels), len(factors)))
+                total = torch.addmm(total, counts, table)
+            else:
+                total = total + table[labels[:, factors]].sum(1)
         hidden = total.view(len(labels), _MEMBERS, -1).transpose(0, 1) + self.biases[0]
         hidden = hidden.relu()
         if dropout:

@@ -79,7 +79,9 @@ def _hole_frame(design: Design, labels: np.ndarray, estimates: list[Result]) -> 
 def _prediction_table(
     design: Design, rows: list[Samples], tests: list[list[OutcomeTest]], method: str
 ) -> pa.Table:
-    frames = []
+    # The factors' titles must be the same for a method that has no intervals.
+    limits = (f"{name}_{suffix}" for name in design.outcomes for suffix in ("low", "high"))
+    frames, reserved = [], [*_FIXED_COLUMNS, *limits]
     for repeat, (samples, by_outcome) in enumerate(zip(rows, tests, strict=True)):
         columns: dict[str, np.ndarray] = {}
         for name, test in zip(design.outcomes, by_outcome, strict=True):
@@ -87,7 +89,7 @@ def _prediction_table(
             columns |= {title: test.truth, f"{name}_pred": test.predictions[method]}
             if method == "model":
                 columns |= {f"{name}_low": test.low, f"{name}_high": test.high}
-        frame = combination_frame(design.schema, samples.labels, columns, _FIXED_COLUMNS)
+        frame = combination_frame(design.schema, samples.labels, columns, reserved)
         fixed = pd.DataFrame({"id": samples.ids, "split": "test_unseen", "repeat": repeat})
         frames.append(pd.concat([fixed, frame], axis=1))
     return pa.Table.from_pandas(pd.concat(frames), preserve_index=False)
