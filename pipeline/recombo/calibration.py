@@ -98,7 +98,7 @@ def calibrate(members: list[str], folds: Sequence[FoldPredictions], is_gated: bo
     is_seen = np.concatenate([fold.is_seen for fold in folds])
     targets = np.concatenate([grid.column_indices(fold.labels) for fold in folds])
     values = np.concatenate([np.stack([f.scores[m].values for m in members], 2) for f in folds])
-    # A mirror has the same score, which would make every margin zero.
+    # Swapped unordered levels have the same score, which would make every margin zero.
     best_two = np.sort(values[:, grid.is_valid if grid.is_enumerated else grid.blocks[0]], 1)[
         :, -2:
     ]

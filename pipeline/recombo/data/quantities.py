@@ -35,7 +35,7 @@ class Quantities:
         number, unit = split_unit(name)
         if unit not in ("", self.unit):
             return math.nan
-        # Another file may have the other decimal mark. A known level settles which is meant.
+        # The file may use either decimal mark. If both parse, prefer the value of a known level.
         marks = (self.decimal_mark, OTHER_MARK[self.decimal_mark])
         readings = [value for mark in marks if math.isfinite(value := parse_number(number, mark))]
         return min(readings, key=lambda value: value not in self.values, default=math.nan)

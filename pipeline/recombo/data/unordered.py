@@ -73,11 +73,11 @@ class Unordered:
         size = math.prod(n for factor, n in enumerate(level_counts) if factor not in self.factors)
         if not self.factors:
             return size
-        places, repeatable = len(self.factors), len(self.repeatable)
+        positions, repeatable = len(self.factors), len(self.repeatable)
         others = level_counts[self.factors[0]] - repeatable
-        # Some places hold distinct other levels, and the rest any multiset of repeatable ones.
+        # `rest` positions hold a multiset of repeatable levels, and the others distinct levels.
         return size * sum(
-            math.comb(others, places - rest)
+            math.comb(others, positions - rest)
             * (math.comb(repeatable + rest - 1, rest) if rest else 1)
-            for rest in range(places + 1)
+            for rest in range(positions + 1)
         )

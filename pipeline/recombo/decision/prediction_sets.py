@@ -75,7 +75,7 @@ class Conformal:
         kinds = is_seen_combination(levels, grid, known[rows]).astype(int)
         is_member = scores[rows, ranks] >= thresholds[rows, kinds]
         is_member &= grid.unordered.is_valid(levels)
-        # Dicts keep the order, and drop the mirrors that a beam may hold.
+        # A dict is an ordered set. Beam search can return one unordered pair twice.
         sets = [{tuple(combination): None} for combination in predicted.tolist()]
         for row, combination in zip(rows[is_member], levels[is_member].tolist(), strict=True):
             sets[row][tuple(combination)] = None

@@ -12,7 +12,7 @@ from recombo.evaluation.metrics import mean, t_interval
 from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS
 from recombo.outcomes.scores import regression_scores
 
-# What a user would otherwise fit.
+# The baseline that stands for ordinary practice.
 ORDINARY_METHOD = "forest"
 # These have no unit, so a study of several outcomes reports their mean too.
 _UNITLESS = ("r2", "spearman", "coverage", "validation_r2", "validation_new_level_r2")

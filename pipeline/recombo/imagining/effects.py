@@ -16,10 +16,10 @@ from recombo.imagining.column_means import (
 )
 from recombo.models.additive import design_matrix
 
-# A model stores the statistics of as many combinations as fit in this budget, the largest first.
+# The most means that a model stores. Combinations with more rows have priority.
 _MAX_VALUES = 1 << 21
 _MIN_COMBINATIONS = 300
-# A query conditions on at most so many, those that share most levels with it.
+# The Gaussian process conditions on at most this many combinations, those nearest to the query.
 _MAX_CONDITIONED = 1000
 _PREFIX = "observed_"
 
@@ -32,7 +32,7 @@ class Effect:
     half_width: np.ndarray
     # The change if every level's effect simply adds.
     additive: np.ndarray
-    # Whether a hole is involved although the data cannot show how levels interact.
+    # True if an unseen combination is involved, and interactions are not identifiable.
     assumes_additivity: bool
 
 

@@ -57,7 +57,7 @@ class TabularSampler:
     scatter: np.ndarray
     # (stored rows, factors): the labels of those rows.
     donors: np.ndarray
-    # What `effect` needs. A model of format 3 lacks it.
+    # The per-combination statistics for `effect`. None in a model of format 3.
     observed: ObservedMeans | None = None
 
     @classmethod
@@ -155,13 +155,13 @@ class TabularSampler:
         for column in np.flatnonzero(marginals.is_lumpy):
             values = rows[:, column]
             first, last = (before[:, column].searchsorted(values, side) for side in _SIDES)
-            # Equal values, such as zeros, get a random rank among theirs.
+            # Ties, such as zeros, are broken at random.
             ranks = rng.integers(first, np.maximum(last, first + 1)).clip(max=_REFERENCE_ROWS - 1)
             old, new = before[ranks, column], after[ranks, column]
             is_at_bound = (new == marginals.low[column]) & (new != old)
             changed[:, column] = np.where(is_at_bound, new, values + (new - old))
         changed[:, marginals.is_whole] = changed[:, marginals.is_whole].round()
-        # A row that was outside the training rows' bounds may stay so.
+        # Clip to the training bounds, unless the original value was already outside them.
         changed = changed.clip(np.fmin(marginals.low, rows), np.fmax(marginals.high, rows))
         return np.where(np.isnan(rows), np.nan, changed)
 

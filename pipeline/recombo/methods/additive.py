@@ -9,7 +9,7 @@ import numpy as np
 from recombo.core.journal import Result
 from recombo.methods.base import Method, Options, Scorer, Scores, TrainingSet
 from recombo.methods.grid import Grid
-from recombo.methods.unordered_scores import sort_places
+from recombo.methods.unordered_scores import sort_positions
 from recombo.models.additive import (
     Moments,
     design_matrix,
@@ -63,6 +63,8 @@ def _coordinate_ascent(rows: np.ndarray, effects: np.ndarray, grid: Grid) -> np.
             current[factor] = effects[block][best[:, factor]]
             residuals -= current[factor]
     if blocks := [grid.blocks[factor] for factor in unordered.factors]:
-        for block, values in zip(blocks, sort_places([scores[:, b] for b in blocks]), strict=True):
+        for block, values in zip(
+            blocks, sort_positions([scores[:, b] for b in blocks]), strict=True
+        ):
             scores[:, block] = values
     return scores

@@ -15,7 +15,7 @@ from recombo.data.grid import combinations_of, is_among, trained_combinations
 from recombo.data.schema import Schema, crossed_count
 from recombo.data.splitting.holdout_split import Rows
 from recombo.data.unordered import Unordered
-from recombo.methods.unordered_scores import assign_places
+from recombo.methods.unordered_scores import assign_positions
 from recombo.models.additive import design_matrix
 
 MAX_ENUMERATED = 2000
@@ -44,7 +44,7 @@ class Grid:
     nuisance: int = 0
     # So many of those, the first ones, are given for each row.
     known: int = 0
-    # With unordered factors, `trained` has every mirror, but no mirror is ever predicted.
+    # `trained` has every permutation of the unordered levels. Predictions are always sorted.
     unordered: Unordered = Unordered()  # noqa: RUF009 (frozen)
 
     @classmethod
@@ -137,10 +137,12 @@ class Grid:
             self.unordered.factors,
         )
         shared = np.mean([by_factor[factor] for factor in factors], axis=0)
-        places = (
-            [shared] * len(factors) if self.is_enumerated else assign_places(shared, self.unordered)
+        positions = (
+            [shared] * len(factors)
+            if self.is_enumerated
+            else assign_positions(shared, self.unordered)
         )
-        for factor, scores in zip(factors, places, strict=True):
+        for factor, scores in zip(factors, positions, strict=True):
             by_factor[factor] = scores
         return np.hstack(by_factor)
 
@@ -173,7 +175,7 @@ class Grid:
     def prediction(
         self, levels: np.ndarray, confidence: np.ndarray, marginals: list[np.ndarray]
     ) -> Prediction:
-        """Unordered factors share their marginals. Their confidence is for either place."""
+        """Unordered factors share their marginals. Their confidence is for either position."""
         levels, factors = self.unordered.canonical(levels), list(self.unordered.factors)
         rows, marginals = np.arange(len(levels)), list(marginals)
         if factors:

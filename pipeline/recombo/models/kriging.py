@@ -35,7 +35,7 @@ class Kriging:
     nugget: float
     # Of each seen mean.
     sampling_variances: np.ndarray
-    # Seen combinations of one group, which are mirrors of each other, are left out together.
+    # Group ids for leave-one-group-out, so that A + B and B + A are left out together.
     groups: np.ndarray | None = None
 
     @classmethod

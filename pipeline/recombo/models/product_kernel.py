@@ -164,7 +164,7 @@ def _initial_parameters(
         shapes = {"log_scales": (count,), "log_weights": (columns,)}
         for name, (mean, _, _) in _FACTOR_PARAMETERS.items():
             values[f"{factor}.{name}"] = np.full(shapes.get(name, ()), mean)
-        # An unmeasured level starts at its prior, and stays there.
+        # An unmeasured level is initialised at its prior, where its gradient is zero.
         mask = np.tile(is_measured[factor][:, None], _EMBEDDING_SIZE)
         stds = np.where(mask, _INITIAL_EMBEDDING_STD, 1)
         values[f"{factor}.embeddings"] = random.normal(scale=stds) * mask

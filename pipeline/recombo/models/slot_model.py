@@ -44,7 +44,7 @@ class SlotModel(Network):
         """The predictions of f from these slots, and their probabilities."""
         levels, probabilities = self.target.predict(self.f, slots)
         if factors := list(self.spec.unordered):
-            # Their slots agree, so the best distinct levels fill their places.
+            # Unordered factors learn the same logits, so take the top-k levels of their mean.
             logits = self.f(slots)
             best = torch.stack([logits[k] for k in factors]).mean(0).softmax(1).topk(len(factors))
             levels[:, factors] = best.indices.sort(1).values

@@ -15,7 +15,7 @@ from recombo.methods.regressors import get_regressor
 from recombo.model_files import description_keys, read_model, write_model
 from recombo.outcomes.intervals import Intervals
 
-# The kinds of row that get weights and intervals of their own.
+# Rows with an unmeasured level get separate ensemble weights and intervals.
 MEASURED_LEVELS = "measured_levels"
 NEW_LEVELS = "new_levels"
 _OUTCOMES_KEY = "outcomes"
@@ -89,7 +89,7 @@ def holds_outcomes(folder: Path) -> bool:
 
 
 def save_outcome_bundle(folder: Path, bundle: OutcomeBundle) -> None:
-    # By number, since an outcome's name may hold the / that separates the parts of a key.
+    # Keyed by number, because a name may contain "/", the separator of stored keys.
     parts = {str(number): fit.stored() for number, fit in enumerate(bundle.outcomes)}
     packed = pack_results(
         parts | ({"possible": bundle.possible.stored()} if bundle.possible else {})

@@ -11,9 +11,9 @@ import numpy as np
 from scipy.optimize import nnls
 from scipy.special import stdtrit
 
-# With fewer validation rows, the expected error is the Gaussian process's deviation alone.
+# With fewer validation rows, errors are normalised by the Gaussian process's std alone.
 _MIN_ROWS_TO_FIT = 50
-# The share of the expected error that is always that deviation, which keeps it positive.
+# The minimum weight of that std in the expected error, which keeps the latter positive.
 _STD_SHARE = 0.1
 _STD_COLUMN = 0
 
@@ -21,7 +21,7 @@ _STD_COLUMN = 0
 def error_features(
     std: np.ndarray, members: np.ndarray, prediction: np.ndarray, minimum: float
 ) -> np.ndarray:
-    """(rows, 4): what the size of an error tends to follow.
+    """(rows, 4): the predictors of the absolute error.
 
     These are the Gaussian process's standard deviation, the disagreement between the (rows,
     members) predictions, the prediction's height above the lowest measurement, and a constant.
@@ -38,7 +38,7 @@ class Intervals:
     coefficients: np.ndarray
     # The sorted out-of-fold errors, divided by their expected values.
     scores: np.ndarray
-    # The largest deviation of any validation row. Beyond it, widths grow in proportion.
+    # The largest std of any validation row. A row with a larger one gets a wider interval.
     max_std: np.ndarray
 
     @classmethod

@@ -15,7 +15,7 @@ from recombo.outcomes.model import OutcomeModel
 # A grid of more combinations than this is shown by its two largest factors.
 _MAX_CELLS = 15_000
 _MAX_LEVELS_SHOWN = 120
-# The budget of predictions for the effects of all factors.
+# The number of predictions to spend on the partial dependence of all factors.
 _EFFECT_ROWS = 20_000
 _MAX_BACKGROUND_ROWS = 200
 
@@ -53,7 +53,7 @@ def outcome_overview(
     background = random.permutation(measured)[:size]
     for factor, *others in design.level_sets:
         partners = background.copy()
-        # Stored rows have their unordered levels sorted, which would favour the later partners.
+        # Shuffle the unordered levels. They are stored sorted, which would bias the mean.
         partners[:, [factor, *others]] = random.permuted(partners[:, [factor, *others]], axis=1)
         levels = np.arange(design.level_counts[factor])[:, None]
         means = partial_dependence(model, [factor], levels, partners)

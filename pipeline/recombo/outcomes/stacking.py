@@ -22,7 +22,7 @@ def stacking_weights(errors: np.ndarray, units: np.ndarray) -> np.ndarray:
     weights = np.zeros(count)
     for _ in range(_RESAMPLES):
         row_weights = np.sqrt(random.exponential(size=units.max() + 1))[units, None]
-        # The last row asks for a sum of 1. Missing it only scales the solution.
+        # The last row is a soft sum-to-one constraint. Normalising afterwards makes it exact.
         matrix = np.vstack([row_weights * errors, np.ones(count)])
         solution = nnls(matrix, np.append(np.zeros(len(errors)), 1), maxiter=100 * count)[0]
         weights += solution / solution.sum() / _RESAMPLES

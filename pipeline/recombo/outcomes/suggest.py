@@ -11,7 +11,7 @@ from recombo.data.design import Design
 from recombo.outcomes.model import OutcomeModel
 
 MAX_SUGGESTIONS = 1000
-# The batch comes from so many of the most promising candidates.
+# The batch is chosen from this many candidates with the highest upper confidence bounds.
 _SHORTLIST_SIZE = 2000
 # The coverage of a Gaussian's mean ± one standard deviation.
 _ONE_STD_COVERAGE = 0.6827
@@ -37,7 +37,7 @@ def choose_batch(
     noise = model.posterior.noise_variance
     variances = covariance.diagonal() + noise
     remaining, penalties = variances.copy(), np.zeros(len(candidates))
-    # The columns of a Cholesky factor: what measuring each pick explains of every candidate.
+    # A pivoted Cholesky factor of the posterior covariance, with a column for each pick.
     explained = np.zeros((len(candidates), min(count, len(candidates))))
     picks: list[int] = []
     for step in range(explained.shape[1]):

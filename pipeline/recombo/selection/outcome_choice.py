@@ -15,7 +15,7 @@ from recombo.outcomes.scores import regression_scores
 from recombo.outcomes.stacking import cross_fitted_average, stacking_weights
 from recombo.selection.choice import JOINED
 
-# A single method replaces the ensemble only if it leads by so many standard errors.
+# A single method replaces the ensemble only if it is better by this many standard errors.
 _REQUIRED_LEAD = 2.0
 
 
@@ -62,12 +62,12 @@ class OutcomeSelection:
     """The selected method, and the validation scores of all."""
 
     method: str
-    # It predicts the rows that have a level that was never measured.
+    # The method for rows that have a level that was never measured.
     method_for_new_levels: str
-    # Those of the selected method and of `joined`, by the kind of row.
+    # For the selected method and for `joined`, keyed by MEASURED_LEVELS or NEW_LEVELS.
     averages: dict[str, CalibratedAverage]
     joined_averages: dict[str, CalibratedAverage]
-    # By the kind of row, and then by method.
+    # Scores by those two keys, and then by method.
     validation: dict[str, dict[str, dict[str, float | None]]]
     # The selected method's out-of-fold predictions for rows of measured levels.
     predictions: np.ndarray
@@ -92,7 +92,7 @@ def select_outcome_model(
         weights = stacking_weights(matrix - rows.truth[:, None], units)
         by_name = {name: float(w) for name, w in zip(members, weights, strict=True) if w}
         joined_averages[kind] = _calibrate(rows, by_name, joined, minimum)
-    # With `auto`, a lead on measured levels says nothing about new ones.
+    # With `auto`, new levels use the ensemble: the best method may differ for them.
     chosen = {MEASURED_LEVELS: choose, NEW_LEVELS: JOINED if choose == "auto" else choose}
     if choose == "auto":
         candidates = {k: v for k, v in predictions[MEASURED_LEVELS].items() if k not in excluded}

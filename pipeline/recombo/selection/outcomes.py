@@ -55,7 +55,10 @@ def fit_regressor(name: str, training: CombinationMeans, seed: int, device: str)
 def predict_fold(
     name: str, training: CombinationMeans, labels: list[list[int]], seed: int, device: str
 ) -> Result:
-    """Fits a method and predicts `labels`. They are a list, whose repr keys the journal in full."""
+    """Fits a method and predicts `labels`.
+
+    `labels` is a list because the journal's key is its repr, which NumPy would truncate.
+    """
     fit, rows = get_regressor(name).fit(training, seed), np.array(labels)
     standardised = in_blocks(get_regressor(name).predictor(fit, training.design), rows)
     arrays = {"predictions": training.offset + training.scale * standardised}

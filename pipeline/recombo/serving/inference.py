@@ -59,7 +59,7 @@ class Inference:
             # A blank row is no evidence, so every combination gets the same probability for it.
             values[batch.is_blank] = self.grid.log_softmax(np.zeros((1, values.shape[1])))
         if self.grid.unordered:
-            # Adapting treats a mirror as a combination of its own.
+            # Adaptation can give probability to unsorted pairs, so mask them again.
             values = self.grid.log_softmax(values)
         return condition(values, self.grid, batch.known)
 

@@ -27,7 +27,7 @@ from recombo.outcomes.suggest import MAX_SUGGESTIONS, choose_batch
 from recombo.serving.assumptions import check_coverage
 from recombo.serving.export import combination_frame
 
-# On a grid that is too large to list, the neighbours of so many best measurements are candidates.
+# On a grid that is too large to enumerate, the neighbours of this many best rows are candidates.
 _BEST_MEASUREMENTS = 20
 
 

@@ -84,7 +84,7 @@ class TrainingLoss(nn.Module):
         noisy = ent_reg(slots, spec.alpha, noise)
         terms = self._supervised_terms(slots, noisy, targets)
         if self._other_orders:
-            # With unordered factors, these terms are means over every order of the labels.
+            # With unordered factors, average the loss over all permutations of the labels.
             mirrors = [
                 torch.stack([targets[:, k] for k in order], 1) for order in self._other_orders
             ]

@@ -113,7 +113,7 @@ class Planner:
             reconstruction_weight=resolve_auto(model.reconstruction_weight, reconstruction_weight),
             prediction_weight=resolve_auto(model.prediction_weight, preset.prediction_weight),
             seen_softmax=is_added("seen_softmax", model.seen_softmax),
-            # Each unordered slot holds all of their levels, so swapping one makes no combination.
+            # The slots of unordered factors are interchangeable, so swapping one is meaningless.
             replay=is_added("replay", model.replay) and not spec.unordered,
             alignment=is_added("alignment"),
         )

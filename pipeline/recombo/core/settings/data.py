@@ -23,7 +23,7 @@ _KEYS_OF_OWN_DATA = (
     *("outcome", "descriptors", "unordered"),
 )
 _KEYS_OF_CLASSIFYING = ("known", "nuisance", "session", "text", "features", "pattern", "labels")
-# The work grows with the number of their permutations.
+# The cost grows with the number of permutations of the unordered factors.
 MAX_UNORDERED = 4
 
 

@@ -98,7 +98,7 @@ def match_levels(
             continue
         value = quantities.value_of(name) if quantities else math.nan
         index = None if math.isnan(value) else index_of_value.get(value)
-        # Searching other spellings is slow, and useless once there are too many unknown names.
+        # `find_level` is slow, so skip it once the unknown names exceed the limit anyway.
         if math.isnan(value) and len(unknown) <= MAX_LEVELS:
             index = find_level(name, levels)
         if index is None:

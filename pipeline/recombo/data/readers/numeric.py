@@ -29,7 +29,7 @@ _NUMBER_PATTERNS = {
     )
     for mark, other in OTHER_MARK.items()
 }
-# A number and then a unit, which has no sign of comparison or range, and starts with no digit.
+# A number and an optional unit. The unit has no digits, and no symbols such as <, ± or -.
 _NUMBER_AND_UNIT = re.compile(
     r"(?P<number>[-+]?[.,]?\d(?:[\d.,'’ ]*\d)?(?:[eE][-+]?\d+)?)\s*"
     r"(?P<unit>(?:[%‰°℃]|[^\W\d_])[^\d<>≤≥±~=+?*-]*)?"

@@ -17,7 +17,7 @@ def mirror_notes(schema: Schema, training: np.ndarray, held_out: np.ndarray) -> 
     names, levels = list(schema.factors), list(schema.factors.values())
     for first, second in combinations(range(len(names)), 2):
         shared = set(levels[first]) & set(levels[second])
-        # Two factors that are numbered from 0 or 1 share their names by accident.
+        # Integer labels such as 0, 1, 2 overlap without being the same levels.
         is_numbered = all(map(str.isdigit, shared))
         is_alike = 2 * len(shared) > max(len(levels[first]), len(levels[second]))
         if is_numbered or not is_alike or {first, second} <= set(schema.unordered.factors):

@@ -16,7 +16,7 @@ from recombo.data.splitting.holdout import held_out_combinations, listed_combina
 # Only `train` is fitted on, and only `test_unseen` is scored. `unused` has the rows that share a
 # combination or a group with the other side.
 OUTCOME_SPLITS = ("train", "test_unseen", "unused")
-# Further folds are not run once so many rows have been validated on.
+# Cross-validation stops after the fold that reaches this number of validation rows.
 _MAX_VALIDATION_ROWS = 5000
 
 
@@ -51,7 +51,7 @@ def _test_rows(
         return np.asarray(random.permutation(count)[groups] < max(1, round(split.share * count)))
     combinations = combinations_of(rows.labels)
     if split.holdout == "list":
-        # A list may take all of a level's rows, to test how well its descriptors predict it.
+        # A list may hold out a whole level, to test how well its descriptors predict it.
         held_out = listed_combinations(combinations, rows.schema, split.combinations)
     elif split.holdout == "random" and any(Design(rows.schema).quantities):
         # A numeric level may have a single row, and can be predicted without it.

@@ -50,7 +50,7 @@ class CombinationMeans:
 
     @property
     def weights(self) -> np.ndarray:
-        """From 1 to 2. Repeats average out a mean's noise, but not a model's error for it."""
+        """Sample weights from 1 to 2. Repeats reduce the noise of a mean, but not model error."""
         return 2 * self.counts / (self.counts + 1)
 
     @property

@@ -10,7 +10,7 @@ from recombo.methods.regressors.base import CombinationMeans, PredictFunction, R
 from recombo.models.gaussian_process import GaussianProcess
 from recombo.models.product_kernel import ProductKernel, fit_kernel
 
-# Time grows with the cube of this, so larger data is subsampled.
+# An exact Gaussian process takes O(n³) time, so larger data is subsampled.
 _MAX_COMBINATIONS = 2000
 
 

@@ -19,13 +19,13 @@ _MIN_STEPS = 300
 _MAX_STEPS = 6000
 # The L2 penalty, relative to the squared error summed over all combinations.
 _PENALTY = 0.2
-# These suit up to `_SMALL_DATA` combinations. More get a wider network, with less regularization.
+# Above `_SMALL_DATA` combinations the width grows, and the dropout and learning rate shrink.
 _SMALL_DATA = 2000
 _WIDTH = 48
 _DROPOUT = 0.25
 _LEARNING_RATE = 0.02
 _MAX_GROWTH = 2.5
-# How often a level with descriptors loses its embedding, as an unmeasured level has none.
+# Dropout of whole embeddings, which teaches the network to predict from descriptors alone.
 _EMBEDDING_DROPOUT = 0.25
 
 
@@ -71,7 +71,7 @@ class _Ensemble(nn.Module):
                     table = table * (torch.rand(len(table), 1) > _EMBEDDING_DROPOUT)
                 table = table + descriptors @ self.projections[index]
             if table.requires_grad:
-                # On a CPU, a product with level counts has a faster backward pass than a lookup.
+                # On a CPU, a one-hot matmul has a faster backward pass than an embedding lookup.
                 counts = torch.zeros(len(labels), len(table))
                 counts.scatter_add_(1, labels[:, factors], torch.ones(len(labels), len(factors)))
                 total = torch.addmm(total, counts, table)

@@ -12,7 +12,7 @@ from recombo.core.journal import Result
 from recombo.data.design import Design
 from recombo.methods.regressors.base import CombinationMeans, PredictFunction, RegressionMethod
 
-# Each tree is grown on at most so many combinations, which bounds its time and its size.
+# The largest subsample for one tree, which bounds the training time and the model's size.
 _MAX_ROWS_PER_TREE = 10_000
 _MAX_DENSE_VALUES = 1 << 25
 
@@ -28,7 +28,7 @@ class _TreeEnsemble(RegressionMethod):
             features = design.features(labels, fitted.notes["levels"]).toarray()
             nodes = np.tile(arrays["roots"], len(labels))
             rows = np.arange(len(labels)).repeat(len(arrays["roots"]))
-            # All trees descend one step at a time. A leaf has a negative column.
+            # Traverse all trees at once, one depth per iteration. Leaves have a negative column.
             active = np.arange(len(nodes))
             while len(active := active[columns[nodes[active]] >= 0]):
                 current = nodes[active]

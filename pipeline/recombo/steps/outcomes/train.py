@@ -18,7 +18,7 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
     }
     if has_refit(study):
         others = [read_split(study, 0, split) for split in OUTCOME_SPLITS if split != "train"]
-        # It is validated again, since more rows call for narrower intervals.
+        # The refit is cross-validated too, so that its intervals reflect the extra rows.
         models["deploy"] = Samples.concatenate([models[0][0], *others]), study.seed(0)
     jobs = [(name, outcome) for name in models for outcome in range(models[0][0].inputs.shape[1])]
     with replacing(study.outputs / "train") as folder:
