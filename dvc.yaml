@@ -32,6 +32,7 @@ stages:
       - data.task
       - data.path
       - data.train
+      - data.outcome
       - split.holdout
       - train.memory_mib
       - model.target
@@ -126,6 +127,7 @@ stages:
       - data.task
       - data.path
       - data.train
+      - data.outcome
       - split.holdout
       - train.memory_mib
       - model.target
@@ -184,6 +186,7 @@ stages:
       - data.task
       - data.path
       - data.train
+      - data.outcome
       - split.holdout
       - model.target
       - model.recipe
@@ -240,6 +243,7 @@ stages:
       - data.task
       - data.path
       - data.train
+      - data.outcome
       - split.holdout
       - train.memory_mib
       - model.target
@@ -299,6 +303,7 @@ stages:
       - data.task
       - data.path
       - data.train
+      - data.outcome
       - split.holdout
       - train.memory_mib
       - model.target

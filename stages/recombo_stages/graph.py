@@ -43,7 +43,11 @@ _SCORING_CODE = [*_FITTING_CODE, "serving", "evaluation"]
 
 _SEEDS = ["seed", "repeats"]
 # What decides which rows are fitted on, and how they are validated.
-_ROWS = [*_SEEDS, "data.task", "data.path", "data.train", "split.holdout", "train.memory_mib"]
+_ROWS = [
+    *_SEEDS,
+    *("data.task", "data.path", "data.train", "data.outcome"),
+    *("split.holdout", "train.memory_mib"),
+]
 _NETWORK_INPUTS = [
     *(f"model.{key}" for key in ("target", "inputs", "encoder", "decoder", "composition")),
     "train.augment",
