@@ -1,5 +1,6 @@
 """The few figures that a person compares between runs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 # The contents of metrics.json: each method's scores by name.
@@ -8,10 +9,10 @@ _SUMMARISED = ("unseen", "seen", "area", "calibration_error", "new_session", "ne
 _TRACKED = (*_SUMMARISED, "seen_error", "unseen_error")
 
 
-def best_rival(metrics: Metrics) -> str | None:
-    """The rival that is strongest on unseen test rows. A user's own method is a rival too."""
-    rivals = [n for n, s in metrics.items() if s["role"] == "rival" and s["unseen"] is not None]
-    return max(rivals, key=lambda name: metrics[name]["unseen"], default=None)
+def best_rival(metrics: Metrics, key: str = "unseen") -> str | None:
+    """The rival with the highest test score `key`. A user's own method is a rival too."""
+    rivals = [n for n, s in metrics.items() if s["role"] == "rival" and s[key] is not None]
+    return max(rivals, key=lambda name: metrics[name][key], default=None)
 
 
 def combined_interval(scores: dict[str, Any], name: str) -> list[float] | None:
@@ -25,14 +26,14 @@ def combined_interval(scores: dict[str, Any], name: str) -> list[float] | None:
     return [min(bounds), max(bounds)] if bounds else None
 
 
-def summary(metrics: Metrics) -> Metrics:
-    """What `dvc metrics` and `dvc exp show` list."""
-    model = {key: metrics["model"][key] for key in _SUMMARISED if key in metrics["model"]}
+def summary(metrics: Metrics, listed: Sequence[str] = _SUMMARISED, key: str = "unseen") -> Metrics:
+    """What `dvc metrics` shows: the model's `listed` scores, and the best rival by `key`."""
+    model = {name: metrics["model"][name] for name in listed if name in metrics["model"]}
     model["chosen"] = ", ".join(dict.fromkeys(metrics["model"]["chosen"]))
-    if (rival := best_rival(metrics)) is None:
+    if (rival := best_rival(metrics, key)) is None:
         return {"model": model}
     model["lead"] = metrics[rival]["model_lead"]
-    return {"model": model, "best_rival": {"name": rival, "unseen": metrics[rival]["unseen"]}}
+    return {"model": model, "best_rival": {"name": rival, key: metrics[rival][key]}}
 
 
 def tracked_metrics(metrics: Metrics) -> dict[str, float]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from recombo.data.grid import combination_ids
-from recombo.evaluation.headline import Metrics
+from recombo.evaluation.headline import Metrics, summary
 from recombo.evaluation.metrics import mean, t_interval
 from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS
 from recombo.outcomes.scores import regression_scores
@@ -118,19 +118,8 @@ def _bootstrap_leads(test: OutcomeTest, method: str) -> np.ndarray | None:
     return np.array([random.choice(gains, len(gains)).sum() for _ in range(_RESAMPLES)])
 
 
-def best_rival(metrics: Metrics, key: str = "r2") -> str | None:
-    rivals = [n for n, s in metrics.items() if s["role"] == "rival" and s[key] is not None]
-    return max(rivals, key=lambda name: metrics[name][key], default=None)
-
-
-def summary(metrics: Metrics) -> Metrics:
-    """What `dvc metrics` and `dvc exp show` list."""
-    model = {key: metrics["model"][key] for key in _TRACKED if key in metrics["model"]}
-    model["chosen"] = ", ".join(dict.fromkeys(metrics["model"]["chosen"]))
-    if (rival := best_rival(metrics)) is None:
-        return {"model": model}
-    model["lead"] = metrics[rival]["model_lead"]
-    return {"model": model, "best_rival": {"name": rival, "r2": metrics[rival]["r2"]}}
+def outcome_summary(metrics: Metrics) -> Metrics:
+    return summary(metrics, _TRACKED, "r2")
 
 
 def tracked_metrics(metrics: Metrics) -> dict[str, float]:

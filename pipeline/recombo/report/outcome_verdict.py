@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from recombo.evaluation.headline import Metrics
-from recombo.evaluation.outcomes import ORDINARY_METHOD, best_rival
+from recombo.evaluation.headline import Metrics, best_rival
+from recombo.evaluation.outcomes import ORDINARY_METHOD
 from recombo.report.verdict import Table, percent, without_empty_columns
 
 # Below this R², the model explains too little to be of use.

@@ -19,7 +19,7 @@ from recombo.data.schema import Samples
 from recombo.data.splitting.outcomes import OutcomeFold, combination_folds, level_folds
 from recombo.execution.backend import Backend, Call
 from recombo.methods.regressors import GAUSSIAN_PROCESS, get_regressor
-from recombo.methods.regressors.base import CombinationMeans
+from recombo.methods.regressors.base import CombinationMeans, PredictFunction
 from recombo.methods.regressors.gaussian_process import Posterior
 from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS, OutcomeFit
 from recombo.outcomes.model import in_blocks
@@ -60,11 +60,15 @@ def predict_fold(
     `labels` is a list because the journal's key is its repr, which NumPy would truncate.
     """
     fit, rows = get_regressor(name).fit(training, seed), np.array(labels)
-    standardised = in_blocks(get_regressor(name).predictor(fit, training.design), rows)
-    arrays = {"predictions": training.offset + training.scale * standardised}
+    predict: PredictFunction
     if name == GAUSSIAN_PROCESS:
-        arrays["std"] = training.scale * in_blocks(Posterior(fit, training.design).std, rows)
-    return Result(arrays)
+        # One posterior gives the mean and the std, so the covariance is inverted once.
+        posterior = Posterior(fit, training.design)
+        predict, arrays = posterior.mean, {"std": training.scale * in_blocks(posterior.std, rows)}
+    else:
+        predict, arrays = get_regressor(name).predictor(fit, training.design), {}
+    predictions = training.offset + training.scale * in_blocks(predict, rows)
+    return Result({"predictions": predictions, **arrays})
 
 
 def cross_validate_outcome(

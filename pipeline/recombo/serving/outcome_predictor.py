@@ -38,6 +38,7 @@ class OutcomePredictor:
         self._bundle = bundle
         self._reads_paths = reads_paths
         self._models = [OutcomeModel(fit, bundle.design) for fit in bundle.outcomes]
+        self._measured = np.concatenate([fit.combinations for fit in bundle.outcomes])
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The models hold closures, so they are built again from the bundle.
@@ -72,8 +73,8 @@ class OutcomePredictor:
         source, design, labels = self._read(inputs)
         frame = self._frame(design, labels, coverage)
         frame.insert(0, "id", source.given_ids() or source.numbered_ids())
-        measured = np.concatenate([fit.combinations for fit in self._bundle.outcomes])
-        frame["seen_combination"] = is_among(design.schema.unordered.canonical(labels), measured)
+        canonical = design.schema.unordered.canonical(labels)
+        frame["seen_combination"] = is_among(canonical, self._measured)
         return frame.set_axis(inputs.index) if isinstance(inputs, pd.DataFrame) else frame
 
     def suggest(
@@ -135,8 +136,7 @@ class OutcomePredictor:
         return Source.from_table(table, None), design, labels
 
     def _warn_of_extrapolation(self, design: Design, labels: np.ndarray) -> None:
-        measured = np.concatenate([fit.combinations for fit in self._bundle.outcomes])
-        is_measured = design.is_measured(measured)
+        is_measured = design.is_measured(self._measured)
         for index, (factor, levels) in enumerate(design.schema.factors.items()):
             if quantities := design.quantities[index]:
                 known, asked = (

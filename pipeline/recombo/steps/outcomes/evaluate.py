@@ -9,7 +9,12 @@ from recombo.core.journal import Result
 from recombo.core.record import Record
 from recombo.data.design import Design
 from recombo.data.schema import Samples, Schema
-from recombo.evaluation.outcomes import OutcomeTest, score_outcomes, summary, tracked_metrics
+from recombo.evaluation.outcomes import (
+    OutcomeTest,
+    outcome_summary,
+    score_outcomes,
+    tracked_metrics,
+)
 from recombo.report.outcome_page import render_outcome_report
 from recombo.serving.export import combination_frame, write_predictions
 from recombo.steps.outcomes.study_data import read_parts, read_split
@@ -43,7 +48,9 @@ def evaluate(study: Study, tracked_run: str | None) -> Record:
     key = "validation_r2" if metrics["model"]["r2"] is None else "r2"
     scores = [method_scores[key] for method_scores in metrics.values()]
     write_plots(outputs, {"methods": {"method": list(metrics), "r2": scores}})
-    record = publish_results(outputs, report, metrics, summary(metrics), tracked_metrics(metrics))
+    record = publish_results(
+        outputs, report, metrics, outcome_summary(metrics), tracked_metrics(metrics)
+    )
     r2 = metrics["model"]["r2"]
     record.summary = "no test score" if r2 is None else f"R² {r2:.3f} on unseen combinations"
     return record
