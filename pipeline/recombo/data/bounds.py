@@ -14,7 +14,7 @@ _CLOSE_TO_BOUND = 0.9
 def is_point_mass(
     rows: np.ndarray, values: np.ndarray, fraction: float = POINT_MASS_FRACTION
 ) -> np.ndarray:
-    """Whether each column of `rows`, which may hold NaN, often has its one of `values`."""
+    """For each column j, whether `values[j]` makes up `fraction` or more of its non-NaN rows."""
     counts = (~np.isnan(rows)).sum(0)
     return np.asarray((rows == values).sum(0) >= (fraction * counts).clip(min=_MIN_TIES))
 

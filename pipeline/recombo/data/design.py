@@ -15,7 +15,10 @@ OUTCOMES = "outcomes"
 
 
 def outcome_spec(names: Sequence[str], descriptors: dict[str, np.ndarray]) -> InputSpec:
-    """`descriptors` has a standardised (levels, columns) array for some of the factors."""
+    """Builds the `InputSpec` that stores the outcomes' names and the levels' descriptors.
+
+    `descriptors` has a standardised (levels, columns) array for some of the factors.
+    """
     stored = {factor: values.round(6).tolist() for factor, values in descriptors.items()}
     return InputSpec(OUTCOMES, (len(names),), {"names": list(names), "descriptors": stored})
 
@@ -91,7 +94,11 @@ class Design:
         return is_new
 
     def with_levels(self, factor: int, names: Sequence[str]) -> "Design":
-        """Appends levels. Their descriptors are interpolated if numeric, and otherwise the mean."""
+        """Returns a copy in which `factor` has the further levels `names`.
+
+        A new level's descriptors (features) are interpolated from the known levels' if the factor
+        is numeric. Otherwise they are zero, which is the mean after standardisation.
+        """
         if not names:
             return self
         known = self.descriptors[factor]

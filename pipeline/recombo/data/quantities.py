@@ -19,7 +19,7 @@ class Quantities:
 
     @classmethod
     def parse(cls, levels: Sequence[str]) -> "Quantities | None":
-        """None unless all levels are numbers of one unit, with at least two different values."""
+        """Parses levels such as "10 mM". None unless all are numbers of one unit and two differ."""
         numbers, units = zip(*map(split_unit, levels), strict=True)
         named_units = set(units) - {""}
         if len(named_units) > 1 or not all(numbers):

@@ -14,7 +14,10 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Unordered:
-    """With no `factors`, every method leaves labels as they are. Labels are (rows, all factors)."""
+    """Factors whose order does not matter, as in a pair of drugs: A + B equals B + A.
+
+    With no `factors`, every method leaves labels as they are. Labels are (rows, all factors).
+    """
 
     factors: tuple[int, ...] = ()
     # The levels that may occur more than once in a combination.
@@ -22,7 +25,7 @@ class Unordered:
 
     @classmethod
     def of(cls, factors: Sequence[int], labels: np.ndarray, level_count: int) -> "Unordered":
-        """A + A is possible only if the data has such pairs.
+        """Builds it from the data. A level may repeat, as in A + A, only if it does in `labels`.
 
         If just one level is ever paired with itself, it is a control, and only it may repeat.
         """
@@ -34,7 +37,7 @@ class Unordered:
         return bool(self.factors)
 
     def orders(self, factor_count: int) -> list[np.ndarray]:
-        """Every order of a row's columns that names the same combination, the given one first."""
+        """The column permutations that leave a combination the same, with the identity first."""
         orders = []
         for permuted in permutations(self.factors):
             order = np.arange(factor_count)
@@ -49,7 +52,7 @@ class Unordered:
         return labels
 
     def mirrors(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row in each of its distinct orders, and the index of the row that each came from."""
+        """The distinct permutations of each row, and the index of the row that each came from."""
         if not self.factors:
             return labels, np.arange(len(labels))
         rows = np.arange(len(labels))[:, None]
@@ -58,7 +61,7 @@ class Unordered:
         return distinct[:, 1:], distinct[:, 0]
 
     def with_mirrors(self, combinations: np.ndarray) -> np.ndarray:
-        """Sorted, distinct `combinations` together with their mirrors."""
+        """The `combinations` and their permutations, sorted and without duplicates."""
         return np.unique(self.mirrors(combinations)[0], axis=0) if self.factors else combinations
 
     def is_valid(self, labels: np.ndarray) -> np.ndarray:

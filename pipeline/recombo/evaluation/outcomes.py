@@ -87,7 +87,7 @@ def _validation(choice: dict[str, Any], method: str) -> dict[str, float | None]:
 
 
 def _model_lead(metrics: Metrics, tests: list[list[OutcomeTest]], method: str) -> dict[str, Any]:
-    """The model's lead in R², with a 95% interval.
+    """The model's R² minus that of `method`, with a 95% interval.
 
     That is a bootstrap over the first repeat's test combinations, moved to the mean lead. From
     three repeats on, it is widened to cover Student's interval over them.

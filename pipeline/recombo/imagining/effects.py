@@ -26,7 +26,7 @@ _PREFIX = "observed_"
 
 @dataclass(frozen=True)
 class Effect:
-    """Each is (columns,)."""
+    """The estimated change in each column's mean. The arrays have the shape (columns,)."""
 
     change: np.ndarray
     half_width: np.ndarray

@@ -144,10 +144,10 @@ class TabularSampler:
     def change(
         self, rows: np.ndarray, source: np.ndarray, target: np.ndarray, rng: np.random.Generator
     ) -> np.ndarray:
-        """Move (rows, columns) of the combination `source` to `target`. NaN stays NaN.
+        """Predict what `rows` of the combination `source` would be under `target`. NaN stays NaN.
 
-        A smooth column is shifted by the difference of the means. A lumpy one moves as far as its
-        quantile does (quantile mapping), so that zeros can become counts and counts zeros.
+        A continuous column is shifted by the difference of the means. One with many ties, such as
+        counts, uses quantile mapping, so that zeros can become positive and the reverse.
         """
         source_mean, target_mean = self._look_up(self.means, np.stack([source, target]))
         changed, marginals = rows + (target_mean - source_mean), self.marginals

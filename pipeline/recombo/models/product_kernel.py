@@ -79,7 +79,7 @@ class ProductKernel:
             return self._parameters[f"{factor}.{name}"]
 
         def per_level(name: str) -> np.ndarray:
-            """A level that was added after the fit has the prior, which is zero in each array."""
+            """A per-level parameter, padded with zeros (the prior) for levels added later."""
             values = parameter(name)
             added = self._design.level_counts[factor] - len(values)
             return np.concatenate([values, np.zeros((added, *values.shape[1:]))])
@@ -183,7 +183,7 @@ def _prior(name: str) -> Sequence[float]:
 
 
 def _prior_loss(parameters: dict[str, Tensor]) -> Tensor:
-    """The negative log prior. With the embeddings' deviations, it is their KL divergence."""
+    """The ELBO's regulariser: the hyperparameters' negative log prior, and the embeddings' KL."""
     terms = []
     for name, value in parameters.items():
         if name.endswith("stds"):

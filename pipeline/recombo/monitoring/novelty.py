@@ -26,7 +26,7 @@ MEDIAN_NOVELTY = 0.05
 NOVELTY_THRESHOLD = 0.5
 # The fraction of the rows of unseen combinations that do.
 _FALSE_POSITIVE_RATE = 0.02
-# A batch with this median novelty or more is out of distribution, even if no single row is novel.
+# A batch is flagged as out of distribution when the median of its rows' scores reaches this.
 # It is about 0.19: halfway between MEDIAN_NOVELTY and NOVELTY_THRESHOLD on the logit scale.
 BATCH_NOVELTY_THRESHOLD = float(expit(logit(MEDIAN_NOVELTY) / 2))
 _MIN_COMPONENTS = 32

@@ -29,7 +29,10 @@ def unmeasured_combinations(
     possible: Possible | None,
     near: np.ndarray | None = None,
 ) -> Candidates:
-    """All of them, or on a huge grid a random sample and the neighbours of the rows of `near`."""
+    """Lists the possible combinations that are not in `measured`.
+
+    On a huge grid, it lists only a random sample and the neighbours of the rows of `near`.
+    """
     listed = possible.factors if possible else ()
     free = [factor for factor in range(len(design.level_counts)) if factor not in listed]
     shape = [len(possible.combinations) if possible else 1, *np.take(design.level_counts, free)]

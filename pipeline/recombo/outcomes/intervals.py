@@ -36,14 +36,14 @@ class Intervals:
 
     # The expected absolute error is `error_features` times these.
     coefficients: np.ndarray
-    # The sorted out-of-fold errors, divided by their expected values.
+    # Sorted nonconformity scores: each absolute out-of-fold residual over its predicted size.
     scores: np.ndarray
     # The largest std of any validation row. A row with a larger one gets a wider interval.
     max_std: np.ndarray
 
     @classmethod
     def fit(cls, features: np.ndarray, errors: np.ndarray) -> "Intervals":
-        """`errors` are absolute and out of fold."""
+        """Fits a linear model of the absolute out-of-fold `errors`, and calibrates it."""
         std, coefficients = features[:, _STD_COLUMN], np.zeros(features.shape[1])
         if not (errors.any() and std.any()):
             return cls(coefficients, np.zeros(len(errors)), std.max(keepdims=True))
@@ -64,7 +64,7 @@ class Intervals:
         return max(1, math.ceil(round(coverage * (len(self.scores) + 1), 9)))
 
     def half_widths(self, features: np.ndarray, coverage: float) -> np.ndarray:
-        """Where the scores are too few, their tail is taken to be that of Student's t."""
+        """Half of each row's interval width. With too few scores, it uses Student's t quantile."""
         if self.supports(coverage):
             multiple = self.scores[self._rank(coverage) - 1]
         else:

@@ -26,7 +26,7 @@ def in_blocks(predict: PredictFunction, labels: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Estimate:
-    """Each is (rows,). `low` and `high` are clipped to the outcome's bounds."""
+    """Predictions and intervals, each of shape (rows,). The limits are clipped to the bounds."""
 
     prediction: np.ndarray
     half_width: np.ndarray
@@ -49,7 +49,7 @@ class OutcomeModel:
         }
 
     def method_predictions(self, labels: np.ndarray, names: Iterable[str]) -> np.ndarray:
-        """(rows, methods)."""
+        """The predictions of the methods in `names`, with the shape (rows, methods)."""
         fit = self.fit
         standardised = np.stack([in_blocks(self._predictors[name], labels) for name in names], 1)
         return np.asarray((fit.offset + fit.scale * standardised).clip(*fit.bounds))
@@ -69,7 +69,7 @@ class OutcomeModel:
         return predictions.clip(*self.fit.bounds)
 
     def estimate(self, labels: np.ndarray, coverage: float = DEFAULT_COVERAGE) -> Estimate:
-        """The predictions, with intervals that hold a new measurement this often."""
+        """The predictions, with prediction intervals at the level `coverage`."""
         prediction, half_width = np.empty((2, len(labels)))
         for kind, mask in self.row_kinds(labels).items():
             average = self.fit.averages[kind]

@@ -15,7 +15,7 @@ from recombo.outcomes.model import OutcomeModel
 # A grid of more combinations than this is shown by its two largest factors.
 _MAX_CELLS = 15_000
 _MAX_LEVELS_SHOWN = 120
-# The number of predictions to spend on the partial dependence of all factors.
+# The partial dependence plots of all factors together predict about this many rows.
 _EFFECT_ROWS = 20_000
 _MAX_BACKGROUND_ROWS = 200
 

@@ -12,7 +12,7 @@ _MIN_WEIGHT = 0.02
 def stacking_weights(errors: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Non-negative weights that sum to 1 and minimise the squared out-of-fold error.
 
-    `errors` is (rows, members), and rows of one of the `units` are not independent. Averaging over
+    `errors` is (rows, members), and `units` has each row's group for resampling. Averaging over
     a Bayesian bootstrap keeps a few lucky rows from giving one member all the weight.
     """
     random, count = np.random.default_rng(0), errors.shape[1]

@@ -30,7 +30,10 @@ def render_outcome_report(
     holes: pd.DataFrame,
     tracked_run: str | None,
 ) -> str:
-    """`tests`, `choices` and `overviews` have an entry for each outcome, of the first repeat."""
+    """Renders report.html.
+
+    `tests`, `choices` and `overviews` have an entry for each outcome, of the first repeat.
+    """
     sections = []
     for number, name in enumerate(design.outcomes):
         section = {

@@ -82,7 +82,10 @@ class OutcomeSelection:
 def select_outcome_model(
     out_of_fold: dict[str, OutOfFold], choose: str, excluded: Collection[str], minimum: float
 ) -> OutcomeSelection:
-    """`choose` is `auto` or a method. `minimum` is the lowest mean of a measured combination."""
+    """Selects a method by its out-of-fold error, and calibrates its intervals.
+
+    `choose` is `auto` or a method. `minimum` is the lowest mean of a measured combination.
+    """
     joined_averages, predictions = {}, {}
     for kind, rows in out_of_fold.items():
         members = [name for name in rows.predictions if get_regressor(name).in_ensemble]

@@ -8,7 +8,7 @@ from recombo.serving.predictor import Predictor
 
 
 def load_model(folder: Path, reads_paths: bool = True) -> Predictor | OutcomePredictor:
-    """With `reads_paths=False`, the model opens no file that its inputs name."""
+    """Loads a model of any kind. With `reads_paths=False`, it opens no file that inputs name."""
     if holds_outcomes(folder):
         return OutcomePredictor(load_outcome_bundle(folder), reads_paths)
     return Predictor(folder, reads_paths)

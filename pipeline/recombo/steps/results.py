@@ -13,7 +13,7 @@ from recombo.evaluation.headline import Metrics
 
 
 def write_test_predictions(outputs: Path, tables: dict[str, pa.Table]) -> None:
-    """`tables` has each method's predictions. The selected one's are under "model"."""
+    """Writes each method's predictions to Parquet. `tables["model"]` is the selected method's."""
     named = [t.add_column(0, "method", pa.repeat(method, len(t))) for method, t in tables.items()]
     files = {
         "predictions.parquet": tables["model"],

@@ -172,7 +172,7 @@ def _levels(
     described: Descriptors | None,
     notes: list[str],
 ) -> tuple[str, ...]:
-    """All the levels of a factor, sorted. Spellings of one number become a single level."""
+    """All the levels of a factor, sorted. Equal numbers, such as 1 and 1.0, are one level."""
     levels = sorted_levels(listed)
     if described:
         indices, _ = match_levels(described.levels, levels, Quantities.parse(levels))

@@ -31,7 +31,7 @@ class Descriptors:
 def read_descriptors(
     table: Table, factors: Sequence[str], data: Data, notes: list[str]
 ) -> Descriptors:
-    """The levels are in the column named after one of `factors`, or else in the first column."""
+    """Reads a table with a row per level, named in a column of `factors` or else the first."""
     key = next(filter(None, map(table.find, factors)), table.names[0])
     names = [name for name in table.names if name and name not in (key, *table.index_columns)]
     mark = decimal_mark(table, names) if data.decimal == "auto" else data.decimal
@@ -66,7 +66,7 @@ def read_descriptors(
 
 
 def standardise(values: np.ndarray) -> np.ndarray:
-    """Scales (levels, columns) to unit variance, fills gaps with the mean, and drops constants."""
+    """Z-scores each column, imputes NaN with the mean, and drops constant columns."""
     values = values[:, np.isfinite(values).any(0)]
     values = values[:, np.nanmax(values, 0) > np.nanmin(values, 0)]
     values = values / np.nanmax(np.abs(values), 0)

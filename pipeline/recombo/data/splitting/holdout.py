@@ -100,7 +100,7 @@ def _explain_no_holdout(combinations: np.ndarray, schema: Schema) -> str:
 def listed_combinations(
     combinations: np.ndarray, schema: Schema, listed: Sequence[list[str] | dict[str, str]]
 ) -> np.ndarray:
-    """Converts `split.combinations` to level indices, and checks that each has rows."""
+    """The level indices of `split.combinations`. Raises if the data lacks one of them."""
     factors = schema.factors
     indices = []
     for entry in listed:

@@ -93,7 +93,7 @@ def combination_folds(rows: Samples, count: int, seed: int) -> list[OutcomeFold]
 
 
 def level_folds(rows: Samples, count: int, seed: int) -> list[OutcomeFold]:
-    """Folds that leave out whole levels, in turn of each factor that has unmeasured ones."""
+    """Folds that each hold out whole levels of one factor that has unmeasured levels."""
     design, random = Design(rows.schema), np.random.default_rng([seed, 7])
     is_measured = design.is_measured(rows.labels)
     shuffled = [
@@ -112,7 +112,7 @@ def level_folds(rows: Samples, count: int, seed: int) -> list[OutcomeFold]:
 def _make_folds(
     rows: Samples, masks: list[np.ndarray], random: np.random.Generator
 ) -> list[OutcomeFold]:
-    """A fold for each mask of left-out rows, unless that leaves one of its sides empty."""
+    """One fold for each mask of held-out rows. Skips a fold with no train or validation rows."""
     folds, remaining = [], _MAX_VALIDATION_ROWS
     for is_left_out in masks:
         is_unseen = is_left_out & ~is_among(rows.labels, rows.labels[~is_left_out])

@@ -42,7 +42,7 @@ class CombinationMeans:
         return len(self.targets)
 
     def __repr__(self) -> str:
-        """A hash of the contents, for the journal."""
+        """A hash of the contents, because the cache key of a fit is built from `repr`."""
         digest = hashlib.sha256(repr((self.design, self.offset, self.scale)).encode())
         for array in (self.labels, self.targets, self.counts):
             digest.update(array.tobytes())

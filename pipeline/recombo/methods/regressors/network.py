@@ -48,7 +48,7 @@ class _Ensemble(nn.Module):
         return [*self.embeddings, *self.projections, self.hidden_weight, self.output_weight]
 
     def initialise(self, is_measured: list[np.ndarray]) -> None:
-        """An unmeasured level's embedding starts at zero, and stays there."""
+        """Initialises the weights. An unmeasured level's embedding is zero, and stays zero."""
         with torch.no_grad():
             for factors, table in zip(self.level_sets, self.embeddings, strict=True):
                 table.normal_(std=0.1)
