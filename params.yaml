@@ -34,6 +34,7 @@ split:                          # for your own data
 embed:
   model: auto                   # auto, none, a Hugging Face name, a folder or module:Class
   precision: auto
+  level_names: auto             # a text encoder for the names of the levels
 methods:
   compare: []                   # further methods, as module:Class
   choose: auto                  # the method of the stored model
@@ -55,7 +56,7 @@ model:
   composition: auto
   slot_size: auto
   hidden: auto
-  memory: 1000                  # training rows whose slots are kept
+  memory: auto                  # training rows whose slots are kept
 finetune:                       # tuning chooses each auto
   epochs: auto
   batch_size: 32                # over all workers

@@ -21,7 +21,7 @@ FIXTURES = Path(__file__).parent / "fixtures/format-1"
     [
         *(f"format-1/{kind}" for kind in ("table", "image", "audio", "text")),
         *(f"format-2/{kind}" for kind in ("sequence", "unlabelled", "study")),
-        *(f"format-3/{kind}" for kind in ("table", "wide")),
+        *(f"format-3/{kind}" for kind in ("table", "wide", "large")),
     ],
 )
 def test_a_stored_model_still_gives_its_answers(name):

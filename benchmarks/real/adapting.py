@@ -37,8 +37,8 @@ def changes(study: Study) -> dict[str, np.ndarray]:
     unseen, seen = test_rows(study, model)
 
     def accuracies(bundle: Bundle) -> np.ndarray:
-        predict = Inference(bundle).predict
-        return np.array([rows.is_correct(predict(rows.batch)).mean() for rows in (unseen, seen)])
+        found = Inference(bundle).distribution
+        return np.array([r.is_correct(found(r.batch).predict()).mean() for r in (unseen, seen)])
 
     def adapted(rows: np.ndarray) -> Bundle:
         novelties = novelty(model.parts["novelty"], model.projection, model.grid, rows)

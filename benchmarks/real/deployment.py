@@ -6,7 +6,7 @@ import numpy as np
 
 from recombo.bundle import CONFORMAL_PART, load_bundle
 from recombo.decision.prediction_sets import Conformal
-from recombo.decision.unseen_share import estimate_share, hole_probabilities, predict_with_share
+from recombo.decision.unseen_share import estimate_share
 from recombo.report.verdict import percent
 from recombo.serving.batch import Batch
 from recombo.serving.inference import Inference
@@ -29,8 +29,8 @@ def draw(random: np.random.Generator, counts: list[int], share: float, size: int
 
 def measure(study: Study) -> dict[str, float]:
     model = load_bundle(study.outputs / "model")
-    inference, grid, tests = Inference(model), model.grid, test_rows(study, model)
-    values = [inference.log_probabilities(rows.batch) for rows in tests]
+    inference, tests = Inference(model), test_rows(study, model)
+    values = [inference.distribution(rows.batch) for rows in tests]
     random, counts = np.random.default_rng(0), [len(rows.labels) for rows in tests]
 
     def weighted(unseen: float, seen: float) -> float:
@@ -39,11 +39,11 @@ def measure(study: Study) -> dict[str, float]:
     def accuracy(share: float) -> float:
         pairs = zip(tests, values, strict=True)
         return weighted(
-            *(t.is_correct(predict_with_share(v, grid, share)).mean() for t, v in pairs)
+            *(t.is_correct(v.with_unseen_share(share).predict()).mean() for t, v in pairs)
         )
 
     logistic = json.loads((study.outputs / "metrics.json").read_text())["logistic"]
-    holes = [hole_probabilities(v, grid) for v in values]
+    holes = [v.hole_probabilities() for v in values]
     shares, warnings = [], []
     for _ in range(BATCH_COUNT):
         indices = draw(random, counts, RARE_SHARE, BATCH_ROWS)
@@ -61,8 +61,8 @@ def measure(study: Study) -> dict[str, float]:
     }
     conformal = Conformal(model.parts[CONFORMAL_PART].arrays)
     for kind, rows, v in zip(("holes", "seen"), tests, values, strict=True):
-        known, predicted = inference.known(rows.batch), grid.predict(v).levels
-        sets = conformal.sets(v, grid, known, COVERAGE, predicted)
+        known, predicted = inference.known(rows.batch), v.most_probable()
+        sets = conformal.sets(v, known, COVERAGE, predicted)
         pairs = zip(map(tuple, rows.labels.tolist()), sets, strict=True)
         figures[f"sets cover, {kind}"] = np.mean([truth in members for truth, members in pairs])
         figures[f"size, {kind}"] = np.mean(list(map(len, sets)))

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 from finetuning import FOLDER
+from recombo.calibration import softmax_of
 from recombo.cluster.worker import prepare_process
 from recombo.core.journal import Result
 from recombo.core.params import load_settings
@@ -41,9 +42,9 @@ def test_scores(fit: Result, grid: Grid, unseen: Samples, seen: Samples) -> list
     """The accuracy on unseen and on seen rows, and the area."""
     score, accuracies, curve = Finetuned().scorer(fit, grid, "cpu", "fp32"), [], []
     for rows, is_seen in ((seen, True), (unseen, False)):
-        log_probabilities = grid.log_softmax(score(rows.inputs).values)
-        accuracies.append((grid.predict(log_probabilities).levels == rows.labels).all(1).mean())
-        best_seen, best_hole, margins = grid.best_seen_and_hole(log_probabilities)
+        distribution = softmax_of(score(rows.inputs), grid)
+        accuracies.append((distribution.most_probable() == rows.labels).all(1).mean())
+        best_seen, best_hole, margins = distribution.best_seen_and_hole()
         curve += [margins, ((best_seen if is_seen else best_hole) == rows.labels).all(1)]
     return list(map(percent, [*accuracies[::-1], seen_unseen_area(*curve)]))
 

@@ -44,7 +44,9 @@ def simulate(study: Study) -> list[float]:
         estimate = assess_holes(rows, features, selection, folds, 0, backend, no_progress)
 
     test = network_rows(study, 0, ["test_unseen"]).sample()
-    is_correct = (Inference(model).predict(Batch(test.inputs)).levels == test.labels).all(1)
+    is_correct = (
+        Inference(model).distribution(Batch(test.inputs)).most_probable() == test.labels
+    ).all(1)
     expected, truth = [], []
     for hole in estimate["holes"]:
         if (is_of_hole := is_among(test.labels, np.array([hole["levels"]]))).any():

@@ -6,7 +6,7 @@ import numpy as np
 
 from recombo.bundle import Bundle
 from recombo.data.pretrained.store import FeatureStore
-from recombo.methods.grid import Prediction
+from recombo.decision.distribution import Prediction
 from recombo.selection.features import view_inputs
 from recombo.serving.batch import Batch
 from recombo.study import Study

@@ -11,10 +11,12 @@ from recombo.calibration import Calibration
 from recombo.core.import_paths import is_import_path
 from recombo.core.journal import Arrays, Result
 from recombo.core.results import pack_results, unpack_results
+from recombo.data.possible import Possible
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import Projection
 from recombo.data.schema import Schema
 from recombo.data.splitting.holdout_split import Rows
+from recombo.decision.hole_prior import HolePrior, Plausibility
 from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.methods import get_method
 from recombo.methods.ensemble import Ensemble, FittedMethod
@@ -33,6 +35,9 @@ FINETUNED_PART = "finetuned_encoder"
 FROZEN_PART = "frozen_model"
 # The validation scores behind prediction sets. FROZEN_PART has its own as its arrays.
 CONFORMAL_PART = "conformal"
+# Which holes can occur, as validation learnt it and as the user said.
+PLAUSIBILITY_PART = "plausibility"
+POSSIBLE_PART = "possible"
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,23 @@ class Bundle:
     @property
     def calibration_or_identity(self) -> Calibration:
         return self.calibration or Calibration.identity(SLOTS)
+
+    @property
+    def possible(self) -> Possible | None:
+        """What `predict` assumes unless it is told. It includes the seen combinations."""
+        stored = self.parts.get(POSSIBLE_PART)
+        return Possible.from_stored(stored) if stored else None
+
+    def with_possible(self, possible: Possible | None) -> "Bundle":
+        parts = {name: part for name, part in self.parts.items() if name != POSSIBLE_PART}
+        if possible:
+            parts[POSSIBLE_PART] = possible.including(self.grid.trained).stored()
+        return replace(self, parts=parts)
+
+    def hole_prior(self) -> HolePrior:
+        stored = self.parts.get(PLAUSIBILITY_PART)
+        is_gated = self.calibration_or_identity.gate is not None
+        return HolePrior(self.grid, Plausibility.from_stored(stored) if stored else None, is_gated)
 
     @property
     def needs_plugins(self) -> bool:

@@ -7,17 +7,21 @@ a seen combination or of a hole, and a softmax then says of which:
     p(combination) = p(seen) · p(combination | seen)    or    p(hole) · p(combination | hole)
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import expit, log_expit, log_softmax
+from scipy.special import expit, log_expit
 
-from recombo.data.grid import is_among
+from recombo.data.possible import Possible
 from recombo.data.schema import evenly_spaced
-from recombo.methods.base import Scores
+from recombo.decision.distribution import Distribution, log_sum_exp
+from recombo.decision.remainder import Remainder
 from recombo.methods.grid import Grid
+from recombo.methods.member_scores import MemberScores
+from recombo.methods.scores import Scores
+from recombo.methods.shortlist import with_shortlist
 
 # The gate needs so many rows of seen combinations, and as many of unseen ones.
 MIN_ROWS_FOR_GATE = 10
@@ -27,11 +31,16 @@ _MEDIAN_MARGIN = 4.0
 _PROBABILITY_FLOOR = 2e-3
 # Rows are subsampled so that rows × columns stays below _MAX_SCORES.
 _MAX_SCORES = 400_000
+_MAX_SHORTLIST_SCORES = 150_000
 _MIN_ROWS = 500
+# Below this, exp is slow and its result of no account.
+_MIN_LOGIT = -100.0
 # Rows of one combination err alike, so for the gate they count as no more than so many.
 _EFFECTIVE_ROWS_PER_COMBINATION = 10
 _GATE_PENALTY = 0.2
 _MARGIN_KNEE = 3.0
+# A softmax regression: (rows, columns, members) values, (rows, blocks) targets, allowed columns.
+_Problem = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -47,14 +56,36 @@ class FoldPredictions:
 
     @property
     def is_seen(self) -> np.ndarray:
-        return is_among(self.labels, self.grid.trained)
+        return self.grid.find_trained(self.labels) >= 0
 
-    def take(self, rows: np.ndarray) -> "FoldPredictions":
-        scores = {
-            name: Scores(s.values[rows], None if s.evidence is None else s.evidence[rows])
-            for name, s in self.scores.items()
-        }
-        return replace(self, labels=self.labels[rows], scores=scores, groups=self.groups[rows])
+    def of_members(self, members: list[str]) -> "CalibrationRows":
+        scores = MemberScores.of([self.scores[name] for name in members], self.grid)
+        # Swapped unordered levels have the same score, which would make every margin zero.
+        valid = np.where(scores.is_valid[:, :, None], scores.values, scores.values.min(1)[:, None])
+        second, best = np.partition(valid, -2, axis=1)[:, -2:].transpose(1, 0, 2)
+        columns, inputs = scores.columns_of(self.labels), _gate_inputs(scores)
+        return CalibrationRows(
+            scores, self.labels, self.groups, self.is_seen, columns, best - second, inputs
+        )
+
+
+@dataclass(frozen=True)
+class CalibrationRows:
+    """A fold's rows, with all that calibrating one set of members reads."""
+
+    scores: MemberScores
+    labels: np.ndarray
+    groups: np.ndarray
+    is_seen: np.ndarray
+    # (rows,): the true column, or −1 if it is not shortlisted.
+    targets: np.ndarray
+    # (rows, members): the best score minus the second best.
+    margins: np.ndarray
+    gate_inputs: np.ndarray
+
+    def take(self, rows: np.ndarray) -> "CalibrationRows":
+        _, *arrays = vars(self).values()
+        return CalibrationRows(self.scores.take(rows), *(array[rows] for array in arrays))
 
 
 @dataclass(frozen=True)
@@ -67,85 +98,166 @@ class Calibration:
     on_seen: list[float]
     # The log odds that a row is of a seen combination: weights of `_gate_inputs`, then a bias.
     gate: list[float] | None = None
+    # On a large grid, the weights of the level scores. A model of format 3 has none.
+    on_levels: list[float] | None = None
 
     @classmethod
     def identity(cls, name: str) -> "Calibration":
         """A plain softmax of one method's scores."""
-        return cls([name], [1.0], [1.0])
+        return cls([name], [1.0], [1.0], None, [1.0])
 
-    def log_probabilities(self, scores: Mapping[str, Scores], grid: Grid) -> np.ndarray:
-        """(rows, columns of the grid)."""
-        values = np.stack([scores[name].values for name in self.members], 2)
-        if self.gate is None or not grid.hole_count:
-            return grid.log_softmax(values @ self.on_seen)
-        inputs = _gate_inputs([scores[name] for name in self.members], grid)
-        *slopes, bias = self.gate
-        # A gate of format 3 has no slopes for the last inputs.
-        log_odds = (inputs[:, : len(slopes)] @ slopes + bias)[:, None]
-        result = np.full(values.shape[:2], -np.inf)
-        seen, holes = grid.is_seen & grid.is_valid, grid.is_hole
-        result[:, seen] = log_softmax(values[:, seen] @ self.on_seen, 1) + log_expit(log_odds)
-        result[:, holes] = log_softmax(values[:, holes] @ self.on_holes, 1) + log_expit(-log_odds)
-        return result
+    def distribution(
+        self,
+        scores: Mapping[str, Scores],
+        grid: Grid,
+        known: np.ndarray | None = None,
+        possible: Possible | None = None,
+    ) -> Distribution:
+        """The probabilities, given the `known` levels. `possible` only extends a shortlist."""
+        members = [scores[name] for name in self.members]
+        if self.on_levels is None:
+            # Its weights were fitted to the level scores alone.
+            members = [replace(member, distances=None) for member in members]
+        members = [with_shortlist(member, grid, known, possible) for member in members]
+        return self.apply(MemberScores.of(members, grid)).given(known)
+
+    def apply(self, scores: MemberScores) -> Distribution:
+        grid, is_valid = scores.grid, scores.is_valid
+        # Each kind of column: its mask, its members' weights and its (rows,) log probability.
+        kinds = [(is_valid, self.on_seen, np.zeros(len(scores.values)))]
+        if self.gate is not None and grid.hole_count:
+            *slopes, bias = self.gate
+            # A gate of format 3 has no slopes for the last inputs.
+            log_odds = _gate_inputs(scores)[:, : len(slopes)] @ slopes + bias
+            kinds = [
+                (is_valid & scores.is_seen, self.on_seen, log_expit(log_odds)),
+                (is_valid & ~scores.is_seen, self.on_holes, log_expit(-log_odds)),
+            ]
+        remainder = None
+        if scores.level_values is not None:
+            level_logits = scores.level_values @ (self.on_levels or self.on_seen)
+            remainder = Remainder.of(grid, scores.combinations, is_valid, level_logits)
+            # The more numerous kind shares its probability with the unlisted combinations.
+            mask, weights, log_total = kinds.pop(-1 if grid.is_mostly_holes else 0)
+            remainder, log_listed_share = remainder.sharing_with(mask, log_total)
+            kinds.append((mask, weights, log_total + log_listed_share))
+        result = np.full(scores.values.shape[:2], -np.inf)
+        for mask, weights, log_total in kinds:
+            logits = np.where(mask, scores.values @ weights, -np.inf)
+            offsets = log_total - log_sum_exp(logits).clip(min=np.finfo(np.float32).min)
+            result = np.where(mask, logits + offsets[:, None], result)
+        distribution = Distribution(grid, scores.combinations, result, remainder)
+        return distribution.reweighted(np.zeros(1)) if remainder else distribution
+
+
+def softmax_of(scores: Scores, grid: Grid, known: np.ndarray | None = None) -> Distribution:
+    """One method's probabilities without any calibration."""
+    return Calibration.identity("method").distribution({"method": scores}, grid, known)
 
 
 def calibrate(members: list[str], folds: Sequence[FoldPredictions], is_gated: bool) -> Calibration:
     """Fits the members' weights, and the gate if it is wanted and there are rows enough."""
+    return fit_calibration(members, [fold.of_members(members) for fold in folds], is_gated)
+
+
+def fit_calibration(
+    members: list[str], folds: Sequence[CalibrationRows], is_gated: bool
+) -> Calibration:
     if not sum(len(fold.labels) for fold in folds):
         equal = [1 / len(members)] * len(members)
-        return Calibration(members, equal, equal)
-    grid = folds[0].grid
+        return Calibration(members, equal, equal, None, equal)
+    grid = folds[0].scores.grid
     is_seen = np.concatenate([fold.is_seen for fold in folds])
-    targets = np.concatenate([grid.column_indices(fold.labels) for fold in folds])
-    values = np.concatenate([np.stack([f.scores[m].values for m in members], 2) for f in folds])
-    # Swapped unordered levels have the same score, which would make every margin zero.
-    best_two = np.sort(values[:, grid.is_valid if grid.is_enumerated else grid.blocks[0]], 1)[
-        :, -2:
-    ]
-    scales = _MEDIAN_MARGIN / np.median(best_two[:, -1] - best_two[:, 0], 0).clip(min=1e-3)
-    values = (values - values.max(1, keepdims=True)) * scales
+    is_listed = np.concatenate([fold.targets for fold in folds]) >= 0
+    margins = np.concatenate([fold.margins for fold in folds])
+    scales = _MEDIAN_MARGIN / np.median(margins, 0).clip(min=1e-3)
     counts = np.bincount(is_seen, minlength=2)
     row_weights = 1 / counts[is_seen.astype(int)]
 
-    if not (is_gated and grid.is_enumerated and counts.min() >= MIN_ROWS_FOR_GATE):
+    max_scores = _MAX_SCORES if grid.is_enumerated else _MAX_SHORTLIST_SCORES
+
+    def fit(
+        is_used: np.ndarray, problem: Callable[[CalibrationRows], _Problem], columns: int
+    ) -> list[float]:
+        rows = np.flatnonzero(is_used)
+        rows = rows[evenly_spaced(len(rows), max(_MIN_ROWS, max_scores // columns))]
+        values, targets, is_allowed = _gather(folds, rows, problem)
+        values = (values - values.max(1, keepdims=True)) * scales
         if is_seen.all():
             # Seen rows alone would favour a member that knows nothing else, so all count alike.
             values = values.mean(2, keepdims=True)
-        is_allowed = np.broadcast_to(
-            grid.is_valid if grid.is_enumerated else True, values.shape[:2]
-        )
-        weights = _fit_weights(values, targets, is_allowed, row_weights, grid.blocks)
-        shared = (weights * scales * values.shape[2] / len(members)).tolist()
-        return Calibration(members, shared, shared)
+        blocks = grid.blocks if problem is _by_level else [slice(0, None)]
+        weights = _fit_weights(values, targets, is_allowed, row_weights[rows], blocks)
+        return list((weights * scales * values.shape[2] / len(members)).tolist())
 
-    is_seen_column = np.concatenate([np.tile(f.grid.is_seen, (len(f.labels), 1)) for f in folds])
-    is_allowed = (is_seen_column == is_seen[:, None]) & grid.is_valid
-    on_holes, on_seen = (
-        _fit_weights(values[rows], targets[rows], is_allowed[rows], row_weights[rows], grid.blocks)
-        for rows in (~is_seen, is_seen)
-    )
-    inputs = np.concatenate([_gate_inputs([f.scores[m] for m in members], f.grid) for f in folds])
+    on_levels = None
+    if not grid.is_enumerated:
+        on_levels = fit(np.ones_like(is_seen), _by_level, sum(grid.levels))
+
+    def fit_columns(
+        is_used: np.ndarray, problem: Callable[[CalibrationRows], _Problem]
+    ) -> list[float]:
+        # Where few true combinations are shortlisted, the levels tell the weights better.
+        if on_levels and (is_used & is_listed).sum() < MIN_ROWS_FOR_GATE:
+            return on_levels
+        return fit(is_used & is_listed, problem, folds[0].scores.values.shape[1])
+
+    if not (is_gated and counts.min() >= MIN_ROWS_FOR_GATE):
+        shared = fit_columns(np.ones_like(is_seen), _among_all)
+        return Calibration(members, shared, shared, None, on_levels)
+    on_holes, on_seen = (fit_columns(rows, _within_kind) for rows in (~is_seen, is_seen))
+    inputs = np.concatenate([fold.gate_inputs for fold in folds])
     effective_rows = min(len(inputs), _EFFECTIVE_ROWS_PER_COMBINATION * len(grid.trained))
     gate = _fit_gate(inputs, is_seen, row_weights / row_weights.sum() * effective_rows)
-    return Calibration(members, (on_holes * scales).tolist(), (on_seen * scales).tolist(), gate)
+    return Calibration(members, on_holes, on_seen, gate, on_levels)
 
 
-def _gate_inputs(members: list[Scores], grid: Grid) -> np.ndarray:
+def _among_all(rows: CalibrationRows) -> _Problem:
+    return rows.scores.values, rows.targets[:, None], rows.scores.is_valid
+
+
+def _within_kind(rows: CalibrationRows) -> _Problem:
+    is_own_kind = rows.scores.is_seen == rows.is_seen[:, None]
+    return rows.scores.values, rows.targets[:, None], rows.scores.is_valid & is_own_kind
+
+
+def _by_level(rows: CalibrationRows) -> _Problem:
+    assert rows.scores.level_values is not None
+    starts = [block.start for block in rows.scores.grid.blocks]
+    return rows.scores.level_values, rows.labels + starts, np.ones((1, 1), bool)
+
+
+def _gather(
+    folds: Sequence[CalibrationRows],
+    rows: np.ndarray,
+    problem: Callable[[CalibrationRows], _Problem],
+) -> _Problem:
+    """One problem from the `rows`, which count through the folds. Shortlists are padded."""
+    starts = np.cumsum([0, *(len(fold.labels) for fold in folds)])
+    parts = [
+        problem(fold.take(rows[(start <= rows) & (rows < stop)] - start))
+        for fold, start, stop in zip(folds, starts, starts[1:], strict=False)
+    ]
+    width = max(values.shape[1] for values, _, _ in parts)
+    padded = []
+    for values, targets, is_allowed in parts:
+        padding = ((0, 0), (0, width - values.shape[1]))
+        is_allowed = np.pad(np.broadcast_to(is_allowed, values.shape[:2]), padding)
+        padded.append((np.pad(values, (*padding, (0, 0)), "edge"), targets, is_allowed))
+    values, targets, is_allowed = map(np.concatenate, zip(*padded, strict=True))
+    return values, targets, is_allowed
+
+
+def _gate_inputs(scores: MemberScores) -> np.ndarray:
     """(rows, inputs): the members' `evidence`, and the others' margins for a seen combination.
 
     A margin is the best seen combination's score minus the best hole's. Margins have heavy tails,
     so they go through arcsinh. Where no member has evidence, they also count as they are.
     """
-    is_seen = grid.is_seen
-    is_hole = grid.is_hole if grid.hole_count else is_seen
-    evidence = [scores.evidence for scores in members if scores.evidence is not None]
-    margins = [
-        scores.values[:, is_seen].max(1) - scores.values[:, is_hole].max(1)
-        for scores in members
-        if scores.evidence is None
-    ]
-    compressed = [np.arcsinh(margin / _MARGIN_KNEE) for margin in margins]
-    return np.column_stack([*(evidence or margins), *compressed])
+    evidence = [values for values in scores.evidence if values is not None]
+    margins = scores.best(scores.is_seen) - scores.best(scores.is_valid & ~scores.is_seen)
+    margins = margins[:, [values is None for values in scores.evidence]]
+    return np.column_stack([*(evidence or [margins]), np.arcsinh(margins / _MARGIN_KNEE)])
 
 
 def _fit_weights(
@@ -160,27 +272,29 @@ def _fit_weights(
     `values` is (rows, columns, members), and `targets` (rows, blocks). The softmax of a row runs
     over the columns that `is_allowed` marks.
     """
-    sample = evenly_spaced(len(values), max(_MIN_ROWS, _MAX_SCORES // values.shape[1]))
-    values, targets = values[sample], targets[sample]
-    mask = np.where(is_allowed[sample], 0, -np.inf)
-    row_weights = row_weights[sample] / row_weights[sample].sum()
+    row_weights = row_weights / row_weights.sum()
     rows, members = np.arange(len(values)), values.shape[2]
+    by_member = np.ascontiguousarray(np.moveaxis(values, 2, 0), float).reshape(members, -1)
+    mask = np.where(is_allowed, 0, -np.inf)
     # This keeps the weights finite where validation makes no mistake.
     penalty = 0.05 / len(values)
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        logits = values @ weights + mask
         loss = penalty * weights @ weights
-        gradient = 2 * penalty * weights
+        # The logits become their own gradient, in place.
+        logits = np.dot(weights, by_member).reshape(mask.shape)
+        logits += mask
         for block, target in zip(blocks, targets.T, strict=True):
-            probabilities = np.exp(log_softmax(logits[:, block], 1))
-            true_probability = probabilities[rows, target - block.start]
+            part, true_column = logits[:, block], (rows, target - block.start)
+            part -= part.max(1, keepdims=True)
+            np.exp(part.clip(min=_MIN_LOGIT, out=part), out=part)
+            totals = part.sum(1)
+            true_probability = part[true_column] / totals
             floored = true_probability + _PROBABILITY_FLOOR
             loss -= row_weights @ np.log(floored)
-            probabilities[rows, target - block.start] -= 1
-            probabilities *= (row_weights * true_probability / floored)[:, None]
-            gradient += probabilities.ravel() @ values[:, block].reshape(-1, members)
-        return loss, gradient
+            part[true_column] -= totals
+            part *= (row_weights * true_probability / floored / totals)[:, None]
+        return loss, 2 * penalty * weights + by_member @ logits.ravel()
 
     start, bounds = np.full(members, 0.5 / members), [(1e-3, None)] * members
     return minimize(loss_and_gradient, start, jac=True, bounds=bounds, options={"maxiter": 30}).x

@@ -79,6 +79,11 @@ class Study:
         return self.folder
 
     @property
+    def possible_path(self) -> Path | None:
+        path = self.settings.predict.possible
+        return self.folder / Path(path).expanduser() if path else None
+
+    @property
     def outputs(self) -> Path:
         return self.folder / "outputs"
 

@@ -4,21 +4,31 @@ from typing import Any
 
 import numpy as np
 
-from recombo.data.holes import find_holes
+from recombo.data.fill_pattern import FillPattern
+from recombo.data.holes import MAX_LISTED_HOLES, find_holes, held_out_notes
+from recombo.data.possible import Possible
 from recombo.data.schema import Schema
 
 _MAX_COMBINATIONS_SHOWN = 15
 
 
-def describe_holes(schema: Schema, facts: dict[str, Any]) -> list[str]:
+def describe_holes(schema: Schema, facts: dict[str, Any], possible: Possible | None) -> list[str]:
     """Return lines that list the missing combinations, and those that cannot be predicted."""
-    holes = find_holes(
-        np.array([cell["levels"] for cell in facts["cells"]]), schema.level_counts, schema.unordered
-    )
+    present = np.array([cell["levels"] for cell in facts["cells"]])
+    lines = held_out_notes(schema, facts["cells"], possible)
+    is_ranked = schema.grid_size - len(present) > MAX_LISTED_HOLES
+
+    def plausibility(holes: np.ndarray) -> np.ndarray:
+        return np.asarray(FillPattern(present, schema.level_counts).features(holes).sum(-1))
+
+    ranking = plausibility if is_ranked else None
+    holes = find_holes(present, schema.level_counts, schema.unordered, possible, ranking)
     if not holes.count:
-        return []
+        return lines
     names = _format_combinations(holes.combinations, schema)
-    lines = [f"The data lacks {holes.count:,} combination(s), the holes (-): {names}."]
+    kind = "possible combination(s)" if possible else "combination(s)"
+    lead = ". The likeliest, by which ones it has" if is_ranked else ""
+    lines.append(f"The data lacks {holes.count:,} {kind}, the holes (-){lead}: {names}.")
     unreachable = holes.combinations[~holes.is_reachable]
     if len(unreachable):
         names = _format_combinations(unreachable, schema)

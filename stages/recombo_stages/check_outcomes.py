@@ -1,14 +1,12 @@
 """The part of `recombo check` that describes a study of outcomes."""
 
-from pathlib import Path
-
 import numpy as np
 from rich.console import Console
 
 from recombo.core.plugins import importable_from
 from recombo.data.design import Design
 from recombo.data.generation import GeneratedSplits
-from recombo.data.loading.new_combinations import read_possible
+from recombo.data.loading.possible import read_possible_for_outcomes
 from recombo.data.readers.table import format_names
 from recombo.data.schema import Samples
 from recombo.data.splitting.outcomes import combination_folds
@@ -22,8 +20,8 @@ def describe_outcomes(study: Study, generated: GeneratedSplits, console: Console
     settings, facts = study.settings, generated.facts
     rows = Samples.concatenate(list(generated.splits.values()))
     design, possible = Design(rows.schema), None
-    if path := settings.predict.possible:
-        design, possible = read_possible(study.folder / Path(path).expanduser(), design)
+    if path := study.possible_path:
+        design, possible = read_possible_for_outcomes(path, design)
     for factors in design.level_sets:
         console.print(_describe_factor(design, factors, rows.labels))
     for outcome, name in enumerate(design.outcomes):

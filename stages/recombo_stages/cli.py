@@ -112,6 +112,7 @@ def init(
 ) -> None:
     """Make a study of a built-in task, of your own data, or of sequence pairs."""
     from recombo.core.params import parse_assignments
+    from recombo.data.readers.czsl import czsl_settings
     from recombo_stages.scaffold import create_study, parse_bins, parse_descriptors
 
     data_only_options = {
@@ -133,8 +134,6 @@ def init(
         raise RecomboError("Give only one of --task, --data, or --train with --test.")
     if bool(train) != bool(test):
         raise RecomboError("--train and --test go together. Give both files.")
-    if data and not factors:
-        raise RecomboError("--data needs --factors, as in --factors digit,speaker.")
     for name, value in data_only_options.items():
         if value and not data:
             raise RecomboError(f"--{name} needs --data.")
@@ -143,7 +142,10 @@ def init(
     options = {f"data.{key}": value for key, value in flags.items() if value is not None}
     if possible:
         options["predict.possible"] = possible
-    create_study(folder, options | parse_assignments(assignments or []))
+    options = czsl_settings(options | parse_assignments(assignments or []), Path())
+    if data and not options.get("data.factors"):
+        raise RecomboError("--data needs --factors, as in --factors digit,speaker.")
+    create_study(folder, options)
     print(f"Made {folder}. Next:\n  cd {folder}\n  recombo check\n  recombo run")
 
 

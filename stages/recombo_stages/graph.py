@@ -152,7 +152,7 @@ def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: l
     """The stages of a study that predicts levels, images or sequences from inputs."""
     add(
         "embed",
-        params=["data", "embed"],
+        params=["data", "embed.model", "embed.precision"],
         inputs=[*raw_inputs, "outputs/inputs.json"],
         code=_BACKEND_CODE,
         outs=["outputs/embed"],
@@ -200,8 +200,17 @@ def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: l
     fitted = [*_PROJECTED, "data/audit.json", "outputs/embed", "outputs/tune", "outputs/train"]
     add(
         "infer",
-        params=[*_PLAN, "search", "infer", "predict", "methods", "train.refit", "ablations"],
-        inputs=[*fitted, "outputs/baselines", "outputs/finetune"],
+        params=[
+            *_PLAN,
+            "search",
+            "infer",
+            "predict",
+            "methods",
+            "train.refit",
+            "ablations",
+            "embed.level_names",
+        ],
+        inputs=[*fitted, "outputs/baselines", "outputs/finetune", *possible_dependencies(study)],
         code=_SCORING_CODE,
         outs=["outputs/infer", _persistent("model"), _persistent("deploy")],
     )

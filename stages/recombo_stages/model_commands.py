@@ -45,16 +45,23 @@ def predict(
         float | None,
         Option(help="The share of rows whose prediction set or interval holds the truth, as 0.9."),
     ] = None,
+    possible: Possible = None,
 ) -> None:
     """Predict the factors, image or sequence of new inputs, or the outcomes of combinations."""
     import recombo
     from recombo.serving.export import check_destination, write_predictions
 
     check_destination(output, inputs)
+    if possible:
+        check_destination(output, possible)
     with _printed_warnings():
-        if known or unseen_share:
-            predictions = _load_predictor(model, "--known and --unseen-share").predict(
-                inputs, known=known, unseen_share=_parse_share(unseen_share), coverage=coverage
+        if known or unseen_share or possible:
+            predictions = _load_predictor(model, "--known, --unseen-share and --possible").predict(
+                inputs,
+                known=known,
+                unseen_share=_parse_share(unseen_share),
+                coverage=coverage,
+                possible=possible,
             )
         else:
             predictions = recombo.load(model).predict(inputs, coverage=coverage)

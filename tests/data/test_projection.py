@@ -9,7 +9,7 @@ from recombo.core.files import write_json
 from recombo.core.params import settings_from
 from recombo.core.results import read_result, write_result
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
-from recombo.data.projection import MAX_COMPONENTS, Projection, View, candidate_views
+from recombo.data.projection import Projection, View, candidate_views
 from recombo.data.schema import InputSpec
 from recombo.selection.views import select_features
 from support import additive_samples
@@ -44,7 +44,7 @@ def test_wide_rows_keep_their_principal_components():
     random = np.random.default_rng(1)
     wide = ROWS @ random.normal(size=(3, 700)) + 0.1 * random.normal(size=(600, 700))
     features = Projection.fit(View(), wide, True)(wide)
-    assert features.shape == (600, MAX_COMPONENTS)
+    assert features.shape == (600, 256)
     explained = features[:, :3] @ np.linalg.lstsq(features[:, :3], ROWS - ROWS.mean(0))[0]
     np.testing.assert_allclose(explained, ROWS - ROWS.mean(0), atol=0.1)
 

@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
-from recombo.decision.known import NEW_LEVEL, NOT_GIVEN, condition, is_seen_combination
+from recombo.calibration import softmax_of
+from recombo.decision.distribution import Distribution
+from recombo.decision.known import NEW_LEVEL, NOT_GIVEN, is_seen_combination
 from recombo.decision.prediction_sets import Conformal
-from recombo.decision.unseen_share import estimate_share, hole_probabilities, predict_with_share
+from recombo.decision.unseen_share import estimate_share
 from recombo.methods import grid as grid_module
 from recombo.methods.grid import Grid
+from recombo.methods.scores import Scores
 
 LEVELS = (4, 3, 5)
 COMBINATIONS = np.indices(LEVELS).reshape(3, -1).T
@@ -15,12 +18,12 @@ TRAINED = COMBINATIONS[(COMBINATIONS[:, 0] + COMBINATIONS[:, 1] * COMBINATIONS[:
 
 
 def both_grids(monkeypatch, **unscored):
-    """The log probabilities of the same rows, on an enumerated grid and then on a large one."""
+    """The probabilities of the same rows, on an enumerated grid and then on a large one."""
     logits = 2 * np.random.default_rng(0).normal(size=(200, sum(LEVELS)))
     for limit in (2000, 10):
         monkeypatch.setattr(grid_module, "MAX_ENUMERATED", limit)
         grid = Grid(LEVELS, TRAINED, **unscored)
-        yield grid, grid.log_softmax(grid.from_level_logits(logits))
+        yield grid, softmax_of(Scores(grid.from_level_logits(logits)), grid)
 
 
 @pytest.mark.parametrize("share", [0, 0.02, 0.5, 0.9, 1])
@@ -29,12 +32,14 @@ def test_a_share_and_given_levels_follow_bayes_rule_on_any_grid(monkeypatch, sha
     known = np.full((200, 3), NOT_GIVEN)
     if is_known:
         known[::2, 1] = np.arange(100) % 3
-    for grid, log_probabilities in both_grids(monkeypatch):
+    for grid, distribution in both_grids(monkeypatch):
         if grid.is_enumerated:
-            joint = np.exp(log_probabilities) * np.where(grid.is_seen, 1 - share, share)
+            joint = np.exp(distribution.log_probabilities) * np.where(
+                grid.is_seen, 1 - share, share
+            )
             joint *= (known[:, [1]] < 0) | (known[:, [1]] == COMBINATIONS[:, 1])
             joint /= joint.sum(1, keepdims=True)
-        found = predict_with_share(condition(log_probabilities, grid, known), grid, share)
+        found = distribution.given(known).with_unseen_share(share).predict()
         assert (found.levels == COMBINATIONS[joint.argmax(1)]).all()
         np.testing.assert_allclose(found.confidence, joint.max(1), atol=1e-4)
         expected = joint.reshape(-1, *LEVELS).sum((2, 3))
@@ -44,8 +49,8 @@ def test_a_share_and_given_levels_follow_bayes_rule_on_any_grid(monkeypatch, sha
 def test_a_row_that_is_known_to_be_of_a_hole_is_answered_at_a_share_of_zero():
     grid = Grid(LEVELS, TRAINED)
     hole = COMBINATIONS[~grid.is_seen][:1]
-    conditioned = condition(grid.log_softmax(np.zeros((1, 60))), grid, hole)
-    found = predict_with_share(conditioned, grid, 0)
+    conditioned = Distribution.enumerated(grid, np.zeros((1, 60))).given(hole)
+    found = conditioned.with_unseen_share(0).predict()
     assert (found.levels == hole).all() and found.confidence == pytest.approx(1)
 
 
@@ -61,12 +66,10 @@ def test_a_batch_gives_its_share_although_single_rows_are_unsure(share):
 
 def test_a_large_grid_gives_the_same_hole_probabilities_and_likeliest_combinations(monkeypatch):
     found = []
-    for grid, log_probabilities in both_grids(monkeypatch):
-        levels, scores = grid.likeliest(log_probabilities, 17)
-        assert scores[:, 3] == pytest.approx(
-            grid.log_probability_of(log_probabilities, levels[:, 3])
-        )
-        found.append([hole_probabilities(log_probabilities, grid), levels[:, :17], scores[:, :17]])
+    for _, distribution in both_grids(monkeypatch):
+        levels, scores = distribution.likeliest(17)
+        assert scores[:, 3] == pytest.approx(distribution.log_probability_of(levels[:, 3]))
+        found.append([distribution.hole_probabilities(), levels[:, :17], scores[:, :17]])
     for enumerated, factorised in zip(*found, strict=True):
         np.testing.assert_allclose(enumerated, factorised, atol=1e-9)
 
@@ -91,13 +94,13 @@ def test_sets_cover_seen_rows_and_holes_each_although_the_model_is_biased(
         logits = 2 * random.normal(size=(count, sum(LEVELS)))
         signal = np.where(grid.has_seen(labels), 5, 2)[:, None]
         logits[np.arange(count)[:, None], labels + np.array([0, 4, 7])] += signal
-        return labels, grid.log_softmax(grid.from_level_logits(logits))
+        return labels, softmax_of(Scores(grid.from_level_logits(logits)), grid)
 
-    conformal, (labels, log_probabilities) = Conformal.of([(grid, *rows(6000))]), rows(4000)
+    conformal, (labels, distribution) = Conformal.of([rows(6000)]), rows(4000)
     known = np.where(np.isin(range(3), given), labels, NOT_GIVEN)
-    conditioned = condition(log_probabilities, grid, known)
-    predicted = grid.predict(conditioned).levels
-    sets = conformal.sets(conditioned, grid, known, 0.9, predicted)
+    conditioned = distribution.given(known)
+    predicted = conditioned.most_probable()
+    sets = conformal.sets(conditioned, known, 0.9, predicted)
     assert [members[0] for members in sets] == list(map(tuple, predicted))
     assert all(len(set(members)) == len(members) for members in sets)
     is_covered = np.array(

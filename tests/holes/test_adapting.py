@@ -91,7 +91,7 @@ def test_validation_refuses_an_adaptation_that_hurts():
         Adaptation.of(fit, grid, AdaptationConfig()),
         np.full((320, 16), np.log(0.06)),
     )
-    log_probabilities[np.arange(320), grid.column_indices(samples.labels)[:, 0]] = np.log(0.1)
+    log_probabilities[np.arange(320), grid.column_indices(samples.labels)] = np.log(0.1)
     fold = FoldPredictions(grid, samples.labels, {}, groups=np.arange(320))
     batches = [
         ValidationBatch(start, log_probabilities, random.normal(size=(320, 12)), fold)

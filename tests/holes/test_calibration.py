@@ -33,7 +33,7 @@ def test_the_calibration_error_of_known_answers():
 def test_an_overconfident_method_gets_its_true_probabilities_back(is_gated):
     rows, truth = fold(loud=lambda scores, _: 40 * scores)
     calibration = calibrate(["loud"], [rows], is_gated)
-    probabilities = np.exp(calibration.log_probabilities(rows.scores, GRID))
+    probabilities = np.exp(calibration.distribution(rows.scores, GRID).log_probabilities)
     assert np.abs(probabilities - truth).max(1).mean() < 0.08
 
 
@@ -72,7 +72,7 @@ def test_a_calibration_that_memorises_its_rows_gains_nothing_on_validation(copie
         groups = 30 * number + np.arange(30)
         folds.append(FoldPredictions(GRID, COMBINATIONS[columns], {"method": scores}, groups))
     calibration = calibrate(["method"], folds, True)
-    in_sample = GRID.predict(calibration.log_probabilities(folds[0].scores, GRID)).levels
+    in_sample = calibration.distribution(folds[0].scores, GRID).most_probable()
     assert (in_sample == folds[0].labels).all()
     scores = validation_scores(["method"], copies * folds, True)
     # A little over a half, since the scores decide where the gate is unsure.

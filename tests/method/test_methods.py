@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 
-from recombo.calibration import calibrate
+from recombo.calibration import calibrate, softmax_of
 from recombo.core.params import settings_from
 from recombo.core.results import read_result, write_result
 from recombo.data.grid import is_among
@@ -73,9 +73,9 @@ def scorer(name, counts, fitted=None):
 
 def is_right(name, counts):
     training, tested = training_and_tests(counts)
-    grid, scores = Grid.of(training), scorer(name, counts)(tested.inputs).values
-    assert np.isfinite(scores).all()
-    return (grid.predict(grid.log_softmax(scores)).levels == tested.labels).all(1)
+    grid, scores = Grid.of(training), scorer(name, counts)(tested.inputs)
+    assert np.isfinite(scores.values).all()
+    return (softmax_of(scores, grid).most_probable() == tested.labels).all(1)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -112,14 +112,11 @@ def test_a_second_fit_gives_the_same_scores(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_grid_too_large_to_list_is_scored_by_levels(name):
+def test_a_grid_too_large_to_list_is_scored_by_every_method(name):
     training = training_and_tests(TOO_LARGE)[0]
     assert not Grid.of(training).is_enumerated
-    # Mixed effects keeps a mean for each combination, so it alone does not apply.
-    applies = get_method(name).applies_to(TARGETS["labels"], TOO_LARGE)
-    assert applies == (name != "mixed_effects")
-    if applies:
-        assert is_right(name, TOO_LARGE).mean() > (0.25 if name in MISLED_BY_HOLES else 0.9)
+    assert get_method(name).applies_to(TARGETS["labels"], TOO_LARGE)
+    assert is_right(name, TOO_LARGE).mean() > (0.25 if name in MISLED_BY_HOLES else 0.9)
 
 
 @pytest.mark.parametrize("name", ["additive", "seen_softmax", "mixed_effects"])
@@ -133,20 +130,22 @@ def test_a_calibration_on_few_wide_rows_holds_for_new_ones(name):
     calibration = calibrate([name], fold_predictions(rows.schema, [results]), is_gated=True)
     assert calibration.gate is not None
     score = method.scorer(method.fit(options, context.training, "cpu"), grid, "cpu", "fp32")
-    log_probabilities = calibration.log_probabilities({name: score(new.inputs)}, grid)
-    assert (grid.predict(log_probabilities).levels == new.labels).all(1).mean() > 0.8
+    assert (
+        calibration.distribution({name: score(new.inputs)}, grid).most_probable() == new.labels
+    ).all(1).mean() > 0.8
 
 
-def test_the_lda_for_wide_inputs_is_scikit_learns():
+@pytest.mark.parametrize("width", [90, 9])
+def test_the_lda_is_scikit_learns(width):
     from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-    from recombo.methods.linear import _fit_wide_lda
+    from recombo.methods.linear import _fit_shrinkage_lda
 
     random = np.random.default_rng(0)
     levels = np.repeat([0, 2, 5, 6], [12, 7, 20, 2])
-    features = random.normal(size=(41, 90)) * random.uniform(0.1, 9, 90) + levels[:, None]
+    features = random.normal(size=(41, width)) * random.uniform(0.1, 9, width) + levels[:, None]
     features[:, 0] = 3
     expected = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto").fit(features, levels)
-    weights, bias = _fit_wide_lda(features, levels)
+    weights, bias = _fit_shrinkage_lda(features, levels)
     np.testing.assert_allclose(weights, expected.coef_.T, atol=1e-8)
     np.testing.assert_allclose(bias, expected.intercept_, atol=1e-7)

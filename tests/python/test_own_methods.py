@@ -12,6 +12,7 @@ import skops.io
 
 import recombo
 from recombo.bundle import load_bundle, save_bundle
+from recombo.calibration import softmax_of
 from recombo.core.journal import Result
 from recombo.core.plugins import importable_from
 from recombo.methods.base import TrainingSet
@@ -66,8 +67,8 @@ def plugins(tmp_path):
 def fit_and_predict(path, rows, tested):
     method, grid = Estimator(path), Grid.of(rows)
     fit = method.fit({"seed": 0}, TrainingSet(rows), "cpu")
-    scores = method.scorer(fit, grid, "cpu", "fp32")(tested.inputs).values
-    return grid.predict(grid.log_softmax(scores)).levels, method.can_be_stored(fit)
+    scores = method.scorer(fit, grid, "cpu", "fp32")(tested.inputs)
+    return softmax_of(scores, grid).most_probable(), method.can_be_stored(fit)
 
 
 @pytest.mark.parametrize(

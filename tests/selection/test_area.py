@@ -5,13 +5,18 @@ import json
 import numpy as np
 import pytest
 
-from recombo.evaluation.area import seen_unseen_area
+from recombo.calibration import softmax_of
+from recombo.decision.distribution import Distribution
+from recombo.evaluation.area import curve_scores, seen_unseen_area
 from recombo.methods import grid as grid_module
 from recombo.methods.grid import Grid
+from recombo.methods.scores import Scores
 
 
 def area_of(grid, log_probabilities, labels):
-    best_seen, best_hole, margin = grid.best_seen_and_hole(log_probabilities)
+    best_seen, best_hole, margin = Distribution.enumerated(
+        grid, log_probabilities
+    ).best_seen_and_hole()
     is_seen = (labels[:, None] == grid.scored.trained).all(2).any(1)
     return seen_unseen_area(
         margin[is_seen],
@@ -31,13 +36,21 @@ def problem():
 
 def test_the_area_is_that_under_the_curve_of_a_swept_bias(problem):
     grid, scores, labels = problem
-    is_seen, curve = grid.is_seen[grid.column_indices(labels)[:, 0]], []
+    is_seen, curve = grid.is_seen[grid.column_indices(labels)], []
     for bias in np.linspace(8, -8, 2000):
         predicted = grid.combinations[(scores + bias * ~grid.is_seen).argmax(1)]
         is_correct = (predicted == labels).all(1)
         curve.append([is_correct[is_seen].mean(), is_correct[~is_seen].mean()])
     seen, unseen = np.transpose(curve)
     assert area_of(*problem) == pytest.approx(np.trapezoid(unseen, seen), abs=1e-3)
+    best_seen, best_hole, margin = Distribution.enumerated(grid, scores).best_seen_and_hole()
+    is_correct = (np.where(is_seen[:, None], best_seen, best_hole) == labels).all(1)
+    found = curve_scores(
+        margin[is_seen], is_correct[is_seen], margin[~is_seen], is_correct[~is_seen]
+    )
+    assert (found["best_seen"], found["best_unseen"]) == pytest.approx((seen.max(), unseen.max()))
+    harmonic_means = 2 * seen * unseen / (seen + unseen)
+    assert found["best_harmonic_mean"] == pytest.approx(harmonic_means.max(), abs=2e-3)
 
 
 def test_no_bias_changes_the_area(problem):
@@ -61,11 +74,11 @@ def test_a_grid_that_is_scored_by_factor_finds_the_same_best_hole(
     is_hole = random.random(120) < hole_share
     trained = combinations[~is_hole & (combinations[:, :2].any(1) if nuisance else True)]
     logits, grid = random.normal(size=(50, 15)), Grid(levels, trained, nuisance)
-    expected = grid.best_seen_and_hole(grid.log_softmax(grid.from_level_logits(logits)))
+    expected = softmax_of(Scores(grid.from_level_logits(logits)), grid).best_seen_and_hole()
     monkeypatch.setattr(grid_module, "MAX_ENUMERATED", 10)
     grid = Grid(levels, trained, nuisance)
     for actual, wanted in zip(
-        grid.best_seen_and_hole(grid.log_softmax(logits)), expected, strict=True
+        softmax_of(Scores(logits), grid).best_seen_and_hole(), expected, strict=True
     ):
         np.testing.assert_allclose(actual, wanted, atol=1e-9)
 

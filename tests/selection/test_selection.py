@@ -10,6 +10,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import recombo
+from recombo.calibration import softmax_of
 from recombo.core.journal import Result
 from recombo.data.projection import View
 from recombo.data.splitting.folds import make_folds
@@ -84,8 +85,8 @@ def test_a_trial_is_scored_on_seen_rows_too_and_not_on_a_nuisance_factor():
 def test_logistic_is_scikit_learns_logistic_regression():
     rows, method = additive_samples((4, 2), noise=3), METHODS["logistic"]
     fit, grid = method.fit({"C": 0.1}, TrainingSet(rows), "cpu"), Grid.of(rows)
-    scores = method.scorer(fit, grid, "cpu", "fp32")(rows.inputs).values
-    marginals = grid.predict(grid.log_softmax(scores)).marginals
+    scores = method.scorer(fit, grid, "cpu", "fp32")(rows.inputs)
+    marginals = softmax_of(scores, grid).predict().marginals
     for probabilities, y in zip(marginals, rows.labels.T, strict=True):
         expected = LogisticRegression(C=0.1).fit(rows.inputs, y).predict_proba(rows.inputs)
         np.testing.assert_allclose(probabilities, expected, atol=1e-4)

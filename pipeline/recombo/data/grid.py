@@ -13,6 +13,8 @@ from scipy.cluster.hierarchy import DisjointSet
 
 from recombo.data.lazy import blocks
 
+_HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+
 
 def combinations_of(labels: np.ndarray) -> np.ndarray:
     """The distinct rows of `labels` (rows, factors), sorted."""
@@ -42,6 +44,36 @@ def is_among(labels: np.ndarray, combinations: np.ndarray) -> np.ndarray:
         return np.zeros(len(labels), bool)
     ids = combination_ids(np.concatenate([labels, combinations]))
     return np.isin(ids[: len(labels)], ids[len(labels) :])
+
+
+def combination_keys(combinations: np.ndarray) -> np.ndarray:
+    """A 64-bit hash of each of the (..., factors) `combinations`, which is quick to sort."""
+    keys = np.zeros(combinations.shape[:-1], np.uint64)
+    for factor in range(combinations.shape[-1]):
+        keys = keys * _HASH_MULTIPLIER + combinations[..., factor].astype(np.uint64)
+    return keys
+
+
+def find_among(combinations: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """The row of `table` that equals each of the (..., factors) `combinations`, or −1."""
+    keys, table_keys = combination_keys(combinations), combination_keys(table)
+    if not len(table):
+        return np.full(keys.shape, -1)
+    order = table_keys.argsort()
+    rows = order[table_keys[order].searchsorted(keys).clip(max=len(table) - 1)]
+    return np.where(table_keys[rows] == keys, rows, -1)
+
+
+def first_occurrences(keys: np.ndarray) -> np.ndarray:
+    """For each of the (rows, columns) `keys`, the first column of its row with the same key."""
+    order = keys.argsort(1, kind="stable")
+    ordered = np.take_along_axis(keys, order, 1)
+    is_first = np.ones(keys.shape, bool)
+    is_first[:, 1:] = ordered[:, 1:] != ordered[:, :-1]
+    run_starts = np.maximum.accumulate(is_first * np.arange(keys.shape[1]), 1)
+    firsts = np.empty_like(order)
+    np.put_along_axis(firsts, order, np.take_along_axis(order, run_starts, 1), 1)
+    return firsts
 
 
 def _spanning_forest(combinations: np.ndarray) -> tuple[DisjointSet, np.ndarray]:

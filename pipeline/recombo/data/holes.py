@@ -1,15 +1,19 @@
 """Finds the holes of the grid: the combinations that have no row in the data."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from recombo.data.grid import component_ids, is_among
+from recombo.data.possible import Possible
+from recombo.data.schema import Schema
 from recombo.data.unordered import Unordered
 
 MAX_LISTED_HOLES = 1000
-_MAX_ENUMERATED = 200_000
+_MAX_ENUMERATED = 500_000
 
 
 @dataclass(frozen=True)
@@ -17,7 +21,7 @@ class Holes:
     """The combinations that have no row in the data."""
 
     count: int
-    # (holes, factors): all of them, or a random sample if there are too many to list.
+    # (holes, factors): all of them, or some if there are too many to list.
     combinations: np.ndarray
     # Whether all of a hole's levels are in one connected component of the grid. If they are not,
     # nothing in the data says how they combine.
@@ -25,18 +29,26 @@ class Holes:
 
 
 def find_holes(
-    present: np.ndarray, level_counts: tuple[int, ...], unordered: Unordered | None = None
+    present: np.ndarray,
+    level_counts: tuple[int, ...],
+    unordered: Unordered | None = None,
+    possible: Possible | None = None,
+    plausibility: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Holes:
-    """Finds the holes, given the distinct combinations that are `present` in the data."""
+    """Finds the `possible` holes, given the distinct combinations that are `present` in the data.
+
+    With `plausibility`, which scores (holes, factors), the likeliest are listed, the best first.
+    """
     random, unordered = np.random.default_rng(0), unordered or Unordered()
     present = unordered.with_mirrors(present)
-    if math.prod(level_counts) <= _MAX_ENUMERATED:
-        candidates = np.indices(level_counts).reshape(len(level_counts), -1).T
-    else:
-        draws = random.integers(0, level_counts, (20 * MAX_LISTED_HOLES, len(level_counts)))
-        candidates = np.unique(draws, axis=0)
+    # A table of no factors allows everything.
+    possible = (possible or Possible((), np.zeros((1, 0), np.int64))).including(present)
+    candidates = _candidates(level_counts, possible, random)
     holes = candidates[unordered.is_valid(candidates) & ~is_among(candidates, present)]
-    holes = holes[np.sort(random.permutation(len(holes))[:MAX_LISTED_HOLES])]
+    if plausibility:
+        holes = holes[np.argsort(-plausibility(holes), kind="stable")[:MAX_LISTED_HOLES]]
+    else:
+        holes = holes[np.sort(random.permutation(len(holes))[:MAX_LISTED_HOLES])]
 
     present_components = component_ids(present)
     hole_components = np.zeros(holes.shape, np.int64)
@@ -46,5 +58,39 @@ def find_holes(
         level_components[present[:, factor]] = present_components
         hole_components[:, factor] = level_components[holes[:, factor]]
     is_reachable = (hole_components == hole_components[:, :1]).all(1)
-    count = unordered.grid_size(level_counts) - int(unordered.is_valid(present).sum())
+    count = possible.count(level_counts, unordered) - int(unordered.is_valid(present).sum())
     return Holes(count, holes, is_reachable)
+
+
+def held_out_notes(
+    schema: Schema, cells: list[dict[str, Any]], possible: Possible | None
+) -> list[str]:
+    """A warning if `possible` rules out test combinations. `cells` are those of the audit."""
+    if possible is None:
+        return []
+    levels = np.array([cell["levels"] for cell in cells])
+    is_held_out = np.array([cell["role"] == "held out" for cell in cells])
+    allowed = possible.of_first(levels.shape[1]).including(levels[~is_held_out])
+    excluded = levels[~allowed.allows(levels)]
+    if not len(excluded):
+        return []
+    return [
+        f"predict.possible lacks {len(excluded):,} held-out combination(s), such as "
+        f"{schema.describe(excluded[0])}, so their test rows count as wrong. Add them to it."
+    ]
+
+
+def _candidates(
+    level_counts: tuple[int, ...], possible: Possible, random: np.random.Generator
+) -> np.ndarray:
+    """All possible combinations, or a random sample of them if they are too many."""
+    free = [factor for factor in range(len(level_counts)) if factor not in possible.factors]
+    shape = [len(possible.combinations), *(level_counts[factor] for factor in free)]
+    if math.prod(shape) <= _MAX_ENUMERATED:
+        indices = np.indices(shape).reshape(len(shape), -1).T
+    else:
+        indices = np.unique(random.integers(0, shape, (_MAX_ENUMERATED // 5, len(shape))), axis=0)
+    candidates = np.zeros((len(indices), len(level_counts)), np.int64)
+    candidates[:, list(possible.factors)] = possible.combinations[indices[:, 0]]
+    candidates[:, free] = indices[:, 1:]
+    return candidates

@@ -12,7 +12,8 @@ from recombo.data.kinds import KINDS
 from recombo.data.lazy import AnyRows, blocks
 from recombo.data.schema import InputSpec
 
-MAX_COMPONENTS = 256
+_COMPONENT_LIMITS = (256, 512)
+_COMPONENTS_PER_LEVEL = 8
 _MIN_COMPONENTS = 12
 # A component is kept if held-out rows have this share of the variance that it has in training.
 _MIN_HELD_OUT_VARIANCE = 0.3
@@ -60,10 +61,16 @@ class Projection:
 
     @classmethod
     def fit(
-        cls, view: View, rows: np.ndarray, has_units: bool, width: int | None = None
+        cls,
+        view: View,
+        rows: np.ndarray,
+        has_units: bool,
+        width: int | None = None,
+        level_count: int = 0,
     ) -> "Projection":
         """Fits on (rows, *shape) inputs. `width` fixes the number of components.
 
+        Otherwise its limit grows with `level_count`, the number of levels of all factors.
         Columns without units of their own, such as pixels, keep their relative sizes.
         """
         rows = rows.reshape(len(rows), -1).astype(np.float32)
@@ -83,10 +90,11 @@ class Projection:
         scale = np.where(is_constant, np.maximum(np.abs(mean), 1), deviation)
         arrays |= {"mean": mean.astype(np.float32), "scale": scale.astype(np.float32)}
         standardised = _standardise(rows, arrays)
-        if standardised.shape[1] <= MAX_COMPONENTS:
+        limit = int(np.clip(_COMPONENTS_PER_LEVEL * level_count, *_COMPONENT_LIMITS))
+        if standardised.shape[1] <= limit:
             basis = np.eye(standardised.shape[1], dtype=np.float32)
         else:
-            basis = _principal_axes(standardised, width or _component_count(standardised))
+            basis = _principal_axes(standardised, width or _component_count(standardised, limit))
         size = np.sqrt((standardised @ basis).var(0).mean()) or 1.0
         arrays["basis"] = np.ascontiguousarray(basis / size, np.float32)
         return cls(view, arrays)
@@ -132,12 +140,12 @@ def _standardise(rows: np.ndarray, arrays: dict[str, np.ndarray]) -> np.ndarray:
     return scores
 
 
-def _component_count(rows: np.ndarray) -> int:
+def _component_count(rows: np.ndarray, limit: int) -> int:
     """How many principal components also hold for rows that they were not fitted on.
 
     A component that only follows the noise of its own rows is nearly zero on any other row.
     """
-    count = min(MAX_COMPONENTS, len(rows) // 2)
+    count = min(limit, len(rows) // 2)
     if count <= _MIN_COMPONENTS:
         return max(count, 1)
     train, held_out = np.split(np.random.default_rng(0).permutation(rows), [3 * len(rows) // 5])

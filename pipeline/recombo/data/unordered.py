@@ -65,11 +65,11 @@ class Unordered:
         return np.unique(self.mirrors(combinations)[0], axis=0) if self.factors else combinations
 
     def is_valid(self, labels: np.ndarray) -> np.ndarray:
-        """(rows,): whether a row is canonical, and repeats no level that cannot repeat."""
-        levels = labels[:, list(self.factors)]
-        first, second = levels[:, :-1], levels[:, 1:]
+        """Whether each of the (..., factors) `labels` is canonical, with no forbidden repeat."""
+        levels = labels[..., list(self.factors)]
+        first, second = levels[..., :-1], levels[..., 1:]
         is_repeat = (first == second) & np.isin(first, self.repeatable)
-        return np.asarray(((first < second) | is_repeat).all(1))
+        return np.asarray(((first < second) | is_repeat).all(-1))
 
     def grid_size(self, level_counts: Sequence[int]) -> int:
         """The number of valid combinations."""

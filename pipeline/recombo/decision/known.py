@@ -1,4 +1,4 @@
-"""Conditions probabilities on the factors whose levels are given.
+"""The factors whose levels are given for each row.
 
 `known` is (rows, all factors) of level indices, in which two negative values have a meaning.
 """
@@ -7,6 +7,7 @@ import numpy as np
 
 from recombo.data.grid import is_among
 from recombo.methods.grid import Grid
+from recombo.methods.shortlist import agrees_in_order
 
 NOT_GIVEN = -1
 # A level that training never had.
@@ -29,38 +30,16 @@ def factor_set_name(factors: tuple[int, ...]) -> str:
     return ",".join(map(str, factors))
 
 
-def agrees_with(grid: Grid, known: np.ndarray) -> np.ndarray:
-    """(rows, columns of the grid): whether a column is possible, given a row's levels."""
-    if grid.is_enumerated:
-        orders = grid.unordered.orders(known.shape[1])
-        return np.asarray(np.any([_agrees_in_order(grid, known[:, o]) for o in orders], axis=0))
-    return _agrees_in_order(grid, grid.unordered.canonical(known))
-
-
-def _agrees_in_order(grid: Grid, known: np.ndarray) -> np.ndarray:
-    agrees = np.ones((len(known), grid.blocks[-1].stop), bool)
-    for factor in np.flatnonzero((known >= 0).any(0)):
-        if grid.is_enumerated:
-            columns, levels = slice(None), grid.combinations[:, factor]
-        else:
-            columns, levels = grid.blocks[factor], np.arange(grid.levels[factor])
-        given = known[:, factor, None]
-        agrees[:, columns] &= (given < 0) | (given == levels)
-    return agrees
-
-
-def condition(log_probabilities: np.ndarray, grid: Grid, known: np.ndarray | None) -> np.ndarray:
-    """Rules out the columns that disagree with a row's given levels, and normalises again."""
-    if known is None or (known < 0).all():
-        return log_probabilities
-    return grid.log_softmax(np.where(agrees_with(grid, known), log_probabilities, -np.inf))
-
-
-def condition_on_labels(
-    log_probabilities: np.ndarray, grid: Grid, labels: np.ndarray
+def agrees_with(
+    grid: Grid, known: np.ndarray, combinations: np.ndarray | None = None
 ) -> np.ndarray:
-    """For validation rows: conditions on the factors that `data.known` says will be given."""
-    return condition(log_probabilities, grid, keep_factors(labels, grid.known_factors))
+    """(rows, columns): whether a combination is possible, given a row's levels.
+
+    `combinations` is (rows or 1, columns, factors), and by default all of an enumerated grid.
+    """
+    columns = grid.combinations[None] if combinations is None else combinations
+    orders = grid.unordered.orders(known.shape[1])
+    return np.asarray(np.any([agrees_in_order(columns, known[:, o]) for o in orders], axis=0))
 
 
 def is_seen_combination(levels: np.ndarray, grid: Grid, known: np.ndarray | None) -> np.ndarray:

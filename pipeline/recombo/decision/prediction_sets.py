@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from recombo.data.possible import Possible
+from recombo.decision.distribution import Distribution
 from recombo.decision.known import (
-    condition,
     factor_set_name,
     is_seen_combination,
     keep_factors,
@@ -21,7 +22,7 @@ from recombo.decision.known import (
 from recombo.methods.grid import Grid
 
 # On a grid that is not enumerated, a set is cut to its likeliest combinations.
-MAX_SET_SIZE = 200
+MAX_SET_SIZE = 1000
 KINDS = ("unseen", "seen")
 
 
@@ -35,14 +36,15 @@ class Conformal:
     scores: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, folds: Iterable[tuple[Grid, np.ndarray, np.ndarray]]) -> "Conformal":
-        """Each fold has a grid, and the labels and the log probabilities of its rows."""
+    def of(cls, folds: Iterable[tuple[np.ndarray, Distribution]]) -> "Conformal":
+        """Each fold has the labels and the probabilities of its rows."""
         parts: dict[str, list[np.ndarray]] = {}
-        for grid, labels, log_probabilities in folds:
+        for labels, distribution in folds:
+            grid = distribution.grid
             levels = labels[:, : len(grid.scored.levels)]
             for factors in validated_factor_sets(grid):
                 known = keep_factors(labels, factors)
-                scores = grid.log_probability_of(condition(log_probabilities, grid, known), levels)
+                scores = distribution.given(known).log_probability_of(levels)
                 is_seen = is_seen_combination(levels, grid, known)
                 for kind, rows in zip(KINDS, (~is_seen, is_seen), strict=True):
                     parts.setdefault(_key(kind, factors), []).append(scores[rows])
@@ -61,21 +63,26 @@ class Conformal:
 
     def sets(
         self,
-        log_probabilities: np.ndarray,
-        grid: Grid,
+        distribution: Distribution,
         known: np.ndarray,
         coverage: float,
         predicted: np.ndarray,
+        possible: Possible | None = None,
     ) -> list[list[tuple[int, ...]]]:
-        """Each row's combinations of the scored factors: `predicted`, and then by probability."""
+        """Each row's combinations of the scored factors: `predicted`, and then by probability.
+
+        `possible` only removes members, so that the thresholds still hold.
+        """
+        grid = distribution.grid
         thresholds = self.thresholds(coverage, grid, known)
-        candidates, scores = grid.likeliest(log_probabilities, MAX_SET_SIZE)
+        candidates, scores = distribution.likeliest(MAX_SET_SIZE)
         rows, ranks = np.nonzero((scores >= thresholds.min(1)[:, None]) & (scores > -np.inf))
         levels = candidates[rows, ranks]
         kinds = is_seen_combination(levels, grid, known[rows]).astype(int)
         is_member = scores[rows, ranks] >= thresholds[rows, kinds]
-        is_member &= grid.unordered.is_valid(levels)
-        # A dict is an ordered set. Beam search can return one unordered pair twice.
+        if possible:
+            is_member &= possible.of_first(levels.shape[1]).allows(levels)
+        # A dict is an ordered set.
         sets = [{tuple(combination): None} for combination in predicted.tolist()]
         for row, combination in zip(rows[is_member], levels[is_member].tolist(), strict=True):
             sets[row][tuple(combination)] = None

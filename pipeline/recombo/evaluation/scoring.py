@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from recombo.data.schema import TESTS, Samples
-from recombo.evaluation.area import seen_unseen_area
+from recombo.evaluation.area import curve_scores
 from recombo.evaluation.headline import Metrics
 from recombo.evaluation.metrics import (
     accuracy,
@@ -41,25 +41,43 @@ class TestSplit:
 Tests = Sequence[dict[str, TestSplit]]
 
 
-def score_methods(tests: Tests, training_combinations: list[np.ndarray]) -> Metrics:
+def score_methods(
+    tests: Tests, training_combinations: list[np.ndarray], possible_holes: list[int] | None = None
+) -> Metrics:
+    """If the methods were told which holes can occur, `possible_holes` counts each repeat's."""
     methods = dict.fromkeys(name for repeat in tests for name in repeat["test_unseen"].predictions)
-    metrics = {method: _score_method(method, tests, training_combinations) for method in methods}
+    is_told = possible_holes is not None
+    metrics = {
+        method: _score_method(method, tests, training_combinations, is_told) for method in methods
+    }
     schema = tests[0]["test_unseen"].rows.schema
-    holes = [schema.grid_size - len(trained) for trained in training_combinations]
+    holes = possible_holes or [schema.grid_size - len(trained) for trained in training_combinations]
     if schema.factors and not schema.nuisance and all(holes):
         # A gate can tell that a row is of some hole without knowing anything of which.
         metrics["model"]["unseen_chance"] = mean([1 / count for count in holes])
     return metrics
 
 
-def _score_method(method: str, tests: Tests, trained: list[np.ndarray]) -> dict[str, Any]:
+def _score_method(
+    method: str, tests: Tests, trained: list[np.ndarray], is_told: bool
+) -> dict[str, Any]:
     repeats = {
         r: splits for r, splits in enumerate(tests) if method in splits[TESTS[0]].predictions
     }
     scores: dict[str, Any] = {"seen": None, "unseen": None}
+    if is_told:
+        scores["told_possible"] = True
     for split in TESTS:
         scores |= _accuracies(split, method, {str(r): s[split] for r, s in repeats.items()})
-    areas = {str(r): _area(method, splits) for r, splits in repeats.items()}
+    curves = {
+        world: {str(r): _curve(method, splits, prefix) for r, splits in repeats.items()}
+        for world, prefix in (("open_world", ""), ("closed_world", "closed_"))
+    }
+    for world, by_repeat in curves.items():
+        if found := [curve for curve in by_repeat.values() if curve]:
+            scores[world] = {key: mean([curve[key] for curve in found]) for key in found[0]}
+    world = "closed_world" if is_told else "open_world"
+    areas = {repeat: curve.get("area") for repeat, curve in curves[world].items()}
     scores |= {"area": mean(list(areas.values())), "area_by_repeat": areas}
     unseen = {r: splits["test_unseen"] for r, splits in repeats.items()}
     scores["transfer_error_rate"] = mean(
@@ -102,15 +120,15 @@ def _accuracies(split: str, method: str, tests: dict[str, TestSplit]) -> dict[st
     return scores
 
 
-def _area(method: str, splits: dict[str, TestSplit]) -> float | None:
-    """None without rows of both kinds, or where the output is an image or a sequence."""
+def _curve(method: str, splits: dict[str, TestSplit], prefix: str) -> dict[str, float]:
+    """Empty without rows of both kinds, or where the output is an image or a sequence."""
     arguments = []
     for split, best in (("test_seen", "best_seen"), ("test_unseen", "best_hole")):
         test, details = splits[split], splits[split].details[method]
         if not len(test.rows) or "margin" not in details:
-            return None
-        arguments += [details["margin"], (details[best] == test.truth).all(1)]
-    return seen_unseen_area(*arguments)
+            return {}
+        arguments += [details[f"{prefix}margin"], (details[prefix + best] == test.truth).all(1)]
+    return curve_scores(*arguments)
 
 
 def _model_lead(method: str, tests: list[TestSplit], units: float) -> dict[str, Any]:

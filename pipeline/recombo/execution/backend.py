@@ -1,7 +1,7 @@
 """The interface between what a stage computes and where it runs."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from recombo.core.journal import Result
@@ -21,6 +21,8 @@ class Call:
     arguments: tuple[Any, ...]
     # If not, `run` gives it the CPU. The actors of `map` keep the device that they have.
     uses_gpu: bool = True
+    # Whether `run` may give it a thread beside others. It then must use no global random state.
+    is_thread_safe: bool = field(default=False, repr=False)
 
 
 class Backend(Protocol):

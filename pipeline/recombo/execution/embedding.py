@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from recombo.core.errors import RecomboError
@@ -18,6 +19,8 @@ from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.data.schema import InputSpec
 from recombo.execution.backend import Backend, Call
 from recombo.study import Study
+
+_TEXT_KIND = "document"
 
 
 def find_study_encoder(study: Study, kind: str) -> tuple[EncoderSpec | None, list[str]]:
@@ -61,6 +64,22 @@ def find_encoder(setting: str, kind: str, base: Path) -> tuple[EncoderSpec | Non
         f"The encoder {name} cannot be had, so the raw inputs are used, which is usually far less "
         f"accurate. With network access, set embed.model: {name} and run `recombo check`."
     ]
+
+
+def find_name_encoder(
+    setting: str, input_encoder: EncoderSpec | None, base: Path
+) -> EncoderSpec | None:
+    """Resolve `embed.level_names`. With `auto` it is the inputs' encoder, if that reads text."""
+    if setting == "auto":
+        return input_encoder if input_encoder and input_encoder.kind == _TEXT_KIND else None
+    encoder, _ = find_encoder(setting, _TEXT_KIND, base)
+    return encoder and replace(encoder, options={"precision": "fp32"})
+
+
+def embed_texts(spec: EncoderSpec, texts: list[str], backend: Backend) -> np.ndarray:
+    """The (texts, features) output of a text encoder's last layer."""
+    chunks = compute_embeddings(spec, [partial(str, text) for text in texts], backend)
+    return np.concatenate([[*features.values()][-1] for features in chunks])
 
 
 def resolve_precision(setting: str, backend: Backend) -> str:

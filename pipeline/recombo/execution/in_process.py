@@ -1,8 +1,9 @@
-"""The backend of `recombo.run`: the same work, one piece after another, with no Ray start-up."""
+"""The backend of `recombo.run`: the same work in this process, with no Ray start-up."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
-from warnings import warn
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
+from warnings import catch_warnings, warn
 
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS now, so that its threads can be limited)
 from threadpoolctl import ThreadpoolController
@@ -20,6 +21,9 @@ from recombo.tuning.jobs import Job, SearchJob
 from recombo.tuning.trials import Curve, Trial, curve_steps, run_fits, trial_stages
 from recombo.tuning.waves import Waves
 
+# Each thread holds a fit in memory.
+_MAX_THREADS = 4
+
 
 class InProcessBackend:
     """A `Backend` without Ray and without a journal."""
@@ -32,6 +36,7 @@ class InProcessBackend:
             warn(note, stacklevel=2)
         self._device = "cuda" if resources.trains_on_gpus(settings) else "cpu"
         self._search_device = "cuda" if resources.inference_pool_size(settings)[1] else "cpu"
+        self._threads = min(resources.cpus, _MAX_THREADS)
         # One thread, as on a Ray worker, so that both round alike.
         self._blas = ThreadpoolController().select(user_api="blas")
 
@@ -83,13 +88,30 @@ class InProcessBackend:
         return local_searcher(spec, weights, self._settings.infer.precision, self._search_device)
 
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Result]:
-        results = []
-        with self._blas.limit(limits=1):
-            for call in calls:
-                device = self._device if call.uses_gpu else "cpu"
-                results.append(call.function(*call.arguments, device))
-                progress(len(results), len(calls))
-        return results
+        def execute(call: Call) -> Result:
+            return cast(
+                Result, call.function(*call.arguments, self._device if call.uses_gpu else "cpu")
+            )
+
+        results = {}
+        threads = ThreadPoolExecutor(max(self._threads - 1, 1))
+        # Threads that filter warnings would otherwise leave each other's filters behind.
+        with self._blas.limit(limits=1), catch_warnings():
+            try:
+                futures = {
+                    number: threads.submit(execute, call)
+                    for number, call in enumerate(calls)
+                    if call.is_thread_safe and self._threads > 1
+                }
+                # This thread runs the other calls, and then takes over queued ones from the end.
+                others = [number for number in range(len(calls)) if number not in futures]
+                for number in [*others, *reversed(futures)]:
+                    is_own = number not in futures or futures[number].cancel()
+                    results[number] = execute(calls[number]) if is_own else futures[number].result()
+                    progress(len(results), len(calls))
+            finally:
+                threads.shutdown(cancel_futures=True)
+        return [results[number] for number in range(len(calls))]
 
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
         with self._blas.limit(limits=1):

@@ -9,20 +9,23 @@ from typing import ClassVar
 import numpy as np
 import torch
 
+from recombo.calibration import softmax_of
 from recombo.core.settings import Settings, Tune
 from recombo.data.grid import combinations_of
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.schema import Schema
-from recombo.decision.known import condition_on_labels
+from recombo.decision.known import keep_factors
 from recombo.finetuning.backbones import backbone_class
 from recombo.finetuning.budget import TRIAL_SHARE, training_steps
 from recombo.finetuning.loop import FinetuneFit
 from recombo.finetuning.plan import FinetunePlan, LabelledRows
 from recombo.methods.grid import Grid
+from recombo.methods.scores import Scores
 from recombo.models.spec import ModelSpec
 from recombo.training.plan import FitPlan, LossSpec
 from recombo.tuning.criterion import balanced_accuracy
 from recombo.tuning.jobs import Bounds
+from recombo.tuning.planner import memory_size
 
 # The variants: a plain seen-combination softmax, g/h/f, and the first with augmented inputs.
 SOFTMAX, SLOTS, AUGMENTED = "softmax", "slots", "softmax, augmented"
@@ -32,7 +35,7 @@ _MAX_DEFAULT_LEARNING_RATE = 4e-4
 _HEAD_LEARNING_RATE = 1e-2
 # The weight of h's mean squared error, beside a cross-entropy of weight one.
 _RECONSTRUCTION_WEIGHT = 0.1
-_SLOT_SIZES = (16, 64)
+_SLOT_SIZES = (16, 256)
 _DECODER_HIDDEN = 64
 _SCORING_CHUNK_ROWS = 64
 
@@ -68,12 +71,12 @@ class FinetuneJob:
         assert self.validation is not None
         rows, trained = self.validation.validation, combinations_of(self.rows.labels)
         grid = Grid.of_schema(self.validation.schema, trained)
-        scores = grid.log_softmax(grid.from_level_logits(_level_logits(fit, rows)))
-        scores = condition_on_labels(scores, grid, rows.labels)
+        scores = Scores(grid.from_level_logits(_level_logits(fit, rows)))
+        distribution = softmax_of(scores, grid, keep_factors(rows.labels, grid.known_factors))
         is_seen = grid.has_seen(rows.labels)
-        predicted = grid.predict(scores).levels
+        predicted = distribution.most_probable()
         if grid.crossed.hole_count:
-            best_seen, best_hole, _ = grid.best_seen_and_hole(scores)
+            best_seen, best_hole, _ = distribution.best_seen_and_hole()
             predicted = np.where(is_seen[:, None], best_seen, best_hole)
         is_correct = grid.is_correct(predicted, rows.labels)
         unseen, seen = (
@@ -163,7 +166,7 @@ class FinetunePlanner:
             batch_size=settings.finetune.batch_size,
             learning_rate=_HEAD_LEARNING_RATE,
             weight_decay=settings.train.weight_decay,
-            memory=settings.model.memory,
+            memory=memory_size(settings, levels),
             augment=variant == AUGMENTED or settings.finetune.augment is True,
             clip=1.0,
             precision=settings.train.precision,

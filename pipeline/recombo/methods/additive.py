@@ -9,6 +9,7 @@ import numpy as np
 from recombo.core.journal import Result
 from recombo.methods.base import Method, Options, Scorer, Scores, TrainingSet
 from recombo.methods.grid import Grid
+from recombo.methods.scores import Distances
 from recombo.methods.unordered_scores import sort_positions
 from recombo.models.additive import (
     Moments,
@@ -38,9 +39,17 @@ class Additive(Method):
         metric = fitted.arrays["metric"].astype(float)
         effects = fitted.arrays["effects"].astype(float)
         if not grid.is_enumerated:
-            return lambda rows: Scores(_coordinate_ascent(rows @ metric, effects, grid))
+            return lambda rows: large_grid_scores(
+                Distances((rows @ metric).astype(np.float32), fitted.arrays["effects"]), grid
+            )
         means = design_matrix(grid.combinations, grid.levels) @ effects
         return lambda rows: Scores(-squared_distances(rows @ metric, means) / 2)
+
+
+def large_grid_scores(distances: Distances, grid: Grid) -> Scores:
+    """Level scores that approximate the distances, with the distances themselves."""
+    level_scores = _coordinate_ascent(distances.rows, distances.effects, grid)
+    return Scores(level_scores, distances=distances)
 
 
 def _coordinate_ascent(rows: np.ndarray, effects: np.ndarray, grid: Grid) -> np.ndarray:

@@ -15,6 +15,7 @@ from recombo.data.schema import Samples
 from recombo.data.splitting.holdout_split import HoldoutSplit, Rows
 from recombo.execution.backend import Backend
 from recombo.methods.grid import Grid
+from recombo.methods.scores import Scores as Scores
 from recombo.models.targets import Target
 from recombo.tuning.planner import Planner
 from recombo.tuning.trials import Trial
@@ -89,20 +90,6 @@ class Tuning:
     best_trial: Trial | None = None
 
 
-@dataclass(frozen=True)
-class Scores:
-    """A method's output for a batch of rows."""
-
-    # (rows, columns of the `Grid`), on any scale. For an image or a sequence, the output itself.
-    values: np.ndarray
-    # (rows, any): inputs for the calibration's gate, which tend to be higher for seen combinations.
-    evidence: np.ndarray | None = None
-    # (rows, 1): the probability of an output sequence.
-    confidence: np.ndarray | None = None
-    # (rows,): the steps of the latent search.
-    search_steps: np.ndarray | None = None
-
-
 Scorer = Callable[[np.ndarray], Scores]
 
 
@@ -119,6 +106,8 @@ class Method:
     reads_finetuned = False
     # Whether a fit is slow, and may use a GPU.
     is_network = False
+    # Whether fits may run side by side in threads of one process.
+    is_thread_safe = True
     # Whether calibration may move probability between seen combinations and holes.
     is_gated = True
     # Whether it is a member of the ensemble `joined`.

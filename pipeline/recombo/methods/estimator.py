@@ -33,6 +33,7 @@ class Estimator(EstimatorPlugin, Method):
 
     description = "Your own method."
     in_ensemble = False
+    is_thread_safe = False
     estimator_type = "classifier"
 
     def candidates(self, context: FitContext) -> list[Options]:

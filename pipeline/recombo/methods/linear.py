@@ -14,13 +14,13 @@ from recombo.methods.base import (
     TrainingSet,
 )
 from recombo.methods.grid import Grid
+from recombo.models.additive import ledoit_wolf_shrinkage
 from recombo.models.scaler import Scaler
 from recombo.models.targets import TARGETS, Target
 
 # A wider covariance is too slow to invert, so such inputs are reduced by PCA first.
 _MAX_FEATURES = 3072
 _PCA_COMPONENTS = 512
-_MIN_WIDE_FEATURES = 512
 
 
 class Linear(Method):
@@ -78,53 +78,44 @@ def _fit_lda(
     features: np.ndarray, labels: np.ndarray, counts: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray]:
     """(features, all levels) weights and their bias. Ledoit-Wolf shrinkage needs no tuning."""
-    from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-
     weights = np.zeros((features.shape[1], sum(counts)))
     bias = np.full(sum(counts), ABSENT_LOGIT)
     for levels, start in zip(labels.T, np.cumsum([0, *counts[:-1]]), strict=True):
         present = start + np.unique(levels)
         bias[present] = 0
-        if len(present) > 1 and features.shape[1] > max(len(features), _MIN_WIDE_FEATURES):
-            weights[:, present], bias[present] = _fit_wide_lda(features, levels)
-        elif len(present) > 1:
-            # LDA needs more rows than levels. Doubling the rows changes no mean.
-            rows = np.tile(np.arange(len(levels)), 1 if len(levels) > len(present) else 2)
-            lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")
-            lda.fit(features[rows], levels[rows])
-            # With two levels, only the second has weights.
-            columns = present[-len(lda.coef_) :]
-            weights[:, columns] = lda.coef_.T
-            bias[columns] = lda.intercept_
+        if len(present) > 1:
+            weights[:, present], bias[present] = _fit_shrinkage_lda(features, levels)
     return weights, bias
 
 
-def _fit_wide_lda(features: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """scikit-learn's shrinkage LDA for fewer rows than features, by the Woodbury identity.
+def _fit_shrinkage_lda(features: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """scikit-learn's shrinkage LDA without its (features, features) covariance for each level.
 
-    Its covariance is a diagonal plus the residuals' Gram matrix, so only (rows, rows) is inverted.
+    The pooled covariance is a diagonal plus the residuals' Gram matrix. With fewer rows than
+    features, the Woodbury identity inverts only (rows, rows).
     """
-    from sklearn.covariance import ledoit_wolf_shrinkage
-    from sklearn.preprocessing import StandardScaler
-
     diagonal = np.zeros(features.shape[1])
     means, residual_blocks = [], []
     present, counts = np.unique(levels, return_counts=True)
     priors = counts / len(levels)
     for level, prior in zip(present, priors, strict=True):
         rows = features[levels == level]
-        scaler = StandardScaler()
-        standardised = scaler.fit_transform(rows)
-        shrinkage = ledoit_wolf_shrinkage(standardised) if len(rows) > 1 else 0.0
-        diagonal += prior * shrinkage * np.square(standardised).mean() * np.square(scaler.scale_)
-        residual_blocks.append((rows - scaler.mean_) * np.sqrt((1 - shrinkage) / len(levels)))
-        means.append(scaler.mean_)
+        mean, deviation = rows.mean(0), rows.std(0)
+        scale = np.where(deviation > 1e-12 * np.abs(mean), deviation, 1)
+        standardised = (rows - mean) / scale
+        shrinkage = ledoit_wolf_shrinkage(standardised)
+        diagonal += prior * shrinkage * np.square(standardised).mean() * np.square(scale)
+        residual_blocks.append((rows - mean) * np.sqrt((1 - shrinkage) / len(levels)))
+        means.append(mean)
     # Levels of one or two rows get no shrinkage.
     diagonal = diagonal.clip(min=1e-9 * (features.var(0).mean() or 1))[:, None]
     residuals, centres = np.vstack(residual_blocks), np.array(means).T
-    gram = np.eye(len(residuals)) + residuals @ (residuals.T / diagonal)
-    correction = residuals.T @ np.linalg.solve(gram, residuals @ (centres / diagonal))
-    weights = (centres - correction) / diagonal
+    if len(residuals) >= len(diagonal):
+        weights = np.linalg.solve(np.diagflat(diagonal) + residuals.T @ residuals, centres)
+    else:
+        gram = np.eye(len(residuals)) + residuals @ (residuals.T / diagonal)
+        correction = residuals.T @ np.linalg.solve(gram, residuals @ (centres / diagonal))
+        weights = (centres - correction) / diagonal
     return weights, np.log(priors) - (centres * weights).sum(0) / 2
 
 

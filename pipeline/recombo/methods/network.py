@@ -1,6 +1,6 @@
 """What the methods that train a PyTorch model share. Their options are a plan and a search."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 
@@ -28,13 +28,13 @@ class Network(Method):
 
     reads_features = False
     is_network = True
+    is_thread_safe = False
 
     def applies_to(self, target: Target, level_counts: tuple[int, ...]) -> bool:
         return True
 
     def fold_options(self, options: Options, context: FitContext) -> Options:
-        plan = replace(plan_of(options), steps=context.planner.trial_steps)
-        return {**options, "plan": asdict(plan)}
+        return {**options, "plan": asdict(context.planner.trial_plan(plan_of(options)))}
 
     def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
         return Result(fit_weights(plan_of(options), training.rows, device).arrays, options)

@@ -12,6 +12,8 @@ from recombo.methods.network import Network, network_options, plan_of
 from recombo.training.plan import LossSpec
 from recombo.tuning.trials import Trial, score_plan
 
+_MANY_LEVELS_WEIGHT_DECAY = 1.0
+
 
 class Plain(Network):
     """Tuned over the learning rate and weight decay, with as many trials as g, h and f get."""
@@ -22,10 +24,14 @@ class Plain(Network):
     def candidates(self, context: FitContext) -> list[Options]:
         planner, trials = context.planner, context.settings.tune.trials
         variants = planner.variants()
-        plan = planner.plan(variants[0], norm_weight=0.0, alpha=0.0, seed=context.seed)
+        plan = planner.plan_from_scratch(variants[0], norm_weight=0.0, alpha=0.0, seed=context.seed)
         spec = replace(plan.model, composition=None, prior_scale=None, structure=None)
         spec = replace(spec, target=planner.target.supervised().name)
-        if spec.encoder == "linear":
+        if spec.encoder == "linear" and planner.has_many_levels:
+            # With few rows for each of many levels, a deeper or freer network only overfits.
+            spec = replace(spec, encoder="residual")
+            plan = replace(plan, weight_decay=max(plan.weight_decay, _MANY_LEVELS_WEIGHT_DECAY))
+        elif spec.encoder == "linear":
             # A hidden layer is what this rival has over the linear ones.
             spec = replace(spec, encoder="mlp")
         plan = replace(plan, model=spec, loss=LossSpec(), memory=1)

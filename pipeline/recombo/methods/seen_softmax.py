@@ -8,16 +8,17 @@ import numpy as np
 from scipy.optimize import minimize
 
 from recombo.core.journal import Result
-from recombo.data.schema import evenly_spaced
 from recombo.methods.base import FitContext, Method, Options, Scorer, Scores, TrainingSet
 from recombo.methods.grid import Grid
 from recombo.models.additive import design_matrix
 
 _PENALTIES = (3.0, 30.0, 0.3)
+# With more levels than this in all, the layer overfits more, and the penalties grow in proportion.
+_PENALTY_LEVELS = 32
 _LBFGS_STEPS = 40
-# Rows are subsampled so that rows × seen combinations stays below _MAX_LOGITS.
-_MAX_LOGITS = 5_000_000
-_MIN_ROWS = 3000
+# With more seen combinations than this, a row's softmax runs over a random group of them that holds
+# its own. That is a conditional likelihood, with the same optimum at a fraction of the cost.
+_MAX_GROUP_SIZE = 250
 
 
 class SeenSoftmax(Method):
@@ -28,14 +29,12 @@ class SeenSoftmax(Method):
 
     def candidates(self, context: FitContext) -> list[Options]:
         penalties = _PENALTIES[: max(context.settings.tune.trials, 1)]
-        return [{"penalty": penalty} for penalty in penalties]
+        scale = max(1, sum(context.training.rows.schema.level_counts) / _PENALTY_LEVELS)
+        return [{"penalty": scale * penalty} for penalty in penalties]
 
     def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
-        features, labels = training.features()
-        limit = max(_MIN_ROWS, _MAX_LOGITS // len(np.unique(labels, axis=0)))
-        rows = evenly_spaced(len(labels), limit)
         levels = training.rows.schema.level_counts
-        layer = _fit_layer(features[rows], labels[rows], levels, options["penalty"])
+        layer = _fit_layer(*training.features(), levels, options["penalty"])
         return Result({"layer": layer})
 
     def scorer(self, fitted: Result, grid: Grid, device: str, precision: str) -> Scorer:
@@ -50,27 +49,37 @@ def _fit_layer(
     combinations, classes, counts = np.unique(
         labels, axis=0, return_inverse=True, return_counts=True
     )
-    design = design_matrix(combinations, levels).astype(np.float32).toarray()
-    true_class = (np.arange(len(labels)), classes.ravel())
-    log_counts = np.log(counts, dtype=np.float32)
+    classes, log_counts = classes.ravel(), np.log(counts, dtype=np.float32)
+    shuffled = np.random.default_rng(0).permutation(len(combinations))
+    groups = []
+    for members in map(np.sort, np.array_split(shuffled, -(-len(shuffled) // _MAX_GROUP_SIZE))):
+        rows = np.flatnonzero(np.isin(classes, members))
+        design = design_matrix(combinations[members], levels).astype(np.float32)
+        true_class = (members.searchsorted(classes[rows]), np.arange(len(rows)))
+        groups.append((rows, design, log_counts[members, None], true_class))
     # L-BFGS needs far fewer steps on features of one scale.
     scales = np.append(np.sqrt(features.var(0) + penalty / 20), 1).astype(np.float32)[:, None]
     inputs = np.hstack([features, np.ones((len(labels), 1), np.float32)]) / scales.T
+    inputs_by_group = [np.ascontiguousarray(inputs[rows].T) for rows, *_ in groups]
     decay = penalty / len(labels) / np.square(scales)
     decay[-1] /= 100
 
     def loss_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         layer = flat.astype(np.float32).reshape(len(scales), -1)
-        logits = inputs @ layer @ design.T + log_counts
-        logits -= logits.max(1, keepdims=True)
-        # Denormal numbers would slow the products many times over.
-        probabilities = np.exp(logits.clip(min=-30))
-        totals = probabilities.sum(1)
-        loss = (np.log(totals) - logits[true_class]).mean() + (decay * np.square(layer)).sum()
-        probabilities /= totals[:, None]
-        probabilities[true_class] -= 1
-        gradient = inputs.T @ (probabilities @ design) / len(labels) + 2 * decay * layer
-        return float(loss), gradient.astype(float).ravel()
+        loss, gradient = 0.0, np.zeros_like(layer)
+        for (_, design, offsets, true_class), block in zip(groups, inputs_by_group, strict=True):
+            # (combinations, rows)
+            logits = design @ (layer.T @ block) + offsets
+            logits -= logits.max(0)
+            # Denormal numbers would slow the products many times over.
+            probabilities = np.exp(logits.clip(min=-30))
+            totals = probabilities.sum(0)
+            loss += float((np.log(totals) - logits[true_class]).sum())
+            probabilities /= totals
+            probabilities[true_class] -= 1
+            gradient += block @ (design.T @ probabilities).T
+        loss = loss / len(labels) + float((decay * np.square(layer)).sum())
+        return loss, (gradient / len(labels) + 2 * decay * layer).astype(float).ravel()
 
     start = np.zeros(len(scales) * sum(levels))
     solution = minimize(

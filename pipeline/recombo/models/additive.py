@@ -51,13 +51,22 @@ def ledoit_wolf(centred: np.ndarray) -> np.ndarray:
     Importing scikit-learn's version would cost each worker a second.
     """
     n_rows, n_features = centred.shape
-    empirical = (centred.T @ centred).astype(float) / n_rows
-    target = np.trace(empirical) / n_features * np.eye(n_features)
+    gram = (centred.T @ centred).astype(float)
+    shrinkage = max(ledoit_wolf_shrinkage(centred, gram), _MIN_SHRINKAGE)
+    target = np.trace(gram) / n_features * np.eye(n_features)
+    return ((1 - shrinkage) * gram + shrinkage * target) / n_rows
+
+
+def ledoit_wolf_shrinkage(centred: np.ndarray, gram: np.ndarray | None = None) -> float:
+    """The weight of the scaled identity. XᵀX or XXᵀ will do as `gram`, by default the smaller."""
+    n_rows, n_features = centred.shape
+    if gram is None:
+        gram = centred.T @ centred if n_rows > n_features else centred @ centred.T
+    squared_norm = np.square(gram).sum() / n_rows**2
     fourth_moment = np.square(np.square(centred, dtype=float).sum(1)).mean()
-    sampling_variance = (fourth_moment - np.square(empirical).sum()) / n_rows
-    distance_to_target = np.square(empirical - target).sum() + 1e-30
-    shrinkage = np.clip(sampling_variance / distance_to_target, _MIN_SHRINKAGE, 1)
-    return (1 - shrinkage) * empirical + shrinkage * target
+    sampling_variance = (fourth_moment - squared_norm) / n_rows
+    distance_to_target = max(squared_norm - (np.trace(gram) / n_rows) ** 2 / n_features, 1e-30)
+    return float(np.clip(sampling_variance / distance_to_target, 0, 1))
 
 
 def design_matrix(combinations: np.ndarray, level_counts: tuple[int, ...]) -> sparse.csr_array:

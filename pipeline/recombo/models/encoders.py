@@ -23,6 +23,18 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     )
 
 
+class ResidualEncoder(nn.Module):
+    """One hidden layer beside a linear skip connection, so that the layer is no bottleneck."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.skip = nn.Linear(inputs, outputs)
+        self.layers = nn.Sequential(*hidden_layer(inputs, hidden), nn.Linear(hidden, outputs))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.skip(rows.flatten(1)) + self.layers(rows.flatten(1))
+
+
 class ImageEncoder(nn.Module):
     """A CNN: stride-2 convolutions down to 8 pixels or fewer, then one hidden layer."""
 
@@ -78,6 +90,8 @@ def build_encoder(spec: ModelSpec) -> nn.Module:
         return build_plugin(spec.encoder, shape=spec.shape, slot_size=spec.slot_size)
     if spec.encoder == "linear":
         return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(spec.shape), spec.slot_size))
+    if spec.encoder == "residual":
+        return ResidualEncoder(math.prod(spec.shape), spec.hidden, spec.slot_size)
     if spec.encoder == "mlp":
         return nn.Sequential(nn.Flatten(), mlp(math.prod(spec.shape), spec.hidden, spec.slot_size))
     network = {"pixels": ImageEncoder, "frames": FrameEncoder}.get(

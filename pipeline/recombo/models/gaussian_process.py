@@ -13,7 +13,7 @@ class GaussianProcess:
 
     def __init__(self, covariance: np.ndarray) -> None:
         self._covariance = covariance
-        self._precision = _symmetric_inverse(covariance)
+        self._precision = symmetric_inverse(covariance)
 
     def weights(self, cross_covariance: np.ndarray) -> np.ndarray:
         """The (new points, n) matrix that maps the targets to the posterior mean."""
@@ -58,7 +58,7 @@ class GaussianProcess:
         return self._precision @ targets / self._precision.diagonal()[:, None]
 
 
-def _symmetric_inverse(matrix: np.ndarray) -> np.ndarray:
+def symmetric_inverse(matrix: np.ndarray) -> np.ndarray:
     """The inverse by Cholesky, which is the fastest, or by LU if rounding rules that out."""
     lower, failure = lapack.dpotrf(matrix, lower=True)
     if failure:

@@ -10,9 +10,16 @@ from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
+from scipy import sparse
 
-from recombo.models.additive import Moments, fit_effects, squared_distances, whitening
-from recombo.models.gaussian_process import GaussianProcess
+from recombo.models.additive import (
+    Moments,
+    design_matrix,
+    fit_effects,
+    squared_distances,
+    whitening,
+)
+from recombo.models.gaussian_process import GaussianProcess, symmetric_inverse
 
 # Candidates for (interaction_variance, gamma). The first wins a tie.
 _KERNELS = ((1.0, 1.0), (0.0, 1.0), (0.3, 1.0), (0.3, 3.0), (3.0, 1.0), (3.0, 3.0), (1.0, 3.0))
@@ -51,7 +58,7 @@ class Kriging:
             distances = squared_distances(factor_effects, factor_effects)
             pairwise = distances[np.triu_indices(len(distances), 1)]
             level_distances.append(distances / (np.median(pairwise) if len(pairwise) else 1))
-        sampling_variances = 2 / (moments.counts * (np.square(means).mean() + 1e-9))
+        sampling_variances = _sampling_variances(moments, means)
         kernels = _KERNELS if len(means) <= _MAX_COMBINATIONS_FOR_SEARCH else _KERNELS[:1]
         candidates = [
             cls(
@@ -67,9 +74,7 @@ class Kriging:
         ]
 
         def mean_log_error(candidate: Kriging) -> float:
-            return float(
-                np.log(np.square(candidate.leave_one_out_residuals(means)).sum(1) + 1e-9).mean()
-            )
+            return _mean_log_error(candidate.leave_one_out_residuals(means))
 
         return min(candidates, key=mean_log_error)
 
@@ -101,3 +106,57 @@ class Kriging:
             similarity_of_others = np.exp(-self.gamma * (total_distance - distance))
             covariance += is_same_level * (1 + self.interaction_variance * similarity_of_others)
         return covariance
+
+
+@dataclass(frozen=True)
+class AdditiveKriging:
+    """`Kriging` for a large grid: no two combinations share an interaction.
+
+    The kernel then has the rank of the number of levels, so it is solved as ridge regression.
+    """
+
+    # (all levels, features). A hole's mean is the sum of its levels' effects.
+    effects: np.ndarray
+    # Both (seen combinations, features).
+    seen_means: np.ndarray
+    leave_one_out_residuals: np.ndarray
+
+    @classmethod
+    def of(
+        cls, moments: Moments, level_counts: tuple[int, ...], groups: np.ndarray
+    ) -> "AdditiveKriging":
+        """Selects the nugget as `Kriging` does. Combinations of one group have the same mean."""
+        whitener, mean = whitening(moments.noise), moments.means.mean(0)
+        centred = moments.means - mean
+        sampling_variances = _sampling_variances(moments, centred @ whitener)
+        design = design_matrix(moments.combinations, level_counts)
+        membership = sparse.csr_array((np.ones(len(groups)), (groups, np.arange(len(groups)))))
+        columns = design.indices.reshape(len(groups), -1)
+        # Each row of the design, summed with those that are left out together with it.
+        group_design = (membership.T @ (membership @ design)).tocoo()
+
+        def fit(nugget: float) -> AdditiveKriging:
+            weights = 1 / (nugget + sampling_variances)
+            weighted = design.T @ sparse.diags_array(weights)
+            inverse = symmetric_inverse((weighted @ design).toarray() + np.eye(sum(level_counts)))
+            effects = inverse @ (weighted @ centred)
+            residuals = centred - design @ effects
+            entries = inverse[columns[group_design.row], group_design.col[:, None]].sum(1)
+            leverages = weights * np.bincount(group_design.row, entries * group_design.data)
+            effects[: level_counts[0]] += mean
+            seen_means = moments.means - (1 - nugget * weights)[:, None] * residuals
+            return cls(effects, seen_means, residuals / (1 - leverages)[:, None])
+
+        return min(
+            map(fit, _NUGGETS),
+            key=lambda fitted: _mean_log_error(fitted.leave_one_out_residuals @ whitener),
+        )
+
+
+def _sampling_variances(moments: Moments, whitened_means: np.ndarray) -> np.ndarray:
+    """The variance of each seen mean, on the kernel's scale."""
+    return np.asarray(2 / (moments.counts * (np.square(whitened_means).mean() + 1e-9)))
+
+
+def _mean_log_error(residuals: np.ndarray) -> float:
+    return float(np.log(np.square(residuals).sum(1) + 1e-9).mean())

@@ -37,6 +37,8 @@ class ImagePainter(nn.Module):
 
 def build_painter(spec: ModelSpec, shape: tuple[int, ...]) -> nn.Module:
     """Builds the decoder of one slot, from (rows, slot size) to (rows, *shape)."""
+    if spec.decoder == "linear":
+        return nn.Sequential(nn.Linear(spec.slot_size, math.prod(shape)), nn.Unflatten(1, shape))
     if spec.decoder == "mlp":
         return nn.Sequential(
             mlp(spec.slot_size, spec.hidden, math.prod(shape)), nn.Unflatten(1, shape)

@@ -62,7 +62,7 @@ class FoldRows:
 
     @property
     def is_seen(self) -> np.ndarray:
-        return np.asarray(self.model.is_seen[self.grid.column_indices(self.labels)[:, 0]])
+        return np.asarray(self.model.is_seen[self.grid.column_indices(self.labels)])
 
     def statistics(self, factors: tuple[int, ...]) -> np.ndarray:
         return _statistics(self.model, self.grid, self.whitened, keep_factors(self.labels, factors))

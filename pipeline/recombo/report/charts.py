@@ -13,7 +13,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
 
-from recombo.report.grid import GridView
+from recombo.report.grid import GridSummary, GridView
 
 BLUE = "#2563a8"
 ORANGE = "#b4500a"
@@ -133,6 +133,34 @@ def grid_chart(grid: GridView) -> str:
         axes.set_title(grid.corner, loc="left")
         axes.figure.colorbar(image, label="accuracy, %", shrink=0.6)
         return to_data_uri(axes)
+
+
+def summary_charts(summary: GridSummary) -> dict[str, str]:
+    """Draw two heat maps of a large grid's blocks, keyed by what they show."""
+    charts = {}
+    for label, values, top in (
+        ("combinations in the data, %", summary.filled, None),
+        ("accuracy, %", summary.accuracy, 100),
+    ):
+        if np.isnan(values).all():
+            continue
+        with styled_axes(width=6, height=4.6) as axes:
+            colors = mpl.colormaps["Blues"].with_extremes(bad="#d9d9d9")
+            image = axes.imshow(
+                100 * values, colors, vmin=0, vmax=top, aspect="auto", interpolation="none"
+            )
+            for axis, titles in (
+                (axes.xaxis, summary.column_titles),
+                (axes.yaxis, summary.row_titles),
+            ):
+                axis.set_ticks(
+                    range(len(titles)), [f"{title[:20]}, …" for title in titles], fontsize=7
+                )
+            axes.tick_params("x", labelrotation=90)
+            axes.set_title(summary.corner, loc="left")
+            axes.figure.colorbar(image, label=label, shrink=0.6)
+            charts[label] = to_data_uri(axes)
+    return charts
 
 
 def attention_chart(attention: np.ndarray, words: list[str], symbols: list[str]) -> str:

@@ -12,7 +12,7 @@ from recombo.evaluation.headline import Metrics, best_rival
 from recombo.evaluation.scoring import Tests
 from recombo.report import breakdown, charts, provenance
 from recombo.report.imagined import imagined_section
-from recombo.report.verdict import factor_table, percent, result_table, verdict
+from recombo.report.verdict import factor_table, percent, result_table, verdict, world_table
 from recombo.study import Study
 
 
@@ -67,6 +67,7 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
         target=settings.target,
         verdict=verdict(metrics),
         results=result_table(metrics),
+        worlds=world_table(metrics),
         by_factor=factor_table(metrics),
         metrics=metrics,
         descriptions={method: descriptions[method] for method in metrics},

@@ -17,6 +17,8 @@ def verdict(metrics: Metrics) -> str:
     """The study's result in a few sentences. Bad news comes first."""
     model, rival = metrics["model"], best_rival(metrics)
     sentences = _test_result(metrics, rival) if rival else _validation_result(model)
+    if rival and model.get("told_possible"):
+        sentences.append("Every method was told which combinations can occur.")
     for key, subject in _TRANSFER_SUBJECTS.items():
         if key in model:
             sentences.append(f"In cross-validation it got {model[key]:.1%} right on {subject}.")
@@ -88,7 +90,8 @@ def _selected(model: dict[str, Any]) -> str:
 
 
 def _holes_result(holes: dict[str, Any]) -> list[str]:
-    sentences = [f"The data has no row of {holes['count']:,} of the combinations."]
+    kind = "possible combinations" if holes.get("prior") == "possible" else "combinations"
+    sentences = [f"The data has no row of {holes['count']:,} of the {kind}."]
     if holes["unreachable"]:
         sentences.append(
             f"No model can reach {holes['unreachable']:,} of them, whose levels are not connected."
@@ -97,9 +100,12 @@ def _holes_result(holes: dict[str, Any]) -> list[str]:
         sentences.append("Too few combinations can be left out to estimate any accuracy on them.")
     else:
         model = "a model without fine-tuning" if holes.get("without_finetuning") else "the model"
+        which = "the others" if holes["unreachable"] else "them"
+        if holes.get("prior") == "learnt":
+            which = f"the likeliest of {which}"
         sentences.append(
             f"Fitted on everything, {model} should get {holes['expected']:.0%} of "
-            f"{'the others' if holes['unreachable'] else 'them'} right "
+            f"{which} right "
             f"(90% interval {100 * holes['low']:.0f} to {100 * holes['high']:.0f})."
         )
     return sentences
@@ -136,6 +142,19 @@ def result_table(metrics: Metrics) -> Table:
             )
         )
     return without_empty_columns(rows)
+
+
+def world_table(metrics: Metrics) -> Table:
+    """Each method's scores in the closed and the open world. Empty if the two are the same."""
+    model = metrics["model"]
+    if model.get("closed_world") == model.get("open_world"):
+        return []
+    worlds, names = ("closed", "open"), ("best seen", "best unseen", "best harmonic mean", "area")
+    rows = [("method", *(f"{world}: {name}" for world in worlds for name in names))]
+    for method, scores in metrics.items():
+        cells = [scores[f"{w}_world"][name.replace(" ", "_")] for w in worlds for name in names]
+        rows.append((method, *map(percent, cells)))
+    return rows
 
 
 def factor_table(metrics: Metrics) -> Table:

@@ -8,7 +8,7 @@ import numpy as np
 from recombo.calibration import Calibration, FoldPredictions
 from recombo.core.journal import Result
 from recombo.data.splitting.holdout_split import HoldoutSplit
-from recombo.decision.known import condition_on_labels
+from recombo.decision.distribution import Distribution
 from recombo.methods.base import TrainingSet
 from recombo.methods.mixed_effects import MixedEffects
 from recombo.monitoring.adaptation import Adaptation, AdaptationConfig, adapt
@@ -51,8 +51,10 @@ class ValidationBatch:
             ],
         )
         after = adapted.adapt_log_probabilities(before, self.whitened)
-        was_correct = grid.is_correct(grid.predict(before).levels, self.fold.labels)
-        is_correct = grid.is_correct(grid.predict(after).levels, self.fold.labels)
+        was_correct, is_correct = (
+            grid.is_correct(Distribution.enumerated(grid, values).most_probable(), self.fold.labels)
+            for values in (before, after)
+        )
         change, is_seen = is_correct.astype(float) - was_correct, self.fold.is_seen
         return [change[rows].sum() / max(rows.sum(), 1) for rows in (~is_seen, is_seen)]
 
@@ -66,8 +68,8 @@ def validation_batches(
         initial = Adaptation.of(fit, fold.grid, AdaptationConfig())
         inputs = split.validation_rows().inputs
         features = split.projection(inputs) if split.projection else inputs
-        log_probabilities = calibration.log_probabilities(fold.scores, fold.grid)
-        log_probabilities = condition_on_labels(log_probabilities, fold.grid, fold.labels)
+        distribution = calibration.distribution(fold.scores, fold.grid)
+        log_probabilities = distribution.given_labels(fold.labels).log_probabilities
         batches.append(ValidationBatch(initial, log_probabilities, features @ initial.basis, fold))
     return batches
 

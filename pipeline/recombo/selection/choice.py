@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
-from recombo.calibration import MIN_ROWS_FOR_GATE, Calibration, FoldPredictions, calibrate
+from threadpoolctl import threadpool_limits
+
+from recombo.calibration import MIN_ROWS_FOR_GATE, Calibration, FoldPredictions, fit_calibration
 from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
 from recombo.data.schema import Schema
 from recombo.data.splitting.holdout_split import HoldoutSplit
+from recombo.decision.hole_prior import HolePrior, Plausibility
 from recombo.decision.prediction_sets import Conformal
 from recombo.methods import get_method, staged_methods
 from recombo.methods.base import FitContext
@@ -18,7 +23,14 @@ from recombo.selection.adaptation import best_config, drift_reference, validatio
 from recombo.selection.cross_validation import FittedCandidate
 from recombo.selection.features import is_cross_validated
 from recombo.selection.new_levels import tune_new_levels
-from recombo.selection.scores import Accuracies, cross_fitted, fold_predictions, validation_scores
+from recombo.selection.plausibility import NameVectors, fit_plausibility, is_sparse
+from recombo.selection.scores import (
+    Accuracies,
+    accuracies,
+    cross_fit,
+    cross_fitted,
+    fold_predictions,
+)
 from recombo.tuning.criterion import balanced_accuracy
 
 # The name of the ensemble, and where that has fine-tuned members, of the ensemble of the others.
@@ -27,6 +39,7 @@ JOINED_FROZEN = "joined_frozen"
 # The best of several single methods is often best by luck. So it must make a tenth fewer errors
 # than the ensemble to replace it.
 _ENSEMBLE_DISCOUNT = 0.9
+_THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,8 @@ class Selection:
     frozen_name: str | None = None
     # For the prediction sets of those two models, by name.
     conformal: Mapping[str, Conformal] = field(default_factory=dict)
+    # The prior over the holes of a sparse grid, if validation showed a gain from it.
+    plausibility: Plausibility | None = None
     # What the stored model needs to detect drift and to predict new levels, by its part's name.
     parts: Mapping[str, Result] = field(default_factory=dict)
     # The validation accuracy on "new_session" and "new_level", where the folds left any out.
@@ -75,9 +90,22 @@ class _Model:
     is_finetuned: bool
     folds: list[FoldPredictions]
 
+    def evaluate(self, limit: int | None) -> tuple[Calibration, Accuracies]:
+        """Its calibration on all the folds, and its cross-fitted scores on the first `limit`."""
+        rows = [fold.of_members(self.members) for fold in self.folds]
+        out_of_fold = islice(cross_fit(self.members, rows, self.is_gated), limit)
+        return fit_calibration(self.members, rows, self.is_gated), accuracies(out_of_fold)
 
-def select_model(context: FitContext, candidates: Mapping[str, FittedCandidate]) -> Selection:
-    """Selects by cross-fitted balanced accuracy, unless `methods.choose` names the method."""
+
+def select_model(
+    context: FitContext,
+    candidates: Mapping[str, FittedCandidate],
+    name_vectors: NameVectors = lambda: None,
+) -> Selection:
+    """Selects by cross-fitted balanced accuracy, unless `methods.choose` names the method.
+
+    `name_vectors` embeds the levels' names, and is called only for a sparse grid.
+    """
     may_gate = is_cross_validated(context.settings)
     requested = context.settings.methods.choose
     if requested == "auto" and not may_gate:
@@ -92,10 +120,10 @@ def select_model(context: FitContext, candidates: Mapping[str, FittedCandidate])
     limit = None
     if JOINED_FROZEN in models and len(models[JOINED].folds) < len(context.folds):
         limit = len(models[JOINED].folds)
-    calibrations = {n: calibrate(m.members, m.folds, m.is_gated) for n, m in models.items()}
-    validation = {
-        n: validation_scores(m.members, m.folds, m.is_gated, limit) for n, m in models.items()
-    }
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(_THREADS) as threads:
+        results = list(threads.map(lambda model: model.evaluate(limit), models.values()))
+    calibrations = {n: calibration for n, (calibration, _) in zip(models, results, strict=True)}
+    validation = {n: scores for n, (_, scores) in zip(models, results, strict=True)}
     eligible = [name for name in (JOINED, JOINED_FROZEN) if name in models]
     eligible += [name for name, candidate in scored.items() if _can_be_stored(candidate)]
 
@@ -116,24 +144,39 @@ def select_model(context: FitContext, candidates: Mapping[str, FittedCandidate])
         raise RecomboError(
             f"methods.choose: {requested} {cause}. Use one of: {', '.join(['auto', *eligible])}."
         )
-    if may_gate and math.prod(schema.level_counts) > MAX_ENUMERATED:
+    is_enumerated = math.prod(schema.level_counts) <= MAX_ENUMERATED
+    if may_gate and not is_enumerated:
         notes.append(
             f"The grid has {math.prod(schema.level_counts):,} combinations. Above "
-            f"{MAX_ENUMERATED:,}, each factor is scored on its own, without mixed_effects, the "
-            "gate or adapting, so accuracy is lower where factors interact."
+            f"{MAX_ENUMERATED:,}, the model cannot adapt, warn of drift or handle new levels."
         )
     model, frozen_name = models.get(name), None
     if model and model.is_finetuned:
         frozen_name = best_of([other for other in eligible if not models[other].is_finetuned])
-    conformal = {
-        n: Conformal.of(cross_fitted(m.members, m.folds, m.is_gated))
+    out_of_fold = {
+        n: list(cross_fitted(m.members, m.folds, m.is_gated))
         for n, m in models.items()
         if n in (name, frozen_name)
     }
+    plausibility, folds = None, out_of_fold.get(name)
+    if may_gate and folds and is_sparse(folds[0][1].grid):
+        plausibility = fit_plausibility([(y, d.given_labels(y)) for y, d in folds], name_vectors())
+    conformal = {
+        n: Conformal.of((y, HolePrior(d.grid, plausibility, True).apply(d)) for y, d in pairs)
+        for n, pairs in out_of_fold.items()
+    }
     selection = Selection(
-        name, candidates, calibrations, validation, None, notes, frozen_name, conformal
+        name,
+        candidates,
+        calibrations,
+        validation,
+        None,
+        notes,
+        frozen_name,
+        conformal,
+        plausibility,
     )
-    if model and model.folds and "mixed_effects" in candidates:
+    if model and model.folds and is_enumerated and "mixed_effects" in candidates:
         selection = _with_adaptation(selection, context.folds, model.folds)
     if model and model.folds and schema.session:
         selection = _with_session_score(selection, context.folds[0])

@@ -12,11 +12,13 @@ from recombo.core.record import Progress, phase_progress
 from recombo.core.results import pack_results, unpack_results
 from recombo.data.schema import Schema
 from recombo.data.splitting.holdout_split import HoldoutSplit
+from recombo.decision.known import keep_factors
 from recombo.execution.backend import Backend, Call
 from recombo.methods import get_method
 from recombo.methods.base import FitContext, Options, TrainingSet, Tuning
 from recombo.methods.ensemble import Ensemble, FittedMethod
 from recombo.methods.grid import Grid
+from recombo.methods.shortlist import with_shortlist
 from recombo.selection.scores import fold_predictions, validation_scores
 from recombo.tuning.criterion import balanced_accuracy
 
@@ -31,7 +33,8 @@ class FitRequest:
 
     def call(self) -> Call:
         arguments = (self.method, self.options, self.training)
-        return Call(fit_method, arguments, uses_gpu=get_method(self.method).is_network)
+        method = get_method(self.method)
+        return Call(fit_method, arguments, method.is_network, method.is_thread_safe)
 
 
 @dataclass(frozen=True)
@@ -76,21 +79,20 @@ def score_validation_rows(fitted: FittedMethod, fold: HoldoutSplit, device: str)
     groups = np.array([zlib.crc32(str(group).encode()) for group in rows.sources[:, 0]])
     parts = {"rows": Result({"labels": rows.labels, "trained": grid.trained, "groups": groups})}
     ensemble = Ensemble(fitted.with_variants(fitted.method), grid, fold.projection, device)
+    known = keep_factors(rows.labels, grid.known_factors)
     # A fine-tuned method's fold has that encoder's features as its inputs.
     for name, scores in ensemble.scores(rows.inputs, finetuned=rows.inputs).items():
-        # The best score is made zero first, so that single precision keeps the margins.
-        values = scores.values - scores.values.max(1, keepdims=True)
-        arrays = {"values": values.astype(np.float32)}
-        if scores.evidence is not None:
-            arrays["evidence"] = scores.evidence
-        parts[name] = Result(arrays)
+        parts[name] = with_shortlist(scores, grid, known).stored()
     return pack_results(parts)
 
 
 def fold_calls(context: FitContext, name: str, options: Options) -> list[Call]:
     method = get_method(name)
     options = method.fold_options(options, context)
-    return [Call(score_fold, (name, options, fold), method.is_network) for fold in context.folds]
+    return [
+        Call(score_fold, (name, options, fold), method.is_network, method.is_thread_safe)
+        for fold in context.folds
+    ]
 
 
 def tune_methods(

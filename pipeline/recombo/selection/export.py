@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from recombo.bundle import CONFORMAL_PART, FINETUNED_PART, FROZEN_PART, Bundle
+from recombo.bundle import CONFORMAL_PART, FINETUNED_PART, FROZEN_PART, PLAUSIBILITY_PART, Bundle
 from recombo.core.journal import Result
 from recombo.core.record import no_progress
 from recombo.data.pretrained.store import FeatureStore
@@ -72,6 +72,8 @@ def build_bundle(
     parts = dict(selection.parts)
     if selection.name in selection.conformal:
         parts[CONFORMAL_PART] = Result(selection.conformal[selection.name].scores)
+    if selection.plausibility:
+        parts[PLAUSIBILITY_PART] = selection.plausibility.stored()
     if selection.adaptation:
         fit = fits["mixed_effects"].result
         parts["adaptation"] = Adaptation.of(fit, bundle.grid, selection.adaptation).stored()

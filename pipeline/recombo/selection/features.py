@@ -56,7 +56,8 @@ def fit_projection(
 ) -> Projection:
     sample = rows.take(evenly_spaced(len(rows), _PROJECTION_ROWS))
     inputs = np.asarray(view_inputs(sample, view, store))
-    return Projection.fit(view, inputs, KINDS[rows.schema.input.kind].has_units, width)
+    has_units = KINDS[rows.schema.input.kind].has_units
+    return Projection.fit(view, inputs, has_units, width, sum(rows.schema.level_counts))
 
 
 def project_rows(rows: Samples, projection: Projection, store: FeatureStore | None) -> Samples:

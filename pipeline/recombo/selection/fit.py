@@ -6,6 +6,7 @@ A study's stages call the same steps in the same order, and store what each retu
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -26,6 +27,7 @@ from recombo.execution.embedding import (
     compute_embeddings,
     configure_encoder,
     find_encoder,
+    find_name_encoder,
     resolve_precision,
 )
 from recombo.methods import FINETUNED_METHODS, staged_methods
@@ -42,6 +44,7 @@ from recombo.selection.cross_validation import (
 from recombo.selection.export import add_imagining_and_novelty, build_bundle, required_fits
 from recombo.selection.finetuning import FinetunedModel, finetune
 from recombo.selection.finetuning_inputs import decide_finetuning, may_finetune, prepare_inputs
+from recombo.selection.plausibility import level_name_vectors
 from recombo.selection.staged import validate_staged
 from recombo.selection.views import select_features
 
@@ -71,6 +74,9 @@ def fit_model(
     encoder, notes = find_encoder(settings.embed.model, raw.schema.input.kind, Path())
     is_finetunable = may_finetune(settings, encoder)
     with _embedded(dataset, encoder, settings, backend) as store:
+        name_encoder = find_name_encoder(
+            settings.embed.level_names, store.encoder if store else None, Path()
+        )
         # project
         features, _ = select_features(settings, raw, store, seed)
         context = FitContext(
@@ -90,7 +96,9 @@ def fit_model(
             candidates |= finetuned.candidates if finetuned else {}
             notes += finetune_notes
         # infer
-        selection = select_model(context, candidates)
+        selection = select_model(
+            context, candidates, partial(level_name_vectors, raw.schema, name_encoder, backend)
+        )
         fits = required_fits(selection)
         bundle = build_bundle(
             selection,

@@ -8,7 +8,6 @@ import numpy as np
 from recombo.data.grid import is_among
 from recombo.data.lazy import blocks
 from recombo.data.schema import Samples
-from recombo.decision.known import agrees_with
 from recombo.methods import get_method
 from recombo.methods.base import TrainingSet, row_limit
 from recombo.methods.ensemble import Ensemble, FittedMethod
@@ -38,8 +37,9 @@ def refit_with_pseudo_labels(
     completed = []
     chunks = zip(blocks(rows.inputs, _CHUNK_ROWS), blocks(rows.labels, _CHUNK_ROWS), strict=True)
     for inputs, known in chunks:
-        log_probabilities = selection.calibration.log_probabilities(ensemble.scores(inputs), grid)
-        completed.append(complete_labels(log_probabilities, known, grid))
+        # A missing label is −1, as a level that is not given is.
+        distribution = selection.calibration.distribution(ensemble.scores(inputs), grid, known)
+        completed.append(distribution.most_probable(len(grid.levels)))
     labels = np.concatenate(completed)
     rows = replace(rows, labels=labels).take(is_among(labels, grid.trained))
     enlarged = TrainingSet(Samples.concatenate([training.sample(), rows]), training.projection)
@@ -50,12 +50,3 @@ def refit_with_pseudo_labels(
             options = selection.candidates[name].options
             refitted[name] = replace(fit, result=fit_method(fit.method, options, enlarged, "cpu"))
     return refitted
-
-
-def complete_labels(log_probabilities: np.ndarray, labels: np.ndarray, grid: Grid) -> np.ndarray:
-    """Each row's most probable combination that agrees with its labels. A missing label is −1."""
-    if not grid.is_enumerated:
-        guesses = np.stack([log_probabilities[:, block].argmax(1) for block in grid.blocks], 1)
-        return grid.unordered.canonical(np.where(labels < 0, guesses, labels))
-    agrees = agrees_with(grid, labels)
-    return np.asarray(grid.combinations[np.where(agrees, log_probabilities, -np.inf).argmax(1)])

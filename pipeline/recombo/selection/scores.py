@@ -1,15 +1,14 @@
 """Validation scores from out-of-fold predictions, with the calibration cross-fitted too."""
 
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from recombo.calibration import FoldPredictions, calibrate
+from recombo.calibration import CalibrationRows, FoldPredictions, fit_calibration
 from recombo.core.journal import Result
 from recombo.core.results import unpack_results
 from recombo.data.schema import Schema
-from recombo.decision.known import condition_on_labels
+from recombo.decision.distribution import Distribution
 from recombo.methods.base import Scores
 from recombo.methods.grid import Grid
 
@@ -25,22 +24,23 @@ def fold_predictions(schema: Schema, results: Sequence[Sequence[Result]]) -> lis
             name: part for result in fold_results for name, part in unpack_results(result).items()
         }
         rows = parts.pop("rows").arrays
-        scores = {name: Scores(**part.arrays) for name, part in parts.items()}
+        scores = {name: Scores.from_stored(part) for name, part in parts.items()}
         grid = Grid.of_schema(schema, rows["trained"])
         folds.append(FoldPredictions(grid, rows["labels"], scores, rows["groups"]))
     return folds
 
 
 def validation_scores(
-    members: list[str], folds: Sequence[FoldPredictions], is_gated: bool, limit: int | None = None
+    members: list[str], folds: Sequence[FoldPredictions], is_gated: bool
 ) -> Accuracies:
-    """The accuracy of these members together, on rows that had no part in their calibration.
+    """The accuracy of these members together, on rows that had no part in their calibration."""
+    return accuracies(cross_fitted(members, folds, is_gated))
 
-    With a `limit`, only so many of the first folds are scored. All of them still calibrate.
-    """
+
+def accuracies(folds: Iterable[tuple[np.ndarray, Distribution]]) -> Accuracies:
     correct: dict[str, list[bool]] = {"unseen": [], "seen": []}
-    for grid, labels, log_probabilities in islice(cross_fitted(members, folds, is_gated), limit):
-        predicted = grid.predict(condition_on_labels(log_probabilities, grid, labels)).levels
+    for labels, distribution in folds:
+        grid, predicted = distribution.grid, distribution.given_labels(labels).most_probable()
         is_correct, is_seen = grid.is_correct(predicted, labels), grid.has_seen(labels)
         correct["unseen"] += is_correct[~is_seen].tolist()
         correct["seen"] += is_correct[is_seen].tolist()
@@ -49,16 +49,21 @@ def validation_scores(
 
 def cross_fitted(
     members: list[str], folds: Sequence[FoldPredictions], is_gated: bool
-) -> Iterator[tuple[Grid, np.ndarray, np.ndarray]]:
-    """Each fold's grid, labels and log probabilities, calibrated on the other folds alone."""
+) -> Iterator[tuple[np.ndarray, Distribution]]:
+    """Each fold's labels and probabilities, calibrated on the other folds alone."""
+    return cross_fit(members, [fold.of_members(members) for fold in folds], is_gated)
+
+
+def cross_fit(
+    members: list[str], folds: Sequence[CalibrationRows], is_gated: bool
+) -> Iterator[tuple[np.ndarray, Distribution]]:
     for fold, others in _leave_one_out(folds):
-        calibration = calibrate(members, others, is_gated)
-        yield fold.grid, fold.labels, calibration.log_probabilities(fold.scores, fold.grid)
+        yield fold.labels, fit_calibration(members, others, is_gated).apply(fold.scores)
 
 
 def _leave_one_out(
-    folds: Sequence[FoldPredictions],
-) -> Iterator[tuple[FoldPredictions, list[FoldPredictions]]]:
+    folds: Sequence[CalibrationRows],
+) -> Iterator[tuple[CalibrationRows, list[CalibrationRows]]]:
     """Each fold with the others, less the rows of its own groups. A single fold is cut in two."""
     if len(folds) == 1:
         folds = [folds[0].take(folds[0].groups % 2 == half) for half in (0, 1)]

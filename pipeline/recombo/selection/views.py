@@ -9,7 +9,6 @@ from recombo.core.settings import Settings
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection, View, candidate_views
 from recombo.data.schema import Samples
-from recombo.methods.grid import Grid
 from recombo.models.targets import TARGETS
 from recombo.selection.cross_validation import score_fold
 from recombo.selection.features import (
@@ -22,6 +21,7 @@ from recombo.selection.features import (
 from recombo.selection.scores import fold_predictions, validation_scores
 from recombo.tuning.criterion import balanced_accuracy
 
+_METHOD = "mixed_effects"
 _MAX_ROWS = 8000
 # With fewer, a fold's gate is fitted on too few combinations to tell the views apart.
 _MIN_FOLDS = 4
@@ -37,14 +37,13 @@ def select_features(
     rows = training.take(subsample(training.labels, _MAX_ROWS)).sample()
     layers = store.layers if store and not needs_raw_inputs(settings) else []
     views = candidate_views(rows.schema.input, layers)
-    method = "mixed_effects" if Grid.of(rows).is_enumerated else "additive"
 
     def evaluate(view: View) -> tuple[Projection, dict[str, Any]]:
         projection = fit_projection(rows, view, store)
         features = Features(projection, store, is_projected=True)
         folds = features.folds(rows, max(settings.methods.folds, _MIN_FOLDS), seed)
-        results = [score_fold(method, {}, fold, "cpu") for fold in folds]
-        scores = validation_scores([method], fold_predictions(rows.schema, [results]), True)
+        results = [score_fold(_METHOD, {}, fold, "cpu") for fold in folds]
+        scores = validation_scores([_METHOD], fold_predictions(rows.schema, [results]), True)
         return projection, {"view": str(view), **scores}
 
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(_THREADS) as threads:

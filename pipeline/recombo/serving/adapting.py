@@ -12,6 +12,7 @@ import numpy as np
 from recombo.bundle import Bundle
 from recombo.core.journal import Result
 from recombo.decision.known import NEW_LEVEL
+from recombo.methods.grid import MAX_ENUMERATED
 from recombo.monitoring.adaptation import Adaptation, SufficientStatistics, adapt
 from recombo.monitoring.novelty import BATCH_NOVELTY_THRESHOLD, NOVELTY_THRESHOLD
 from recombo.monitoring.sessions import MIN_SESSION_ROWS, fit_session, load_sessions, store_sessions
@@ -137,7 +138,7 @@ def _why_not_adaptable(bundle: Bundle) -> str:
     if bundle.plan.model.target != "labels":
         return "it was not trained to predict labels"
     if not bundle.grid.is_enumerated:
-        return "its grid has too many combinations"
+        return f"its grid has more than {MAX_ENUMERATED:,} combinations"
     return "it is of an earlier release, or had no rows to validate on; run its study again"
 
 
@@ -178,7 +179,7 @@ def _compute_sums(inference: Inference, item: WorkItem) -> SufficientStatistics:
     part, state, log_prior = item
     total = state.empty_statistics
     for chunk in part.chunks():
-        log_probabilities = inference.unadapted_log_probabilities(chunk)
+        log_probabilities = inference.unadapted(chunk).log_probabilities
         total += state.sufficient_statistics(log_probabilities, inference.whiten(chunk), log_prior)
     return total
 

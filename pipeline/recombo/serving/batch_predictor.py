@@ -1,7 +1,7 @@
 """Predicts the levels of a user's batch, with the notes that concern the batch as a whole."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 from warnings import warn
 
@@ -9,10 +9,11 @@ import numpy as np
 
 from recombo.bundle import CONFORMAL_PART, Bundle
 from recombo.core.errors import RecomboError
+from recombo.data.possible import Possible
+from recombo.decision.distribution import Prediction
 from recombo.decision.known import is_seen_combination
 from recombo.decision.prediction_sets import KINDS, MAX_SET_SIZE, Conformal
-from recombo.decision.unseen_share import estimate_share, hole_probabilities, predict_with_share
-from recombo.methods.grid import Prediction
+from recombo.decision.unseen_share import estimate_share
 from recombo.models.targets import TARGETS
 from recombo.serving.batch import Batch
 from recombo.serving.inference import Inference
@@ -28,10 +29,12 @@ class BatchPredictor:
     bundle: Bundle
     inference: Inference
     batch: Batch
+    # It includes the seen combinations.
+    possible: Possible | None = None
 
     def resolve_share(self, unseen_share: float | str) -> float:
         """The share to predict with. It says what `auto` found, and warns of drift."""
-        batch, grid = self.batch.without_blanks(), self.inference.grid
+        batch = self.batch.without_blanks()
         if self.inference.has_drifted(batch):
             warn(
                 "These rows have drifted as a whole: few are close to any combination of training, "
@@ -42,7 +45,7 @@ class BatchPredictor:
         if not isinstance(unseen_share, str):
             return unseen_share
         probabilities = [
-            hole_probabilities(self.inference.log_probabilities(chunk), grid)
+            self.inference.distribution(chunk, self.possible).hole_probabilities()
             for chunk in batch.sample(_SHARE_ROWS).chunks()
         ]
         share = estimate_share(np.concatenate([[], *probabilities]))
@@ -54,13 +57,17 @@ class BatchPredictor:
         return share
 
     def predictions(self, share: float) -> Iterator[Prediction]:
-        return (self.inference.predict(chunk, share) for chunk in self.batch.chunks())
+        for chunk in self.batch.chunks():
+            yield (
+                self.inference.distribution(chunk, self.possible).with_unseen_share(share).predict()
+            )
 
     def likeliest_combinations(self) -> np.ndarray:
         """(rows, all factors): the given levels, and the likeliest ones of the other factors."""
-        grid = replace(self.inference.grid, nuisance=0, known=0)
+        factor_count = len(self.inference.grid.levels)
         parts = [
-            grid.predict(self.inference.log_probabilities(c)).levels for c in self.batch.chunks()
+            self.inference.distribution(chunk, self.possible).most_probable(factor_count)
+            for chunk in self.batch.chunks()
         ]
         labels, known = np.concatenate(parts), self.batch.known
         return labels if known is None else np.where(known >= 0, known, labels)
@@ -68,24 +75,27 @@ class BatchPredictor:
     def columns(self, share: float, coverage: float | None) -> Iterator[dict[str, Any]]:
         bundle, grid, schema = self.bundle, self.inference.grid, self.bundle.schema.scored
         conformal = None if coverage is None else self._conformal(coverage)
+        prior = self.inference.hole_prior
         target, is_cut = TARGETS[bundle.plan.model.target], False
         for chunk in self.batch.chunks():
-            log_probabilities = self.inference.log_probabilities(chunk)
-            prediction = predict_with_share(log_probabilities, grid, share)
+            evidence = self.inference.evidence(chunk, self.possible)
+            prediction = prior.apply(evidence, self.possible).with_unseen_share(share).predict()
             columns = target.columns(schema, prediction.levels, prediction.level_probabilities)
             columns["seen_combination"] = is_seen_combination(prediction.levels, grid, chunk.known)
             if bundle.calibration:
                 columns["confidence"] = prediction.confidence
             if conformal and coverage:
                 known = self.inference.known(chunk)
-                sets = conformal.sets(log_probabilities, grid, known, coverage, prediction.levels)
+                sets = conformal.sets(
+                    prior.apply(evidence), known, coverage, prediction.levels, self.possible
+                )
                 columns["prediction_set"] = [[tuple(schema.names_of(c)) for c in s] for s in sets]
                 is_cut |= not grid.is_enumerated and max(map(len, sets)) >= MAX_SET_SIZE
             yield columns
         if is_cut:
             warn(
-                f"Some prediction sets are cut to their {MAX_SET_SIZE} likeliest combinations, and "
-                "so cover less than was asked for.",
+                f"Some prediction sets are cut to their {MAX_SET_SIZE:,} likeliest combinations, "
+                "and so cover less than was asked for.",
                 stacklevel=4,
             )
 

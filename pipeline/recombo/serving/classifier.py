@@ -23,7 +23,10 @@ from recombo.core.settings import Settings
 from recombo.data.columns import has_named_columns
 from recombo.data.dataset import Dataset
 from recombo.data.loading.in_memory import dataset_from_memory, split_label_columns
+from recombo.data.loading.possible import read_possible
+from recombo.data.possible import Possible
 from recombo.data.readers.frames import column_texts
+from recombo.data.schema import Schema
 from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
@@ -62,6 +65,7 @@ _PARAMETERS_OF_OLD_PICKLES = {
     "nuisance": None,
     "unordered": None,
     "unseen_share": CALIBRATED_SHARE,
+    "possible": None,
 }
 # Settings must name some data. These say that it is the user's own, and nothing reads them.
 _PLACEHOLDER_DATA = {"data.path": "X", "data.factors": ["y0", "y1"]}
@@ -93,6 +97,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
     unseen_share : float or "auto", default=0.5
         The share of new rows that are of combinations that `fit` lacked. `auto` estimates it from
         each batch. Changing it needs no new fit.
+    possible : data frame or path, default=None
+        The combinations that can occur, with a column for each of some factors. Those of `fit`
+        always can. Changing it needs no new fit.
     folds : int, default=4
         The number of folds over the training combinations.
     settings : dict, default=None
@@ -128,6 +135,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         nuisance: str | Sequence[str] | None = None,
         unordered: Sequence[str] | None = None,
         unseen_share: float | str = CALIBRATED_SHARE,
+        possible: Any = None,
         folds: int = 4,
         settings: Mapping[str, Any] | None = None,
         random_state: Any = 0,
@@ -139,6 +147,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.nuisance = nuisance
         self.unordered = unordered
         self.unseen_share = unseen_share
+        self.possible = possible
         self.folds = folds
         self.settings = settings
         self.random_state = random_state
@@ -169,10 +178,11 @@ class Classifier(ClassifierMixin, BaseEstimator):
             unordered = check_names(self.unordered, "unordered")
             dataset = dataset_from_memory(inputs, y, groups, sessions, known, nuisance, unordered)
             dataset = _with_two_factors(dataset)
+            possible = self._read_possible(dataset.samples.schema)
             backend = InProcessBackend(settings)
             with isolated_torch_state(settings.train.threads), progress_bar("Fine-tuning") as bar:
                 result = fit_model(dataset, settings, backend, bar)
-            model = Predictor(replace(result.bundle, unseen_share=share))
+            model = Predictor(replace(result.bundle, unseen_share=share).with_possible(possible))
         for note in result.notes:
             warn(note, stacklevel=2)
         levels = list(model.factors.values())
@@ -203,9 +213,20 @@ class Classifier(ClassifierMixin, BaseEstimator):
         if not isinstance(X, str | os.PathLike):
             validate_data(self, with_uniform_names(inputs), skip_check_array=True)
         self.validation_ = pd.DataFrame(result.selection.validation, dtype=float).T
+        self._possible_of_model = self.possible
         self.model_ = model
         self.method_ = model.method
         return self
+
+    def _read_possible(self, schema: Schema) -> Possible | None:
+        return None if self.possible is None else read_possible(self.possible, schema)
+
+    def _current_model(self) -> Predictor:
+        """`model_`, or a copy of it if the parameter `possible` has been set since `fit`."""
+        if self.possible is self._possible_of_model:
+            return self.model_
+        bundle = self.model_._bundle
+        return Predictor(bundle.with_possible(self._read_possible(bundle.schema)))
 
     def _unscored_names(self) -> tuple[list[str], list[str]]:
         known, nuisance = check_names(self.known, "known"), check_names(self.nuisance, "nuisance")
@@ -250,16 +271,24 @@ class Classifier(ClassifierMixin, BaseEstimator):
             yield X
 
     def predict(
-        self, X: Any, *, known: Any = None, unseen_share: float | str | None = None
+        self,
+        X: Any,
+        *,
+        known: Any = None,
+        unseen_share: float | str | None = None,
+        possible: Any = None,
     ) -> np.ndarray:
         """The most probable combination of each row, in the dtype and the shape of `fit`'s y.
 
         It has no column for a known or a nuisance factor. `known` is a frame or a dict with the
         levels of any factors. By default, those of the parameter `known` are read from `X`.
+        `unseen_share` and `possible` replace those parameters for this call.
         """
         share = self.unseen_share if unseen_share is None else unseen_share
         with self._checked_inputs(X) as inputs:
-            frame = self.model_.predict(inputs, known=known, unseen_share=share)
+            frame = self._current_model().predict(
+                inputs, known=known, unseen_share=share, possible=possible
+            )
         factors = zip(self.model_.factors, self._levels, self._classes, strict=True)
         columns = [
             classes[levels.get_indexer(frame[f"{factor}_pred"])]
@@ -268,12 +297,19 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return np.stack(columns, 1).reshape(len(frame), *self._label_shape)
 
     def predict_proba(
-        self, X: Any, *, known: Any = None, unseen_share: float | str | None = None
+        self,
+        X: Any,
+        *,
+        known: Any = None,
+        unseen_share: float | str | None = None,
+        possible: Any = None,
     ) -> np.ndarray | list[np.ndarray]:
         """(rows, levels) probabilities in the order of `classes_`; a list for several factors."""
         share = self.unseen_share if unseen_share is None else unseen_share
         with self._checked_inputs(X) as inputs:
-            frame = self.model_.predict_proba(inputs, known=known, unseen_share=share)
+            frame = self._current_model().predict_proba(
+                inputs, known=known, unseen_share=share, possible=possible
+            )
         factors = zip(self.model_.factors, self._levels, strict=True)
         probabilities = [frame[factor][levels].to_numpy() for factor, levels in factors]
         return probabilities if len(probabilities) > 1 else probabilities[0]
@@ -346,7 +382,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         With `training_rows=False` it holds no training row, and so cannot imagine.
         """
         check_is_fitted(self, "model_")
-        bundle = replace(self.model_._bundle, unseen_share=check_unseen_share(self.unseen_share))
+        share = check_unseen_share(self.unseen_share)
+        bundle = replace(self._current_model()._bundle, unseen_share=share)
         Predictor(bundle).save(check_path(path, "The model's folder"), training_rows=training_rows)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -359,7 +396,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "model_" in state:
             model = Predictor(state["model_"])
-            state = {"_label_names": list(model.factors), **state, "model_": model}
+            defaults = {"_label_names": list(model.factors), "_possible_of_model": None}
+            state = {**defaults, **state, "model_": model}
         super().__setstate__(_PARAMETERS_OF_OLD_PICKLES | state)
 
     @property

@@ -3,9 +3,9 @@
 import numpy as np
 
 from recombo.bundle import Bundle
-from recombo.decision.known import NEW_LEVEL, NOT_GIVEN, condition
-from recombo.decision.unseen_share import CALIBRATED_SHARE, predict_with_share
-from recombo.methods.grid import Prediction
+from recombo.data.possible import Possible
+from recombo.decision.distribution import Distribution
+from recombo.decision.known import NEW_LEVEL, NOT_GIVEN
 from recombo.monitoring.adaptation import Adaptation
 from recombo.monitoring.drift import MIN_DRIFT_ROWS, DriftDetector
 from recombo.monitoring.new_levels import NewLevelConfig, NewLevels
@@ -26,6 +26,7 @@ class Inference:
         self.ensemble = bundle.ensemble(device, precision)
         self.grid = grid = self.ensemble.grid
         self._calibration = bundle.calibration_or_identity
+        self.hole_prior = bundle.hole_prior()
         parts = bundle.parts
         self._adaptation = self._new_levels = self._sessions = self.drift = None
         if "adaptation" not in parts:
@@ -39,32 +40,32 @@ class Inference:
         if "drift" in parts:
             self.drift = DriftDetector(model, grid, parts["drift"])
 
-    def unadapted_log_probabilities(self, batch: Batch) -> np.ndarray:
+    def unadapted(self, batch: Batch, possible: Possible | None = None) -> Distribution:
         scores = self.ensemble.scores(batch.inputs, batch.finetuned)
-        log_probabilities = self._calibration.log_probabilities(scores, self.grid)
-        return condition(log_probabilities, self.grid, batch.known)
+        return self._calibration.distribution(scores, self.grid, batch.known, possible)
 
-    def log_probabilities(self, batch: Batch) -> np.ndarray:
-        """(rows, columns of the grid), for rows of which half are of holes."""
-        values = self.unadapted_log_probabilities(batch)
+    def evidence(self, batch: Batch, possible: Possible | None = None) -> Distribution:
+        """The probabilities if half of the rows are of holes, and all holes are equally likely.
+
+        `possible` only extends the shortlist of a large grid.
+        """
+        distribution = self.unadapted(batch, possible)
         model = self._adaptation
         if model and (model.is_active or self._new_levels or self._sessions):
             whitened, known = self.whiten(batch), self.known(batch)
-            values = model.adapt_log_probabilities(values, whitened)
+            values = model.adapt_log_probabilities(distribution.log_probabilities, whitened)
             if self._new_levels:
                 values = self._new_levels.apply(values, whitened, known)
             if self._sessions:
                 values, _ = self._sessions.apply(values, whitened, known)
-        if batch.is_blank is not None:
-            # A blank row is no evidence, so every combination gets the same probability for it.
-            values[batch.is_blank] = self.grid.log_softmax(np.zeros((1, values.shape[1])))
-        if self.grid.unordered:
-            # Adaptation can give probability to unsorted pairs, so mask them again.
-            values = self.grid.log_softmax(values)
-        return condition(values, self.grid, batch.known)
+            distribution = Distribution.enumerated(self.grid, values)
+        if batch.is_blank is not None and batch.is_blank.any():
+            distribution = distribution.without_evidence(batch.is_blank)
+        return distribution.given(batch.known)
 
-    def predict(self, batch: Batch, unseen_share: float = CALIBRATED_SHARE) -> Prediction:
-        return predict_with_share(self.log_probabilities(batch), self.grid, unseen_share)
+    def distribution(self, batch: Batch, possible: Possible | None = None) -> Distribution:
+        """`evidence`, with the holes weighted by `possible` or by their plausibility."""
+        return self.hole_prior.apply(self.evidence(batch, possible), possible)
 
     def has_drifted(self, batch: Batch) -> bool:
         """Whether most rows are unlike those of training, and unlike any adapted session."""

@@ -13,7 +13,8 @@ from recombo.core.arguments import check_integer
 from recombo.core.errors import RecomboError, did_you_mean
 from recombo.data.design import Design
 from recombo.data.grid import is_among
-from recombo.data.loading.new_combinations import read_combinations, read_possible
+from recombo.data.loading.new_combinations import read_combinations
+from recombo.data.loading.possible import read_possible_for_outcomes
 from recombo.data.readers.combinations import open_table
 from recombo.data.readers.media import paths_forbidden_error
 from recombo.data.readers.request import Request
@@ -105,7 +106,7 @@ class OutcomePredictor:
         outcome, sign = self._objective(maximize, minimize)
         design, allowed = self._bundle.design, self._bundle.possible
         if possible is not None:
-            design, allowed = read_possible(possible, design)
+            design, allowed = read_possible_for_outcomes(possible, design)
         model = self._models_for(design)[outcome]
         best = model.fit.combinations[np.argsort(-sign * model.fit.means)[:_BEST_MEASUREMENTS]]
         labels = unmeasured_combinations(design, model.fit.combinations, allowed, best).labels

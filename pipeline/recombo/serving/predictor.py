@@ -17,6 +17,8 @@ from recombo.core.errors import RecomboError
 from recombo.core.plugins import importable_from
 from recombo.data.dataset import Inputs
 from recombo.data.lazy import AnyRows, LazyRows
+from recombo.data.loading.possible import read_possible
+from recombo.data.possible import Possible
 from recombo.imagining.sampler import RowSampler, parse_levels
 from recombo.model_files import check_model_destination
 from recombo.models.targets import TARGETS
@@ -105,6 +107,7 @@ class Predictor:
         known: Any = None,
         unseen_share: float | str | None = None,
         coverage: float | None = None,
+        possible: Any = None,
     ) -> pd.DataFrame:
         """A row for each input: id, <factor>_pred, <factor>_confidence, novelty and more.
 
@@ -120,15 +123,18 @@ class Predictor:
         coverage : float between 0 and 1, optional
             Adds `prediction_set`, which holds the true combination for this share of the rows, if
             they are like the validation rows.
+        possible : path or data frame, optional
+            The combinations that can occur, with a column for each of some factors. Those of
+            training always can. By default it is the model's `predict.possible`.
         """
-        if known is not None or unseen_share is not None or coverage is not None:
-            self._target.require_levels("take known, unseen_share or coverage")
-        requested = self._unseen_share(unseen_share)
+        if any(value is not None for value in (known, unseen_share, coverage, possible)):
+            self._target.require_levels("take known, unseen_share, coverage or possible")
+        requested, allowed = self._unseen_share(unseen_share), self._possible(possible)
         coverage = None if coverage is None else check_coverage(coverage)
         rows = self._read(inputs, known)
         parts: Iterable[dict[str, Any]]
         if self._target.predicts_levels:
-            predictor = self._batch_predictor(rows.batch)
+            predictor = self._batch_predictor(rows.batch, allowed)
             share = predictor.resolve_share(requested)
             parts = predictor.columns(share, coverage)
         else:
@@ -142,16 +148,21 @@ class Predictor:
         return frame if rows.inputs.index is None else frame.set_axis(rows.inputs.index)
 
     def predict_proba(
-        self, inputs: Any, *, known: Any = None, unseen_share: float | str | None = None
+        self,
+        inputs: Any,
+        *,
+        known: Any = None,
+        unseen_share: float | str | None = None,
+        possible: Any = None,
     ) -> pd.DataFrame:
         """The probability of each level. The columns are (factor, level), and the index the ids.
 
         The arguments are those of `predict`.
         """
         self._target.require_levels("give their probabilities")
-        requested = self._unseen_share(unseen_share)
+        requested, allowed = self._unseen_share(unseen_share), self._possible(possible)
         rows = self._read(inputs, known)
-        predictor, converted = self._batch_predictor(rows.batch), rows.inputs
+        predictor, converted = self._batch_predictor(rows.batch, allowed), rows.inputs
         predictions = predictor.predictions(predictor.resolve_share(requested))
         parts = [np.hstack(prediction.marginals) for prediction in predictions]
         pairs = [(factor, level) for factor, levels in self.factors.items() for level in levels]
@@ -211,7 +222,7 @@ class Predictor:
         imaginer, schema = self._imaginer, self._bundle.schema
         changes = parse_levels(schema, levels, is_partial=True)
         rows = self._read(like, None, reads_labels=True)
-        sources = self._batch_predictor(rows.batch).likeliest_combinations()
+        sources = self._batch_predictor(rows.batch, self._bundle.possible).likeliest_combinations()
         targets = sources.copy()
         targets[:, list(changes)] = list(changes.values())
         changed = imaginer.change(rows.unprojected, sources, targets, seed)
@@ -278,6 +289,11 @@ class Predictor:
     def _unseen_share(self, given: Any) -> float | str:
         return check_unseen_share(self._bundle.unseen_share if given is None else given)
 
+    def _possible(self, given: Any) -> Possible | None:
+        if given is None:
+            return self._bundle.possible
+        return read_possible(given, self._bundle.schema).including(self._inference.grid.trained)
+
     def _read(self, inputs: Any, known: Any, reads_labels: bool = False) -> _Rows:
         """With `reads_labels`, every factor that the inputs have a column for counts as known."""
         schema = self._bundle.schema
@@ -295,10 +311,11 @@ class Predictor:
             )
         return _Rows(converted, unprojected, batch, names)
 
-    def _batch_predictor(self, batch: Batch) -> BatchPredictor:
+    def _batch_predictor(self, batch: Batch, possible: Possible | None = None) -> BatchPredictor:
         if batch.finetuned is None and FINETUNED_PART in self._bundle.parts:
-            return BatchPredictor(self._bundle.without_finetuning(), self._frozen_inference, batch)
-        return BatchPredictor(self._bundle, self._inference, batch)
+            frozen = self._bundle.without_finetuning()
+            return BatchPredictor(frozen, self._frozen_inference, batch, possible)
+        return BatchPredictor(self._bundle, self._inference, batch, possible)
 
     def _network_inputs(self, rows: AnyRows) -> AnyRows:
         projection = self._bundle.projection

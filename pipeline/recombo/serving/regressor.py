@@ -22,9 +22,9 @@ from recombo.core.plugins import is_plugin
 from recombo.core.record import progress_bar
 from recombo.core.settings import Data, Settings
 from recombo.data.design import Design
-from recombo.data.loading.new_combinations import read_possible
 from recombo.data.loading.outcomes import build_outcome_dataset, open_descriptors
 from recombo.data.loading.outcomes_in_memory import OutcomeTable, named_frame, outcome_table
+from recombo.data.loading.possible import read_possible_for_outcomes
 from recombo.data.readers.combinations import as_frame, has_column_names
 from recombo.data.readers.frames import column_texts
 from recombo.data.readers.labels import factor_name
@@ -129,7 +129,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             dataset = build_outcome_dataset(given.table, settings.data, tables, None, categories)
             design, possible = Design(dataset.samples.schema), None
             if self.possible is not None:
-                design, possible = read_possible(self.possible, design)
+                design, possible = read_possible_for_outcomes(self.possible, design)
             for note in dataset.notes:
                 warn(note, stacklevel=2)
             backend = InProcessBackend(settings)

@@ -22,6 +22,7 @@ from recombo.steps.results import publish_results, write_plots, write_test_predi
 from recombo.study import Study
 
 _HOLE_COLUMNS = ["expected", "low", "high", "collect_rank", "reachable"]
+_COMBINATION_KEYS = {"predicted", "best_seen", "best_hole", "closed_best_seen", "closed_best_hole"}
 
 
 def evaluate(study: Study, tracked_run: str | None) -> Record:
@@ -74,7 +75,7 @@ def _with_true_unscored_levels(
     count = len(rows.schema.scored.factors)
     return {
         key: np.hstack([arrays[key][:, :count], rows.labels[:, count:]])
-        for key in arrays.keys() & {"predicted", "best_seen", "best_hole"}
+        for key in arrays.keys() & _COMBINATION_KEYS
     }
 
 
@@ -83,7 +84,8 @@ def _metrics(study: Study, tests: Tests, choices: list[dict[str, Any]]) -> Metri
         np.array([cell["levels"] for cell in facts.get("cells", []) if cell["role"] != "held out"])
         for facts in study.splits.facts()
     ]
-    metrics = score_methods(tests, trained)
+    counts = [choice["possible_holes"] for choice in choices]
+    metrics = score_methods(tests, trained, None if None in counts else counts)
     metrics["model"]["chosen"] = [choice["chosen"] for choice in choices]
     for key in choices[0]["transfer"]:
         metrics["model"][key] = mean([choice["transfer"].get(key) for choice in choices])
@@ -147,8 +149,9 @@ def _prediction_table(study: Study, tests: Tests, method: str) -> pa.Table:
 
 
 def _write_holes(path: Path, factors: list[str], holes: dict[str, Any]) -> None:
-    rows = [[*hole["names"], *(hole[key] for key in _HOLE_COLUMNS)] for hole in holes["holes"]]
-    columns = [*factor_titles(factors, _HOLE_COLUMNS), *_HOLE_COLUMNS]
+    keys = [*_HOLE_COLUMNS, "plausibility"] if holes.get("prior") == "learnt" else _HOLE_COLUMNS
+    rows = [[*hole["names"], *(hole[key] for key in keys)] for hole in holes["holes"]]
+    columns = [*factor_titles(factors, keys), *keys]
     write_predictions(pd.DataFrame(rows, columns=columns).round(4), path)
 
 

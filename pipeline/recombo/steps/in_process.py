@@ -19,12 +19,14 @@ from recombo.data.loading.saving import (
     SAVED_FILES,
     save_data_to_study,
 )
+from recombo.data.readers.czsl import czsl_settings
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
 from recombo.selection.checks import check_methods
 from recombo.steps.draft import DraftStudy, draft_folder
 from recombo.steps.notebook import CellProgress
 from recombo.steps.registry import load_step, stage_names
+from recombo.steps.study_data import load_possible
 from recombo.study import Study
 
 _NO_OTHER_DATA = dict.fromkeys(["data.task", "data.source", "data.train", "data.test"])
@@ -54,7 +56,7 @@ def run_in_process(
         early = {k: v for k, v in overrides.items() if not k.startswith(_KEYS_THAT_NAME_FACTORS)}
         settings = _settings(folder, resets | _PLACEHOLDER_DATA | early)
     else:
-        settings = _settings(folder, overrides)
+        settings = _settings(folder, czsl_settings(overrides, folder))
     study = Study(folder, settings)
     backend = InProcessBackend(settings)
     with isolated_torch_state(settings.train.threads), importable_from(study.plugin_folders):
@@ -114,3 +116,6 @@ def _run_stages(study: Study, backend: InProcessBackend) -> None:
     for name, stage in stages.items():
         for note in cell.run(name, stage).notes:
             warn(note, stacklevel=4)
+        if name == "generate" and not study.settings.data.outcome:
+            # A failure discards the whole run, so a bad table must show before the training.
+            load_possible(study)

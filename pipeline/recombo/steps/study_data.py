@@ -10,7 +10,9 @@ import numpy as np
 from recombo.core.journal import Result
 from recombo.core.results import pack_results, read_result, unpack_results, write_result
 from recombo.core.settings import Settings
+from recombo.data.loading.possible import read_possible
 from recombo.data.parquet import write_samples
+from recombo.data.possible import Possible
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection
 from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples, Schema
@@ -48,6 +50,12 @@ def needs_refit(settings: Settings, facts: dict[str, Any], schema: Schema) -> bo
         return settings.train.refit is True
     has_holes = len(facts["cells"]) < schema.crossed.grid_size
     return has_holes and settings.split.holdout != "none"
+
+
+def load_possible(study: Study) -> Possible | None:
+    """The table of `predict.possible`, without the seen combinations."""
+    path = study.possible_path
+    return read_possible(path, study.splits.schema()) if path else None
 
 
 def network_splits(study: Study, repeat: int) -> SplitStore:

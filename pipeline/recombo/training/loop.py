@@ -17,6 +17,7 @@ from recombo.models.graphs import GraphedStep, graphs_for
 from recombo.models.network import Weights
 from recombo.models.optimizer import AdamW
 from recombo.models.slot_model import SlotModel
+from recombo.models.warm_start import warm_start
 from recombo.training.augment import augment_frames
 from recombo.training.examples import BatchStream, Examples
 from recombo.training.feeds import Batch, build_feed
@@ -82,6 +83,8 @@ class Fit:
         if not isinstance(self.model, SlotModel):
             return SequenceLoss(self.model, plan.loss, self._data.sample)
         self.model.prepare(self._data.sample.inputs, self._data.sample.targets)
+        if plan.warm_start:
+            warm_start(self.model, self._data.sample.inputs, self._data.sample.targets)
         counts = self._data.label_counts() if plan.loss.seen_softmax else {}
         return TrainingLoss(self.model, plan.loss, counts, wants_bf16(plan.precision, self._device))
 
@@ -147,7 +150,10 @@ class Fit:
         if isinstance(model, SlotModel):
             inputs = self._data.sample.inputs
             rng = np.random.default_rng([self.plan.seed, 2])
-            rows = np.sort(rng.permutation(len(inputs))[: self.plan.memory])
+            order = rng.permutation(len(inputs))
+            if model.target.uses_labels:
+                order = _with_every_level(order, self._data.sample.targets)
+            rows = np.sort(order[: self.plan.memory])
             chunks = np.array_split(rows, math.ceil(len(rows) / _MEMORY_CHUNK_ROWS))
             model.memory = torch.cat([model.g(model.preprocess(inputs[chunk])) for chunk in chunks])
         return model
@@ -173,6 +179,13 @@ class Fit:
             value.copy_(torch.tensor(state[name]))
         self.step = int(state["step"])
         self._history.first_loss = float(state["first_loss"])
+
+
+def _with_every_level(order: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Moves each level's first row to the front, so that a short prefix lacks no rare level."""
+    firsts = np.concatenate([np.unique(c, return_index=True)[1] for c in labels[order].T])
+    is_first = np.isin(np.arange(len(order)), firsts)
+    return order[np.argsort(~is_first, kind="stable")]
 
 
 def run_interleaved(fits: Iterable[Iterator[None]]) -> None:

@@ -25,13 +25,14 @@ def seen_combination_softmax(
     which combinations occur. `logits` has a (rows, levels) tensor for each factor, `labels` is
     (rows, factors), `combinations` is (count, factors) and `log_frequencies` is (count,).
     """
-    joint_logits = log_frequencies
+    # (count, rows): gathering whole rows of a matrix is several times faster than columns.
+    joint_logits = log_frequencies[:, None]
     true_logits = torch.zeros((), device=labels.device)
     for k, factor_logits in enumerate(logits):
-        joint_logits = joint_logits + factor_logits[:, combinations[:, k]]
+        joint_logits = joint_logits + factor_logits.T.contiguous()[combinations[:, k]]
         true_logits = true_logits + factor_logits.gather(1, labels[:, k, None])[:, 0]
     # The smallest log frequency replaces that of the true combination. Neither has a gradient.
-    return joint_logits.logsumexp(1) - true_logits - log_frequencies.min()
+    return joint_logits.logsumexp(0) - true_logits - log_frequencies.min()
 
 
 class TrainingLoss(nn.Module):

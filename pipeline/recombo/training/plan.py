@@ -40,6 +40,8 @@ class FitPlan:
     # The maximum gradient norm. None turns clipping off.
     clip: float | None = None
     precision: str = "fp32"
+    # Whether g, h and f start from the additive model instead of from random weights.
+    warm_start: bool = False
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "FitPlan":

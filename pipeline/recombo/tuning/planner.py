@@ -1,5 +1,6 @@
 """Resolves every `auto` in the networks' settings, from the training data alone."""
 
+import math
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import TypeVar
@@ -10,6 +11,7 @@ import torch
 from recombo.core.errors import RecomboError
 from recombo.core.settings import Settings
 from recombo.data.kinds import KINDS
+from recombo.data.kinds.base import Preset
 from recombo.data.schema import Samples
 from recombo.models.slot_model import SlotModel
 from recombo.models.spec import ModelSpec
@@ -18,6 +20,17 @@ from recombo.training.plan import FitPlan, LossSpec
 
 _MIN_STEPS = 600
 _MAX_EPOCHS = 100
+_MIN_MEMORY = 1000
+_MEMORY_ROWS_PER_LEVEL = 4
+# The presets suit factors of up to so many levels. With more, the networks grow up to a width, and
+# get a minimum of epochs, within a multiple of the preset's steps.
+_MANY_LEVELS = 24
+_MAX_WIDTH = 512
+_MIN_EPOCHS = 6
+_MAX_STEP_MULTIPLE = 3
+# A warm start is close to its optimum, and a higher rate would only lead it to overfit.
+_WARM_START_LEARNING_RATE = 1e-4
+_WARM_START_STEPS = 60
 T = TypeVar("T")
 
 
@@ -48,7 +61,21 @@ class Planner:
         self._kind = KINDS[training.schema.input.kind]
         self._preset = self.target.preset(training.schema.input, settings.model.recipe)
         self._row_count = len(training)
+        self._max_levels = max(training.schema.level_counts, default=0)
+        self.has_many_levels = self.target.uses_labels and self._max_levels > _MANY_LEVELS
+        if self.has_many_levels:
+            self._preset = self._widened(self._preset)
         self._input_deviation = self.target.input_deviation(training)
+
+    def _widened(self, preset: Preset) -> Preset:
+        width = min(self._max_levels, _MAX_WIDTH, math.prod(self._schema.input.shape))
+        steps = _MIN_EPOCHS * self._row_count // preset.batch_size
+        return replace(
+            preset,
+            slot_size=max(preset.slot_size, width),
+            hidden=preset.hidden if preset.encoder == "linear" else max(preset.hidden, width),
+            steps=int(np.clip(steps, preset.steps, _MAX_STEP_MULTIPLE * preset.steps)),
+        )
 
     def variants(self) -> list[Variant]:
         """The variants to try. The first is the default."""
@@ -85,6 +112,23 @@ class Planner:
         return self.plan(variant, *self.initial_values(variant), seed)
 
     def plan(self, variant: Variant, norm_weight: float, alpha: float, seed: int) -> FitPlan:
+        """The plan of g, h and f. On features with many levels, they are linear and start warm."""
+        plan = self.plan_from_scratch(variant, norm_weight, alpha, seed)
+        spec, train = plan.model, self._settings.train
+        is_linear = (spec.kind, spec.encoder) == ("features", "linear")
+        if not (self.has_many_levels and is_linear and spec.composition in ("sum", "interacting")):
+            return plan
+        return replace(
+            plan,
+            model=replace(spec, decoder="linear"),
+            warm_start=True,
+            steps=resolve_auto(train.steps, _WARM_START_STEPS),
+            learning_rate=resolve_auto(train.learning_rate, _WARM_START_LEARNING_RATE),
+        )
+
+    def plan_from_scratch(
+        self, variant: Variant, norm_weight: float, alpha: float, seed: int
+    ) -> FitPlan:
         model, train = self._settings.model, self._settings.train
         preset = self.target.adjust_preset(self._preset, variant.recipe, variant.composition)
 
@@ -127,7 +171,7 @@ class Planner:
             batch_size=self._batch_size,
             learning_rate=resolve_auto(train.learning_rate, preset.learning_rate),
             weight_decay=train.weight_decay,
-            memory=model.memory,
+            memory=memory_size(self._settings, spec.levels),
             augment=variant.augment,
             clip=self.target.clip,
             precision=train.precision if is_large else resolve_auto(train.precision, "fp32"),
@@ -138,7 +182,8 @@ class Planner:
         return resolve_auto(self._settings.tune.steps, min(self._preset.trial_steps, self._steps))
 
     def trial_plan(self, plan: FitPlan) -> FitPlan:
-        return replace(plan, steps=self.trial_steps)
+        is_short = plan.warm_start and self._settings.tune.steps == "auto"
+        return plan if is_short else replace(plan, steps=self.trial_steps)
 
     @property
     def _batch_size(self) -> int:
@@ -163,6 +208,12 @@ class Planner:
             spec = self.plan(variant, *self.initial_values(variant), seed=0).model
             if spec.composition is not None:
                 _check_shapes(spec)
+
+
+def memory_size(settings: Settings, level_counts: tuple[int, ...]) -> int:
+    """How many training rows have their slots kept for the search."""
+    default = max(_MIN_MEMORY, _MEMORY_ROWS_PER_LEVEL * max(level_counts, default=0))
+    return resolve_auto(settings.model.memory, default)
 
 
 def prior_scale(norm_weight: float) -> float:

@@ -20,7 +20,7 @@ from recombo.tuning.criterion import balanced_accuracy
 from recombo.tuning.early_stopping import StoppingRule, choose_stopping
 from recombo.tuning.planner import resolve_auto
 
-STEPS = (2, 5, 10, 25)
+STEPS: tuple[int, ...] = (2, 5, 10, 25)
 UNSEEN_ROWS = 1250
 SEEN_ROWS = 1000
 DIVERGED_SCORE = -1.0
@@ -103,6 +103,9 @@ def search_candidates(settings: Search, plan: FitPlan) -> list[SearchSpec]:
         "prior": [1.0],
         "reconstruction": [0.0],
     }
+    if plan.warm_start:
+        # A linear h is exact enough to be trusted more than the prior.
+        weights |= {"memory": [penalty], "prior": [0.3, 1.0]}
     objectives = ["prior", "memory"] if has_prior else ["memory"]
     # A recipe or an ablation without the level prior falls back on the memory.
     if settings.objective != "auto" and (has_prior or settings.objective != "prior"):
@@ -113,13 +116,15 @@ def search_candidates(settings: Search, plan: FitPlan) -> list[SearchSpec]:
         learning_rate=rate,
         optimizer=optimizer,
     )
-    strides = TARGETS[plan.model.target].search_strides
+    strides, step_counts = TARGETS[plan.model.target].search_strides, STEPS
+    if plan.warm_start:
+        strides, step_counts = strides[:1], STEPS[:2]
     return [
         replace(shared, steps=steps, objective=objective, weight=weight, stride=stride)
         for objective in objectives
         for weight in (weights[objective] if settings.weight == "auto" else [settings.weight])
         for stride in (strides if settings.stride == "auto" else [settings.stride])
-        for steps in (STEPS if settings.steps == "auto" else [settings.steps])
+        for steps in (step_counts if settings.steps == "auto" else [settings.steps])
     ]
 
 
@@ -200,6 +205,9 @@ def _without_nuisance(searcher: Searcher, split: HoldoutSplit) -> Searcher:
 def _optimizers(settings: Search, plan: FitPlan) -> list[tuple[str, float]]:
     """Pairs of an optimizer and a learning rate. The first is the default."""
     names = list(LEARNING_RATES) if settings.optimizer == "auto" else [settings.optimizer]
+    if plan.warm_start and settings.optimizer == "auto":
+        # h is linear, so its curvature is exact, and whole steps converge at once.
+        return [("newton", resolve_auto(settings.learning_rate, 1.0))]
     if settings.learning_rate != "auto":
         return [(names[0], settings.learning_rate)]
     if plan.model.slots * plan.model.slot_size > _MAX_NEWTON_SIZE:

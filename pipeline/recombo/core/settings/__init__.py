@@ -68,8 +68,8 @@ class Settings(Section):
         if self.data.task and self.split != Split.model_validate({}):
             raise ValueError("split is set, but a built-in task has its own fixed split")
         self._check_target()
-        if self.predict.possible and not self.data.outcome:
-            raise ValueError("predict.possible needs data.outcome")
+        if self.predict.possible and self.target in ("image", "sequence"):
+            raise ValueError(f"predict.possible is set, but this study predicts a {self.target}")
         choice = self.methods.choose
         if choice in _FINETUNING_CHOICES and not self.requires_finetuning:
             raise ValueError(

@@ -24,6 +24,7 @@ class Embed(Section):
         "auto", description="auto, none, a Hugging Face name, a folder or module:Class"
     )
     precision: Precision = "auto"
+    level_names: Text = Field("auto", description="a text encoder for the names of the levels")
 
 
 class Methods(Section):
@@ -64,7 +65,7 @@ class Model(Section):
     ] = "auto"
     slot_size: Auto | Annotated[int, Field(ge=1, le=4096)] = "auto"
     hidden: Auto | Annotated[int, Field(ge=1, le=16384)] = "auto"
-    memory: Count = Field(1000, description="training rows whose slots are kept")
+    memory: Auto | Count = Field("auto", description="training rows whose slots are kept")
 
 
 class Finetune(Section):

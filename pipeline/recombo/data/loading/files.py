@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,12 @@ import pandas as pd
 from recombo.core.errors import RecomboError
 from recombo.core.settings import Data
 from recombo.data.dataset import Dataset
-from recombo.data.duplicates import conversion_collisions
+from recombo.data.duplicates import conversion_collisions, first_occurrence
 from recombo.data.kinds import KINDS
+from recombo.data.lazy import LazyItems
 from recombo.data.limits import check_width
 from recombo.data.loading.non_data import flag_non_data
+from recombo.data.readers import czsl
 from recombo.data.readers import labels as labelling
 from recombo.data.readers.media import with_files_if_present
 from recombo.data.readers.paths import open_path
@@ -66,7 +69,25 @@ def load_dataset(data: Data, split_column: str | None, study: Path) -> Dataset:
     if source.locations and len(set(source.ids or ())) < len(source):
         repeated = Counter(source.ids or ()).most_common(1)[0][0]
         raise RecomboError(f"{source.table.name} lists {repeated} twice. Keep one row.")
-    return build_dataset(source, source.table, data, split_column)
+    dataset = build_dataset(source, source.table, data, split_column)
+    if source.reading.get("layout") == czsl.LAYOUT:
+        return _without_copies_of_test_rows(dataset)
+    return dataset
+
+
+def _without_copies_of_test_rows(dataset: Dataset) -> Dataset:
+    """A published split is not the user's to mend, so its leaks are removed and not refused."""
+    if dataset.split_column is None or dataset.originals is None:
+        return dataset
+    firsts, is_test = first_occurrence(dataset.samples.inputs), dataset.split_column == "test"
+    kept = np.flatnonzero(is_test | ~np.isin(firsts, firsts[is_test]))
+    if len(kept) == len(firsts):
+        return dataset
+    note = f"Left out {len(firsts) - len(kept):,} training image(s) that are copies of test images."
+    originals = cast(LazyItems, dataset.originals)[kept]
+    return Dataset(
+        dataset.samples.take(kept), dataset.split_column[kept], [*dataset.notes, note], originals
+    )
 
 
 def build_dataset(

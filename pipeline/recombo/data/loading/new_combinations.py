@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 from warnings import warn
 
 import numpy as np
@@ -11,14 +10,10 @@ import numpy as np
 from recombo.core.errors import RecomboError, did_you_mean, nfkc_casefold
 from recombo.data.design import Design
 from recombo.data.limits import MAX_LEVELS
-from recombo.data.possible import Possible
 from recombo.data.readers.combinations import (
-    factor_columns,
     match_levels,
-    open_table,
     read_level_names,
 )
-from recombo.data.readers.request import Request
 from recombo.data.readers.table import Table, format_names
 
 _HOW_TO_ADD_A_LEVEL = (
@@ -70,20 +65,3 @@ def read_combinations(
 def _letters_and_digits(name: str) -> str:
     """What is left of a name without case, spaces, hyphens and underscores between its words."""
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "", nfkc_casefold(name))
-
-
-def read_possible(given: Any, design: Design) -> tuple[Design, Possible]:
-    """Reads a `possible` table. It may add levels, since it lists what is yet to be measured."""
-    schema = design.schema
-    table = open_table(given, "possible", Request(list(schema.factors), for_prediction=True))
-    factors = factor_columns(table, list(schema.factors), design.outcomes)
-    unordered = set(schema.unordered.factors)
-    if unordered & set(factors) and not unordered <= set(factors):
-        raise RecomboError(
-            f"{table.name} needs all of {' and '.join(schema.unordered_names)} or none."
-        )
-    design, listed = read_combinations(table, design, factors, adds_levels=True)
-    labels = np.zeros((len(listed), len(schema.factors)), np.int64)
-    labels[:, factors] = listed
-    combinations = np.unique(schema.unordered.canonical(labels)[:, factors], axis=0)
-    return design, Possible(tuple(factors), combinations)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from recombo.core.errors import RecomboError
 from recombo.data.readers import annotated, arrays
+from recombo.data.readers.czsl import is_czsl_folder, open_czsl_folder
 from recombo.data.readers.folders import open_folder
 from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
@@ -29,6 +30,8 @@ def open_path(
     if not os.path.exists(path):
         raise RecomboError(f"{str(path)[:300]} does not exist. Check the path.")
     is_zarr = path.is_dir() and suffix == annotated.ZARR_SUFFIX
+    if not (pattern or labels or request.for_prediction) and is_czsl_folder(path):
+        return open_czsl_folder(path, request)
     if path.is_dir() and not is_zarr:
         return open_folder(path, request, pattern, labels)
     if pattern:

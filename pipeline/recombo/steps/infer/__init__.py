@@ -5,14 +5,24 @@ from typing import Any
 from recombo.core.files import replacing, write_json
 from recombo.core.record import Progress, Record, phase_progress
 from recombo.core.results import write_result
+from recombo.data.holes import held_out_notes
+from recombo.data.possible import Possible
+from recombo.decision.hole_prior import possible_hole_count
 from recombo.evaluation.holes import assess_holes
 from recombo.execution.backend import Backend
+from recombo.methods.grid import Grid
 from recombo.steps.infer.catalogue import describe_methods
 from recombo.steps.infer.export import export_models
 from recombo.steps.infer.predictions import predict_tests
 from recombo.steps.infer.report_examples import report_examples
 from recombo.steps.infer.selection import SelectedRepeat, select_repeat
-from recombo.steps.study_data import all_splits, load_features, network_rows, raw_rows
+from recombo.steps.study_data import (
+    all_splits,
+    load_features,
+    load_possible,
+    network_rows,
+    raw_rows,
+)
 from recombo.study import Study
 
 
@@ -21,6 +31,9 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
     # Selection and testing for each repeat, and then the holes.
     phase_count = 2 * len(study.repeats) + 1
     phases = [phase_progress(progress, number, phase_count) for number in range(phase_count)]
+    possible = load_possible(study)
+    cells = study.splits.facts()[0].get("cells", [])
+    record.notes += held_out_notes(study.splits.schema().crossed, cells, possible)
     with replacing(study.outputs / "infer") as folder:
         for repeat in study.repeats:
             selected = select_repeat(study, repeat, backend, phases[2 * repeat])
@@ -43,12 +56,14 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
                     "transfer": selection.transfer,
                     "adaptation": selection.adaptation and vars(selection.adaptation),
                     "adapted": adapted,
+                    "plausibility": selection.plausibility and selection.plausibility.weights,
+                    "possible_holes": _count_possible_holes(selected, possible),
                     "methods": describe_methods(study.settings, selected, adapted is not None),
                 }
             )
             params = {"method": selection.name, **selected.searches["model"]["chosen"]}
             record.params |= {f"repeat{repeat}.{key}": value for key, value in params.items()}
-        write_json(folder / "holes.json", _holes(study, first, backend, phases[-1]))
+        write_json(folder / "holes.json", _holes(study, first, possible, backend, phases[-1]))
         write_json(folder / "searches.json", searches)
         write_json(folder / "choices.json", choices)
     record.summary = "; ".join(
@@ -58,8 +73,19 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
     return record
 
 
+def _count_possible_holes(selected: SelectedRepeat, possible: Possible | None) -> int | None:
+    if possible is None:
+        return None
+    grid = Grid.of(selected.context.training.rows)
+    return possible_hole_count(grid, possible.including(grid.trained))
+
+
 def _holes(
-    study: Study, selected: SelectedRepeat, backend: Backend, progress: Progress
+    study: Study,
+    selected: SelectedRepeat,
+    possible: Possible | None,
+    backend: Backend,
+    progress: Progress,
 ) -> dict[str, Any]:
     # A built-in task has a full grid, and sequences have none.
     if not study.settings.data.path:
@@ -69,5 +95,7 @@ def _holes(
     rows = (raw_rows if features.is_projected else network_rows)(study, 0, all_splits(study))
     folds, seed = study.settings.methods.folds, study.seed(0)
     # An encoder for each combination left out would take too long.
-    holes = assess_holes(rows, features, selected.selection.frozen, folds, seed, backend, progress)
+    holes = assess_holes(
+        rows, features, selected.selection.frozen, possible, folds, seed, backend, progress
+    )
     return holes | {"without_finetuning": True} if selected.selection.frozen_name else holes

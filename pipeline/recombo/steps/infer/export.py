@@ -20,6 +20,7 @@ from recombo.steps.study_data import (
     finetuned_folder,
     has_refit,
     load_features,
+    load_possible,
     raw_rows,
     training_set,
 )
@@ -81,7 +82,8 @@ def _save(study: Study, name: str, bundle: Bundle, splits: Sequence[str]) -> Non
     rows = raw_rows(study, 0, splits).sample()
     bundle = add_imagining_and_novelty(bundle, rows, load_features(study, 0).store)
     with replacing(study.outputs / name) as folder:
-        save_bundle(folder, replace(bundle, unseen_share=study.settings.predict.unseen_share))
+        bundle = replace(bundle, unseen_share=study.settings.predict.unseen_share)
+        save_bundle(folder, bundle.with_possible(load_possible(study)))
         # A user's own method is stored without its code, and loading it must run none.
         if bundle.needs_plugins:
             _copy_plugins(study, folder / "plugins")

@@ -5,12 +5,14 @@ No label is used but those of `data.known`.
 A split's predictions are arrays named `<method>/<key>`, with a row for each test row:
 
 - `predicted`: level indices, or else the output image or sequence
-- `confidence`, and `best_seen`, `best_hole` and `margin` (see `Grid.best_seen_and_hole`)
+- `confidence`
+- `best_seen`, `best_hole` and `margin` (see `Distribution.best_seen_and_hole`) over the whole grid,
+  and the same with `closed_` before them over the combinations that are listed
 - `search_steps`, for the networks
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -22,16 +24,20 @@ from recombo.calibration import Calibration
 from recombo.core.journal import Result
 from recombo.core.record import Progress
 from recombo.core.results import digest_of, pack_results
+from recombo.data.possible import Possible
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection
 from recombo.data.schema import TESTS
 from recombo.data.shards import InputShard
-from recombo.decision.known import condition, keep_factors
-from recombo.decision.unseen_share import CALIBRATED_SHARE, predict_with_share
+from recombo.decision.distribution import Distribution
+from recombo.decision.hole_prior import HolePrior, Plausibility
+from recombo.decision.known import keep_factors
+from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.execution.backend import Backend, Call
 from recombo.finetuning.encoder import FEATURE_LAYER
 from recombo.methods.ensemble import Ensemble, FittedMethod
 from recombo.methods.grid import Grid
+from recombo.methods.shortlist import with_shortlist
 from recombo.serving.adapting import (
     EARLY_PASS_ROWS,
     adapt_to_holes,
@@ -43,11 +49,41 @@ from recombo.serving.batch import Batch
 from recombo.serving.inference import Inference
 from recombo.steps.infer.export import tested_model
 from recombo.steps.infer.selection import SelectedRepeat
-from recombo.steps.study_data import finetuned_features, network_rows
+from recombo.steps.study_data import finetuned_features, load_possible, network_rows
 from recombo.study import Study
 
 Arrays = dict[str, np.ndarray]
 TestShards = Mapping[str, list[InputShard]]
+
+
+@dataclass(frozen=True)
+class _Assumptions:
+    """What a method is told about the test rows."""
+
+    unseen_share: float
+    # The combinations of the closed world, or None if that is the whole grid.
+    listed: Possible | None
+    # Whether the predictions are restricted to those, and not only the closed world's scores.
+    is_told: bool
+    plausibility: Plausibility | None = None
+
+    def digest(self) -> tuple[Any, ...]:
+        parts = [part and digest_of(part.stored()) for part in (self.listed, self.plausibility)]
+        return self.unseen_share, self.is_told, *parts
+
+
+def _study_assumptions(study: Study, selected: SelectedRepeat, grid: Grid) -> _Assumptions:
+    share = study.settings.predict.unseen_share
+    # The test rows' own share says nothing of any batch in use.
+    share = CALIBRATED_SHARE if isinstance(share, str) else share
+    possible, plausibility = load_possible(study), selected.selection.plausibility
+    if possible:
+        return _Assumptions(share, possible.including(grid.trained), True, plausibility)
+    cells = [cell["levels"] for cell in study.splits.facts()[selected.repeat].get("cells", [])]
+    listed = None
+    if cells and len(cells) < grid.unordered.grid_size(grid.crossed.levels):
+        listed = Possible(tuple(range(len(cells[0]))), np.array(cells)).including(grid.trained)
+    return _Assumptions(share, listed, False, plausibility)
 
 
 def predict_tests(
@@ -57,12 +93,10 @@ def predict_tests(
     rows = {split: network_rows(study, selected.repeat, [split]) for split in TESTS}
     shards = {split: rows[split].input_shards() for split in TESTS}
     precision = study.settings.infer.precision
-    known_factors = Grid.of(selected.context.training.rows).known_factors
-    load = partial(_as_batch, finetuned_features(study, selected.repeat), known_factors)
-    share = study.settings.predict.unseen_share
-    # The test rows' own share says nothing of any batch in use.
-    share = CALIBRATED_SHARE if isinstance(share, str) else share
-    results = _predict_all_methods(selected, shards, load, precision, share, backend, progress)
+    grid = Grid.of(selected.context.training.rows)
+    load = partial(_as_batch, finetuned_features(study, selected.repeat), grid.known_factors)
+    assumed = _study_assumptions(study, selected, grid)
+    results = _predict_all_methods(selected, shards, load, precision, assumed, backend, progress)
     if selected.selection.adaptation is None or study.settings.split.holdout == "none":
         return results, None
 
@@ -76,7 +110,7 @@ def predict_tests(
         map_sums=partial(backend.map, Call(make_sums_function, (model, precision))),
     )
     model = apply_changes(model, [change], {"input": "the test inputs", "rows": row_count})
-    build = Call(_make_adapted_predictor, (model, share, precision))
+    build = Call(_make_adapted_predictor, (model, assumed, precision))
     adapted = backend.map(build, map(load, pooled))
     for split in TESTS:
         arrays = _concatenate(list(islice(adapted, len(shards[split])))).arrays
@@ -97,7 +131,7 @@ def _predict_all_methods(
     shards: TestShards,
     load: Callable[[InputShard], Batch],
     precision: str,
-    share: float,
+    assumed: _Assumptions,
     backend: Backend,
     progress: Progress,
 ) -> dict[str, Result]:
@@ -113,17 +147,19 @@ def _predict_all_methods(
         for name, fit in selected.ablations.items():
             calibrations[name] = replace(calibrations[fit.method], members=[name])
     grid = Grid.of(training.rows)
-    # The methods without a gate stand for ordinary practice, which knows of no share.
-    shares = {
-        name: share if c.gate or name == selection.name else CALIBRATED_SHARE
-        for name, c in calibrations.items()
-    }
-    arguments = (fits, calibrations, shares, grid, training.projection, precision)
+    # The methods without a gate stand for ordinary practice, which knows of no share or prior.
+    ordinary = replace(assumed, unseen_share=CALIBRATED_SHARE, plausibility=None)
+    # The plausibility was fitted to the selected model, and suits the others if that has a gate.
+    has_gate = selection.calibration and selection.calibration.gate
+    gated = assumed if has_gate else replace(assumed, plausibility=None)
+    assumptions = {name: gated if c.gate else ordinary for name, c in calibrations.items()}
+    assumptions[selection.name] = assumed
+    arguments = (fits, calibrations, assumptions, grid, training.projection, precision)
     build = Call(_make_predictor, arguments)
 
     # Each shard's result goes into the journal, so that a stopped run does not repeat it.
     digest = digest_of(pack_results({name: fit.result for name, fit in fits.items()}))
-    key = (digest, calibrations, shares, training.projection)
+    key = (digest, calibrations, assumed.digest(), selection.name, training.projection)
     items = [(split, shard) for split in TESTS for shard in shards[split]]
     results = {item: result for item in items if (result := backend.recall("shard", (key, item)))}
     missing = [item for item in items if item not in results]
@@ -137,7 +173,7 @@ def _predict_all_methods(
 def _make_predictor(
     fits: dict[str, FittedMethod],
     calibrations: dict[str, Calibration],
-    shares: dict[str, float],
+    assumptions: dict[str, _Assumptions],
     grid: Grid,
     projection: Projection | None,
     precision: str,
@@ -145,6 +181,11 @@ def _make_predictor(
 ) -> Callable[[Batch], Result]:
     """Without calibrations, each fit's scores are its output: an image or a sequence."""
     ensemble = Ensemble(fits, grid, projection, device, precision)
+    priors = {
+        name: HolePrior(grid, assumptions[name].plausibility, calibration.gate is not None)
+        for name, calibration in calibrations.items()
+    }
+    listed = next(iter(assumptions.values())).listed
 
     def predict(chunk: Batch) -> Arrays:
         scores, arrays = ensemble.scores(chunk.inputs, chunk.finetuned), {}
@@ -153,34 +194,51 @@ def _make_predictor(
                 arrays[f"{name}/predicted"] = method_scores.values
             if method_scores.search_steps is not None:
                 arrays[f"{name}/search_steps"] = method_scores.search_steps
+        if not calibrations:
+            return arrays
+        # The open world's shortlists must not gain from the list.
+        scores = {name: with_shortlist(s, grid, chunk.known) for name, s in scores.items()}
+        extended = {
+            name: with_shortlist(s, grid, chunk.known, listed) for name, s in scores.items()
+        }
         for name, calibration in calibrations.items():
-            values = condition(calibration.log_probabilities(scores, grid), grid, chunk.known)
-            arrays |= _prediction_arrays(name, values, grid, shares[name])
+            evidence = [
+                calibration.distribution(by_method, grid).given(chunk.known)
+                for by_method in (scores, extended)[: 2 if listed else 1]
+            ]
+            arrays |= _prediction_arrays(name, evidence, priors[name], assumptions[name])
         return arrays
 
     return partial(_predict_shard, predict)
 
 
 def _make_adapted_predictor(
-    model: Bundle, share: float, precision: str, device: str
+    model: Bundle, assumed: _Assumptions, precision: str, device: str
 ) -> Callable[[Batch], Result]:
     inference = Inference(model, device, precision)
 
     def predict(chunk: Batch) -> Arrays:
-        log_probabilities = inference.log_probabilities(chunk)
-        return _prediction_arrays("adapted", log_probabilities, inference.grid, share)
+        return _prediction_arrays(
+            "adapted", [inference.evidence(chunk)], inference.hole_prior, assumed
+        )
 
     return partial(_predict_shard, predict)
 
 
 def _prediction_arrays(
-    name: str, log_probabilities: np.ndarray, grid: Grid, share: float
+    name: str, evidence: list[Distribution], prior: HolePrior, assumed: _Assumptions
 ) -> Arrays:
-    prediction = predict_with_share(log_probabilities, grid, share)
+    """The first of `evidence` is for the open world, and the last for the closed one."""
+    open_world = closed_world = prior.apply(evidence[0])
+    if assumed.listed:
+        closed_world = prior.apply(evidence[-1], assumed.listed)
+    distribution = closed_world if assumed.is_told else open_world
+    prediction = distribution.with_unseen_share(assumed.unseen_share).predict()
     arrays = {"predicted": prediction.levels, "confidence": prediction.confidence}
-    if grid.crossed.hole_count:
-        best_seen, best_hole, margin = grid.best_seen_and_hole(log_probabilities)
-        arrays |= {"best_seen": best_seen, "best_hole": best_hole, "margin": margin}
+    if distribution.grid.crossed.hole_count:
+        for prefix, world in (("", open_world), ("closed_", closed_world)):
+            keys = [prefix + key for key in ("best_seen", "best_hole", "margin")]
+            arrays |= zip(keys, world.best_seen_and_hole(), strict=True)
     return {f"{name}/{key}": array for key, array in arrays.items()}
 
 

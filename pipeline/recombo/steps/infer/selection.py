@@ -1,19 +1,23 @@
 """Loads what the earlier stages fitted for one repeat, and selects its model."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from recombo.bundle import load_bundle
 from recombo.core.journal import Result
 from recombo.core.record import Progress
 from recombo.core.settings import Search
+from recombo.data.pretrained.store import FeatureStore
 from recombo.execution.backend import Backend
+from recombo.execution.embedding import find_name_encoder
 from recombo.methods.base import FitContext
 from recombo.methods.ensemble import FittedMethod
 from recombo.methods.slots import SLOTS, Slots
 from recombo.search.objective import SearchSpec
 from recombo.selection.choice import Selection, select_model
 from recombo.selection.cross_validation import FittedCandidate
+from recombo.selection.plausibility import level_name_vectors
 from recombo.selection.staged import validate_staged
 from recombo.steps.study_data import finetuned_folder, load_candidates, load_context, trial_folder
 from recombo.study import Study
@@ -48,7 +52,10 @@ def select_repeat(
         searches[name] = _describe(search, ablations[name].result)
     baselines = load_candidates(study.outputs / "baselines" / f"candidates-{repeat}")
     finetuned = _finetuned_candidates(study, repeat, "model")
-    selection = select_model(context, {SLOTS: networks, **finetuned, **baselines})
+    input_encoder = FeatureStore(study.outputs / "embed").encoder
+    encoder = find_name_encoder(study.settings.embed.level_names, input_encoder, study.folder)
+    name_vectors = partial(level_name_vectors, context.training.rows.schema, encoder, backend)
+    selection = select_model(context, {SLOTS: networks, **finetuned, **baselines}, name_vectors)
     return SelectedRepeat(repeat, context, selection, ablations, searches)
 
 

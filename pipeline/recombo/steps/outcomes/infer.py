@@ -10,7 +10,7 @@ from recombo.core.files import replacing, write_json, write_text
 from recombo.core.journal import Result
 from recombo.core.record import Progress, Record
 from recombo.data.design import Design
-from recombo.data.loading.new_combinations import read_possible
+from recombo.data.loading.possible import read_possible_for_outcomes
 from recombo.data.schema import Samples
 from recombo.data.splitting.outcomes import OUTCOME_SPLITS
 from recombo.execution.backend import Backend
@@ -53,8 +53,8 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
     splits = {split: read_split(study, 0, split) for split in OUTCOME_SPLITS}
     all_rows = Samples.concatenate(list(splits.values()))
     design, possible = Design(all_rows.schema), None
-    if path := study.settings.predict.possible:
-        design, possible = read_possible(study.folder / Path(path).expanduser(), design)
+    if path := study.possible_path:
+        design, possible = read_possible_for_outcomes(path, design)
     bundles, choices = {}, []
     with replacing(study.outputs / "infer") as folder:
         for repeat in study.repeats:

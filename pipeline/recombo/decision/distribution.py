@@ -1,0 +1,213 @@
+"""Each row's probabilities over the combinations, and the steps that turn them into a decision."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.special import logit
+
+from recombo.data.grid import combination_keys, first_occurrences
+from recombo.decision.known import agrees_with, keep_factors
+from recombo.decision.remainder import Remainder
+from recombo.decision.unseen_share import CALIBRATED_SHARE
+from recombo.methods.grid import Grid
+from recombo.methods.shortlist import top_columns
+
+# A share of 0 or 1 stays finite, because known factors may leave a row only the other kind.
+_MAX_LOG_ODDS = 1e6
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The most probable combination of the scored factors, for each row."""
+
+    # (rows, factors): each factor's level, and that level's marginal probability.
+    levels: np.ndarray
+    level_probabilities: np.ndarray
+    # (rows,): the probability that every factor is right.
+    confidence: np.ndarray
+    # For each factor, (rows, levels) probabilities.
+    marginals: list[np.ndarray]
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """A categorical distribution for each row, over all combinations or over a shortlist."""
+
+    grid: Grid
+    # (1, columns, factors) if all rows share the columns, and otherwise (rows, columns, factors).
+    combinations: np.ndarray
+    # (rows, columns). Padding and unsorted unordered levels have −∞.
+    log_probabilities: np.ndarray
+    # What lies outside a shortlist.
+    remainder: Remainder | None = None
+
+    @classmethod
+    def enumerated(cls, grid: Grid, logits: np.ndarray) -> "Distribution":
+        """The softmax of (rows, combinations) logits."""
+        mask = np.where(grid.is_valid, 0, -np.inf)
+        return cls(grid, grid.combinations[None], logits).reweighted(mask)
+
+    def reweighted(
+        self, log_weights: np.ndarray, remainder_log_weight: float | np.ndarray = 0.0
+    ) -> "Distribution":
+        """Bayes' rule: multiplies the probabilities by weights, and normalises them again."""
+        values = self.log_probabilities + log_weights
+        totals = log_sum_exp(values)
+        remainder = self.remainder and self.remainder.scaled(remainder_log_weight)
+        if remainder:
+            totals = np.logaddexp(totals, remainder.log_mass)
+        # A row with nothing left stays without a NaN.
+        totals[totals == -np.inf] = 0
+        remainder = remainder and remainder.scaled(-totals)
+        return replace(self, log_probabilities=values - totals[:, None], remainder=remainder)
+
+    def given(self, known: np.ndarray | None) -> "Distribution":
+        """Conditions on the levels that are given. See `decision.known`."""
+        if known is None or (known < 0).all():
+            return self
+        mask = np.where(agrees_with(self.grid, known, self.combinations), 0, -np.inf)
+        remainder = self.remainder and self.remainder.given(known)
+        return replace(self, remainder=remainder).reweighted(mask)
+
+    def given_labels(self, labels: np.ndarray) -> "Distribution":
+        """For validation rows: conditions on the factors that `data.known` says will be given."""
+        return self.given(keep_factors(labels, self.grid.known_factors))
+
+    def with_unseen_share(self, share: float) -> "Distribution":
+        """Corrects for label shift, if this `share` of the rows is expected to be of holes."""
+        if share == CALIBRATED_SHARE or not self.grid.crossed.hole_count:
+            return self
+        log_odds = float(np.clip(logit(share), -_MAX_LOG_ODDS, _MAX_LOG_ODDS))
+        is_hole = ~self.grid.has_seen(self.combinations)
+        return self.reweighted(log_odds * is_hole, log_odds * self.grid.crossed.is_mostly_holes)
+
+    def without_evidence(self, rows: np.ndarray) -> "Distribution":
+        """Gives every combination the same probability, in the rows that the mask marks."""
+        values, remainder = self.log_probabilities.copy(), self.remainder
+        if remainder:
+            remainder = remainder.uniform_in(rows)
+            values[rows] = np.where(remainder.is_listed[rows], 0, -np.inf)
+        else:
+            values[rows] = np.where(self.grid.is_valid, 0, -np.inf)
+        return replace(self, log_probabilities=values, remainder=remainder).reweighted(np.zeros(1))
+
+    def hole_probabilities(self) -> np.ndarray:
+        """(rows,): each row's probability of being of any hole."""
+        is_hole = ~self.grid.has_seen(self.combinations)
+        probabilities = (np.exp(self.log_probabilities) * is_hole).sum(1)
+        if self.remainder and self.grid.crossed.is_mostly_holes:
+            probabilities += np.exp(self.remainder.log_mass)
+        return np.asarray(probabilities.clip(max=1))
+
+    def summed_to(self, factor_count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The combinations of the first factors, and their (rows, columns) log probabilities.
+
+        Of the columns that become equal, the first gets their sum, and the others −∞.
+        """
+        combinations, values = self.combinations[:, :, :factor_count], self.log_probabilities
+        if factor_count == len(self.grid.levels):
+            return combinations, values
+        firsts = first_occurrences(combination_keys(combinations))
+        sums = _grouped_log_sum_exp(values, firsts)
+        if self.remainder:
+            unlisted = self.remainder.log_probabilities_within(combinations, firsts)
+            sums = np.logaddexp(sums, unlisted)
+        return combinations, sums
+
+    def predict(self) -> Prediction:
+        """The most probable combination. Seen combinations and holes compete as they are."""
+        combinations, values = self.summed_to(len(self.grid.scored.levels))
+        levels, rows = _best(combinations, values), np.arange(len(values))
+        marginals, factors = self._marginals(), list(self.grid.unordered.factors)
+        if factors:
+            # Unordered factors share their marginals. Their confidence is for either position.
+            shared = np.mean([marginals[factor] for factor in factors], axis=0)
+            marginals = [shared if k in factors else m for k, m in enumerate(marginals)]
+        probabilities = np.stack([m[rows, levels[:, k]] for k, m in enumerate(marginals)], 1)
+        probabilities[:, factors] *= len(factors)
+        confidence = np.exp(values.max(1), dtype=float).clip(max=1)
+        return Prediction(levels, probabilities.clip(max=1), confidence, marginals)
+
+    def most_probable(self, factor_count: int | None = None) -> np.ndarray:
+        """(rows, factors): the best combination of the first factors, by default the scored."""
+        return _best(*self.summed_to(factor_count or len(self.grid.scored.levels)))
+
+    def _marginals(self) -> list[np.ndarray]:
+        probabilities, marginals = np.exp(self.log_probabilities, dtype=float), []
+        if self.remainder:
+            probabilities -= self.remainder.listed_probabilities
+        rows = np.arange(len(probabilities))[:, None]
+        for factor, count in enumerate(self.grid.scored.levels):
+            cells = (rows * count + self.combinations[:, :, factor]).ravel()
+            sums = np.bincount(cells, probabilities.ravel(), len(rows) * count).reshape(-1, count)
+            if self.remainder:
+                sums += self.remainder.level_probabilities[:, self.grid.blocks[factor]]
+            marginals.append(sums.clip(0, 1))
+        return marginals
+
+    def log_probability_of(self, levels: np.ndarray) -> np.ndarray:
+        """(rows,): that of each row's own combination of the scored factors."""
+        combinations, values = self.summed_to(levels.shape[1])
+        is_same = combination_keys(combinations) == combination_keys(levels)[:, None]
+        listed = values.max(1, where=is_same, initial=-np.inf)
+        if not self.remainder:
+            return np.asarray(listed)
+        unlisted = self.remainder.log_probabilities_of(levels[:, None])[:, 0]
+        return np.where(listed > -np.inf, listed, unlisted)
+
+    def likeliest(self, limit: int) -> tuple[np.ndarray, np.ndarray]:
+        """(rows, count, scored factors) combinations and their log probabilities, the best first.
+
+        An enumerated grid gives all its combinations, and a larger one at most `limit`.
+        """
+        combinations, values = self.summed_to(len(self.grid.scored.levels))
+        combinations = np.broadcast_to(combinations, (*values.shape, combinations.shape[2]))
+        if self.remainder:
+            others, other_values = self.remainder.likeliest(limit)
+            # The listed columns come first, so one that the beam finds again is dropped.
+            keys = combination_keys(np.hstack([combinations, others]))
+            keys[:, : values.shape[1]][values == -np.inf] = np.iinfo(np.uint64).max
+            combinations, values = (
+                np.hstack([combinations, others]),
+                np.hstack([values, other_values]),
+            )
+            values[first_occurrences(keys) != np.arange(keys.shape[1])] = -np.inf
+        columns, values = top_columns(values, values.shape[1] if self.grid.is_enumerated else limit)
+        return np.take_along_axis(combinations, columns[:, :, None], 1), values
+
+    def best_seen_and_hole(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each row's best seen combination, its best hole, and the hole's log-probability margin.
+
+        The first two are (rows, crossed factors), and are −1 where no such combination is left.
+        """
+        combinations, values = self.summed_to(len(self.grid.crossed.levels))
+        is_seen = self.grid.has_seen(combinations)
+        seen, holes = np.where(is_seen, values, -np.inf), np.where(is_seen, -np.inf, values)
+        best_seen, best_hole = (
+            np.where(kind.max(1, keepdims=True) > -np.inf, _best(combinations, kind), -1)
+            for kind in (seen, holes)
+        )
+        lowest = np.finfo(np.float32).min
+        return best_seen, best_hole, holes.max(1, initial=lowest) - seen.max(1, initial=lowest)
+
+
+def _best(combinations: np.ndarray, values: np.ndarray) -> np.ndarray:
+    rows = np.arange(len(values)) if len(combinations) > 1 else 0
+    return np.asarray(combinations[rows, values.argmax(1)], np.int64)
+
+
+def log_sum_exp(values: np.ndarray) -> np.ndarray:
+    """Over each row. SciPy's is several times slower."""
+    largest = values.max(1, initial=np.finfo(np.float32).min)
+    with np.errstate(divide="ignore"):
+        return np.asarray(largest + np.log(np.exp(values - largest[:, None]).sum(1)))
+
+
+def _grouped_log_sum_exp(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Column j gets the log-sum-exp of its row's `values` whose group is j."""
+    cells = (np.arange(len(values))[:, None] * values.shape[1] + groups).ravel()
+    largest = np.full(values.size, np.finfo(np.float32).min, float)
+    np.maximum.at(largest, cells, values.ravel())
+    sums = np.bincount(cells, np.exp(values.ravel() - largest[cells]), values.size)
+    with np.errstate(divide="ignore"):
+        return np.asarray(largest + np.log(sums)).reshape(values.shape)
