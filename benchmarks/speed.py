@@ -1,8 +1,8 @@
 """Prints every figure of docs/performance.md, and writes them by name to build/bench.json.
 
 Usage: python benchmarks/speed.py [kernels] [workers] [tuning] [study] [relay] [scaling]
-                                  [finetuning]
-RECOMBO_BASELINE may name the `recombo` script of another release, for `study` to time as well.
+                                  [finetuning] [grids]
+RECOMBO_BASELINE may name the `recombo` script of another release, for `study` and `grids` to time.
 """
 
 import os
@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 import finetuning_cpu
+import large_grids
 import on_ray
 import one_core
 import scale
@@ -79,6 +80,7 @@ if __name__ == "__main__":
         "relay": relay_saving,
         "scaling": scale.main,
         "finetuning": finetuning_cpu.main,
+        "grids": large_grids.main,
     }
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:

@@ -62,10 +62,16 @@ class FoldPredictions:
         scores = MemberScores.of([self.scores[name] for name in members], self.grid)
         # Swapped unordered levels have the same score, which would make every margin zero.
         valid = np.where(scores.is_valid[:, :, None], scores.values, scores.values.min(1)[:, None])
-        second, best = np.partition(valid, -2, axis=1)[:, -2:].transpose(1, 0, 2)
+        best_two = np.partition(valid, max(valid.shape[1] - 2, 0), axis=1)[:, -2:]
         columns, inputs = scores.columns_of(self.labels), _gate_inputs(scores)
         return CalibrationRows(
-            scores, self.labels, self.groups, self.is_seen, columns, best - second, inputs
+            scores,
+            self.labels,
+            self.groups,
+            self.is_seen,
+            columns,
+            np.ptp(best_two, axis=1),
+            inputs,
         )
 
 

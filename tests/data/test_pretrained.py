@@ -16,6 +16,7 @@ from huggingface_hub import constants
 from PIL import Image
 
 from recombo.core.params import settings_from
+from recombo.data.color_histogram import color_histogram
 from recombo.data.pretrained import ENCODERS
 from recombo.data.schema import InputSpec
 from recombo.execution.embedding import (
@@ -64,10 +65,19 @@ def test_an_encoder_runs_without_tf32(encoders):
     assert seen == {False} and torch.backends.cudnn.allow_tf32
 
 
+def test_the_colour_histogram_weighs_the_centre_above_the_border():
+    pixels = np.full((20, 20, 3), 255, np.uint8)
+    pixels[5:15, 5:15] = (0, 40, 200)
+    shares = np.square(color_histogram(pixels))
+    assert np.flatnonzero(shares).tolist() == [8 * 1 + 6, 511]
+    assert shares.sum() == pytest.approx(1) and shares[14] > 0.6
+
+
 @pytest.mark.parametrize("kind", ENCODERS)
 def test_an_input_of_any_size_has_the_same_features_in_any_batch(encoders, kind):
     together = features(encoders / kind, kind, INPUTS[kind])
-    assert together.shape == (len(INPUTS[kind]), 128) and np.isfinite(together).all()
+    assert together.shape == (len(INPUTS[kind]), 128 + 512 * (kind == "image"))
+    assert np.isfinite(together).all()
     assert len(np.unique(together, axis=0)) == len(together)
     np.testing.assert_allclose(
         features(encoders / kind, kind, INPUTS[kind][1:2]), together[1:2], atol=1e-4

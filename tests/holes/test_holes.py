@@ -20,7 +20,7 @@ def test_a_hole_between_blocks_is_out_of_reach():
     holes = find_holes(TWO_BLOCKS, (3, 3))
     assert holes.count == 5 and holes.combinations[holes.is_reachable].tolist() == [[1, 1]]
     facts = {"cells": [{"levels": levels} for levels in TWO_BLOCKS]}
-    lacking, apart = describe_holes(additive_samples((3, 3)).schema, facts)
+    lacking, apart = describe_holes(additive_samples((3, 3)).schema, facts, None)
     assert "lacks 5" in lacking and "1 / 1" in lacking
     assert "0 / 2; 1 / 2; 2 / 0; 2 / 1." in apart
 

@@ -11,8 +11,8 @@ from reactions import FACTORS, reactions
 from recombo.core.params import settings_from
 from recombo.data.design import Design
 from recombo.data.generation import generate_repeats
-from recombo.data.loading.new_combinations import read_possible
 from recombo.data.loading.outcomes import load_outcomes, open_descriptors
+from recombo.data.loading.possible import read_possible_for_outcomes
 from recombo.data.quantities import Quantities
 from recombo.data.readers.descriptors import read_descriptors
 from recombo.data.splitting.audit import audit_outcomes
@@ -162,17 +162,20 @@ def test_descriptors_in_memory_name_their_levels_in_any_unambiguous_way(tmp_path
 def test_a_possible_table_may_have_some_factors_and_no_other_column(tmp_path):
     rows = load(reactions(), tmp_path).samples
     design = Design(rows.schema)
-    _, possible = read_possible({"Heat": [20, 60], "base": ["CsF", "DBU"]}, design)
+    _, possible = read_possible_for_outcomes({"Heat": [20, 60], "base": ["CsF", "DBU"]}, design)
     allowed = {
         tuple(rows.schema.names_of(row)[1:]) for row in rows.labels[possible.allows(rows.labels)]
     }
     assert allowed == {("CsF", "20C"), ("DBU", "60C")}
     with refused("column bases", "Did you mean base?"):
-        read_possible({"bases": ["CsF"]}, design)
+        read_possible_for_outcomes({"bases": ["CsF"]}, design)
     with refused("row 2", "'csf' is no level of base", "CsF"):
-        read_possible({"base": ["DBU", "csf"]}, design)
+        read_possible_for_outcomes({"base": ["DBU", "csf"]}, design)
     with pytest.warns(UserWarning, match="knows nothing about.*LiOH"):
-        assert "LiOH" in read_possible({"base": ["LiOH"]}, design)[0].schema.factors["base"]
+        assert (
+            "LiOH"
+            in read_possible_for_outcomes({"base": ["LiOH"]}, design)[0].schema.factors["base"]
+        )
 
 
 def both_orders():

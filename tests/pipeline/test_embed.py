@@ -90,7 +90,9 @@ def assert_predicts_as_its_study(folder, kind):
 def test_the_features_reach_the_methods(studies, kind):
     study = study_in(studies(kind))
     store, rows = FeatureStore(study.outputs / "embed"), network_splits(study, 0).read(0, ["train"])
-    expected = load_features(study, 0).projection(store.rows(rows.ids, ["1", "2"]))
+    projection = load_features(study, 0).projection
+    assert projection.view.layers[:2] == ("1", "2")
+    expected = projection(store.rows(rows.ids, projection.view.layers))
     np.testing.assert_allclose(rows.inputs, expected, atol=1e-5)
     metrics = json.loads((study.outputs / "metrics.json").read_text())
     # Chance is one in twelve.
@@ -180,7 +182,8 @@ def test_validation_weighs_the_encoders_layers_against_the_raw_input(studies, tm
     study = study_in(shutil.copytree(studies("image"), tmp_path / "study"))
     project(study, InProcessBackend(study.settings), no_progress)
     (choice,) = json.loads((study.outputs / "project/choices.json").read_text())
-    assert [scores["view"] for scores in choice["tried"]] == ["layers 1 + 2", "the raw input"]
+    views = ["layers 1 + 2", "layers 1 + 2 + colors", "the raw input"]
+    assert [scores["view"] for scores in choice["tried"]] == views
 
 
 @pytest.mark.slow

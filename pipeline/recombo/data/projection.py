@@ -8,11 +8,12 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from recombo.core.journal import Result
+from recombo.data.color_histogram import COLOR_LAYER
 from recombo.data.kinds import KINDS
 from recombo.data.lazy import AnyRows, blocks
 from recombo.data.schema import InputSpec
 
-_COMPONENT_LIMITS = (256, 512)
+_COMPONENT_LIMITS = (256, 768)
 _COMPONENTS_PER_LEVEL = 8
 _MIN_COMPONENTS = 12
 # A component is kept if held-out rows have this share of the variance that it has in training.
@@ -37,8 +38,12 @@ class View:
 
 
 def candidate_views(spec: InputSpec, layers: list[str]) -> list[View]:
-    """All layers, each neighbouring pair, and the raw input. The first is the default."""
-    groups = [layers, *(layers[start : start + 2] for start in range(len(layers) - 1))]
+    """All layers, each neighbouring pair, all with the colours, and the raw input.
+
+    The first is the default.
+    """
+    depths = [layer for layer in layers if layer != COLOR_LAYER]
+    groups = [depths, *(depths[start : start + 2] for start in range(len(depths) - 1)), layers]
     views = [View(group) for group in dict.fromkeys(map(tuple, groups)) if group]
     views.append(View())
     if KINDS[spec.kind].has_units:

@@ -1,6 +1,6 @@
 """Base class for frozen pretrained encoders from Hugging Face."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -87,7 +87,7 @@ class Encoder:
     def _load_preprocessing(self, folder: Path) -> None:
         raise NotImplementedError
 
-    def _encode_batch(self, prepared: list[Any]) -> dict[int, Tensor]:
+    def _encode_batch(self, prepared: list[Any]) -> Mapping[Any, Tensor]:
         """Turn results of `_prepare` into features (inputs, features), keyed by layer number."""
         raise NotImplementedError
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from recombo.data.color_histogram import COLOR_LAYER, color_histogram
 from recombo.data.dataset import Originals
 from recombo.data.pretrained.base import Encoder, select_layers, silence_transformers
 
@@ -133,14 +135,16 @@ class VisionEncoder(Encoder):
             return outputs.pooler_output.float()
         return _pool(outputs.last_hidden_state.float())
 
-    def _encode_batch(self, prepared: list[Any]) -> dict[int, Tensor]:
+    def _encode_batch(self, prepared: list[Any]) -> Mapping[Any, Tensor]:
         batches = []
         for batch in self.pixel_values(prepared).split(_BATCH_SIZE):
             outputs = self.run_network(batch, output_hidden_states=True)
             *earlier, last = select_layers(outputs.hidden_states).items()
             pooled = {layer: _pool(state) for layer, state in earlier}
             batches.append(pooled | {last[0]: self.pool_output(outputs)})
-        return {layer: torch.cat([pooled[layer] for pooled in batches]) for layer in batches[0]}
+        layers = {layer: torch.cat([pooled[layer] for pooled in batches]) for layer in batches[0]}
+        colors = np.stack([color_histogram(np.asarray(image)) for image in prepared])
+        return {**layers, COLOR_LAYER: torch.from_numpy(colors)}
 
 
 def _pool(state: Tensor) -> Tensor:

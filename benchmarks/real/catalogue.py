@@ -1,0 +1,53 @@
+"""Catalogue photos, a large sparse grid, with a quarter of the filled cells held out.
+
+Usage: python benchmarks/real/catalogue.py LABELS
+
+LABELS is a table with the columns file, article and colour. docs/results.md describes the photos.
+"""
+
+import json
+import shutil
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import recombo
+from recombo.report.verdict import percent
+from suite import FOLDER, print_table
+
+SEEDS = (0, 1, 2)
+METHODS = ("model", "slots", "additive", "mixed_effects", "seen_softmax", "plain", "logistic")
+
+
+def run_seed(labels: Path, seed: int) -> dict:
+    folder, first = (FOLDER.with_name(f"catalogue-{number}") for number in (seed, SEEDS[0]))
+    if not (folder / "outputs/metrics.json").exists():
+        if folder != first and not (folder / "outputs/embed").exists():
+            shutil.copytree(first / "outputs/embed", folder / "outputs/embed")
+        settings = {"data.path": str(labels), "data.factors": "article,colour", "seed": seed}
+        started = time.process_time()
+        with warnings.catch_warnings(action="ignore"):
+            recombo.run(folder, settings | {"model.finetune": False})
+        print(f"{folder.name}: {time.process_time() - started:.0f} s of one core", flush=True)
+    return json.loads((folder / "outputs/metrics.json").read_text())
+
+
+def row(method: str, runs: list[dict]) -> list[str]:
+    cells = [" / ".join(percent(np.mean([r[method][k] for r in runs])) for k in ("unseen", "seen"))]
+    for world in ("open_world", "closed_world"):
+        areas = [run[method][world]["area"] for run in runs]
+        cells.append(f"{percent(np.mean(areas))} ({', '.join(map(percent, areas))})")
+    return [f"`{method}`", *cells]
+
+
+def main() -> None:
+    runs = [run_seed(Path(sys.argv[1]).absolute(), seed) for seed in SEEDS]
+    header = ["method", "unseen / seen", "area (each seed)", "told which cells occur"]
+    print_table(header, (row(method, runs) for method in METHODS))
+
+
+if __name__ == "__main__":
+    main()
