@@ -54,6 +54,15 @@ def test_the_networks_grow_with_the_levels():
     assert min(accuracy["plain"], accuracy["seen_softmax"]) > 0.7 * accuracy["logistic"], accuracy
 
 
+@pytest.mark.parametrize("levels", [(40, 45), (60, 50)], ids=["enumerated", "shortlisted"])
+def test_the_search_separates_factors_that_share_few_features(levels):
+    cells = random_cells(levels, 500)
+    settings = {"train.steps": 20, "methods.compare": ["additive"]}
+    classifier = recombo.Classifier("slots", folds=2, settings=settings)
+    unseen = classifier.fit(*rows_of(cells, levels, each=5)).validation_["unseen"]
+    assert unseen["encoder_only"] + 0.1 < unseen["slots"] > unseen["additive"] - 0.03
+
+
 def test_six_weak_factors_get_honest_probabilities_and_sets():
     levels = (10,) * 6
     cells = random_cells(levels, 2600)

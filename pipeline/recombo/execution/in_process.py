@@ -22,7 +22,7 @@ from recombo.tuning.trials import Curve, Trial, curve_steps, run_fits, trial_sta
 from recombo.tuning.waves import Waves
 
 # Each thread holds a fit in memory.
-_MAX_THREADS = 4
+_MAX_THREADS = 2
 
 
 class InProcessBackend:

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import cast
+
+import numpy as np
 
 from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
@@ -10,9 +13,14 @@ from recombo.core.results import digest_of
 from recombo.core.settings import Search
 from recombo.data.splitting.holdout_split import Rows
 from recombo.execution.backend import Backend
-from recombo.methods.base import FitContext, InferenceChoice, Options, StagedMethod, Tuning
+from recombo.methods.base import FitContext, InferenceChoice, Options, Scorer, StagedMethod, Tuning
+from recombo.methods.grid import Grid
 from recombo.methods.network import Network, network_options, plan_of
+from recombo.methods.scores import Distances, Scores
 from recombo.models.build import frozen
+from recombo.models.compositions import Sum
+from recombo.models.predictors import LevelPrior
+from recombo.models.slot_model import SlotModel
 from recombo.search.answers import local_searcher
 from recombo.search.objective import SearchSpec
 from recombo.tuning.early_stopping import StoppingRule
@@ -36,6 +44,29 @@ class Slots(Network, StagedMethod):
     def candidates(self, context: FitContext) -> list[Options]:
         plan = context.planner.default_plan(context.seed)
         return [network_options(plan, default_search(context.settings.search, plan))]
+
+    def scorer(self, fitted: Result, grid: Grid, device: str, precision: str) -> Scorer:
+        """With many levels, a search ends by trying the levels' own centres as the slots.
+
+        Gradient steps stop at a local optimum there. With a linear h, the reconstruction error of
+        any combination of centres is a distance, which costs less than one more step.
+        """
+        score = super().scorer(fitted, grid, device, precision)
+        plan = plan_of(fitted.notes)
+        is_searched = fitted.notes["search"]["steps"] and plan.model.composition == "interacting"
+        if not (plan.warm_start and plan.model.prior_scale and is_searched):
+            return score
+        model = cast(SlotModel, frozen(plan.model, fitted.arrays))
+        pairs = zip(cast(Sum, model.h).painters, cast(LevelPrior, model.f).centres, strict=True)
+        effects = np.concatenate([decoder(centres).numpy() for decoder, centres in pairs])
+
+        def rescore(rows: np.ndarray) -> Scores:
+            scores, distances = score(rows), Distances(model.preprocess(rows).numpy(), effects)
+            if grid.is_enumerated:
+                return replace(scores, values=distances.of_holes(grid, grid.combinations[None]))
+            return replace(scores, distances=distances)
+
+        return rescore
 
     def variants(self, fitted: Result) -> dict[str, Result]:
         plan = plan_of(fitted.notes)

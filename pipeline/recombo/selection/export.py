@@ -27,6 +27,8 @@ from recombo.selection.pseudo_labels import refit_with_pseudo_labels
 # The values that each part is fitted on, and the fewest and the most rows.
 IMAGINING_SAMPLE = (1 << 24, 2000, 20_000)
 _NOVELTY_SAMPLE = (1 << 22, 1000, 4000)
+# Imagining holds many arrays with a row for each combination, so with more it takes fewer rows.
+_MANY_COMBINATIONS = 8000
 
 
 def required_fits(selection: Selection) -> dict[str, FittedMethod]:
@@ -94,7 +96,10 @@ def add_imagining_and_novelty(bundle: Bundle, raw: Samples, store: FeatureStore 
         return bundle
     layers = bundle.projection.view.layers
     widths = {layer: store.rows([], [layer]).shape[1] for layer in layers} if store else {}
-    rows = unprojected_sample(raw, bundle, store, *IMAGINING_SAMPLE)
+    values, *row_limits = IMAGINING_SAMPLE
+    if len(bundle.training_combinations) > _MANY_COMBINATIONS:
+        values //= 4
+    rows = unprojected_sample(raw, bundle, store, values, *row_limits)
     parts = {**bundle.parts, "imagination": fit_sampler(bundle, rows, widths)}
     rows = unprojected_sample(raw, bundle, store, *_NOVELTY_SAMPLE)
     if novelty := fit_novelty(rows, bundle.projection):

@@ -62,7 +62,7 @@ class Planner:
         self._preset = self.target.preset(training.schema.input, settings.model.recipe)
         self._row_count = len(training)
         self._max_levels = max(training.schema.level_counts, default=0)
-        self.has_many_levels = self.target.uses_labels and self._max_levels > _MANY_LEVELS
+        self.has_many_levels = self.target.predicts_levels and self._max_levels > _MANY_LEVELS
         if self.has_many_levels:
             self._preset = self._widened(self._preset)
         self._input_deviation = self.target.input_deviation(training)
@@ -116,7 +116,8 @@ class Planner:
         plan = self.plan_from_scratch(variant, norm_weight, alpha, seed)
         spec, train = plan.model, self._settings.train
         is_linear = (spec.kind, spec.encoder) == ("features", "linear")
-        if not (self.has_many_levels and is_linear and spec.composition in ("sum", "interacting")):
+        is_additive = spec.composition in ("sum", "interacting")
+        if not (self.has_many_levels and self.target.uses_labels and is_linear and is_additive):
             return plan
         return replace(
             plan,
