@@ -27,7 +27,7 @@ def describe_holes(schema: Schema, facts: dict[str, Any], possible: Possible | N
         return lines
     names = _format_combinations(holes.combinations, schema)
     kind = "possible combination(s)" if possible else "combination(s)"
-    lead = ". The likeliest, by which ones it has" if is_ranked else ""
+    lead = ". The likeliest, judged by the filled cells" if is_ranked else ""
     lines.append(f"The data lacks {holes.count:,} {kind}, the holes (-){lead}: {names}.")
     unreachable = holes.combinations[~holes.is_reachable]
     if len(unreachable):

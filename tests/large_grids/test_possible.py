@@ -101,6 +101,8 @@ def test_a_study_without_a_table_lists_the_likeliest_holes(study):
     model = recombo.run(folder, settings | {"embed.level_names": "names"})["model"]
     assert model["area"] == model["open_world"]["area"] < model["closed_world"]["area"]
     assert model["holes"]["count"] == 110 * 40 - 600 and "told_possible" not in model
+    # Four fifths of the grid lie between its five clusters.
+    assert model["holes"]["unreachable"] == 110 * 40 * 4 // 5
     holes = pd.read_csv(folder / "outputs/holes.csv").nlargest(200, "plausibility")
     assert len(pairs(holes[FACTORS]) & pairs(named(clustered_cells(LEVELS, 880)))) > 180
     page = (folder / "outputs/report.html").read_text()

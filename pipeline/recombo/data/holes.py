@@ -26,6 +26,8 @@ class Holes:
     # Whether all of a hole's levels are in one connected component of the grid. If they are not,
     # nothing in the data says how they combine.
     is_reachable: np.ndarray
+    # Of all the holes. On a grid too large to list, it is estimated from a sample.
+    unreachable_count: int
 
 
 def find_holes(
@@ -45,11 +47,19 @@ def find_holes(
     possible = (possible or Possible((), np.zeros((1, 0), np.int64))).including(present)
     candidates = _candidates(level_counts, possible, random)
     holes = candidates[unordered.is_valid(candidates) & ~is_among(candidates, present)]
+    is_reachable = _is_reachable(holes, present, level_counts)
     if plausibility:
-        holes = holes[np.argsort(-plausibility(holes), kind="stable")[:MAX_LISTED_HOLES]]
+        listed = np.argsort(-plausibility(holes), kind="stable")[:MAX_LISTED_HOLES]
     else:
-        holes = holes[np.sort(random.permutation(len(holes))[:MAX_LISTED_HOLES])]
+        listed = np.sort(random.permutation(len(holes))[:MAX_LISTED_HOLES])
+    count = possible.count(level_counts, unordered) - int(unordered.is_valid(present).sum())
+    unreachable_count = count * int((~is_reachable).sum()) // max(len(holes), 1)
+    return Holes(count, holes[listed], is_reachable[listed], unreachable_count)
 
+
+def _is_reachable(
+    holes: np.ndarray, present: np.ndarray, level_counts: tuple[int, ...]
+) -> np.ndarray:
     present_components = component_ids(present)
     hole_components = np.zeros(holes.shape, np.int64)
     for factor, count in enumerate(level_counts):
@@ -57,9 +67,7 @@ def find_holes(
         level_components = np.full(count, -1 - factor)
         level_components[present[:, factor]] = present_components
         hole_components[:, factor] = level_components[holes[:, factor]]
-    is_reachable = (hole_components == hole_components[:, :1]).all(1)
-    count = possible.count(level_counts, unordered) - int(unordered.is_valid(present).sum())
-    return Holes(count, holes, is_reachable)
+    return np.asarray((hole_components == hole_components[:, :1]).all(1))
 
 
 def held_out_notes(

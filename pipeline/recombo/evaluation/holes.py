@@ -72,7 +72,7 @@ def assess_holes(
         "prior": "possible" if possible else "learnt" if log_weights else "uniform",
         **_named_estimates(overall),
         "tried": tried,
-        "unreachable": int((~holes.is_reachable).sum()),
+        "unreachable": holes.unreachable_count,
         "holes": [
             {
                 "levels": holes.combinations[index].tolist(),

@@ -144,7 +144,7 @@ def summary_charts(summary: GridSummary) -> dict[str, str]:
     ):
         if np.isnan(values).all():
             continue
-        with styled_axes(width=6, height=4.6) as axes:
+        with styled_axes(width=4.7, height=4) as axes:
             colors = mpl.colormaps["Blues"].with_extremes(bad="#d9d9d9")
             image = axes.imshow(
                 100 * values, colors, vmin=0, vmax=top, aspect="auto", interpolation="none"

@@ -16,6 +16,7 @@ from typing import Any
 import pyarrow as pa
 
 from recombo.core.errors import RecomboError
+from recombo.core.text import decode_text
 from recombo.data.limits import check_size
 from recombo.data.readers.media import path_ids
 from recombo.data.readers.request import Request
@@ -112,12 +113,11 @@ def _require(path: Path) -> None:
 
 def _read_pairs(path: Path) -> list[tuple[str, ...]]:
     _require(path)
-    lines = [line.split() for line in path.read_text("utf-8-sig", "replace").splitlines()]
+    lines = [line.split() for line in decode_text(path.read_bytes(), path).splitlines()]
     for number, words in enumerate(lines, 1):
-        if len(words) not in (0, 2) or "\ufffd" in "".join(words):
+        if len(words) not in (0, 2):
             raise RecomboError(
-                f"{path}, line {number} should be an attribute and an object in UTF-8, such as "
-                "`sliced apple`."
+                f"{path}, line {number} should be an attribute and an object: `old car`."
             )
     return list(map(tuple, lines))
 
