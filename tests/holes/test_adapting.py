@@ -7,11 +7,11 @@ import pytest
 
 import recombo
 from recombo.bundle import load_bundle
-from recombo.calibration import FoldPredictions
 from recombo.methods.base import TrainingSet
 from recombo.methods.grid import Grid
 from recombo.monitoring.adaptation import Adaptation, AdaptationConfig
 from recombo.selection.adaptation import ValidationBatch, best_config
+from recombo.selection.calibrating import FoldPredictions
 from recombo.selection.cross_validation import fit_method
 from recombo_stages.model_commands import adapt
 from support import CHECKOUT, additive_samples, refused

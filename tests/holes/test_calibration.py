@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from recombo.calibration import FoldPredictions, calibrate
 from recombo.evaluation.metrics import calibration_error
 from recombo.methods.base import Scores
 from recombo.methods.grid import Grid
+from recombo.selection.calibrating import FoldPredictions, calibrate
 from recombo.selection.scores import validation_scores
 
 COMBINATIONS = np.indices((3, 3)).reshape(2, -1).T

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from recombo.calibration import Calibration, calibrate
+from recombo.calibration import Calibration
 from recombo.core.journal import Result
 from recombo.core.record import Progress
 from recombo.data.holes import find_holes
@@ -22,6 +22,7 @@ from recombo.methods import get_method
 from recombo.methods.base import Options, TrainingSet
 from recombo.methods.ensemble import Ensemble, FittedMethod
 from recombo.methods.grid import Grid
+from recombo.selection.calibrating import calibrate
 from recombo.selection.choice import Selection
 from recombo.selection.cross_validation import fit_method
 from recombo.selection.features import Features

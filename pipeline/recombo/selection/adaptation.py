@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from recombo.calibration import Calibration, FoldPredictions
+from recombo.calibration import Calibration
 from recombo.core.journal import Result
 from recombo.data.splitting.holdout_split import HoldoutSplit
 from recombo.decision.distribution import Distribution
@@ -13,6 +13,7 @@ from recombo.methods.base import TrainingSet
 from recombo.methods.mixed_effects import MixedEffects
 from recombo.monitoring.adaptation import Adaptation, AdaptationConfig, adapt
 from recombo.monitoring.drift import FoldRows, fit_drift_reference
+from recombo.selection.calibrating import FoldPredictions
 
 # Candidates for `AdaptationConfig.weights`, from a small change to treating a hole almost as seen.
 _WEIGHTS = (

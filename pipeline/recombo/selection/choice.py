@@ -8,7 +8,7 @@ from itertools import islice
 
 from threadpoolctl import threadpool_limits
 
-from recombo.calibration import MIN_ROWS_FOR_GATE, Calibration, FoldPredictions, fit_calibration
+from recombo.calibration import Calibration
 from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
 from recombo.data.schema import Schema
@@ -20,6 +20,7 @@ from recombo.methods.base import FitContext
 from recombo.methods.grid import MAX_ENUMERATED
 from recombo.monitoring.adaptation import AdaptationConfig
 from recombo.selection.adaptation import best_config, drift_reference, validation_batches
+from recombo.selection.calibrating import MIN_ROWS_FOR_GATE, FoldPredictions, fit_calibration
 from recombo.selection.cross_validation import FittedCandidate
 from recombo.selection.features import is_cross_validated
 from recombo.selection.new_levels import tune_new_levels

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from recombo.calibration import CalibrationRows, FoldPredictions, fit_calibration
 from recombo.core.journal import Result
 from recombo.core.results import unpack_results
 from recombo.data.schema import Schema
 from recombo.decision.distribution import Distribution
 from recombo.methods.base import Scores
 from recombo.methods.grid import Grid
+from recombo.selection.calibrating import CalibrationRows, FoldPredictions, fit_calibration
 
 # The accuracy on "unseen" and on "seen" combinations. None where there are no such rows.
 Accuracies = dict[str, float | None]

@@ -12,7 +12,7 @@ A split's predictions are arrays named `<method>/<key>`, with a row for each tes
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -24,13 +24,11 @@ from recombo.calibration import Calibration
 from recombo.core.journal import Result
 from recombo.core.record import Progress
 from recombo.core.results import digest_of, pack_results
-from recombo.data.possible import Possible
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection
 from recombo.data.schema import TESTS
 from recombo.data.shards import InputShard
-from recombo.decision.distribution import Distribution
-from recombo.decision.hole_prior import HolePrior, Plausibility
+from recombo.decision.hole_prior import HolePrior
 from recombo.decision.known import keep_factors
 from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.execution.backend import Backend, Call
@@ -47,43 +45,14 @@ from recombo.serving.adapting import (
 )
 from recombo.serving.batch import Batch
 from recombo.serving.inference import Inference
+from recombo.steps.infer.assumptions import Assumptions, prediction_arrays, study_assumptions
 from recombo.steps.infer.export import tested_model
 from recombo.steps.infer.selection import SelectedRepeat
-from recombo.steps.study_data import finetuned_features, load_possible, network_rows
+from recombo.steps.study_data import finetuned_features, network_rows
 from recombo.study import Study
 
 Arrays = dict[str, np.ndarray]
 TestShards = Mapping[str, list[InputShard]]
-
-
-@dataclass(frozen=True)
-class _Assumptions:
-    """What a method is told about the test rows."""
-
-    unseen_share: float
-    # The combinations of the closed world, or None if that is the whole grid.
-    listed: Possible | None
-    # Whether the predictions are restricted to those, and not only the closed world's scores.
-    is_told: bool
-    plausibility: Plausibility | None = None
-
-    def digest(self) -> tuple[Any, ...]:
-        parts = [part and digest_of(part.stored()) for part in (self.listed, self.plausibility)]
-        return self.unseen_share, self.is_told, *parts
-
-
-def _study_assumptions(study: Study, selected: SelectedRepeat, grid: Grid) -> _Assumptions:
-    share = study.settings.predict.unseen_share
-    # The test rows' own share says nothing of any batch in use.
-    share = CALIBRATED_SHARE if isinstance(share, str) else share
-    possible, plausibility = load_possible(study), selected.selection.plausibility
-    if possible:
-        return _Assumptions(share, possible.including(grid.trained), True, plausibility)
-    cells = [cell["levels"] for cell in study.splits.facts()[selected.repeat].get("cells", [])]
-    listed = None
-    if cells and len(cells) < grid.unordered.grid_size(grid.crossed.levels):
-        listed = Possible(tuple(range(len(cells[0]))), np.array(cells)).including(grid.trained)
-    return _Assumptions(share, listed, False, plausibility)
 
 
 def predict_tests(
@@ -95,7 +64,7 @@ def predict_tests(
     precision = study.settings.infer.precision
     grid = Grid.of(selected.context.training.rows)
     load = partial(_as_batch, finetuned_features(study, selected.repeat), grid.known_factors)
-    assumed = _study_assumptions(study, selected, grid)
+    assumed = study_assumptions(study, selected, grid)
     results = _predict_all_methods(selected, shards, load, precision, assumed, backend, progress)
     if selected.selection.adaptation is None or study.settings.split.holdout == "none":
         return results, None
@@ -131,7 +100,7 @@ def _predict_all_methods(
     shards: TestShards,
     load: Callable[[InputShard], Batch],
     precision: str,
-    assumed: _Assumptions,
+    assumed: Assumptions,
     backend: Backend,
     progress: Progress,
 ) -> dict[str, Result]:
@@ -173,7 +142,7 @@ def _predict_all_methods(
 def _make_predictor(
     fits: dict[str, FittedMethod],
     calibrations: dict[str, Calibration],
-    assumptions: dict[str, _Assumptions],
+    assumptions: dict[str, Assumptions],
     grid: Grid,
     projection: Projection | None,
     precision: str,
@@ -206,40 +175,23 @@ def _make_predictor(
                 calibration.distribution(by_method, grid).given(chunk.known)
                 for by_method in (scores, extended)[: 2 if listed else 1]
             ]
-            arrays |= _prediction_arrays(name, evidence, priors[name], assumptions[name])
+            arrays |= prediction_arrays(name, evidence, priors[name], assumptions[name])
         return arrays
 
     return partial(_predict_shard, predict)
 
 
 def _make_adapted_predictor(
-    model: Bundle, assumed: _Assumptions, precision: str, device: str
+    model: Bundle, assumed: Assumptions, precision: str, device: str
 ) -> Callable[[Batch], Result]:
     inference = Inference(model, device, precision)
 
     def predict(chunk: Batch) -> Arrays:
-        return _prediction_arrays(
+        return prediction_arrays(
             "adapted", [inference.evidence(chunk)], inference.hole_prior, assumed
         )
 
     return partial(_predict_shard, predict)
-
-
-def _prediction_arrays(
-    name: str, evidence: list[Distribution], prior: HolePrior, assumed: _Assumptions
-) -> Arrays:
-    """The first of `evidence` is for the open world, and the last for the closed one."""
-    open_world = closed_world = prior.apply(evidence[0])
-    if assumed.listed:
-        closed_world = prior.apply(evidence[-1], assumed.listed)
-    distribution = closed_world if assumed.is_told else open_world
-    prediction = distribution.with_unseen_share(assumed.unseen_share).predict()
-    arrays = {"predicted": prediction.levels, "confidence": prediction.confidence}
-    if distribution.grid.crossed.hole_count:
-        for prefix, world in (("", open_world), ("closed_", closed_world)):
-            keys = [prefix + key for key in ("best_seen", "best_hole", "margin")]
-            arrays |= zip(keys, world.best_seen_and_hole(), strict=True)
-    return {f"{name}/{key}": array for key, array in arrays.items()}
 
 
 def _predict_shard(predict: Callable[[Batch], Arrays], shard: Batch) -> Result:
