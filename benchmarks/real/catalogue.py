@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 import recombo
-from recombo.report.verdict import percent
+from recombo.report.tables import percent
 from suite import FOLDER, print_table
 
 SEEDS = (0, 1, 2)

@@ -7,7 +7,7 @@ import numpy as np
 from recombo.bundle import CONFORMAL_PART, load_bundle
 from recombo.decision.prediction_sets import Conformal
 from recombo.decision.unseen_share import estimate_share
-from recombo.report.verdict import percent
+from recombo.report.tables import percent
 from recombo.serving.batch import Batch
 from recombo.serving.inference import Inference
 from recombo.study import Study

@@ -22,7 +22,7 @@ from recombo.execution.in_process import InProcessBackend
 from recombo.finetuning.jobs import SLOTS, SOFTMAX, FinetuneJob
 from recombo.methods.finetuned import FINETUNED, Finetuned
 from recombo.methods.grid import Grid
-from recombo.report.verdict import percent
+from recombo.report.tables import percent
 from recombo.selection import finetuning as steps
 from recombo.selection.finetuning_inputs import FinetuningInputs, decide_finetuning, prepare_inputs
 from recombo.study import Study

@@ -13,7 +13,9 @@ from recombo.core.files import read_json
 from recombo.core.params import save_settings
 from recombo.core.plugins import importable_from
 from recombo.execution.resources import Resources, cluster_address
-from recombo.report import outcome_verdict, verdict
+from recombo.report import outcome_verdict
+from recombo.report.tables import result_table
+from recombo.report.verdict import verdict
 from recombo.selection.checks import check_methods
 from recombo.study import Study
 from recombo_stages.console import format_table
@@ -52,9 +54,11 @@ def reproduce(study: Study, console: Console) -> int:
 def summarise(study: Study, console: Console) -> None:
     """Print the result table, the verdict, and where to find the outputs."""
     metrics = read_json(study.outputs / "metrics.json")
-    wording = outcome_verdict if study.settings.data.outcome else verdict
-    console.print(f"\n{format_table(wording.result_table(metrics))}")
-    console.print(f"\n{wording.verdict(metrics)}\n")
+    if study.settings.data.outcome:
+        table, paragraphs = outcome_verdict.result_table(metrics), outcome_verdict.verdict(metrics)
+    else:
+        table, paragraphs = result_table(metrics), verdict(metrics)
+    console.print("", *(f"{text}\n" for text in (format_table(table), *paragraphs)), sep="\n")
     console.print("Report   outputs/report.html")
     holes = study.outputs / "holes.csv"
     if holes.exists() and len(holes.read_bytes().splitlines()) > 1:

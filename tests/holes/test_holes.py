@@ -62,8 +62,8 @@ def test_a_study_names_its_holes_and_foresees_its_last_models_accuracy(
     assert stated["low"] <= truth <= stated["high"] and stated["high"] - stated["low"] < 0.35
     assert stated["expected"] == pytest.approx(truth, abs=0.1) and stated["tried"] == 31
     assert stated["expected"] == pytest.approx(table.expected.mean(), abs=1e-3)
-    assert "no row of 5 of the combinations" in verdict(metrics)
-    assert f"should get {stated['expected']:.0%} of them" in verdict(metrics)
+    assert "lacks 5 of the combinations" in " ".join(verdict(metrics))
+    assert f"should get {stated['expected']:.0%} of them" in " ".join(verdict(metrics))
     page = (folder / "outputs/report.html").read_text()
     assert page.count('<td class="hole">') == 5 and "recombo predict outputs/deploy" in page
     assert page.index("by guessing") < page.index("that you lack") < page.index("λ")
@@ -83,8 +83,8 @@ def test_a_grid_that_can_spare_nothing_gets_a_model_and_no_estimate(tmp_path):
     with warnings.catch_warnings(action="ignore"):
         metrics = recombo.run(tmp_path, {**QUICK, **settings})
     assert metrics["model"]["unseen"] is None and metrics["model"]["chosen"] == ["joined"]
-    for words in ("Nothing was held out", "No model can reach 4", "Too few combinations"):
-        assert words in verdict(metrics)
+    for words in ("Nothing was held out", "No model can predict 4", "Too few combinations"):
+        assert words in " ".join(verdict(metrics))
     table = pd.read_csv(tmp_path / "outputs/holes.csv")
     assert table.expected.isna().all() and list(table.reachable) == [False] * 4 + [True]
     predicted = recombo.load(tmp_path / "outputs/model").predict(frame)

@@ -30,7 +30,7 @@ def scored(rows=10, **right_of_ten):
     metrics = scoring.score_methods(tests, [np.array([[0, 1], [1, 0]])] * len(tests))
     for method, scores in metrics.items():
         scores["role"] = "selected" if method == "model" else "rival"
-    metrics["model"]["chosen"] = ["slots"] * len(tests)
+    metrics["model"] |= {"chosen": ["slots"] * len(tests), "members": ["slots"]}
     return metrics
 
 
@@ -61,16 +61,38 @@ def test_intervals_over_rows_match_known_answers():
 
 
 @pytest.mark.parametrize(
-    ("rows", "model", "linear", "opening"),
+    ("rows", "model", "plain", "headline"),
     [
-        (1000, [6, 6, 6], [9, 9, 9], "The method does not beat the best baseline, linear (90.0%)"),
-        (1000, [9, 6, 8], [9, 2, 8], "No detectable benefit: the model is not clearly ahead of"),
-        (1000, [7], [7], "No detectable benefit: the model does not beat"),
-        (1000, [9, 6], [8, 3], "Two repeats are too few to tell: the model gets 75.0%"),
-        (10, [9, 9, 9], [8, 8, 8], "Too few rows to tell"),
-        (1000, [9], [8], "The model gets 90.0% of unseen combinations right (95% interval 88.0 to"),
+        (1000, [6, 6, 6], [9, 9, 9], "Worse than ordinary practice on unseen combinations, and"),
+        (1000, [9, 6, 8], [9, 2, 8], "No clear difference from ordinary practice"),
+        (1000, [7], [7], "No clear difference from ordinary practice on unseen combinations."),
+        (1000, [9, 6], [8, 3], "Two repeats are too few"),
+        (10, [9, 9, 9], [8, 8, 8], "Too few test rows"),
+        (1000, [9], [8], "Better than ordinary practice on unseen combinations."),
     ],
 )
-def test_the_verdict_gives_bad_news_first(rows, model, linear, opening):
-    metrics = scored(rows, model=model, plain=[1] * len(model), linear=linear)
-    assert verdict(metrics).startswith(opening)
+def test_the_verdict_opens_with_ordinary_practice(rows, model, plain, headline):
+    assert verdict(scored(rows, model=model, plain=plain))[0].startswith(headline)
+
+
+def test_the_verdict_gives_the_gain_and_its_price_before_the_strongest_rival():
+    metrics = scored(1000, model=[8], plain=[2], logistic=[3], additive=[9])
+    metrics["logistic"]["seen"] = 0.91
+    metrics["model"] |= {
+        "chosen": ["joined"],
+        "members": ["slots", "additive"],
+        "unseen_share": 0.5,
+    }
+    headline, ordinary, rival, assumed = verdict(metrics)
+    assert headline.endswith("practice on unseen combinations, but worse on seen ones.")
+    assert "logistic regression gets 30.0%: a gain of 50.0 points" in ordinary
+    assert "80.0% and 91.0%: a loss of 11.0 points" in ordinary
+    assert "An ordinary network gets 20.0% on unseen" in ordinary
+    assert rival.startswith("The selected model is an ensemble of 2 methods (joined).")
+    assert "additive, gets 90.0% on unseen" in rival and rival.endswith("10.0 points behind it.")
+    assert "expected 50% of them to be of unseen combinations" in assumed
+
+
+def test_ordinary_practice_is_the_better_of_the_two_ordinary_methods():
+    headline, ordinary, *_ = verdict(scored(1000, model=[8], plain=[9], logistic=[3]))
+    assert headline.startswith("Worse") and "an ordinary network gets 90.0%" in ordinary

@@ -8,11 +8,15 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import recombo
+from recombo.evaluation.headline import ordinary_method
+from recombo.report import page as report_page
 from recombo.report.charts import tuning_chart
+from recombo.report.trade_off import trade_off_chart
 from support import QUICK, additive_samples, command, study_in
 
 MEASURE = """<script>
@@ -32,7 +36,8 @@ def page_of(folder):
 def test_the_report_opens_with_its_verdict_and_agrees_with_the_outputs(table_study):
     page, outputs = page_of(table_study), table_study / "outputs"
     metrics = json.loads((outputs / "metrics.json").read_text())
-    assert f"{metrics['model']['unseen']:.1%}" in re.findall(r"<p.*?</p>", page, re.S)[0]
+    assert f"{metrics['model']['unseen']:.1%}" in re.findall(r"<p.*?</p>", page, re.S)[1]
+    assert "expected 50% of them to be of unseen" in page and "Unseen against seen" in page
     assert re.findall(r"<h2>(.*?)</h2>", page) == [
         *("Combinations", "Methods", "Imagined beside real", "How the model was chosen"),
         *("Inside g, h and f", "Latent search", "Tuning λ and α"),
@@ -40,6 +45,27 @@ def test_the_report_opens_with_its_verdict_and_agrees_with_the_outputs(table_stu
     ]
     assert page.count('class="held"') == 4
     assert study_in(table_study).splits.facts()[0]["hashes"]["train"] in page
+
+
+@pytest.mark.parametrize("share", [0.5, 0.02])
+def test_the_curves_have_the_reported_areas_and_pass_through_the_reported_points(
+    tmp_path, monkeypatch, share
+):
+    samples, drawn = additive_samples((5, 4), noise=3), []
+    monkeypatch.setattr(
+        report_page, "trade_off_chart", lambda c: drawn.extend(c) or trade_off_chart(c)
+    )
+    settings = QUICK | {"tune.trials": 0, "predict.unseen_share": share}
+    metrics = recombo.run(tmp_path, settings, X=samples.inputs, y=samples.labels)
+    assert metrics["model"]["unseen_share"] == share and 0.05 < metrics["model"]["area"] < 0.95
+    for curve, method in zip(drawn, ("model", ordinary_method(metrics)), strict=False):
+        seen, unseen = (100 * metrics[method][kind] for kind in ("seen", "unseen"))
+        assert curve.point == pytest.approx((seen, unseen))
+        area = np.diff(curve.seen) @ curve.unseen[1:] / 1e4
+        assert area == pytest.approx(metrics[method]["area"], abs=1e-3)
+        at = np.flatnonzero(np.isclose(curve.seen, seen))[0]
+        assert curve.unseen[at + 1] - 1e-6 <= unseen <= curve.unseen[at] + 1e-6
+    assert len(drawn) >= 2
 
 
 def test_the_searchs_fixes_and_steps_add_up(table_study, tmp_path):

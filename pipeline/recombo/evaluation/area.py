@@ -25,6 +25,22 @@ def seen_unseen_area(
     return float(below.sum() / 2 / len(seen_margins) / len(unseen_margins))
 
 
+def seen_unseen_curve(
+    seen_margins: np.ndarray,
+    seen_correct: np.ndarray,
+    unseen_margins: np.ndarray,
+    unseen_correct: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The seen accuracies in rising order, and the best unseen accuracy that goes with each."""
+    seen, unseen = np.sort(seen_margins[seen_correct]), np.sort(unseen_margins[unseen_correct])
+    # A row is taken for a hole if its margin is above the threshold.
+    thresholds = np.concatenate([[-np.inf], seen])
+    return (
+        seen.searchsorted(thresholds, "right") / len(seen_margins),
+        (len(unseen) - unseen.searchsorted(thresholds, "right")) / len(unseen_margins),
+    )
+
+
 def curve_scores(
     seen_margins: np.ndarray,
     seen_correct: np.ndarray,
@@ -32,15 +48,11 @@ def curve_scores(
     unseen_correct: np.ndarray,
 ) -> dict[str, float]:
     """The four figures of that field. Each "best" is the highest value over all biases."""
-    seen, unseen = np.sort(seen_margins[seen_correct]), np.sort(unseen_margins[unseen_correct])
-    # A row is taken for a hole if its margin is above the threshold.
-    thresholds = np.concatenate([[-np.inf], seen])
-    seen_accuracy = seen.searchsorted(thresholds, "right") / len(seen_margins)
-    unseen_accuracy = (len(unseen) - unseen.searchsorted(thresholds, "right")) / len(unseen_margins)
-    sums = (seen_accuracy + unseen_accuracy).clip(min=1e-12)
+    arguments = (seen_margins, seen_correct, unseen_margins, unseen_correct)
+    seen, unseen = seen_unseen_curve(*arguments)
     return {
         "best_seen": float(seen_correct.mean()),
         "best_unseen": float(unseen_correct.mean()),
-        "best_harmonic_mean": float((2 * seen_accuracy * unseen_accuracy / sums).max()),
-        "area": seen_unseen_area(seen_margins, seen_correct, unseen_margins, unseen_correct),
+        "best_harmonic_mean": float((2 * seen * unseen / (seen + unseen).clip(min=1e-12)).max()),
+        "area": seen_unseen_area(*arguments),
     }

@@ -15,6 +15,15 @@ def best_rival(metrics: Metrics, key: str = "unseen") -> str | None:
     return max(rivals, key=lambda name: metrics[name][key], default=None)
 
 
+def ordinary_method(metrics: Metrics) -> str:
+    """What a user would have done: the better of logistic regression and an ordinary network."""
+
+    def total(name: str) -> float:
+        return float(metrics[name]["unseen"] + (metrics[name]["seen"] or 0))
+
+    return max((name for name in ("logistic", "plain") if name in metrics), key=total)
+
+
 def combined_interval(scores: dict[str, Any], name: str) -> list[float] | None:
     """An interval that covers both the one over the test rows and the one over the seeds.
 

@@ -70,8 +70,8 @@ def _score_method(
     for split in TESTS:
         scores |= _accuracies(split, method, {str(r): s[split] for r, s in repeats.items()})
     curves = {
-        world: {str(r): _curve(method, splits, prefix) for r, splits in repeats.items()}
-        for world, prefix in (("open_world", ""), ("closed_world", "closed_"))
+        world: {str(r): _curve_scores(method, splits, is_closed) for r, splits in repeats.items()}
+        for world, is_closed in (("open_world", False), ("closed_world", True))
     }
     for world, by_repeat in curves.items():
         if found := [curve for curve in by_repeat.values() if curve]:
@@ -120,15 +120,23 @@ def _accuracies(split: str, method: str, tests: dict[str, TestSplit]) -> dict[st
     return scores
 
 
-def _curve(method: str, splits: dict[str, TestSplit], prefix: str) -> dict[str, float]:
-    """Empty without rows of both kinds, or where the output is an image or a sequence."""
-    arguments = []
+def curve_arguments(method: str, splits: dict[str, TestSplit], is_closed: bool) -> list[np.ndarray]:
+    """The arguments of `seen_unseen_curve`, for the closed or the open world.
+
+    Empty without rows of both kinds, or where the output is an image or a sequence.
+    """
+    prefix, arguments = "closed_" if is_closed else "", []
     for split, best in (("test_seen", "best_seen"), ("test_unseen", "best_hole")):
         test, details = splits[split], splits[split].details[method]
         if not len(test.rows) or "margin" not in details:
-            return {}
+            return []
         arguments += [details[f"{prefix}margin"], (details[prefix + best] == test.truth).all(1)]
-    return curve_scores(*arguments)
+    return arguments
+
+
+def _curve_scores(method: str, splits: dict[str, TestSplit], is_closed: bool) -> dict[str, float]:
+    arguments = curve_arguments(method, splits, is_closed)
+    return curve_scores(*arguments) if arguments else {}
 
 
 def _model_lead(method: str, tests: list[TestSplit], units: float) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from recombo.evaluation.outcomes import OutcomeTest
 from recombo.report import outcome_charts as charts
 from recombo.report.outcome_verdict import result_table, verdict
 from recombo.report.page import render_page
-from recombo.report.verdict import Table
+from recombo.report.tables import Table
 from recombo.study import Study
 
 # Further outcomes get a table of scores, and no charts.

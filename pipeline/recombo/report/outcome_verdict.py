@@ -4,23 +4,26 @@ from typing import Any
 
 from recombo.evaluation.headline import Metrics, best_rival
 from recombo.evaluation.outcomes import ORDINARY_METHOD
-from recombo.report.verdict import Table, percent, without_empty_columns
+from recombo.report.tables import Table, percent, without_empty_columns
 
 # Below this R², the model explains too little to be of use.
 _USEFUL_R2 = 0.1
 
 
-def verdict(metrics: Metrics) -> str:
-    """Compares the model with an ordinary random forest, and then with the strongest rival."""
+def verdict(metrics: Metrics) -> list[str]:
+    """Paragraphs that compare the model with a random forest, and then with the strongest rival."""
     model = metrics["model"]
     is_tested = model["r2"] is not None
     key = "r2" if is_tested else "validation_r2"
     if model[key] is None:
-        return "The outcome does not vary among the validation rows, so there is nothing to score."
+        return ["The outcome does not vary among the validation rows, so there is no score."]
     names = list(model["outcomes"])
     subject = names[0] if len(names) == 1 else f"{len(names)} outcomes, on average,"
-    where = "on combinations that were hidden from training" if is_tested else "in cross-validation"
-    sentences = [f"The model predicts {subject} with an R² of {model[key]:z.2f} {where}."]
+    where = "on combinations that were held out of training" if is_tested else "in cross-validation"
+    headline, sentences = (
+        f"The model predicts {subject} with an R² of {model[key]:z.2f} {where}.",
+        [],
+    )
     if model[key] < _USEFUL_R2:
         sentences.append("That is too little to be of use: always predicting the mean gives 0.")
     sentences.append(_comparison("An ordinary random forest", metrics[ORDINARY_METHOD], key))
@@ -33,7 +36,8 @@ def verdict(metrics: Metrics) -> str:
         )
     if (r2 := model.get("validation_new_level_r2")) is not None:
         sentences.append(f"For levels that were never measured, expect an R² of about {r2:z.2f}.")
-    return " ".join(sentences)
+    assumption = "These figures assume that new combinations are like the measured ones."
+    return [headline, " ".join(sentences), assumption]
 
 
 def _comparison(title: str, scores: dict[str, Any], key: str) -> str:

@@ -12,7 +12,9 @@ from recombo.evaluation.headline import Metrics, best_rival
 from recombo.evaluation.scoring import Tests
 from recombo.report import breakdown, charts, provenance
 from recombo.report.imagined import imagined_section
-from recombo.report.verdict import factor_table, percent, result_table, verdict, world_table
+from recombo.report.tables import factor_table, percent, result_table, world_table
+from recombo.report.trade_off import compared_curves, trade_off_chart
+from recombo.report.verdict import verdict
 from recombo.study import Study
 
 
@@ -59,6 +61,7 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
         for example in details["maps"]:
             weights, words, symbols = example["attention"]
             example["chart"] = charts.attention_chart(np.array(weights), words, symbols)
+    curves = compared_curves(metrics, tests[0])
     return render_page(
         "report.html.jinja",
         study,
@@ -66,6 +69,7 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
         title=settings.data.task or " × ".join(factors) or "sequence pairs",
         target=settings.target,
         verdict=verdict(metrics),
+        trade_off_chart=trade_off_chart(curves) if curves else None,
         results=result_table(metrics),
         worlds=world_table(metrics),
         by_factor=factor_table(metrics),

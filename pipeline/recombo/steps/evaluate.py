@@ -87,6 +87,9 @@ def _metrics(study: Study, tests: Tests, choices: list[dict[str, Any]]) -> Metri
     counts = [choice["possible_holes"] for choice in choices]
     metrics = score_methods(tests, trained, None if None in counts else counts)
     metrics["model"]["chosen"] = [choice["chosen"] for choice in choices]
+    metrics["model"]["members"] = choices[0]["members"]
+    if (share := choices[0]["unseen_share"]) is not None:
+        metrics["model"]["unseen_share"] = share
     for key in choices[0]["transfer"]:
         metrics["model"][key] = mean([choice["transfer"].get(key) for choice in choices])
     for name, scores in metrics.items():

@@ -33,10 +33,23 @@ class Assumptions:
         return self.unseen_share, self.is_told, *parts
 
 
-def study_assumptions(study: Study, selected: SelectedRepeat, grid: Grid) -> Assumptions:
+def _tested_share(study: Study) -> float:
     share = study.settings.predict.unseen_share
     # The test rows' own share says nothing of any batch in use.
-    share = CALIBRATED_SHARE if isinstance(share, str) else share
+    return CALIBRATED_SHARE if isinstance(share, str) else share
+
+
+def expected_unseen_share(study: Study, selected: SelectedRepeat) -> float | None:
+    """The share of holes that the model's scores assume, or None if nothing shifts it to them."""
+    share, calibration = _tested_share(study), selected.selection.calibration
+    if study.settings.split.holdout == "none":
+        # Only validation scores are reported, and the setting does not apply to them.
+        share = CALIBRATED_SHARE
+    return share if share != CALIBRATED_SHARE or (calibration and calibration.gate) else None
+
+
+def study_assumptions(study: Study, selected: SelectedRepeat, grid: Grid) -> Assumptions:
+    share = _tested_share(study)
     possible, plausibility = load_possible(study), selected.selection.plausibility
     if possible:
         return Assumptions(share, possible.including(grid.trained), True, plausibility)
