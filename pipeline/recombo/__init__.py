@@ -1,4 +1,4 @@
-"""recombo: how well can a model do on the combinations that your data lacks?
+"""recombo: models for the combinations of factors that your data lacks.
 
 The public API is what this module exports. Everything else may change.
 """
@@ -39,7 +39,28 @@ def __dir__() -> list[str]:
 
 
 def load(path: str | os.PathLike[str]) -> "Predictor | OutcomePredictor":
-    """Opens a model folder, such as a study's outputs/model."""
+    """Load a stored model.
+
+    A model that was built with plug-ins holds their code, and loading it runs that code.
+
+    Parameters
+    ----------
+    path : str or path
+        A model's folder, such as a study's `outputs/model`, or one that `save` wrote.
+
+    Returns
+    -------
+    model : Predictor or OutcomePredictor
+        An `OutcomePredictor` if the model predicts numeric outcomes.
+
+    Examples
+    --------
+    >>> import recombo
+    >>> X, y = [[0.0], [0.1], [1.0], [1.1]] * 10, ["low", "low", "high", "high"] * 10
+    >>> recombo.Classifier("additive").fit(X, y).save("model")
+    >>> recombo.load("model").factors
+    {'y': ['high', 'low']}
+    """
     from recombo.serving.loading import load_model
 
     return load_model(check_path(path, "The model's folder"))
@@ -53,11 +74,39 @@ def run(
     y: Any = None,
     groups: Any = None,
 ) -> dict[str, Any]:
-    """Runs every stage in this process, without Ray, DVC or MLflow, and returns the metrics.
+    """Run a whole study in this process, without Ray, DVC or MLflow.
 
-    `settings` maps keys such as "train.steps" to values. They apply over the folder's
-    params.yaml, if it has one, and are saved there. `X`, `y` and `groups` are as for
-    `Classifier.fit`, and are saved in the folder as the study's data.
+    It writes the same outputs as `recombo run`, and ignores `cluster.address`. If it fails or is
+    stopped, the folder's settings and results stay as they were.
+
+    Parameters
+    ----------
+    folder : str or path
+        The study's folder, which is created if it does not exist.
+    settings : dict, default=None
+        Keys of params.yaml, such as `{"train.steps": 500}`. They override that file, and are saved.
+    X : DataFrame, array, AnnData or list, default=None
+        Inputs, as for `Classifier.fit`. They are saved in the folder's `given/` as the study's
+        data, and the `data` settings apply to them as to a file.
+    y : DataFrame, array or list of str, default=None
+        The labels of `X`, or the names of its label columns.
+    groups : array-like of shape (n_samples,), default=None
+        Rows of one group stay in one split.
+
+    Returns
+    -------
+    metrics : dict
+        The contents of `outputs/metrics.json`: each method's scores, with "model" the selected one.
+
+    Examples
+    --------
+    >>> import numpy as np, recombo
+    >>> random = np.random.default_rng(0)
+    >>> y = random.integers(4, size=(400, 2))
+    >>> X = y + random.normal(scale=0.1, size=y.shape)
+    >>> metrics = recombo.run("study", {"tune.trials": 0, "train.steps": 100}, X=X, y=y)
+    >>> metrics["model"]["unseen"] > 0.9
+    True
     """
     from recombo.steps.in_process import run_in_process
 

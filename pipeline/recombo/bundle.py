@@ -60,6 +60,8 @@ class Bundle:
     parts: dict[str, Result] = field(default_factory=dict)
     # What `predict` assumes unless it is told: a share from 0 to 1, or "auto".
     unseen_share: float | str = CALIBRATED_SHARE
+    # Each method's cross-validated "unseen" and "seen" accuracy. Formats 1 to 3 have none.
+    validation: dict[str, dict[str, float | None]] | None = None
 
     @classmethod
     def of_networks(cls, fit: Result, rows: Rows) -> "Bundle":
@@ -158,6 +160,7 @@ def save_bundle(folder: Path, bundle: Bundle) -> None:
         "encoder": bundle.encoder and asdict(bundle.encoder),
         "parts": others.notes,
         "unseen_share": bundle.unseen_share,
+        "validation": bundle.validation,
     }
     write_model(folder, description, bundle.weights | others.arrays)
 
@@ -188,6 +191,7 @@ def _decode(stored: dict[str, Any], arrays: Arrays) -> Bundle:
         projection=projection,
         parts=parts,
         unseen_share=stored.get("unseen_share", CALIBRATED_SHARE),
+        validation=stored.get("validation"),
     )
     _check_shapes(bundle)
     return bundle

@@ -11,7 +11,17 @@ _MIN_SIMILARITY = 0.5
 
 
 class RecomboError(Exception):
-    """An error that the user can fix. The message gives the cause and the remedy."""
+    """An error that the user can fix. The message gives the cause and the remedy.
+
+    Examples
+    --------
+    >>> import recombo
+    >>> try:
+    ...     recombo.load("nowhere")
+    ... except recombo.RecomboError as error:
+    ...     print("is not a recombo model" in str(error))
+    True
+    """
 
 
 def error_message(error: Exception) -> str:

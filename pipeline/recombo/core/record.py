@@ -1,9 +1,8 @@
 """Progress reporting, and the record of results that a stage returns."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -26,24 +25,6 @@ def status(text: str) -> Iterator[None]:
 
 def no_progress(done: float, total: float) -> None:
     """A progress callback that does nothing."""
-
-
-@contextmanager
-def progress_bar(title: str, only_in_terminal: bool = False) -> Iterator[Progress]:
-    """Yield a callback that draws a bar on stderr, from its first call on."""
-    from tqdm import tqdm
-
-    layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
-    with ExitStack() as stack:
-
-        @cache
-        def bar() -> Any:
-            disable = None if only_in_terminal else False
-            return stack.enter_context(
-                tqdm(desc=title, total=100, bar_format=layout, disable=disable)
-            )
-
-        yield lambda done, total: bar().update(round(100 * done / total) - bar().n)
 
 
 def phase_progress(progress: Progress, number: int, phases: int) -> Progress:

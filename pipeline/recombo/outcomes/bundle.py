@@ -45,6 +45,8 @@ class OutcomeFit:
     # The (combinations, factors) that were measured, and each one's mean.
     combinations: np.ndarray
     means: np.ndarray
+    # Each method's cross-validated scores, on rows whose levels were all measured.
+    validation: dict[str, dict[str, float | None]] | None = None
 
     def stored(self) -> Result:
         averages = {
@@ -53,7 +55,12 @@ class OutcomeFit:
         }
         summary = Result(
             {"bounds": self.bounds, "combinations": self.combinations, "means": self.means},
-            {"method": self.method, "offset": self.offset, "scale": self.scale},
+            {
+                "method": self.method,
+                "offset": self.offset,
+                "scale": self.scale,
+                "validation": self.validation,
+            },
         )
         return pack_results(
             {

@@ -102,8 +102,8 @@ def tune_methods(
     target, level_counts = context.planner.target, context.training.rows.schema.level_counts
     methods = {name: get_method(name) for name in names}
     return {
-        name: method.tune([context], backend, progress)[0]
-        for name, method in methods.items()
+        name: method.tune([context], backend, phase_progress(progress, number, len(methods)))[0]
+        for number, (name, method) in enumerate(methods.items())
         if method.applies_to(target, level_counts)
     }
 

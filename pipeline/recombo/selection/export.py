@@ -70,6 +70,7 @@ def build_bundle(
         calibration=selection.calibration,
         encoder=store.encoder if store and projection and projection.view.layers else None,
         projection=projection,
+        validation=selection.validation,
     )
     parts = dict(selection.parts)
     if selection.name in selection.conformal:

@@ -14,7 +14,7 @@ import numpy as np
 
 from recombo.bundle import Bundle
 from recombo.core.files import write_json
-from recombo.core.record import Progress, no_progress
+from recombo.core.progress_bars import NO_BARS, ProgressBars
 from recombo.core.settings import Settings, Split
 from recombo.core.storage import Storage
 from recombo.data.dataset import Dataset
@@ -59,12 +59,9 @@ class FitResult:
 
 
 def fit_model(
-    dataset: Dataset, settings: Settings, backend: Backend, progress: Progress = no_progress
+    dataset: Dataset, settings: Settings, backend: Backend, bars: ProgressBars = NO_BARS
 ) -> FitResult:
-    """Selects and fits a model on all the rows, as a study with `split.holdout: none` does.
-
-    `progress` follows only the fine-tuning, which takes far longer than the rest.
-    """
+    """Selects and fits a model on all the rows, as a study with `split.holdout: none` does."""
     seed = settings.seed
     # generate
     no_test = Split.model_validate({"holdout": "none"})
@@ -73,12 +70,13 @@ def fit_model(
     # embed
     encoder, notes = find_encoder(settings.embed.model, raw.schema.input.kind, Path())
     is_finetunable = may_finetune(settings, encoder)
-    with _embedded(dataset, encoder, settings, backend) as store:
+    with _embedded(dataset, encoder, settings, backend, bars) as store:
         name_encoder = find_name_encoder(
             settings.embed.level_names, store.encoder if store else None, Path()
         )
         # project
-        features, _ = select_features(settings, raw, store, seed)
+        with bars.step("Choosing features"):
+            features, _ = select_features(settings, raw, store, seed)
         context = FitContext(
             settings,
             seed,
@@ -88,17 +86,17 @@ def fit_model(
             seen_rows=features.training_set(split.splits["val_seen"]).rows,
         )
         # tune, train and baselines
-        candidates = _fit_candidates(context, backend)
+        candidates = _fit_candidates(context, backend, bars)
         # finetune
         finetuned = None
         if is_finetunable and store and _may_choose_finetuned(settings):
-            finetuned, finetune_notes = _finetune(context, dataset, raw, store, backend, progress)
+            finetuned, finetune_notes = _finetune(context, dataset, raw, store, backend, bars)
             candidates |= finetuned.candidates if finetuned else {}
             notes += finetune_notes
         # infer
-        selection = select_model(
-            context, candidates, partial(level_name_vectors, raw.schema, name_encoder, backend)
-        )
+        with bars.step("Selecting the model"):
+            name_vectors = partial(level_name_vectors, raw.schema, name_encoder, backend)
+            selection = select_model(context, candidates, name_vectors)
         fits = required_fits(selection)
         bundle = build_bundle(
             selection,
@@ -123,7 +121,7 @@ def _finetune(
     rows: Samples,
     store: FeatureStore,
     backend: Backend,
-    progress: Progress,
+    bars: ProgressBars,
 ) -> tuple[FinetunedModel | None, list[str]]:
     """The fine-tuned model, or else a note that says why there is none."""
     settings, encoder = context.settings, store.encoder
@@ -131,37 +129,48 @@ def _finetune(
     decision = decide_finetuning(settings, encoder, dataset, rows.ids, 0, backend.trains_on_gpu())
     if not decision.layers:
         return None, [decision.description]
-    progress(0, 1)
     folder = Storage(str(store.folder)) / "finetune-inputs"
-    inputs = prepare_inputs(settings, decision, encoder, dataset, folder, backend, no_progress)
-    return finetune(context, inputs, rows, None, backend, progress).model, []
+    with bars.step("Preparing to fine-tune", is_long=True) as progress:
+        inputs = prepare_inputs(settings, decision, encoder, dataset, folder, backend, progress)
+    with bars.step("Fine-tuning", is_long=True) as progress:
+        return finetune(context, inputs, rows, None, backend, progress).model, []
 
 
-def _fit_candidates(context: FitContext, backend: Backend) -> dict[str, FittedCandidate]:
+def _fit_candidates(
+    context: FitContext, backend: Backend, bars: ProgressBars
+) -> dict[str, FittedCandidate]:
     """Where `methods.choose` names one method, those that cannot affect it are left out."""
     methods, names = context.settings.methods, method_names(context.settings)
     if not _may_choose_finetuned(context.settings):
         # Every model adapts by mixed effects.
         names = [n for n in names if n in (methods.choose, *methods.compare, "mixed_effects")]
     context.planner.check()
-    tunings = tune_methods(context, names, backend, no_progress)
+    with bars.step("Tuning") as progress:
+        tunings = tune_methods(context, names, backend, progress)
     candidates, fit_only = {}, {}
     for name, method in staged_methods().items():
         if tuning := tunings.pop(name, None):
             job = (tuning.candidates[0], context.training.rows)
-            (fit,) = method.train([job], backend, no_progress)
+            with bars.step(f"Training {name}") as progress:
+                (fit,) = method.train([job], backend, progress)
             trial = trial_fit(tuning.best_trial)
-            candidates[name], _ = validate_staged(context, name, fit, trial, backend, no_progress)
+            with bars.step(f"Cross-validating {name}") as progress:
+                candidates[name], _ = validate_staged(context, name, fit, trial, backend, progress)
         else:
             # It cannot be selected, but every stored model holds it.
             fit_only[name] = FitRequest(name, method.candidates(context)[0], context.training)
     options = {name: tuning.candidates for name, tuning in tunings.items()}
-    return candidates | cross_validate(context, options, backend, no_progress, fit_only)
+    with bars.step("Cross-validating") as progress:
+        return candidates | cross_validate(context, options, backend, progress, fit_only)
 
 
 @contextmanager
 def _embedded(
-    dataset: Dataset, encoder: EncoderSpec | None, settings: Settings, backend: Backend
+    dataset: Dataset,
+    encoder: EncoderSpec | None,
+    settings: Settings,
+    backend: Backend,
+    bars: ProgressBars,
 ) -> Iterator[FeatureStore | None]:
     """The encoder's features of every row, in a temporary folder."""
     if encoder is None or dataset.originals is None:
@@ -171,8 +180,8 @@ def _embedded(
     precision = resolve_precision(settings.embed.precision, backend)
     encoder = configure_encoder(encoder, spec, dataset.originals, precision)
     with TemporaryDirectory(prefix="recombo-") as folder:
-        layers = write_features(
-            Path(folder), dataset.all_ids, compute_embeddings(encoder, dataset.originals, backend)
-        )
+        with bars.step("Computing features") as progress:
+            chunks = compute_embeddings(encoder, dataset.originals, backend)
+            layers = write_features(Path(folder), dataset.all_ids, chunks, progress)
         write_json(Path(folder, DESCRIPTION_FILE), {"encoder": asdict(encoder), "layers": layers})
         yield FeatureStore(Path(folder))

@@ -135,6 +135,7 @@ def build_outcome_fit(
         bounds=data.bounds(),
         combinations=training.labels,
         means=training.means,
+        validation=selection.validation[MEASURED_LEVELS],
     )
 
 
@@ -153,13 +154,13 @@ def select_storable(
 
 def fit_outcomes(
     rows: Samples, settings: Settings, backend: Backend, progress: Progress = no_progress
-) -> tuple[list[OutcomeFit], list[OutcomeSelection]]:
+) -> list[OutcomeFit]:
     """A model of each outcome from all the rows, as in a study with `split.holdout: none`."""
     methods, seed, count = settings.methods, settings.seed, rows.inputs.shape[1]
     names = regressor_names(settings)
     if methods.choose in names:
         names = [n for n in names if n in (GAUSSIAN_PROCESS, methods.choose, *methods.compare)]
-    outcome_fits, selections = [], []
+    outcome_fits = []
     for outcome in range(count):
         data = Measurements.of(rows, outcome)
         outcome_progress = phase_progress(progress, outcome, count)
@@ -173,5 +174,4 @@ def fit_outcomes(
         fits |= fit_regressors(data, missing, seed, backend, no_progress)
         required = {name: fits[name] for name in selection.required}
         outcome_fits.append(build_outcome_fit(data, selection, required))
-        selections.append(selection)
-    return outcome_fits, selections
+    return outcome_fits

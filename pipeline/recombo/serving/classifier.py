@@ -18,7 +18,7 @@ from recombo.core.arguments import ArgumentError, check_names, check_overrides, 
 from recombo.core.errors import RecomboError
 from recombo.core.params import settings_from
 from recombo.core.plugins import is_plugin
-from recombo.core.record import progress_bar
+from recombo.core.progress_bars import ProgressBars
 from recombo.core.settings import Settings
 from recombo.data.columns import has_named_columns
 from recombo.data.dataset import Dataset
@@ -47,6 +47,7 @@ from recombo.serving.conventions import (
 )
 from recombo.serving.old_pickles import register_old_modules
 from recombo.serving.predictor import Predictor
+from recombo.serving.summary import FittedRepr
 
 register_old_modules()
 
@@ -66,26 +67,29 @@ _PARAMETERS_OF_OLD_PICKLES = {
     "unordered": None,
     "unseen_share": CALIBRATED_SHARE,
     "possible": None,
+    "verbose": "auto",
 }
 # Settings must name some data. These say that it is the user's own, and nothing reads them.
 _PLACEHOLDER_DATA = {"data.path": "X", "data.factors": ["y0", "y1"]}
 
 
-class Classifier(ClassifierMixin, BaseEstimator):
-    """Predicts a level of each factor, also in combinations that it was not fitted on.
+class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
+    """Classifier for several factors that also recognises combinations missing from training.
 
-    It cross-validates several methods over combinations, and keeps the best. For the same rows and
-    settings it is the model of a study with `split.holdout: none`.
+    It cross-validates several methods on held-out combinations, and keeps the best. With the same
+    rows and settings, it is the model of a study with `split.holdout: none`.
 
     Parameters
     ----------
     method : str, default="auto"
-        `auto`, or the method that predicts: a built-in name or `module:Class`.
+        "auto" selects by cross-validation. A built-in method's name, or a scikit-learn classifier
+        as "module:Class", makes the fit quicker.
     encoder : str, default="auto"
-        For photos, recordings and texts: `auto`, `none`, a Hugging Face name or a folder.
+        The pretrained encoder of photos, recordings or texts: "auto", "none", a Hugging Face name
+        or a folder.
     finetune : "auto", bool or int, default="auto"
-        Whether to train the encoder too, or how many of its top layers. `auto` does so on a GPU,
-        or if it would take two CPU cores at most 20 minutes. A progress bar follows it.
+        Whether to train the encoder too, or how many of its top layers. "auto" does so on a GPU,
+        or if it would take two CPU cores at most 20 minutes.
     known : str or list of str, default=None
         Factors whose level will be given for each new row, such as the subject. They are columns
         of `y` or of `X`, and are not predicted.
@@ -93,27 +97,30 @@ class Classifier(ClassifierMixin, BaseEstimator):
         Factors that are modelled, but neither given nor predicted.
     unordered : list of str, default=None
         Factors that share their levels and have no order, such as `["drug_a", "drug_b"]`. Their
-        levels are predicted in sorted order.
+        levels are predicted in sorted order, and `score` accepts any order.
     unseen_share : float or "auto", default=0.5
-        The share of new rows that are of combinations that `fit` lacked. `auto` estimates it from
-        each batch. Changing it needs no new fit.
-    possible : data frame or path, default=None
-        The combinations that can occur, with a column for each of some factors. Those of `fit`
-        always can. Changing it needs no new fit.
+        The share of new rows that are of combinations missing from training. "auto" estimates it
+        from each batch. Changing it needs no new fit.
+    possible : DataFrame or path, default=None
+        The combinations that can occur, with a column for some or all of the factors. Those of
+        training always can. Changing it needs no new fit.
     folds : int, default=4
-        The number of folds over the training combinations.
+        The number of cross-validation folds.
     settings : dict, default=None
-        Further keys of params.yaml, such as `{"train.steps": 200}`. Here `tune.trials` is 0
-        unless it is given.
+        Further keys of params.yaml, such as `{"train.steps": 200}`, from its sections embed,
+        methods, model, finetune, tune, train, search and infer. Here `tune.trials` defaults to 0.
     random_state : int, RandomState or None, default=0
         The seed. None draws a fresh one.
+    verbose : "auto" or bool, default="auto"
+        Whether `fit` shows progress bars. "auto" shows them in a terminal or a notebook, and
+        elsewhere only for fine-tuning.
 
     Attributes
     ----------
-    classes_ : ndarray, or a list with one for each factor
-        The levels.
+    classes_ : ndarray or list of ndarray
+        The levels, with an array for each factor if there are several.
     model_ : Predictor
-        What `recombo.load` would return.
+        The fitted model, whose `predict` also gives confidences, novelty and prediction sets.
     method_ : str
         The selected method.
     validation_ : DataFrame
@@ -121,8 +128,16 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     Examples
     --------
-    >>> classifier = Classifier().fit(X, frame[["drug", "cell_line"]])  # doctest: +SKIP
-    >>> classifier.predict(new_rows)  # doctest: +SKIP
+    The methods' examples continue this one.
+
+    >>> import numpy as np, pandas as pd, recombo
+    >>> random = np.random.default_rng(0)
+    >>> y = pd.DataFrame({"drug": random.choice(list("abcd"), 800), "dose": np.arange(800) % 3})
+    >>> X = pd.get_dummies(y.astype(str)) + random.normal(scale=0.1, size=(800, 7))
+    >>> is_hole = (y.drug == "a") & (y.dose == 2)
+    >>> classifier = recombo.Classifier().fit(X[~is_hole], y[~is_hole])
+    >>> classifier.score(X[is_hole], y[is_hole])
+    1.0
     """
 
     def __init__(
@@ -139,6 +154,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         folds: int = 4,
         settings: Mapping[str, Any] | None = None,
         random_state: Any = 0,
+        verbose: bool | str = "auto",
     ) -> None:
         self.method = method
         self.encoder = encoder
@@ -151,6 +167,7 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.folds = folds
         self.settings = settings
         self.random_state = random_state
+        self.verbose = verbose
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -160,11 +177,30 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any, groups: Any = None, sessions: Any = None) -> "Classifier":
-        """Fits the model. `y` has a column for each factor, or names columns of `X`.
+        """Select and fit a model. All rows count equally: there is no `sample_weight`.
 
-        Rows with the same value in `groups` stay on one side of every fold. With `sessions`, the
-        folds also validate on recording sessions that they did not train on. All rows count
-        equally: there is no `sample_weight`.
+        Parameters
+        ----------
+        X : DataFrame, array, sparse matrix, AnnData, list or path
+            The inputs. A list holds file names, file contents, PIL images or texts. A path names
+            any data that a study takes.
+        y : array-like of shape (n_samples, n_factors) or (n_samples,), or list of str
+            The labels, or the names of the label columns of `X`. Unnamed factors are called "y", or
+            "y0", "y1" and so on.
+        groups : array-like of shape (n_samples,), default=None
+            Rows of one group stay on one side of every fold.
+        sessions : array-like of shape (n_samples,), default=None
+            Each row's recording session. The folds then also validate on new sessions.
+
+        Returns
+        -------
+        self : Classifier
+            The fitted estimator.
+
+        Examples
+        --------
+        >>> recombo.Classifier("additive").fit(X, y, groups=np.arange(800) // 10).method_
+        'additive'
         """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
@@ -180,8 +216,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
             dataset = _with_two_factors(dataset)
             possible = self._read_possible(dataset.samples.schema)
             backend = InProcessBackend(settings)
-            with isolated_torch_state(settings.train.threads), progress_bar("Fine-tuning") as bar:
-                result = fit_model(dataset, settings, backend, bar)
+            with isolated_torch_state(settings.train.threads):
+                result = fit_model(
+                    dataset, settings, backend, ProgressBars.for_verbose(self.verbose)
+                )
             model = Predictor(replace(result.bundle, unseen_share=share).with_possible(possible))
         for note in result.notes:
             warn(note, stacklevel=2)
@@ -278,11 +316,33 @@ class Classifier(ClassifierMixin, BaseEstimator):
         unseen_share: float | str | None = None,
         possible: Any = None,
     ) -> np.ndarray:
-        """The most probable combination of each row, in the dtype and the shape of `fit`'s y.
+        """Predict the most probable combination of each row.
 
-        It has no column for a known or a nuisance factor. `known` is a frame or a dict with the
-        levels of any factors. By default, those of the parameter `known` are read from `X`.
-        `unseen_share` and `possible` replace those parameters for this call.
+        That need not consist of each factor's most probable level.
+
+        Parameters
+        ----------
+        X : DataFrame, array, AnnData, list or path
+            New rows, of the kind that `fit` got.
+        known : DataFrame, dict or list of str, default=None
+            The levels of some factors, matched to the rows by position, or the names of the input's
+            columns that hold them. A single level applies to every row. An empty cell is unknown.
+        unseen_share : float or "auto", default=None
+            The share of the rows that are of unseen combinations, from 0 to 1. "auto" estimates it
+            from these rows. None uses the model's own value.
+        possible : DataFrame or path, default=None
+            The combinations that can occur, with a column for some or all of the factors. Those of
+            training always can. None uses the model's own table.
+
+        Returns
+        -------
+        y : ndarray of shape (n_samples, n_factors) or (n_samples,)
+            The levels, in the dtype of the training labels, without known and nuisance factors.
+
+        Examples
+        --------
+        >>> classifier.predict(X[is_hole][:1])
+        array([['a', 2]], dtype=object)
         """
         share = self.unseen_share if unseen_share is None else unseen_share
         with self._checked_inputs(X) as inputs:
@@ -304,7 +364,32 @@ class Classifier(ClassifierMixin, BaseEstimator):
         unseen_share: float | str | None = None,
         possible: Any = None,
     ) -> np.ndarray | list[np.ndarray]:
-        """(rows, levels) probabilities in the order of `classes_`; a list for several factors."""
+        """Predict the probability of each level of each factor.
+
+        Parameters
+        ----------
+        X : DataFrame, array, AnnData, list or path
+            New rows, of the kind that `fit` got.
+        known : DataFrame, dict or list of str, default=None
+            The levels of some factors, matched to the rows by position, or the names of the input's
+            columns that hold them. A single level applies to every row. An empty cell is unknown.
+        unseen_share : float or "auto", default=None
+            The share of the rows that are of unseen combinations, from 0 to 1. "auto" estimates it
+            from these rows. None uses the model's own value.
+        possible : DataFrame or path, default=None
+            The combinations that can occur, with a column for some or all of the factors. Those of
+            training always can. None uses the model's own table.
+
+        Returns
+        -------
+        probabilities : ndarray of shape (n_samples, n_levels), or a list with one for each factor
+            The columns are in the order of `classes_`.
+
+        Examples
+        --------
+        >>> [probabilities.shape for probabilities in classifier.predict_proba(X)]
+        [(800, 4), (800, 3)]
+        """
         share = self.unseen_share if unseen_share is None else unseen_share
         with self._checked_inputs(X) as inputs:
             frame = self._current_model().predict_proba(
@@ -315,9 +400,26 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return probabilities if len(probabilities) > 1 else probabilities[0]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of the labelled rows that have every scored factor right.
+        """Return the share of the labelled rows that have every predicted factor right.
 
-        If `y` has the columns of the known factors, their levels are given to `predict`.
+        Parameters
+        ----------
+        X : DataFrame, array, AnnData, list or path
+            New rows, of the kind that `fit` got.
+        y : array-like of shape (n_samples, n_factors) or (n_samples,), or list of str
+            The true labels. The levels of known factors among them are given to `predict`.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row.
+
+        Returns
+        -------
+        score : float
+            The accuracy, from 0 to 1.
+
+        Examples
+        --------
+        >>> classifier.score(X, y)
+        1.0
         """
         check_is_fitted(self, "model_")
         y, names = resolve_column_names(X, y), self._label_names
@@ -346,9 +448,27 @@ class Classifier(ClassifierMixin, BaseEstimator):
         return float(np.average(is_correct[is_labelled], weights=weights))
 
     def adapt(self, X: Any, *, known: Any = None, sessions: Any = None) -> "Classifier":
-        """A new classifier that has learnt from unlabelled rows. This one is unchanged.
+        """Learn missing combinations, or a new session, from unlabelled rows.
 
-        `known` is as for `predict`. `sessions` says that the rows are of these new sessions.
+        Parameters
+        ----------
+        X : DataFrame, array, AnnData, list or path
+            New rows, of the kind that `fit` got.
+        known : DataFrame, dict or list of str, default=None
+            The levels of some factors, matched to the rows by position, or the names of the input's
+            columns that hold them. A single level applies to every row. An empty cell is unknown.
+        sessions : array-like of shape (n_samples,) or str, default=None
+            Each row's new recording session, or the name of the input's column that holds it.
+
+        Returns
+        -------
+        adapted : Classifier
+            A new classifier. This one is unchanged.
+
+        Examples
+        --------
+        >>> classifier.adapt(X).score(X, y)
+        1.0
         """
         with self._checked_inputs(X) as inputs:
             adapted = copy.copy(self)
@@ -358,9 +478,32 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def imagine(
         self, levels: Mapping[str, Any], n: int = 1, seed: int = 0, *, like: Any = None
     ) -> Any:
-        """`n` rows of the combination that `levels` names, seen or not, as `predict` takes them.
+        """Generate synthetic rows of any combination, seen or not.
 
-        With `like`, those rows are changed to `levels` instead. See `Predictor.imagine`.
+        All the rows come from one estimate, so do not run a statistical test on them. Use `effect`.
+
+        Parameters
+        ----------
+        levels : dict
+            A level for each factor, in any combination. With `like`, only the factors to change.
+        n : int, default=1
+            The number of rows to draw.
+        seed : int, default=0
+            The random seed.
+        like : DataFrame, array, AnnData, list or path, default=None
+            Rows to change to `levels`, instead of drawing `n` new ones. Their own levels are read
+            from the columns named after the factors, or else predicted.
+
+        Returns
+        -------
+        rows : DataFrame, ndarray or list of str
+            A table in the training columns, raw pictures or spectrograms, or words. A model that
+            reads a pretrained encoder's features returns those features, with a warning.
+
+        Examples
+        --------
+        >>> classifier.imagine({"drug": "a", "dose": 2}, n=5).shape
+        (5, 7)
         """
         with self._checked_inputs(like) as inputs:
             rows = self.model_.imagine(levels, n, seed, like=inputs)
@@ -371,15 +514,46 @@ class Classifier(ClassifierMixin, BaseEstimator):
     def effect(
         self, levels: Mapping[str, Any], versus: Mapping[str, Any], coverage: float = 0.95
     ) -> pd.DataFrame:
-        """Each feature's change from `versus` to `levels`, as in `Predictor.effect`."""
+        """Estimate how each feature's mean differs between two combinations, seen or not.
+
+        Parameters
+        ----------
+        levels : dict
+            A level for each factor.
+        versus : dict
+            The combination to compare with. It needs only the levels that differ.
+        coverage : float, default=0.95
+            The coverage of the intervals.
+
+        Returns
+        -------
+        effect : DataFrame of shape (n_features, 4)
+            `change` is the mean for `levels` minus that for `versus`, `low` and `high` are its
+            interval, and `additive` is the change if the levels' effects simply add up.
+
+        Examples
+        --------
+        >>> effect = classifier.effect({"drug": "a", "dose": 2}, versus={"dose": 0})
+        >>> effect["change"].idxmax()
+        'dose_2'
+        """
         check_is_fitted(self, "model_")
         with as_value_errors():
             return self.model_.effect(levels, versus, coverage)
 
     def save(self, path: str | os.PathLike[str], *, training_rows: bool = True) -> None:
-        """Writes a folder that `recombo.load` and `recombo predict` open.
+        """Write the model to a folder that `recombo.load` and `recombo predict` open.
 
-        With `training_rows=False` it holds no training row, and so cannot imagine.
+        Parameters
+        ----------
+        path : str or path
+            A folder that is new, is empty or holds a recombo model. Other files in it are kept.
+        training_rows : bool, default=True
+            Whether to keep the sample of training rows that `imagine` and `effect` need.
+
+        Examples
+        --------
+        >>> classifier.save("model", training_rows=False)
         """
         check_is_fitted(self, "model_")
         share = check_unseen_share(self.unseen_share)

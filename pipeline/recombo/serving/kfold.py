@@ -56,7 +56,27 @@ class CombinationKFold(BaseCrossValidator):
         self.random_state: Any = random_state
 
     def get_n_splits(self, X: Any = None, y: Any = None, groups: Any = None) -> int:
-        """Return the number of folds. The arguments exist for compatibility, and are ignored."""
+        """Return the number of folds.
+
+        Parameters
+        ----------
+        X : object, default=None
+            Ignored.
+        y : object, default=None
+            Ignored.
+        groups : object, default=None
+            Ignored.
+
+        Returns
+        -------
+        n_splits : int
+            The number of folds.
+
+        Examples
+        --------
+        >>> CombinationKFold(n_splits=3).get_n_splits()
+        3
+        """
         return self.n_splits
 
     def split(
@@ -77,6 +97,12 @@ class CombinationKFold(BaseCrossValidator):
         -------
         folds : iterator of (train, test)
             Two arrays of row indices for each fold.
+
+        Examples
+        --------
+        >>> train, test = next(CombinationKFold(n_splits=3).split(X, y))
+        >>> set(map(tuple, y[train])) & set(map(tuple, y[test]))
+        set()
         """
         # A missing label gets the code -1.
         labels = np.stack([pd.factorize(column)[0] for column in columns_of(label_array(y))], 1)

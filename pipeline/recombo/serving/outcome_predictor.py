@@ -27,13 +27,30 @@ from recombo.outcomes.model import DEFAULT_COVERAGE, OutcomeModel
 from recombo.outcomes.suggest import MAX_SUGGESTIONS, choose_batch
 from recombo.serving.assumptions import check_coverage
 from recombo.serving.export import combination_frame
+from recombo.serving.summary import Summary, SummaryRepr, summarise_regressor
 
 # On a grid that is too large to enumerate, the neighbours of this many best rows are candidates.
 _BEST_MEASUREMENTS = 20
 
 
-class OutcomePredictor:
-    """A trained model of outcomes, as `recombo.load` returns it."""
+class OutcomePredictor(SummaryRepr):
+    """A trained model that predicts numeric outcomes from the levels of the factors.
+
+    `recombo.load` returns one, and a fitted `Regressor` has one as `model_`.
+
+    Examples
+    --------
+    The methods' examples continue this one.
+
+    >>> import pandas as pd, recombo
+    >>> grid = pd.MultiIndex.from_product([list("abcde"), [20, 40, 60, 80]])
+    >>> runs = grid.to_frame(index=False, name=["ligand", "temperature"])
+    >>> runs["yield"] = 10 * runs.ligand.factorize()[0] + runs.temperature / 2
+    >>> measured, planned = runs.drop([5, 19]), runs.loc[[5, 19]]
+    >>> model = recombo.Regressor().fit(measured, "yield").model_
+    >>> model.outcomes
+    ['yield']
+    """
 
     def __init__(self, bundle: OutcomeBundle, reads_paths: bool = True) -> None:
         self._bundle = bundle
@@ -61,14 +78,24 @@ class OutcomePredictor:
         return ", ".join(dict.fromkeys(fit.method for fit in self._bundle.outcomes))
 
     def predict(self, inputs: Any, *, coverage: float | None = None) -> pd.DataFrame:
-        """A row for each input: id, the factors, OUTCOME_pred, _low, _high and seen_combination.
+        """Predict each outcome of each row, with an interval.
 
         Parameters
         ----------
-        inputs : path, data frame, dict of columns, or list of rows
+        inputs : DataFrame, dict of columns, list of rows or path
             A column for each factor. Other columns are ignored.
-        coverage : float between 0 and 1, default=0.9
-            The share of new measurements that should lie between `_low` and `_high`.
+        coverage : float, default=None
+            The share of new measurements that the intervals should hold. None means 0.9.
+
+        Returns
+        -------
+        predictions : DataFrame
+            `id`, the factors, `OUTCOME_pred`, `OUTCOME_low`, `OUTCOME_high` and `seen_combination`.
+
+        Examples
+        --------
+        >>> model.predict(planned)["yield_pred"].round(-1).tolist()
+        [30.0, 80.0]
         """
         coverage = DEFAULT_COVERAGE if coverage is None else check_coverage(coverage)
         source, design, labels = self._read(inputs)
@@ -87,16 +114,30 @@ class OutcomePredictor:
         explore: float = 1.0,
         possible: Any = None,
     ) -> pd.DataFrame:
-        """The next `n` unmeasured combinations to measure, with their predictions and intervals.
+        """Propose the next unmeasured combinations to measure.
 
         Parameters
         ----------
-        maximize, minimize : str, optional
-            The outcome to make high, or low. A model of one outcome maximises it by default.
-        explore : float, default=1
-            The weight of uncertainty and of variety. 0 gives the best predictions alone.
-        possible : path or data frame, optional
-            The combinations to choose from, in place of the model's own `possible`.
+        n : int, default=10
+            The number of combinations.
+        maximize : str, default=None
+            The outcome to make high. A model of one outcome maximises it by default.
+        minimize : str, default=None
+            The outcome to make low.
+        explore : float, default=1.0
+            The weight of uncertainty and variety. 0 gives the best predictions alone.
+        possible : DataFrame or path, default=None
+            The combinations to choose from. None uses the model's own table, or the whole grid.
+
+        Returns
+        -------
+        suggestions : DataFrame
+            The factors, and each outcome's `OUTCOME_pred`, `OUTCOME_low` and `OUTCOME_high`.
+
+        Examples
+        --------
+        >>> model.suggest(1, minimize="yield")[["ligand", "temperature"]].values.tolist()
+        [['b', '40']]
         """
         check_integer("The number of suggestions", n, minimum=1, maximum=MAX_SUGGESTIONS)
         if isinstance(explore, bool) or not (isinstance(explore, Real) and 0 <= explore < math.inf):
@@ -117,11 +158,23 @@ class OutcomePredictor:
         return self._frame(design, labels, DEFAULT_COVERAGE)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model to a folder that is new, is empty or holds a recombo model.
+        """Write the model to a folder that `recombo.load` and the commands open.
 
-        The model holds the mean of every measured combination, so share it as you would the data.
+        It holds the mean of every measured combination, so share it only as you would the data.
+
+        Parameters
+        ----------
+        path : str or path
+            A folder that is new, is empty or holds a recombo model. Other files in it are kept.
+
+        Examples
+        --------
+        >>> model.save("model")
         """
         save_outcome_bundle(check_model_destination(path), self._bundle)
+
+    def _summary(self) -> Summary:
+        return summarise_regressor(self._bundle)
 
     def _point_predictions(self, inputs: Any) -> np.ndarray:
         """(rows, outcomes), without the cost of intervals."""

@@ -39,6 +39,7 @@ from recombo.serving.batch_predictor import BatchPredictor
 from recombo.serving.export import combination_frame
 from recombo.serving.inference import Inference
 from recombo.serving.rows import RowReader
+from recombo.serving.summary import Summary, SummaryRepr, summarise_classifier
 from recombo.serving.training_rows import without_training_rows
 
 
@@ -53,11 +54,24 @@ class _Rows:
     known_names: dict[str, np.ndarray]
 
 
-class Predictor:
-    """A trained model, as `recombo.load` returns it.
+class Predictor(SummaryRepr):
+    """A trained model that predicts factors, images or sequences from raw inputs.
 
-    Wherever a method takes `inputs`, they are a file, a folder, a data frame, an array, or a list
-    of files, file contents, PIL images or texts.
+    `recombo.load` returns one, and a fitted `Classifier` has one as `model_`. Inputs may be in any
+    layout that training takes. A list holds file names, file contents, PIL images or texts.
+
+    Examples
+    --------
+    The methods' examples continue this one.
+
+    >>> import numpy as np, pandas as pd, recombo
+    >>> random = np.random.default_rng(0)
+    >>> y = pd.DataFrame({"drug": random.choice(list("abcd"), 800), "dose": np.arange(800) % 3})
+    >>> X = pd.get_dummies(y.astype(str)) + random.normal(scale=0.1, size=(800, 7))
+    >>> is_hole = (y.drug == "a") & (y.dose == 2)
+    >>> model = recombo.Classifier().fit(X[~is_hole], y[~is_hole]).model_
+    >>> model.factors
+    {'drug': ['a', 'b', 'c', 'd'], 'dose': ['0', '1', '2']}
     """
 
     def __init__(
@@ -109,23 +123,36 @@ class Predictor:
         coverage: float | None = None,
         possible: Any = None,
     ) -> pd.DataFrame:
-        """A row for each input: id, <factor>_pred, <factor>_confidence, novelty and more.
-
-        A model of sequences or images gives id and target_pred, and for sequences a confidence.
+        """Predict the most probable combination of each row, with its confidence and novelty.
 
         Parameters
         ----------
-        known : data frame, dict, or names of columns of `inputs`, optional
-            The levels of some factors, matched to the rows by position.
-        unseen_share : float from 0 to 1, or "auto", optional
-            The share of the rows that are of combinations that training lacked. `auto` estimates
-            it, and adds it as a column. By default it is the model's `predict.unseen_share`.
-        coverage : float between 0 and 1, optional
-            Adds `prediction_set`, which holds the true combination for this share of the rows, if
-            they are like the validation rows.
-        possible : path or data frame, optional
-            The combinations that can occur, with a column for each of some factors. Those of
-            training always can. By default it is the model's `predict.possible`.
+        inputs : DataFrame, array, AnnData, list or path
+            New rows, of the kind that the model was trained on.
+        known : DataFrame, dict or list of str, default=None
+            The levels of some factors, matched to the rows by position, or the names of the input's
+            columns that hold them. A single level applies to every row. An empty cell is unknown.
+        unseen_share : float or "auto", default=None
+            The share of the rows that are of unseen combinations, from 0 to 1. "auto" estimates it
+            from these rows. None uses the model's own value.
+        coverage : float, default=None
+            Adds prediction sets that hold the true combination for this share of the rows, if they
+            are like the validation rows.
+        possible : DataFrame or path, default=None
+            The combinations that can occur, with a column for some or all of the factors. Those of
+            training always can. None uses the model's own table.
+
+        Returns
+        -------
+        predictions : DataFrame
+            The columns of `recombo predict`: `id`, `FACTOR_pred`, `FACTOR_confidence`,
+            `confidence`, `seen_combination` and `novelty`. A model of sequences or images gives
+            `target_pred` instead. The index is that of an input frame.
+
+        Examples
+        --------
+        >>> model.predict(X[is_hole])[["drug_pred", "dose_pred", "seen_combination"]].values[0]
+        array(['a', '2', False], dtype=object)
         """
         if any(value is not None for value in (known, unseen_share, coverage, possible)):
             self._target.require_levels("take known, unseen_share, coverage or possible")
@@ -155,9 +182,31 @@ class Predictor:
         unseen_share: float | str | None = None,
         possible: Any = None,
     ) -> pd.DataFrame:
-        """The probability of each level. The columns are (factor, level), and the index the ids.
+        """Predict the probability of each level of each factor.
 
-        The arguments are those of `predict`.
+        Parameters
+        ----------
+        inputs : DataFrame, array, AnnData, list or path
+            New rows, of the kind that the model was trained on.
+        known : DataFrame, dict or list of str, default=None
+            The levels of some factors, matched to the rows by position, or the names of the input's
+            columns that hold them. A single level applies to every row. An empty cell is unknown.
+        unseen_share : float or "auto", default=None
+            The share of the rows that are of unseen combinations, from 0 to 1. "auto" estimates it
+            from these rows. None uses the model's own value.
+        possible : DataFrame or path, default=None
+            The combinations that can occur, with a column for some or all of the factors. Those of
+            training always can. None uses the model's own table.
+
+        Returns
+        -------
+        probabilities : DataFrame
+            A row for each input, and a column for each (factor, level).
+
+        Examples
+        --------
+        >>> model.predict_proba(X[is_hole])["drug"].mean().idxmax()
+        'a'
         """
         self._target.require_levels("give their probabilities")
         requested, allowed = self._unseen_share(unseen_share), self._possible(possible)
@@ -171,7 +220,23 @@ class Predictor:
         return pd.DataFrame(np.vstack(parts), index, columns)
 
     def encode(self, inputs: Any) -> np.ndarray:
-        """The slots of g, h and f after the search, as (rows, factors, slot size)."""
+        """Compute the latent slots of the method `slots`, after its search.
+
+        Parameters
+        ----------
+        inputs : DataFrame, array, AnnData, list or path
+            New rows, of the kind that the model was trained on.
+
+        Returns
+        -------
+        slots : ndarray of shape (n_samples, n_factors, slot_size)
+            A latent vector for each factor.
+
+        Examples
+        --------
+        >>> model.encode(X).shape[:2]
+        (800, 2)
+        """
         if not self._target.has_slots:
             raise RecomboError("A model of sequences has a vector for each word, and no slots.")
         with self._plugins_importable():
@@ -182,18 +247,32 @@ class Predictor:
     def imagine(
         self, levels: Mapping[str, Any], n: int = 1, seed: int = 0, *, like: Any = None
     ) -> Any:
-        """`n` synthetic rows of the combination that `levels` names, seen or not.
+        """Generate synthetic rows of any combination, seen or not.
 
-        They are a data frame, an array of pictures or spectrograms, or a list of words. A model
-        that works on features alone warns of that, and gives a data frame of them. They are draws
-        from one estimate, so do not run a statistical test on them: use `effect`.
+        All the rows come from one estimate, so do not run a statistical test on them. Use `effect`.
 
         Parameters
         ----------
-        like : inputs, optional
-            Changes each of these rows to `levels`, instead of drawing `n` new ones. `levels` then
-            needs only the factors to change. A row's own levels are read from its columns of
-            those names, and are otherwise predicted.
+        levels : dict
+            A level for each factor, in any combination. With `like`, only the factors to change.
+        n : int, default=1
+            The number of rows to draw.
+        seed : int, default=0
+            The random seed.
+        like : DataFrame, array, AnnData, list or path, default=None
+            Rows to change to `levels`, instead of drawing `n` new ones. Their own levels are read
+            from the columns named after the factors, or else predicted.
+
+        Returns
+        -------
+        rows : DataFrame, ndarray or list of str
+            A table in the training columns, raw pictures or spectrograms, or words. A model that
+            reads a pretrained encoder's features returns those features, with a warning.
+
+        Examples
+        --------
+        >>> model.imagine({"dose": 2}, like=X[:10]).shape
+        (10, 7)
         """
         if like is None:
             rows = self._imaginer(levels, n, seed)
@@ -208,10 +287,27 @@ class Predictor:
     def effect(
         self, levels: Mapping[str, Any], versus: Mapping[str, Any], coverage: float = 0.95
     ) -> pd.DataFrame:
-        """Each feature's mean for `levels` minus its mean for `versus`, seen or not.
+        """Estimate how each feature's mean differs between two combinations, seen or not.
 
-        The columns are `change`, the limits `low` and `high` of its interval, and `additive`, the
-        change if the levels' effects simply add. `versus` needs only the levels that differ.
+        Parameters
+        ----------
+        levels : dict
+            A level for each factor.
+        versus : dict
+            The combination to compare with. It needs only the levels that differ.
+        coverage : float, default=0.95
+            The coverage of the intervals.
+
+        Returns
+        -------
+        effect : DataFrame of shape (n_features, 4)
+            `change` is the mean for `levels` minus that for `versus`, `low` and `high` are its
+            interval, and `additive` is the change if the levels' effects simply add up.
+
+        Examples
+        --------
+        >>> list(model.effect({"drug": "a", "dose": 2}, versus={"dose": 0}))
+        ['change', 'low', 'high', 'additive']
         """
         return self._imaginer.effect(levels, versus, check_coverage(coverage))
 
@@ -233,20 +329,49 @@ class Predictor:
         return changed, labels.set_axis(pd.Index(rows.inputs.ids, name="id"))
 
     def level_names(self, levels: Mapping[str, Any]) -> dict[str, str]:
-        """The levels as the model spells them, in the order of its factors."""
+        """Spell levels as the model does.
+
+        Parameters
+        ----------
+        levels : dict
+            A level for each factor.
+
+        Returns
+        -------
+        names : dict
+            The levels as strings, in the order of the model's factors.
+
+        Examples
+        --------
+        >>> model.level_names({"dose": 2, "drug": "a"})
+        {'drug': 'a', 'dose': '2'}
+        """
         factors = list(self._bundle.schema.factors.items())
         indices = parse_levels(self._bundle.schema, levels).items()
         return {factors[k][0]: factors[k][1][level] for k, level in indices}
 
     def adapt(self, inputs: Any, *, known: Any = None, sessions: Any = None) -> "Predictor":
-        """A new model that has learnt from a batch of unlabelled inputs. This one is unchanged.
+        """Learn missing combinations, or a new session, from unlabelled rows.
 
         Parameters
         ----------
-        known : data frame, dict, or names of columns of `inputs`, optional
-            As for `predict`.
-        sessions : a value for each row, or the name of a column of `inputs`, optional
-            Says that the rows are of these new recording sessions.
+        inputs : DataFrame, array, AnnData, list or path
+            New rows, of the kind that the model was trained on.
+        known : DataFrame, dict or list of str, default=None
+            The levels of some factors, matched to the rows by position, or the names of the input's
+            columns that hold them. A single level applies to every row. An empty cell is unknown.
+        sessions : array-like of shape (n_samples,) or str, default=None
+            Each row's new recording session, or the name of the input's column that holds it.
+
+        Returns
+        -------
+        adapted : Predictor
+            A new model, whose `adaptations` says what changed. This one is unchanged.
+
+        Examples
+        --------
+        >>> model.adapt(X).adaptations[0]["rows"]
+        800
         """
         name = str(inputs)[:200] if isinstance(inputs, str | os.PathLike) else type(inputs).__name__
         rows = self._read(inputs, known)
@@ -258,17 +383,27 @@ class Predictor:
         return Predictor(bundle, plugins=self._plugins)
 
     def save(self, path: str | os.PathLike[str], *, training_rows: bool = True) -> None:
-        """Writes the model to a folder that `recombo.load` opens.
+        """Write the model to a folder that `recombo.load` and `recombo predict` open.
 
-        The folder must be new, be empty or hold a recombo model. Only that model's files are
-        replaced: any others stay. With `training_rows=False` the copy holds no training row, and
-        so cannot imagine.
+        Parameters
+        ----------
+        path : str or path
+            A folder that is new, is empty or holds a recombo model. Other files in it are kept.
+        training_rows : bool, default=True
+            Whether to keep the sample of training rows that `imagine` and `effect` need.
+
+        Examples
+        --------
+        >>> model.save("model")
         """
         folder = check_model_destination(path)
         save_bundle(folder, self._bundle if training_rows else without_training_rows(self._bundle))
         source, target = self._plugins, folder / "plugins"
         if source and source.is_dir() and source.resolve() != target.resolve():
             shutil.copytree(source, target, dirs_exist_ok=True)
+
+    def _summary(self) -> Summary:
+        return summarise_classifier(self._bundle)
 
     def _plugins_importable(self) -> AbstractContextManager[None]:
         """A model's own code can be imported only if its networks are built from it."""

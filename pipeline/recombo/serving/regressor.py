@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted
 from recombo.core.arguments import ArgumentError, check_names, check_overrides
 from recombo.core.params import settings_from
 from recombo.core.plugins import is_plugin
-from recombo.core.record import progress_bar
+from recombo.core.progress_bars import ProgressBars
 from recombo.core.settings import Data, Settings
 from recombo.data.design import Design
 from recombo.data.loading.outcomes import build_outcome_dataset, open_descriptors
@@ -31,7 +31,7 @@ from recombo.data.readers.labels import factor_name
 from recombo.data.readers.outcomes import read_outcome
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
-from recombo.outcomes.bundle import MEASURED_LEVELS, OutcomeBundle
+from recombo.outcomes.bundle import OutcomeBundle
 from recombo.outcomes.model import DEFAULT_COVERAGE
 from recombo.selection.checks import check_methods
 from recombo.selection.outcomes import fit_outcomes
@@ -42,10 +42,11 @@ from recombo.serving.conventions import (
     resolve_seed,
 )
 from recombo.serving.outcome_predictor import OutcomePredictor
+from recombo.serving.summary import FittedRepr, outcome_scores
 
 
-class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
-    """Predicts what an unmeasured combination of factor levels would measure.
+class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
+    """Regressor that predicts the outcome of combinations that were never measured.
 
     It cross-validates several methods over combinations, averages them, and calibrates intervals.
     For the same rows and settings it is the model of a study with `split.holdout: none`.
@@ -60,17 +61,19 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         of FACTOR.csv files. A level that has descriptors can be predicted without a measurement.
     unordered : list of str, default=None
         Factors that share their levels and have no order, such as `["drug_a", "drug_b"]`.
-    possible : data frame or path, default=None
+    possible : DataFrame or path, default=None
         The combinations that `suggest` may propose, with a column for some or all of the factors.
     folds : int, default=5
-        The number of folds over the measured combinations.
+        The number of cross-validation folds.
     random_state : int, RandomState or None, default=0
         The seed. None draws a fresh one.
+    verbose : "auto" or bool, default="auto"
+        Whether `fit` shows a progress bar. "auto" shows one in a terminal or a notebook.
 
     Attributes
     ----------
     model_ : OutcomePredictor
-        What `recombo.load` would return.
+        The fitted model, whose `predict` returns a frame with intervals.
     method_ : str
         The selected method.
     validation_ : DataFrame
@@ -79,9 +82,16 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
 
     Examples
     --------
-    >>> regressor = Regressor().fit(runs[["ligand", "base"]], runs["yield"])  # doctest: +SKIP
-    >>> regressor.predict_interval(planned)  # doctest: +SKIP
-    >>> regressor.suggest(10)  # doctest: +SKIP
+    The methods' examples continue this one.
+
+    >>> import pandas as pd, recombo
+    >>> grid = pd.MultiIndex.from_product([list("abcde"), [20, 40, 60, 80]])
+    >>> runs = grid.to_frame(index=False, name=["ligand", "temperature"])
+    >>> runs["yield"] = 10 * runs.ligand.factorize()[0] + runs.temperature / 2
+    >>> measured, planned = runs.drop([5, 19]), runs.loc[[5, 19]]
+    >>> regressor = recombo.Regressor().fit(measured, "yield")
+    >>> regressor.score(planned, "yield") > 0.9
+    True
     """
 
     def __init__(
@@ -93,6 +103,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         possible: Any = None,
         folds: int = 5,
         random_state: Any = 0,
+        verbose: bool | str = "auto",
     ) -> None:
         self.method = method
         self.descriptors = descriptors
@@ -100,6 +111,7 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         self.possible = possible
         self.folds = folds
         self.random_state = random_state
+        self.verbose = verbose
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -107,12 +119,29 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> "Regressor":
-        """Fits the model. `X` has a column for each factor, and `y` one for each outcome.
+        """Select and fit a model. All rows count equally: there is no `sample_weight`.
 
-        `y` may instead name columns of `X`, which may then be a file. NaN in `y` means not
-        measured. Rows with the same value in `groups` stay on one side of every fold. If `groups`
-        is the name of a column of `X`, that column is not a factor. All rows count equally: there
-        is no `sample_weight`.
+        Parameters
+        ----------
+        X : DataFrame, array or path
+            A column for each factor. One called "id" is ignored, and unnamed ones are called "x0",
+            "x1" and so on. A categorical column may list levels that were never measured.
+        y : array-like of shape (n_samples,) or (n_samples, n_outcomes), str or list of str
+            The outcomes, or the names of the columns of `X` that hold them. NaN means not measured.
+        groups : array-like of shape (n_samples,) or str, default=None
+            Rows of one group stay on one side of every fold. A column of `X` that is named here is
+            not a factor.
+
+        Returns
+        -------
+        self : Regressor
+            The fitted estimator.
+
+        Examples
+        --------
+        >>> X, y = measured[["ligand", "temperature"]], measured["yield"]
+        >>> recombo.Regressor("additive").fit(X, y).method_
+        'additive'
         """
         for name in [name for name in vars(self) if name.endswith("_")]:
             delattr(self, name)
@@ -133,11 +162,12 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             for note in dataset.notes:
                 warn(note, stacklevel=2)
             backend = InProcessBackend(settings)
-            with isolated_torch_state(1), progress_bar("Fitting", only_in_terminal=True) as bar:
-                fits, selections = fit_outcomes(dataset.samples, settings, backend, bar)
-        scores = [pd.DataFrame(s.validation[MEASURED_LEVELS], dtype=float).T for s in selections]
-        self.validation_ = scores[0] if len(fits) == 1 else pd.concat(scores, keys=given.outcomes)
-        self.model_ = OutcomePredictor(OutcomeBundle(design, fits, possible))
+            bars = ProgressBars.for_verbose(self.verbose)
+            with isolated_torch_state(1), bars.step("Cross-validating") as progress:
+                fits = fit_outcomes(dataset.samples, settings, backend, progress)
+        bundle = OutcomeBundle(design, fits, possible)
+        self.validation_ = outcome_scores(bundle)
+        self.model_ = OutcomePredictor(bundle)
         self.method_ = self.model_.method
         self.n_features_in_ = len(given.factors)
         if not columns or has_column_names(as_frame(X, "X")):
@@ -178,15 +208,46 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
             yield X
 
     def predict(self, X: Any) -> np.ndarray:
-        """The expected outcome of each row, as (rows,), or as (rows, outcomes) for several."""
+        """Predict the outcome of each row.
+
+        Parameters
+        ----------
+        X : DataFrame, array or path
+            A column for each factor.
+
+        Returns
+        -------
+        y : ndarray of shape (n_samples,) or (n_samples, n_outcomes)
+            The expected outcomes.
+
+        Examples
+        --------
+        >>> regressor.predict(planned).round(-1)
+        array([30., 80.])
+        """
         with self._checked_inputs(X) as inputs:
             predictions = self.model_._point_predictions(inputs)
         return predictions[:, 0] if predictions.shape[1] == 1 else predictions
 
     def predict_interval(self, X: Any, coverage: float = DEFAULT_COVERAGE) -> np.ndarray:
-        """The lower and upper limits that hold a new measurement for this share of the rows.
+        """Predict an interval for one new measurement of each row.
 
-        The shape is (rows, 2), or (rows, outcomes, 2) for several outcomes.
+        Parameters
+        ----------
+        X : DataFrame, array or path
+            A column for each factor.
+        coverage : float, default=0.9
+            The share of new measurements that the intervals should hold.
+
+        Returns
+        -------
+        limits : ndarray of shape (n_samples, 2) or (n_samples, n_outcomes, 2)
+            The lower and the upper limits.
+
+        Examples
+        --------
+        >>> regressor.predict_interval(planned, coverage=0.8).shape
+        (2, 2)
         """
         with self._checked_inputs(X) as inputs:
             frame = self.model_.predict(inputs, coverage=coverage)
@@ -196,7 +257,27 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return limits[0] if len(limits) == 1 else np.stack(limits, axis=1)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R² of the rows that were measured. With several outcomes, the mean of their R²."""
+        """Return R² on the rows that have an outcome.
+
+        Parameters
+        ----------
+        X : DataFrame, array or path
+            A column for each factor.
+        y : array-like of shape (n_samples,) or (n_samples, n_outcomes), str or list of str
+            The measured outcomes, or the names of the columns of `X` that hold them.
+        sample_weight : array-like of shape (n_samples,), default=None
+            The weight of each row.
+
+        Returns
+        -------
+        score : float
+            R², or its mean over several outcomes.
+
+        Examples
+        --------
+        >>> regressor.score(planned, planned["yield"]) > 0.9
+        True
+        """
         predictions, outcomes = self.predict(X), self.model_.outcomes
         with as_value_errors():
             given = outcome_table(X, y, None, outcomes)
@@ -223,9 +304,30 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         explore: float = 1.0,
         possible: Any = None,
     ) -> pd.DataFrame:
-        """The next `n` unmeasured combinations to measure, with their predictions and intervals.
+        """Propose the next unmeasured combinations to measure.
 
-        The parameters are those of `OutcomePredictor.suggest`. Levels have the types of `fit`'s X.
+        Parameters
+        ----------
+        n : int, default=10
+            The number of combinations.
+        maximize : str, default=None
+            The outcome to make high. A model of one outcome maximises it by default.
+        minimize : str, default=None
+            The outcome to make low.
+        explore : float, default=1.0
+            The weight of uncertainty and variety. 0 gives the best predictions alone.
+        possible : DataFrame or path, default=None
+            The combinations to choose from. None uses the model's own table, or the whole grid.
+
+        Returns
+        -------
+        suggestions : DataFrame
+            The factors, and each outcome's `OUTCOME_pred`, `OUTCOME_low` and `OUTCOME_high`.
+
+        Examples
+        --------
+        >>> regressor.suggest(1)[["ligand", "temperature"]].values.tolist()
+        [['e', 80]]
         """
         check_is_fitted(self, "model_")
         with as_value_errors():
@@ -240,7 +342,19 @@ class Regressor(MultiOutputMixin, RegressorMixin, BaseEstimator):
         return frame
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a folder that `recombo.load`, `recombo predict` and `recombo suggest` open."""
+        """Write the model to a folder that `recombo.load` and the commands open.
+
+        It holds the mean of every measured combination, so share it only as you would the data.
+
+        Parameters
+        ----------
+        path : str or path
+            A folder that is new, is empty or holds a recombo model. Other files in it are kept.
+
+        Examples
+        --------
+        >>> regressor.save("model")
+        """
         check_is_fitted(self, "model_")
         self.model_.save(path)
 

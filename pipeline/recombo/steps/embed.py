@@ -2,11 +2,8 @@
 
 import hashlib
 import pickle
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-
-import numpy as np
 
 from recombo.core.files import PACKAGE, code_hash, content_hash, read_json, replacing, write_json
 from recombo.core.import_paths import is_import_path
@@ -49,13 +46,6 @@ def embed(study: Study, backend: Backend, progress: Progress) -> Record:
     precision = resolve_precision(settings.embed.precision, backend)
     spec = configure_encoder(spec, dataset.samples.schema.input, originals, precision)
 
-    def chunks() -> Iterator[dict[str, np.ndarray]]:
-        done = 0
-        for chunk in compute_embeddings(spec, originals, backend):
-            done += len(next(iter(chunk.values())))
-            progress(done, len(ids))
-            yield chunk
-
     # DVC runs this stage only when it is stale, but `recombo.run` always does.
     plugins = study.plugin_sources() if is_import_path(spec.name) else []
     key = features_key(spec, ids, originals, plugins)
@@ -64,7 +54,8 @@ def embed(study: Study, backend: Backend, progress: Progress) -> Record:
         or read_json(target / DESCRIPTION_FILE).get("key") != key
     ):
         with replacing(target) as folder:
-            layers = write_features(folder, ids, chunks())
+            chunks = compute_embeddings(spec, originals, backend)
+            layers = write_features(folder, ids, chunks, progress)
             description = {"encoder": asdict(spec), "layers": layers, "notes": [], "key": key}
             write_json(folder / DESCRIPTION_FILE, description)
     return Record(

@@ -10,7 +10,7 @@ from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
 from recombo.core.params import load_settings, save_settings, settings_from
 from recombo.core.plugins import importable_from
-from recombo.core.record import Progress, Record, progress_bar
+from recombo.core.record import Progress, Record
 from recombo.core.settings import Settings
 from recombo.data.loading.outcomes_in_memory import save_outcomes_to_study
 from recombo.data.loading.saving import (
@@ -24,8 +24,8 @@ from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
 from recombo.selection.checks import check_methods
 from recombo.steps.draft import DraftStudy, draft_folder
-from recombo.steps.notebook import CellProgress
 from recombo.steps.registry import load_step, stage_names
+from recombo.steps.stage_progress import StageProgress
 from recombo.steps.study_data import load_possible
 from recombo.study import Study
 
@@ -92,17 +92,6 @@ def _settings(folder: Path, overrides: Mapping[str, Any]) -> Settings:
     return load_settings(params, overrides) if params.exists() else settings_from(overrides)
 
 
-def _with_bar(stage: Callable[[Progress], Record], progress: Progress) -> Record:
-    """For fine-tuning, the one stage that can take an hour, a terminal shows the progress too."""
-    with progress_bar("Fine-tuning", only_in_terminal=True) as bar:
-
-        def report(done: float, total: float) -> None:
-            progress(done, total)
-            bar(done, total)
-
-        return stage(report)
-
-
 def _run_stages(study: Study, backend: InProcessBackend) -> None:
     steps = {name: load_step(name, study.settings) for name in stage_names(study.settings)}
     stages: dict[str, Callable[[Progress], Record]] = {
@@ -110,11 +99,9 @@ def _run_stages(study: Study, backend: InProcessBackend) -> None:
     }
     stages["generate"] = partial(steps["generate"], study)
     stages["evaluate"] = lambda progress: steps["evaluate"](study, None)
-    if "finetune" in stages:
-        stages["finetune"] = partial(_with_bar, stages["finetune"])
-    cell = CellProgress(len(stages))
+    display = StageProgress(len(stages))
     for name, stage in stages.items():
-        for note in cell.run(name, stage).notes:
+        for note in display.run(name, stage).notes:
             warn(note, stacklevel=4)
         if name == "generate" and not study.settings.data.outcome:
             # A failure discards the whole run, so a bad table must show before the training.

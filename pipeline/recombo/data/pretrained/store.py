@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
+from recombo.core.record import Progress, no_progress
 from recombo.data.lazy import LazyRows
 from recombo.data.pretrained.weights import EncoderSpec
 
@@ -27,7 +28,10 @@ def to_float16(features: np.ndarray) -> np.ndarray:
 
 
 def write_features(
-    folder: Path, ids: Sequence[str], chunks: Iterable[dict[str, np.ndarray]]
+    folder: Path,
+    ids: Sequence[str],
+    chunks: Iterable[dict[str, np.ndarray]],
+    progress: Progress = no_progress,
 ) -> list[str]:
     """Write one .npy file of shape (ids, features) per layer, and return the layer names."""
     folder.mkdir(exist_ok=True)
@@ -42,6 +46,7 @@ def write_features(
                 memmaps[layer] = np.lib.format.open_memmap(path, "w+", np.float16, shape)
             memmaps[layer][start : start + len(features)] = to_float16(features)
         start += len(features)
+        progress(start, len(ids))
     for memmap in memmaps.values():
         memmap.flush()
     return list(memmaps)

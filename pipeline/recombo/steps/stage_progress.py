@@ -1,20 +1,20 @@
-"""The stages' progress in a notebook's cell. Anywhere else it shows nothing."""
+"""The progress of `recombo.run`, in a notebook or a terminal. Anywhere else it shows nothing."""
 
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
+from recombo.core.progress_bars import ProgressBars, in_notebook
 from recombo.core.record import Progress, Record
 
 
-class CellProgress:
-    """One line for each finished stage and one for the current stage, updated in place."""
+class StageProgress:
+    """A notebook's cell gets a line for each stage so far, and a terminal a bar for this one."""
 
     def __init__(self, stage_count: int) -> None:
-        ipython = sys.modules.get("IPython")
-        is_notebook = ipython and hasattr(ipython.get_ipython(), "kernel")
-        self._cell: Any = ipython.display.DisplayHandle() if ipython and is_notebook else None
+        self._cell: Any = sys.modules["IPython"].display.DisplayHandle() if in_notebook() else None
+        self._bars = ProgressBars(shows_short_steps=not self._cell and sys.stderr.isatty())
         self._stage_count = stage_count
         self._finished: list[str] = []
         self._text = ""
@@ -25,7 +25,13 @@ class CellProgress:
         self._show(f"{title} …")
         outcome = "did not finish"
         try:
-            record = stage(lambda done, total: self._show(f"{title} … {done / total:.0%}"))
+            with self._bars.step(title) as bar:
+
+                def report(done: float, total: float) -> None:
+                    bar(done, total)
+                    self._show(f"{title} … {done / total:.0%}")
+
+                record = stage(report)
             outcome = record.summary
             return record
         finally:

@@ -1,0 +1,51 @@
+"""The public API's docstrings: they are complete, and their examples run."""
+
+import doctest
+import inspect
+import re
+
+import pytest
+
+import recombo
+from recombo.serving.outcome_predictor import OutcomePredictor
+from recombo.serving.predictor import Predictor
+
+# Users get these from `recombo.load`, and do not construct them.
+LOADED = [Predictor, OutcomePredictor]
+PUBLIC = [*(getattr(recombo, name) for name in recombo.__all__), *LOADED]
+each_public_name = pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)
+
+
+def with_methods(public):
+    """A function, or a class and then the public methods that recombo defines for it."""
+    members = vars(public).values() if inspect.isclass(public) else []
+    return [public] + [
+        member
+        for member in members
+        if inspect.isfunction(member)
+        and member.__module__.startswith("recombo")
+        and not member.__name__.startswith("_")
+    ]
+
+
+@each_public_name
+def test_every_docstring_has_its_parameters_its_return_value_and_an_example(public):
+    for documented in with_methods(public):
+        _, *parts = re.split(r"^(\w+)\n-+$", inspect.getdoc(documented), flags=re.M)
+        sections = dict(zip(parts[::2], parts[1::2], strict=True))
+        assert ">>>" in sections["Examples"], documented
+        if documented in (*LOADED, recombo.RecomboError):
+            continue
+        signature = inspect.signature(documented)
+        names = re.findall(r"^(\w+) : ", sections["Parameters"], re.M)
+        assert names == [name for name in signature.parameters if name != "self"], documented
+        assert ("Returns" in sections) == (signature.return_annotation is not None), documented
+
+
+@each_public_name
+def test_the_examples_give_what_they_show(public, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "\n\n".join(map(inspect.getdoc, with_methods(public)))
+    examples = doctest.DocTestParser().get_doctest(text, {}, public.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner(verbose=False).run(examples)
+    assert attempted and not failed
