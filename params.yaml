@@ -1,4 +1,4 @@
-# Settings of a recombo study. `auto` follows the data.
+# Settings of a recombo study. With `auto`, recombo chooses the value.
 seed: 0
 repeats: 1                      # repeat r uses seed + r
 data:
@@ -17,20 +17,20 @@ data:
   labels: null                  # a table of labels for a folder or an array
   features: null                # globs for columns or arrays
   text: null                    # a column of free text, as the input
-  group: null                   # COLUMN or COLUMN:REGEX; stays in one split
+  group: null                   # COLUMN[:REGEX]; a group stays in one split
   session: null                 # the column of each row's day, batch or site
-  unlabelled: skip              # rows that lack a label
+  unlabelled: skip              # skip or refuse rows that lack a label
   decimal: auto
   encoding: null
   sheet: null
   image_size: auto
   train: null                   # your sequence pairs to train on
-  test: null                    # and those to test on
+  test: null                    # your sequence pairs to test on
 split:                          # for your own data
   holdout: random
-  share: 0.25                   # share of the combinations
-  combinations: []              # list: [[a, b], ...]
-  column: null                  # column: says train, val or test
+  share: 0.25                   # share of the combinations to hold out
+  combinations: []              # for holdout: list, as [[a, b], ...]
+  column: null                  # for holdout: column; says train, val or test
 embed:
   model: auto                   # auto, none, a Hugging Face name, a folder or module:Class
   precision: auto
@@ -38,17 +38,17 @@ embed:
 methods:
   compare: []                   # further methods, as module:Class
   choose: auto                  # the method of the stored model
-  folds: 8                      # of the training combinations
+  folds: 8                      # number of cross-validation folds
 model:
-  target: auto                  # input: Y = X, no labels
-  inputs: auto                  # what the networks read
+  target: auto                  # `input` trains without labels, as an autoencoder
+  inputs: auto                  # raw inputs or features, for the networks
   finetune: auto                # train the pretrained encoder: true, false or a number of top layers
-  recipe: auto                  # full has the additions
+  recipe: auto                  # `paper`, or `full` with three additions
   seen_softmax: auto
   level_prior: auto
   replay: auto
-  alpha: auto                   # noise; tuning starts here
-  lambda: auto                  # norm weight; tuning starts here
+  alpha: auto                   # noise on the slots; tuning starts here
+  lambda: auto                  # norm penalty; tuning starts here
   reconstruction_weight: auto
   prediction_weight: auto
   encoder: auto
@@ -61,19 +61,19 @@ finetune:                       # tuning chooses each auto
   epochs: auto
   batch_size: 32                # over all workers
   micro_batch_size: auto        # rows at a time; lower saves memory
-  learning_rate: auto           # of the encoder
+  learning_rate: auto           # the encoder's peak learning rate
   alpha: auto
   lambda: auto
   augment: auto
-  folds: 3                      # of methods.folds, each a further fit
+  folds: 3                      # folds that get a fine-tuned encoder
 tune:
   trials: 6                     # 0 keeps the given lambda and alpha
-  steps: auto                   # of one trial
-  wave: 2                       # trials of a repeat that run at once
+  steps: auto                   # training steps of one trial
+  wave: 2                       # trials that run in parallel
   lambda_range: auto
   alpha_range: auto
   workers: 1                    # DDP workers of one trial
-  gpu_share: auto               # of a GPU, for a one-worker trial
+  gpu_share: auto               # share of a GPU for a one-worker trial
 train:
   steps: auto
   batch_size: auto              # over all workers
@@ -81,9 +81,9 @@ train:
   weight_decay: 0.01
   augment: auto                 # audio only
   workers: 1
-  gpus: auto                    # 0, or one a worker
-  gpu_share: auto               # of a GPU, for a one-worker fit
-  threads: 1                    # CPU cores a worker
+  gpus: auto                    # 0, or one per worker
+  gpu_share: auto               # share of a GPU for a one-worker fit
+  threads: 1                    # CPU cores per worker
   precision: auto
   memory_mib: 256               # larger data is streamed
   checkpoint_every: 500
@@ -91,17 +91,17 @@ train:
 search:                         # validation chooses each auto
   objective: auto
   steps: auto
-  weight: auto                  # of the memory or prior term
+  weight: auto                  # weight of the memory or prior term
   optimizer: auto
   learning_rate: auto
-  stride: auto                  # share of the way from g(X) to the search's end
+  stride: auto                  # fraction of the search's change that is kept
   early_stop: auto              # each row stops when it has converged
 infer:
   actors: auto
-  gpus: auto                    # shared by the actors
+  gpus: auto                    # GPUs that the actors share
   precision: auto
 predict:
-  unseen_share: 0.5             # of new rows that are of holes; auto asks each batch
+  unseen_share: 0.5             # expected share of rows of unseen combinations
   possible: null                # a table of the combinations that can occur
 cluster:
   address: null                 # auto, or HOST:PORT; null starts a private Ray

@@ -8,4 +8,4 @@ from recombo.execution.embedding import find_encoder
 if __name__ == "__main__":
     for kind, encoder in ENCODERS.items():
         spec = find_encoder("auto", kind, Path())[0]
-        print(spec or f"{encoder.default} cannot be had, so its test will skip.")
+        print(spec or f"{encoder.default} is not available, so its test will skip.")

@@ -106,5 +106,5 @@ def test_a_level_that_lost_its_spelling_is_found_by_its_value():
         2,
         3,
     ]
-    with refused("key: '7' is no level of a"):
+    with refused("key: '7' is not a level of a"):
         level_index(7, "a", levels, "key")

@@ -158,7 +158,9 @@ class Study:
         try:
             lock = FileLock(self.scratch / "run.lock").acquire(timeout=0)
         except Timeout:
-            raise RecomboError(f"Another run is at work in {self.folder}. Let it end.") from None
+            raise RecomboError(
+                f"Another run is in progress in {self.folder}. Wait for it."
+            ) from None
         with lock:
             for leftover in self.outputs.glob(".*.partial"):
                 remove(leftover)

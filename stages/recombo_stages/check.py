@@ -55,8 +55,9 @@ def _describe_data(study: Study, generated: GeneratedSplits, console: Console) -
     console.print("Rows: " + ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS) + ".")
     if facts["rows"]["test_unseen"]:
         console.print(
-            f"Atom divergence {facts['atom_divergence']:.3f}, compound divergence "
-            f"{facts['compound_divergence']:.3f}, between training and unseen test rows."
+            "How the unseen test rows differ from training, from 0 to 1: in their levels (atom "
+            f"divergence {facts['atom_divergence']:.3f}) and in their combinations (compound "
+            f"divergence {facts['compound_divergence']:.3f})."
         )
     console.print(f"Duplicates: {facts['duplicates']} row(s), each kept with its original.")
     for note in facts["notes"]:
@@ -133,8 +134,8 @@ def _describe_grid(
     for line in describe_holes(schema, facts, possible):
         console.print(line)
     console.print(
-        "The training combinations are connected."
+        "The training combinations are connected by shared levels."
         if facts["blocks"] == 1
         else f"The training combinations are not connected: they form {facts['blocks']} blocks, "
-        "and only the decoder's structure can bridge them."
+        "which share no level. Combinations across blocks will be hard to predict."
     )

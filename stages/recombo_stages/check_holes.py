@@ -32,7 +32,9 @@ def describe_holes(schema: Schema, facts: dict[str, Any], possible: Possible | N
     unreachable = holes.combinations[~holes.is_reachable]
     if len(unreachable):
         names = _format_combinations(unreachable, schema)
-        lines.append(f"No model can reach these, whose levels are not connected: {names}.")
+        lines.append(
+            f"No model can predict these, because the data does not link their levels: {names}."
+        )
     return lines
 
 

@@ -43,7 +43,9 @@ def describe_plan(
     for inputs, planner in planners.items():
         with importable_from(study.plugin_folders):
             planner.check()
-        console.print(f"Variants to try on {inputs}: {'; '.join(map(str, planner.variants()))}.")
+        console.print(
+            f"Network variants to try on {inputs}: {'; '.join(map(str, planner.variants()))}."
+        )
     if len(planners) > 1:
         console.print("Validation chooses between the two kinds of input.")
     names = _applicable_methods(study, rows.schema.level_counts, is_finetuned)

@@ -10,7 +10,7 @@ def describe_resources(study: Study) -> tuple[Resources, str]:
     if not cluster_address(study.settings):
         resources = Resources.detect()
         resources.check(study.settings)
-        summary = f"{resources.cpus} CPU core(s) and {resources.gpus} GPU(s); enough."
+        summary = f"{resources.cpus} CPU core(s) and {resources.gpus} GPU(s), which is enough."
     else:
         from recombo.cluster.runtime import Cluster
 

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
     from recombo.study import Study
 
 app = typer.Typer(
-    help="How well can a model do on the combinations that your data lacks?",
+    help="Train and use models for the combinations of factors that your data lacks.",
+    epilog="Start with `recombo init study --data FILE --factors A,B`. Then run `recombo check` "
+    "and `recombo run` in that folder.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -37,19 +39,22 @@ def _print_version(is_requested: bool) -> None:
 
 @app.callback()
 def _global_options(
-    version: Annotated[bool, Option("--version", callback=_print_version, is_eager=True)] = False,
+    version: Annotated[
+        bool, Option("--version", help="Show the version.", callback=_print_version, is_eager=True)
+    ] = False,
 ) -> None:
     pass
 
 
 @app.command()
 def init(
-    folder: Annotated[Path, Argument(metavar="DIR")],
+    folder: Annotated[Path, Argument(metavar="DIR", help="The new study's folder.")],
     task: Annotated[
         str | None,
         Option(
-            help="overlapping-digits, colored-digits, compound-words, colored-shapes, scan-jump, "
-            "scan-turn-left, scan-around-right, scan-length or scan-simple."
+            help="A built-in task, in place of your own data: overlapping-digits, colored-digits, "
+            "compound-words, colored-shapes, scan-jump, scan-turn-left, scan-around-right, "
+            "scan-length or scan-simple."
         ),
     ] = None,
     source: Annotated[
@@ -58,41 +63,45 @@ def init(
     data: Annotated[
         str | None, Option(help="A table, an array or .h5ad file, or a folder of images or audio.")
     ] = None,
-    factors: Annotated[str | None, Option(help="Two or more labels, as A,B.")] = None,
+    factors: Annotated[
+        str | None, Option(help="The label columns to predict, such as drug,cell_line.")
+    ] = None,
     known: Annotated[
-        str | None, Option(help="Further labels that will be given for new rows, as subject.")
+        str | None, Option(help="Label columns that will be given for new rows, such as subject.")
     ] = None,
     nuisance: Annotated[
-        str | None, Option(help="Further labels that are modelled and not scored, as batch,site.")
+        str | None, Option(help="Label columns to model but not predict, such as batch,site.")
     ] = None,
     outcome: Annotated[
-        str | None, Option(help="Numeric columns to predict from the factors, as yield,purity.")
+        str | None,
+        Option(help="Numeric columns to predict from the factors, such as yield,purity."),
     ] = None,
     descriptors: Annotated[
         list[str] | None,
-        Option(help="Numbers about a factor's levels: FACTOR=FILE, or a folder of FACTOR.csv."),
+        Option(help="Features of a factor's levels: FACTOR=FILE, or a folder of FACTOR.csv."),
     ] = None,
     unordered: Annotated[
-        str | None, Option(help="Factors that share their levels, in any order: drug_a,drug_b.")
+        str | None, Option(help="Factors whose order does not matter, such as drug_a,drug_b.")
     ] = None,
     possible: Annotated[
         str | None, Option(help="A table of the combinations that can occur.")
     ] = None,
     bins: Annotated[
-        list[str] | None, Option(help="A numeric factor's bins: dose=4, or the edges dose=1,10.")
+        list[str] | None,
+        Option(help="Bin a numeric factor: dose=4 for 4 bins, or dose=1,10 for edges."),
     ] = None,
     pattern: Annotated[
-        str | None, Option(help="Labels in file names: '{digit}_{speaker}_{take}.wav'.")
+        str | None, Option(help="Read the labels from file names: '{digit}_{speaker}_{take}.wav'.")
     ] = None,
     labels: Annotated[
         str | None, Option(help="A table of labels for a folder or an array.")
     ] = None,
     features: Annotated[
-        str | None, Option(help="Globs for the feature columns, as '*_N,age'.")
+        str | None, Option(help="The feature columns, with wildcards, such as '*_N,age'.")
     ] = None,
-    text: Annotated[str | None, Option(help="A column of free text, as the input.")] = None,
+    text: Annotated[str | None, Option(help="A column of free text to use as the input.")] = None,
     group: Annotated[
-        str | None, Option(help="COLUMN[:REGEX] of a subject that stays in one split.")
+        str | None, Option(help="COLUMN[:REGEX] that groups rows. A group stays in one split.")
     ] = None,
     session: Annotated[
         str | None, Option(help="The column of each row's recording session: its day or batch.")
@@ -105,12 +114,12 @@ def init(
         Option(help="The encoding of text files that are not UTF-8, such as gbk or cp1250."),
     ] = None,
     train: Annotated[
-        str | None, Option(help="Sequence pairs, as `IN: … OUT: …` lines or TSV.")
+        str | None, Option(help="Sequence pairs to train on: `IN: … OUT: …` lines or TSV.")
     ] = None,
     test: Annotated[str | None, Option(help="The sequence pairs to test on.")] = None,
     assignments: Assignments = None,
 ) -> None:
-    """Make a study of a built-in task, of your own data, or of sequence pairs."""
+    """Create a study: a folder with the settings for one data set."""
     from recombo.core.params import parse_assignments
     from recombo.data.readers.czsl import czsl_settings
     from recombo_stages.scaffold import create_study, parse_bins, parse_descriptors
@@ -160,7 +169,10 @@ def _load_study(assignments: list[str] | None) -> "Study":
 
 @app.command()
 def check(assignments: Assignments = None) -> None:
-    """Show this study's grid, leaks, feasibility and resources. Trains nothing, and saves no -S."""
+    """Show how the data is read and split, without training.
+
+    Run it in a study's folder. Changes from -S are tried, but not saved.
+    """
     study = _load_study(assignments)
     from recombo_stages.check import check_study
     from recombo_stages.upgrade import upgrade_study
@@ -172,7 +184,11 @@ def check(assignments: Assignments = None) -> None:
 
 @app.command()
 def run(assignments: Assignments = None) -> None:
-    """Run the stages of this study that are out of date. -S is saved to params.yaml."""
+    """Train, select and test the models, and write the report.
+
+    Run it in a study's folder. Only stages that are out of date run. Changes from -S are saved to
+    params.yaml.
+    """
     from recombo_stages.reproduce import reproduce
 
     raise typer.Exit(reproduce(_load_study(assignments), plain_console()))

@@ -38,16 +38,16 @@ def predict(
         str | None,
         Option(
             metavar="SHARE",
-            help="The share of rows that are of combinations that training lacked, or auto.",
+            help="The share of rows that are of unseen combinations, from 0 to 1, or auto.",
         ),
     ] = None,
     coverage: Annotated[
         float | None,
-        Option(help="The share of rows whose prediction set or interval holds the truth, as 0.9."),
+        Option(help="The coverage of prediction sets or intervals, such as 0.9."),
     ] = None,
     possible: Possible = None,
 ) -> None:
-    """Predict the factors, image or sequence of new inputs, or the outcomes of combinations."""
+    """Apply a trained model to new inputs."""
     import recombo
     from recombo.serving.export import check_destination, write_predictions
 
@@ -79,7 +79,10 @@ def adapt(
         Option(metavar="COLUMN", help="The column of INPUT that names each row's new session."),
     ] = None,
 ) -> None:
-    """Learn missing combinations or new sessions from unlabelled inputs, into a new model."""
+    """Adapt a model to unlabelled inputs, and save it as a new one.
+
+    It learns the unseen combinations that occur among them, or a new recording session.
+    """
     source = model.resolve()
     destination = output.resolve()
     if destination.is_relative_to(source) or source.is_relative_to(destination):
@@ -89,8 +92,8 @@ def adapt(
     adapted.save(output)
     summary = adapted.adaptations[-1]
     print(
-        f"Read {summary['rows']:,} row(s), of which {summary['foreign_rows']:,} resemble nothing "
-        "known."
+        f"Read {summary['rows']:,} row(s), of which {summary['foreign_rows']:,} are unlike "
+        "anything in training."
     )
     holes = summary["holes"]
     for hole in holes[:_MAX_HOLES_SHOWN]:
@@ -125,7 +128,7 @@ def imagine(
         ),
     ] = None,
 ) -> None:
-    """Draw rows of any combination, whether the data had it or not."""
+    """Generate synthetic rows of any combination, seen or not."""
     import pandas as pd
 
     from recombo.serving.export import check_not_source, write_imagined

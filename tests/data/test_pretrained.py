@@ -333,7 +333,7 @@ def test_without_a_network_one_try_gives_an_error_or_under_auto_a_note(hub, tmp_
     with refused("Cannot get the encoder an/encoder", "recombo check"):
         find_encoder("an/encoder", "image", tmp_path)
     spec, (note,) = find_encoder("auto", "image", tmp_path)
-    assert spec is None and "facebook/dinov2-small cannot be had" in note
+    assert spec is None and "facebook/dinov2-small is not available" in note
     assert len([path for path in hub.asked if "/resolve/" in path]) == 2
 
 
@@ -352,6 +352,6 @@ def test_check_fetches_the_weights_and_says_so(hub, typed, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path / "study")
     printed = typed("check")
     assert "Encoder: facebook/dinov2-small at c0ffee00" in printed and "needs no network" in printed
-    assert "Variants to try on features" in printed
+    assert "Network variants to try on features" in printed
     assert list((tmp_path / "cache").rglob("model.safetensors"))
     assert "not image inputs" in typed("check -S embed.model=openai/whisper-base", status=2)

@@ -79,7 +79,7 @@ def test_a_list_holds_out_what_it_names():
 @pytest.mark.parametrize(
     ("listed", "words"),
     [
-        ([[0, 9]], ["'9' is no level of f1"]),
+        ([[0, 9]], ["'9' is not a level of f1"]),
         ([[0]], ["one level each of f0, f1"]),
         ([[0, level] for level in range(4)], ["no training row for f0=0"]),
     ],

@@ -68,7 +68,7 @@ def test_a_new_level_is_a_draw_from_the_levels(both_scored, subject_known, subje
     assert min(is_right(told, rows).mean(), untold) > forced + 0.03
     assert adapted > is_right(told, rows).mean() + 0.03
     assert not told.seen_combination.any()
-    with refused("is no level of subject"):
+    with refused("is not a level of subject"):
         both_scored.predict(rows, known="subject")
 
 

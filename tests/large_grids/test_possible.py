@@ -67,7 +67,7 @@ def test_a_table_without_any_hole_leaves_the_seen_combinations(classifier):
 
 def test_an_unknown_level_or_column_is_refused_by_name(classifier):
     table = named(LACKING)
-    with refused("'c1O'", "no level of colour", "row 3"):
+    with refused("'c1O'", "not a level of colour", "row 3"):
         classifier.predict(NEW, possible=table.assign(colour=["c1", "c2", *["c1O"] * 98]))
     with refused("a column color", "Did you mean colour"):
         classifier.predict(NEW, possible=table.rename(columns={"colour": "color"}))

@@ -144,7 +144,7 @@ def test_descriptors_add_their_levels_and_bad_ones_are_named(tmp_path):
     ):
         with refused(*words):
             described(bad)
-    with refused("'ligands' is no factor", "Did you mean ligand?"):
+    with refused("'ligands' is not a factor", "Did you mean ligand?"):
         load(reactions(), tmp_path, descriptors={"ligands": str(path)})
 
 
@@ -169,7 +169,7 @@ def test_a_possible_table_may_have_some_factors_and_no_other_column(tmp_path):
     assert allowed == {("CsF", "20C"), ("DBU", "60C")}
     with refused("column bases", "Did you mean base?"):
         read_possible_for_outcomes({"bases": ["CsF"]}, design)
-    with refused("row 2", "'csf' is no level of base", "CsF"):
+    with refused("row 2", "'csf' is not a level of base", "CsF"):
         read_possible_for_outcomes({"base": ["DBU", "csf"]}, design)
     with pytest.warns(UserWarning, match="knows nothing about.*LiOH"):
         assert (

@@ -62,7 +62,7 @@ def test_a_numeric_level_is_interpolated_and_any_other_unknown_one_is_refused(re
         far = regressor.predict_interval(rows.assign(heat="300C"))
     assert np.diff(far).min() > 2 * np.diff(regressor.predict_interval(rows)).max()
     for bad, words in (
-        (rows.assign(base="DBV"), ["row 1", "'DBV' is no level of base", "Did you mean DBU?"]),
+        (rows.assign(base="DBV"), ["row 1", "'DBV' is not a level of base", "Did you mean DBU?"]),
         (rows.assign(heat="300K"), ["'300K'", "Give a number"]),
         (rows.assign(base=None), ["base is empty"]),
         (rows.drop(columns="base"), ["no column base"]),

@@ -35,9 +35,9 @@ def test_check_shows_the_grid_and_saves_nothing(recombo, tmp_path):
 
 def test_check_describes_the_inputs_and_methods_that_a_run_would_have(recombo):
     printed = recombo("check -S methods.compare=sklearn.svm:LinearSVC")
-    assert "Variants to try on features" in printed and "raw inputs" not in printed
+    assert "Network variants to try on features" in printed and "raw inputs" not in printed
     assert "mixed_effects" in printed and "sklearn.svm:LinearSVC" in printed
-    assert "Variants to try on the raw inputs" in recombo("check -S model.inputs=raw")
+    assert "Network variants to try on the raw inputs" in recombo("check -S model.inputs=raw")
 
 
 @pytest.mark.parametrize("has_holes", [False, True])
@@ -101,8 +101,8 @@ def test_a_second_run_in_one_study_is_refused(recombo, tmp_path):
     study = study_in(tmp_path / "study")
     with study.locked():
         for line in ("run -S seed=5", "stage generate"):
-            assert "Another run is at work" in recombo(line, status=2)
-        with refused("Another run is at work"):
+            assert "Another run is in progress" in recombo(line, status=2)
+        with refused("Another run is in progress"):
             run_in_process(study.folder, {"seed": 5})
     assert study_in(study.folder).settings.seed == 0 and not study.splits.folder.exists()
 

@@ -122,7 +122,7 @@ def test_the_command_keeps_each_rows_id_and_levels_and_never_overwrites_them(
 
 
 def test_a_wrong_request_or_an_old_model_is_refused(model):
-    with refused("versus: 'none' is no level of condition"):
+    with refused("versus: 'none' is not a level of condition"):
         model.effect(HOLE, {"condition": "none"})
     with refused("Name a level"):
         model.imagine({}, like=cells())

@@ -84,8 +84,8 @@ def test_a_hole_is_not_novel_and_a_row_times_a_thousand_is(table_study, model):
     "arguments, words",
     [
         (({"shape": "star"}, 1), ["level of color"]),
-        (({"shape": "star", "colour": "red"}, 1), ["'colour' is no factor", "shape, color"]),
-        (({"shape": "star", "color": "pink"}, 1), ["'pink' is no level of color", "green"]),
+        (({"shape": "star", "colour": "red"}, 1), ["'colour' is not a factor", "shape, color"]),
+        (({"shape": "star", "color": "pink"}, 1), ["'pink' is not a level of color", "green"]),
         ((["star", "red"], 1), ["dict"]),
         *((({"shape": "star", "color": "red"}, n), ["number of rows"]) for n in (0, 2.5, 10**12)),
         (({"shape": "star", "color": "red"}, 1, -1), ["seed"]),

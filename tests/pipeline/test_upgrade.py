@@ -59,7 +59,7 @@ def test_check_brings_it_up_to_date_and_changes_no_meaning(folder, typed):
 def test_check_leaves_the_files_of_a_running_study_alone(folder, typed):
     before = (folder / "dvc.yaml").read_text()
     with study_in(folder).locked():
-        assert "Another run is at work" in typed("check")
+        assert "Another run is in progress" in typed("check")
     assert (folder / "dvc.yaml").read_text() == before
 
 
@@ -67,6 +67,6 @@ def test_check_leaves_the_files_of_a_running_study_alone(folder, typed):
 def test_plain_dvc_repro_works_after_one_check(folder, typed):
     typed("check")
     printed = command("dvc", "repro", cwd=folder)
-    assert "no pretrained encoder" in printed and "cannot be had" not in printed
+    assert "no pretrained encoder" in printed and "is not available" not in printed
     assert json.loads((folder / "kept.json").read_text())["linear"]["seen"] == 1
     assert len(recombo.load(folder / "outputs/model").predict(folder / "files")) == 72

@@ -57,7 +57,7 @@ def test_rows_just_below_the_novelty_threshold_teach_nothing(model):
     unusual = noisy[model.predict(noisy).novelty.between(0.25, 0.5)][:29]
     record = model.adapt(unusual).adaptations[-1]
     assert (record["rows"], record["foreign_rows"], record["is_changed"]) == (29, 0, False)
-    assert "higher novelty" in record["outcome"]
+    assert "more novel" in record["outcome"]
 
 
 def test_totals_and_averages_are_pointed_at(model, tmp_path, typed, monkeypatch):

@@ -53,8 +53,8 @@ def test_a_new_or_absent_category_is_a_gap_with_a_note(inputs, words):
 @pytest.mark.parametrize(
     ("name", "values", "words"),
     [
-        ("code", LABELS["shape"] + LABELS.color.astype(str), "code gives shape and color away"),
-        ("copy", LABELS["shape"], "copy gives shape away, so it is not a feature"),
+        ("code", LABELS["shape"] + LABELS.color.astype(str), "code reveals shape and color"),
+        ("copy", LABELS["shape"], "copy reveals shape, so it is not a feature"),
         ("sample", [f"s{row}" for row in ROWS], "not features: sample"),
         ("when", [f"2024-01-0{1 + row % 3}" for row in ROWS], "not features: when"),
         ("when", [f"{1 + row % 3} Mar 2024" for row in ROWS], "not features: when"),
@@ -75,7 +75,7 @@ def test_labels_identifiers_and_dates_are_features_only_if_named(tmp_path, name,
 @pytest.mark.parametrize(
     ("name", "values", "words"),
     [
-        ("skin", LABELS["shape"].map({"a": "soft", "b": "hard"}), "feature skin gives shape away"),
+        ("skin", LABELS["shape"].map({"a": "soft", "b": "hard"}), "feature skin reveals shape"),
         ("finish", ["Matt", *COATS[1:]], "finish has levels that differ only by case"),
         ("income", 45_300 + ROWS % 7, "values like dates: income"),
     ],

@@ -134,7 +134,7 @@ def test_a_feature_that_gives_a_factor_away_draws_a_warning(csv):
     noise = np.random.default_rng(0).random(40)
     rows = [f"s{row % 2},c{row // 2 % 2},{row % 2},{noise[row]}" for row in range(40)]
     (note,) = data_warnings(loaded(csv("\n".join(["shape,color,code,x", *rows]))).samples)
-    assert "code gives shape away" in note
+    assert "code reveals shape" in note
 
 
 def test_groups_come_from_a_column_or_an_expression(csv):

@@ -57,7 +57,7 @@ def await_result(location: Storage, load: Callable[[Storage], Result | None]) ->
         if time.monotonic() > deadline:
             raise RecomboError(
                 f"A worker saved {location}, but it is missing or damaged here. Check that "
-                "cluster.storage is one and the same for every node."
+                "cluster.storage is the same for every node."
             )
         with status(f"waiting for {location} to appear"):
             time.sleep(0.2)

@@ -66,7 +66,9 @@ def save_settings(path: Path, settings: Settings) -> None:
         document = _parse_yaml(text, path, "rt")
     else:
         document = CommentedMap()
-        document.yaml_set_start_comment("Settings of a recombo study. `auto` follows the data.")
+        document.yaml_set_start_comment(
+            "Settings of a recombo study. With `auto`, recombo chooses the value."
+        )
     _update_document(document, params, Settings)
     write_text(path, dump_yaml(document))
 

@@ -23,7 +23,7 @@ def level_index(value: object, factor: str, levels: Sequence[str], key: str) -> 
     if index is None:
         name = normalize_text(str(value))
         raise RecomboError(
-            f"{key}: {name!r} is no level of {factor}.{did_you_mean(name, levels)} "
+            f"{key}: {name!r} is not a level of {factor}.{did_you_mean(name, levels)} "
             f"Its levels are {', '.join(levels[:20])}."
         )
     return index

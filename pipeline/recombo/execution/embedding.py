@@ -61,8 +61,8 @@ def find_encoder(setting: str, kind: str, base: Path) -> tuple[EncoderSpec | Non
         if setting != "auto":
             raise
     return None, [
-        f"The encoder {name} cannot be had, so the raw inputs are used, which is usually far less "
-        f"accurate. With network access, set embed.model: {name} and run `recombo check`."
+        f"The encoder {name} is not available, so the raw inputs are used, which is usually far "
+        f"less accurate. With network access, set embed.model: {name} and run `recombo check`."
     ]
 
 

@@ -99,7 +99,7 @@ class RowSampler:
     def _check_can_draw(self, combination: np.ndarray) -> None:
         if not self.can_draw(combination[None]).all():
             raise RecomboError(
-                "This model remembers no row with one of the levels in "
+                "This model holds no training row for one of the levels in "
                 f"{self._bundle.schema.describe(combination)}. "
                 "Run its study again to get a model that does."
             )
@@ -117,7 +117,7 @@ class RowSampler:
         """A warning for the user about what the sampled rows are, if one applies."""
         if "imagination" not in self._bundle.parts:
             return (
-                "This model is of an earlier release, so its rows come from the decoder h alone "
+                "This model is from an earlier release, so its rows come from the decoder alone "
                 "and vary less than real ones. Run its study again to get realistic variation."
             )
         if self._bundle.encoder:
@@ -183,8 +183,8 @@ class RowSampler:
             raise RecomboError(
                 "This model draws whole pictures or words, and has no features to compare."
                 if self.uses_decoder and not KINDS[schema.input.kind].has_units
-                else "This model is of an earlier release, and lacks the statistics that `effect` "
-                "needs. Run its study again."
+                else "This model is from an earlier release, and lacks the statistics that "
+                "`effect` needs. Run its study again."
             )
         first = parse_levels(schema, levels, "effect")
         second = first | parse_levels(schema, versus, "versus", is_partial=True)
@@ -261,7 +261,9 @@ def parse_levels(
     for key, level in levels.items():
         name = normalize_text(str(key))
         if name not in factors:
-            raise RecomboError(f"{name!r} is no factor. The model's are {', '.join(factors)}.")
+            raise RecomboError(
+                f"{name!r} is not a factor. The model's factors are {', '.join(factors)}."
+            )
         indices[factors.index(name)] = level_index(level, name, schema.factors[name], argument)
     missing = [name for factor, name in enumerate(schema.scored.factors) if factor not in indices]
     if missing and not (is_partial and indices):

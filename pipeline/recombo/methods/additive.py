@@ -25,7 +25,7 @@ _SWEEPS = 4
 class Additive(Method):
     """Nearest-mean classifier whose means are sums of one effect for each level."""
 
-    description = "Each level adds its own effect to the input."
+    description = "A Gaussian classifier in which each level adds its own effect to the input."
     is_fallback = True
 
     def fit(self, options: Options, training: TrainingSet, device: str) -> Result:

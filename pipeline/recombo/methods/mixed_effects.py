@@ -40,7 +40,9 @@ _HOLE_CANDIDATES = 8
 class MixedEffects(Method):
     """Gaussian classifier with one covariance for seen combinations and a wider one for holes."""
 
-    description = "Assigns a row that is close to no seen combination to a missing one."
+    description = (
+        "A Gaussian classifier that predicts the mean of an unseen combination from similar ones."
+    )
 
     def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
         moments = Moments.of(*training.features())

@@ -24,7 +24,7 @@ _MAX_GROUP_SIZE = 250
 class SeenSoftmax(Method):
     """Logistic regression over seen combinations, with one weight vector for each level."""
 
-    description = "One linear layer, trained so that it cannot learn which combinations occur."
+    description = "A linear layer, trained with a softmax over only the seen combinations."
     is_fallback = True
 
     def candidates(self, context: FitContext) -> list[Options]:

@@ -29,7 +29,7 @@ def may_finetune(settings: Settings, encoder: EncoderSpec | None) -> bool:
     """Whether there is anything to fine-tune. Raises if the settings demand it and there is not."""
     if settings.requires_finetuning and encoder is None:
         raise RecomboError(
-            "Fine-tuning is asked for, but there is no pretrained encoder to train. It needs your "
+            "model.finetune is set, but there is no pretrained encoder to train. It needs your "
             "own photos, recordings or texts, and an embed.model that can be loaded. Otherwise "
             "set model.finetune to auto or false."
         )

@@ -16,6 +16,7 @@ from recombo.methods.grid import MAX_ENUMERATED
 from recombo.monitoring.adaptation import Adaptation, SufficientStatistics, adapt
 from recombo.monitoring.novelty import BATCH_NOVELTY_THRESHOLD, NOVELTY_THRESHOLD
 from recombo.monitoring.sessions import MIN_SESSION_ROWS, fit_session, load_sessions, store_sessions
+from recombo.serving.assumptions import why_not_validated
 from recombo.serving.batch import Batch, chunks_of
 from recombo.serving.inference import Inference
 
@@ -25,7 +26,7 @@ _MAX_SESSION_ROWS = 10_000
 # Reject a batch with a larger share of outliers: its other rows are probably bad data too.
 _MAX_NOVEL_SHARE = 0.5
 _DRIFT_NOTE = (
-    "The batch has drifted, so it counts as a new session. If it is of holes alone instead, "
+    "The batch has drifted, so it counts as a new session. If it only has unseen combinations, "
     "add rows of seen combinations and adapt the original model again."
 )
 # A part of the batch, the adaptation so far, and the batch's log prior.
@@ -139,7 +140,7 @@ def _why_not_adaptable(bundle: Bundle) -> str:
         return "it was not trained to predict labels"
     if not bundle.grid.is_enumerated:
         return f"its grid has more than {MAX_ENUMERATED:,} combinations"
-    return "it is of an earlier release, or had no rows to validate on; run its study again"
+    return why_not_validated(bundle)
 
 
 def _adapt_to_sessions(
@@ -157,7 +158,7 @@ def _adapt_to_sessions(
         whitened = inference.whiten(batch.take(rows).sample(_MAX_SESSION_ROWS))
         session = fit_session(model, inference.grid, known[rows[0]], whitened)
         if inference.drift and not inference.drift.are_clustered(whitened, session.means):
-            counts["Left out {} whose rows do not gather as those of combinations do."] += 1
+            counts["Left out {} whose rows form no clusters that match the combinations."] += 1
             continue
         counts["Adapted to {}."] += 1
         sessions.append(session)
@@ -188,7 +189,9 @@ def _adapt_to_holes_here(
     bundle: Bundle, inference: Inference, batch: Batch, novelties: np.ndarray
 ) -> Change:
     if np.median(novelties) >= BATCH_NOVELTY_THRESHOLD:
-        return Change("The rows have a higher novelty than those of holes do, so are not used.")
+        return Change(
+            "The rows are more novel than unseen combinations should be, so they are not used."
+        )
     sample = list(batch.sample(EARLY_PASS_ROWS).chunks())
     map_sums = partial(map, partial(_compute_sums, inference))
     return adapt_to_holes(bundle, lambda is_last: [batch] if is_last else sample, map_sums)
@@ -217,10 +220,12 @@ def adapt_to_holes(
     holes = _describe_holes(bundle, adapted.counts - initial.counts)
     record = {"holes": holes, "foreign_rows": sums.n_outliers}
     if not holes:
-        return Change("No hole seems to occur often enough in this batch.", record=record)
+        return Change(
+            "No unseen combination seems to occur often enough in this batch.", record=record
+        )
     if not adapted.is_active:
         return Change("On validation combinations, adapting did not help.", record=record)
-    outcome = f"Adapted to {len(holes)} hole(s) that seem to occur."
+    outcome = f"Adapted to {len(holes)} unseen combination(s) that seem to occur."
     return Change(outcome, {"adaptation": adapted.stored()}, record)
 
 

@@ -9,6 +9,7 @@ from warnings import warn
 import numpy as np
 import pandas as pd
 
+from recombo.bundle import Bundle
 from recombo.core.errors import RecomboError, nfkc_casefold, similarity
 from recombo.data.dataset import Inputs
 from recombo.data.levels import find_level, level_index
@@ -144,7 +145,7 @@ def _level_indices(texts: np.ndarray, factor: str, schema: Schema) -> np.ndarray
             indices[text] = level_index(text, factor, levels, "known")
         elif meant := _misspelt_level(text, levels):
             raise RecomboError(
-                f"known: {text!r} is no level of {factor}. Did you mean {meant}? If it is a new "
+                f"known: {text!r} is not a level of {factor}. Did you mean {meant}? If it is a new "
                 "one, give it a name that is less alike."
             )
         else:
@@ -170,3 +171,10 @@ def _misspelt_level(text: str, levels: Sequence[str]) -> str | None:
     nearest = [level for level, score in scores.items() if score == best]
     # A name that is equally like two levels follows a pattern, as site_c does site_a and site_b.
     return nearest[0] if len(nearest) == 1 else None
+
+
+def why_not_validated(bundle: Bundle) -> str:
+    """The cause and the remedy, for a model that lacks something that cross-validation gives."""
+    if bundle.validation is None:
+        return "it was saved by an earlier release. Run its study again"
+    return "its training data was too small to cross-validate. Train it on more combinations"

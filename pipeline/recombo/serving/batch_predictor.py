@@ -15,6 +15,7 @@ from recombo.decision.known import is_seen_combination
 from recombo.decision.prediction_sets import KINDS, MAX_SET_SIZE, Conformal
 from recombo.decision.unseen_share import estimate_share
 from recombo.models.targets import TARGETS
+from recombo.serving.assumptions import why_not_validated
 from recombo.serving.batch import Batch
 from recombo.serving.inference import Inference
 
@@ -38,8 +39,9 @@ class BatchPredictor:
         if self.inference.has_drifted(batch):
             warn(
                 "These rows have drifted as a whole: few are close to any combination of training, "
-                "as on a new day or with a new device. Seen combinations may be taken for holes, "
-                "and the confidence is too high. Use `adapt` on them, or train with data.session.",
+                "as on a new day or with a new device. Seen combinations may be taken for unseen "
+                "ones, and the confidence is too high. Use `adapt` on them, or train with "
+                "data.session.",
                 stacklevel=4,
             )
         if not isinstance(unseen_share, str):
@@ -103,8 +105,7 @@ class BatchPredictor:
         stored = self.bundle.parts.get(CONFORMAL_PART)
         if stored is None or not stored.arrays:
             raise RecomboError(
-                "coverage needs the model's validation scores. This one is of an earlier release, "
-                "or had no rows to validate on. Run its study again."
+                f"This model has no prediction sets, because {why_not_validated(self.bundle)}."
             )
         conformal, grid = Conformal(stored.arrays), self.inference.grid
         thresholds = conformal.thresholds(coverage, grid, self.inference.known(self.batch))

@@ -234,7 +234,7 @@ class OutcomePredictor(SummaryRepr):
         names = list(map(normalize_name, self.outcomes))
         if normalize_name(name) not in names:
             raise RecomboError(
-                f"{name!r:.60} is no outcome.{did_you_mean(name, self.outcomes)} The model "
+                f"{name!r:.60} is not an outcome.{did_you_mean(name, self.outcomes)} The model "
                 f"predicts {format_names(self.outcomes)}."
             )
         return names.index(normalize_name(name)), sign

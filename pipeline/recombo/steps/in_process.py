@@ -49,7 +49,7 @@ def run_in_process(
     If anything fails, the folder's settings, data and results stay as they were.
     """
     if any(path.is_file() for path in (folder, *folder.parents)):
-        raise RecomboError(f"{folder} is a file, or lies in one. A study needs a folder.")
+        raise RecomboError(f"{folder} is a file, or is inside one. A study needs a folder.")
     if data:
         _check_data(data, overrides, folder)
         resets = _NO_OTHER_DATA | {f"data.{key}": None for key in OPENING_SETTINGS}

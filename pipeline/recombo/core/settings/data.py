@@ -66,15 +66,17 @@ class Data(Section):
     labels: Text | None = Field(None, description="a table of labels for a folder or an array")
     features: Names | None = Field(None, description="globs for columns or arrays")
     text: Text | None = Field(None, description="a column of free text, as the input")
-    group: Text | None = Field(None, description="COLUMN or COLUMN:REGEX; stays in one split")
+    group: Text | None = Field(None, description="COLUMN[:REGEX]; a group stays in one split")
     session: Text | None = Field(None, description="the column of each row's day, batch or site")
-    unlabelled: Literal["skip", "refuse"] = Field("skip", description="rows that lack a label")
+    unlabelled: Literal["skip", "refuse"] = Field(
+        "skip", description="skip or refuse rows that lack a label"
+    )
     decimal: Literal["auto", ".", ","] = "auto"
     encoding: Annotated[Text, AfterValidator(_check_encoding)] | None = None
     sheet: Text | None = None
     image_size: Auto | Annotated[int, Field(ge=4, le=256)] = "auto"
     train: Text | None = Field(None, description="your sequence pairs to train on")
-    test: Text | None = Field(None, description="and those to test on")
+    test: Text | None = Field(None, description="your sequence pairs to test on")
 
     @property
     def files(self) -> dict[str, str]:
@@ -117,7 +119,9 @@ class Data(Section):
         if unknown := [name for name in self.bins if name not in self.all_factor_names]:
             raise ValueError(f"has bins for {unknown[0]}, which is not a factor")
         if self.text and (self.features or self.text in self.all_factor_names):
-            raise ValueError("has text as its input, so it can be no factor, and features is null")
+            raise ValueError(
+                "has a text column, which must not be a factor or be used with features"
+            )
         return self
 
     def _check_factors(self) -> None:

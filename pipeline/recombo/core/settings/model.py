@@ -32,26 +32,30 @@ class Methods(Section):
 
     compare: Names = Field([], description="further methods, as module:Class")
     choose: Text = Field("auto", description="the method of the stored model")
-    folds: int = Field(8, ge=2, le=100, description="of the training combinations")
+    folds: int = Field(8, ge=2, le=100, description="number of cross-validation folds")
 
 
 class Model(Section):
     """Architecture and loss of the networks g, h and f."""
 
     target: Literal["auto", "labels", "input"] = Field(
-        "auto", description="input: Y = X, no labels"
+        "auto", description="`input` trains without labels, as an autoencoder"
     )
-    inputs: Literal["auto", "raw", "features"] = Field("auto", description="what the networks read")
+    inputs: Literal["auto", "raw", "features"] = Field(
+        "auto", description="raw inputs or features, for the networks"
+    )
     finetune: Auto | bool | Count = Field(
         "auto", description="train the pretrained encoder: true, false or a number of top layers"
     )
-    recipe: Literal["auto", "full", "paper"] = Field("auto", description="full has the additions")
+    recipe: Literal["auto", "full", "paper"] = Field(
+        "auto", description="`paper`, or `full` with three additions"
+    )
     seen_softmax: Auto | bool = "auto"
     level_prior: Auto | bool = "auto"
     replay: Auto | bool = "auto"
-    alpha: Auto | NonNegative = Field("auto", description="noise; tuning starts here")
+    alpha: Auto | NonNegative = Field("auto", description="noise on the slots; tuning starts here")
     norm_weight: Auto | NonNegative = Field(
-        "auto", alias="lambda", description="norm weight; tuning starts here"
+        "auto", alias="lambda", description="norm penalty; tuning starts here"
     )
     reconstruction_weight: Auto | Positive = "auto"
     prediction_weight: Auto | Positive = "auto"
@@ -74,11 +78,11 @@ class Finetune(Section):
     epochs: Auto | Positive = "auto"
     batch_size: int = Field(32, ge=1, le=65536, description="over all workers")
     micro_batch_size: Auto | Count = Field("auto", description="rows at a time; lower saves memory")
-    learning_rate: Auto | Positive = Field("auto", description="of the encoder")
+    learning_rate: Auto | Positive = Field("auto", description="the encoder's peak learning rate")
     alpha: Auto | NonNegative = "auto"
     norm_weight: Auto | NonNegative = Field("auto", alias="lambda")
     augment: Auto | bool = "auto"
-    folds: int = Field(3, ge=2, le=100, description="of methods.folds, each a further fit")
+    folds: int = Field(3, ge=2, le=100, description="folds that get a fine-tuned encoder")
 
 
 class Search(Section):
@@ -86,10 +90,10 @@ class Search(Section):
 
     objective: Literal["auto", "memory", "prior", "reconstruction"] = "auto"
     steps: Auto | Annotated[int, Field(ge=0)] = "auto"
-    weight: Auto | NonNegative = Field("auto", description="of the memory or prior term")
+    weight: Auto | NonNegative = Field("auto", description="weight of the memory or prior term")
     optimizer: Literal["auto", "adam", "newton"] = "auto"
     learning_rate: Auto | Positive = "auto"
     stride: Auto | Annotated[float, Field(gt=0, le=1)] = Field(
-        "auto", description="share of the way from g(X) to the search's end"
+        "auto", description="fraction of the search's change that is kept"
     )
     early_stop: Auto | bool = Field("auto", description="each row stops when it has converged")

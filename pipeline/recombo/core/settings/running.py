@@ -22,12 +22,12 @@ class Tune(Section):
     """Hyperparameter search over lambda (norm weight) and alpha (noise)."""
 
     trials: int = Field(6, ge=0, description="0 keeps the given lambda and alpha")
-    steps: Auto | Count = Field("auto", description="of one trial")
-    wave: Count = Field(2, description="trials of a repeat that run at once")
+    steps: Auto | Count = Field("auto", description="training steps of one trial")
+    wave: Count = Field(2, description="trials that run in parallel")
     lambda_range: Auto | Range = "auto"
     alpha_range: Auto | Range = "auto"
     workers: Count = Field(1, description="DDP workers of one trial")
-    gpu_share: Auto | Share = Field("auto", description="of a GPU, for a one-worker trial")
+    gpu_share: Auto | Share = Field("auto", description="share of a GPU for a one-worker trial")
 
 
 class Train(Section):
@@ -41,9 +41,9 @@ class Train(Section):
     weight_decay: NonNegative = 0.01
     augment: Auto | bool = Field("auto", description="audio only")
     workers: Count = 1
-    gpus: Auto | Annotated[int, Field(ge=0)] = Field("auto", description="0, or one a worker")
-    gpu_share: Auto | Share = Field("auto", description="of a GPU, for a one-worker fit")
-    threads: Count = Field(1, description="CPU cores a worker")
+    gpus: Auto | Annotated[int, Field(ge=0)] = Field("auto", description="0, or one per worker")
+    gpu_share: Auto | Share = Field("auto", description="share of a GPU for a one-worker fit")
+    threads: Count = Field(1, description="CPU cores per worker")
     precision: Precision = "auto"
     memory_mib: Count = Field(256, description="larger data is streamed")
     checkpoint_every: Count = 500
@@ -54,7 +54,9 @@ class Infer(Section):
     """Compute resources for batch inference."""
 
     actors: Auto | Count = "auto"
-    gpus: Auto | Annotated[int, Field(ge=0)] = Field("auto", description="shared by the actors")
+    gpus: Auto | Annotated[int, Field(ge=0)] = Field(
+        "auto", description="GPUs that the actors share"
+    )
     precision: Precision = "auto"
 
 

@@ -44,7 +44,7 @@ def read_combinations(
             if not is_allowed:
                 remedy = f"Give a number, as in {levels[0]}." if quantities else _HOW_TO_ADD_A_LEVEL
                 raise RecomboError(
-                    f"{table.where(list(names).index(name))}: {name!r:.80} is no level of "
+                    f"{table.where(list(names).index(name))}: {name!r:.80} is not a level of "
                     f"{factor}.{did_you_mean(name, levels)} {remedy}"
                 )
         if unknown and not quantities:

@@ -72,8 +72,8 @@ def _descriptor_files(folder: Path, factors: Sequence[str]) -> dict[str, Path]:
             files[name] = path.absolute()
     if not files:
         raise RecomboError(
-            f"descriptors: {folder} is no folder with tables such as {factors[0]}.csv. To name a "
-            f"file, name its factor too, as in {{{factors[0]}: FILE}}."
+            f"descriptors: {folder} is not a folder with tables such as {factors[0]}.csv. To name "
+            f"a file, name its factor too, as in {{{factors[0]}: FILE}}."
         )
     return files
 

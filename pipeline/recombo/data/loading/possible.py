@@ -49,7 +49,7 @@ def _level_indices(table: Table, factor: str, levels: Sequence[str]) -> np.ndarr
         if name not in indices:
             if (index := find_level(name, levels)) is None:
                 raise RecomboError(
-                    f"{table.where(row)}: {name!r:.80} is no level of {factor}."
+                    f"{table.where(row)}: {name!r:.80} is not a level of {factor}."
                     f"{did_you_mean(name, levels)} A model can only predict the levels of its "
                     "training data."
                 )

@@ -44,13 +44,13 @@ def select_category_columns(
         is_copy = any((texts == labels[factor]).sum() == texts.count() for factor in factors)
         if not are_named and (is_copy or len(factors) > 1):
             notes.append(
-                f"{name} gives {' and '.join(factors)} away, so it is not a feature. "
+                f"{name} reveals {' and '.join(factors)}, so it is not a feature. "
                 "To use it, name it in data.features."
             )
             continue
         if factors:
             notes.append(
-                f"The feature {name} gives {' and '.join(factors)} away. If it is a label and not "
+                f"The feature {name} reveals {' and '.join(factors)}. If it is a label and not "
                 "a measurement, leave it out of data.features."
             )
         categories = sorted_levels(counts.index)

@@ -66,7 +66,7 @@ def factor_columns(table: Table, factors: Sequence[str], ignored: Sequence[str])
     for column in table.names:
         if column not in expected:
             raise RecomboError(
-                f"{table.name} has a column {column}, which is no factor."
+                f"{table.name} has a column {column}, which is not a factor."
                 f"{did_you_mean(column, factors)} The factors are {format_names(factors)}."
             )
     indices = [index for index, factor in enumerate(factors) if table.find(factor)]

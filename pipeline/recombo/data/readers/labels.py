@@ -61,7 +61,7 @@ def factor_name(name: Any, factors: Sequence[str], argument: str) -> str:
     matches = [factor for factor in factors if normalize_name(factor) == normalize_name(str(name))]
     if not matches:
         raise RecomboError(
-            f"{argument}: {name!r:.60} is no factor.{did_you_mean(str(name), factors)} "
+            f"{argument}: {name!r:.60} is not a factor.{did_you_mean(str(name), factors)} "
             f"The factors are {format_names(factors)}."
         )
     return name if name in matches else matches[0]

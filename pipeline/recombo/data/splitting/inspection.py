@@ -82,7 +82,7 @@ def _label_leak_warnings(samples: Samples) -> list[str]:
             is_separated = label_changes.sum() < level_count and len(order) >= 4 * level_count
             if level_count > 1 and ties_agree and (is_code or is_separated):
                 notes.append(
-                    f"The feature {column.name} gives {factor} away. If it is a code or a row "
+                    f"The feature {column.name} reveals {factor}. If it is a code or a row "
                     "number and not a measurement, leave it out of data.features."
                 )
     return notes

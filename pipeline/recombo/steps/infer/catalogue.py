@@ -17,7 +17,7 @@ _DERIVED = {
     "ceiling": (
         "reference",
         "The ordinary network, also trained on other rows of the held-out combinations. It shows "
-        "what collecting those rows would give an ordinary network, and is no upper bound.",
+        "what collecting those rows would give an ordinary network, and is not an upper bound.",
     ),
 }
 _ADAPTED = (
