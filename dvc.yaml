@@ -10,7 +10,7 @@ stages:
     outs: [data/splits, data/repeats, data/audit.json, outputs/inputs.json]
   embed:
     cmd: recombo stage embed
-    params: [data, embed]
+    params: [data, embed.model, embed.precision]
     deps:
       - outputs/inputs.json
       - pipeline/recombo/steps/embed.py
@@ -333,6 +333,7 @@ stages:
       - methods
       - train.refit
       - ablations
+      - embed.level_names
     deps:
       - data/splits
       - data/repeats
