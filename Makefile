@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: setup run test test-all tools encoders lint results bench gpu
+.PHONY: setup run test test-all tools encoders lint docs picture results bench gpu
 
 setup: .venv/installed
 
@@ -40,6 +40,14 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The documentation site, in build/site. Any warning fails it.
+docs: setup
+	$(BIN)/mkdocs build
+
+# The README's picture of a report. It needs Chromium and RECOMBO_DATA.
+picture: setup
+	tests/offline $(BIN)/python benchmarks/real/report_picture.py
 
 # The figures of docs/results.md. STUDIES="default words" picks some.
 results: setup

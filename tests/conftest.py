@@ -8,7 +8,7 @@ from hypothesis import settings
 
 import recombo
 from recombo_stages.cli import main
-from support import QUICK, write_pairs, write_table
+from support import CHECKOUT, QUICK, command, install, write_pairs, write_table
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -70,3 +70,17 @@ def sequence_study(tmp_path_factory):
     settings = {"tune.trials": 0, "train.steps": 1000, "train.batch_size": 64}
     recombo.run(folder / "study", {**write_pairs(folder), **settings, "ablations": "no_entropy"})
     return folder / "study"
+
+
+@pytest.fixture(scope="session")
+def git_environment(tmp_path_factory):
+    if not (CHECKOUT / ".git").exists():
+        pytest.skip("needs a git checkout")
+    return install(f"git+{CHECKOUT.as_uri()}", tmp_path_factory.mktemp("git") / "environment")
+
+
+@pytest.fixture(scope="session")
+def wheel_environment(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    command("hatchling", "build", "-t", "wheel", "-d", folder, cwd=CHECKOUT)
+    return install(*folder.glob("*.whl"), folder / "environment")

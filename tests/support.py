@@ -177,6 +177,12 @@ def command(*arguments, cwd, status=0, scripts=SCRIPTS):
     return done.stdout
 
 
+def follow_guide(name, folder, scripts=SCRIPTS):
+    """Runs the code of a page of docs/ in `folder`, and returns all that it printed."""
+    arguments = (CHECKOUT / "tests/follow_guide.py", CHECKOUT / "docs" / name)
+    return command(scripts / "python", *arguments, cwd=folder, scripts=scripts)
+
+
 def install(requirement, folder):
     """recombo alone, into a new environment that borrows its dependencies from this Python."""
     command(sys.executable, "-m", "venv", "--without-pip", folder, cwd=CHECKOUT)

@@ -25,7 +25,7 @@ jobs:
           sudo apt-get install --yes strace iproute2
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make tools encoders
-      - run: make lint
+      - run: make lint docs
       - run: make ${{ github.event_name == 'push' && 'test-all' || 'test' }}
 
   compose:

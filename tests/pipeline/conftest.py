@@ -7,7 +7,7 @@ import pytest
 
 import recombo
 from recombo.execution.resources import Resources
-from support import CHECKOUT, QUICK, command, install, set_options, write_images
+from support import CHECKOUT, QUICK, command, set_options, write_images
 
 # A private network with a second interface and a default route that lead nowhere. Whatever
 # would pick an outside interface on a real machine picks this one.
@@ -43,13 +43,6 @@ def image_study(tmp_path_factory):
     settings = {"tune.trials": 0, "tune.steps": 10, "model.composition": "mask_color"}
     recombo.run(folder / "study", QUICK | write_images(folder / "files") | settings)
     return folder / "study"
-
-
-@pytest.fixture(scope="session")
-def wheel_environment(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    command("hatchling", "build", "-t", "wheel", "-d", folder, cwd=CHECKOUT)
-    return install(*folder.glob("*.whl"), folder / "environment")
 
 
 @pytest.fixture(scope="session")

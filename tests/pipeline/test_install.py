@@ -4,10 +4,8 @@ import pandas as pd
 import pytest
 
 from support import (
-    CHECKOUT,
     QUICK,
     command,
-    install,
     set_options,
     write_encoder,
     write_images,
@@ -15,13 +13,6 @@ from support import (
 )
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def git_environment(tmp_path_factory):
-    if not (CHECKOUT / ".git").exists():
-        pytest.skip("needs a git checkout")
-    return install(f"git+{CHECKOUT.as_uri()}", tmp_path_factory.mktemp("git") / "environment")
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])

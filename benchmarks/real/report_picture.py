@@ -1,0 +1,31 @@
+"""Makes docs/report.png, the top of the report of the suite's first study of single cells.
+
+It needs Chromium, and RECOMBO_DATA.
+"""
+
+import os
+import subprocess
+import tempfile
+import warnings
+from pathlib import Path
+
+import recombo
+from suite import SETS, data_settings
+
+PICTURE = Path(__file__).parents[2] / "docs/report.png"
+SET = "kang"
+
+
+def main() -> None:
+    split = {"split.holdout": "list", "split.combinations": SETS[SET]["held_out"][0]}
+    with tempfile.TemporaryDirectory() as folder:
+        with warnings.catch_warnings(action="ignore"):
+            recombo.run(folder, data_settings(SET) | split)
+        options = ["--headless", "--disable-gpu", "--disable-background-networking"]
+        options += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={folder}/profile"]
+        options += ["--hide-scrollbars", "--window-size=1020,760", f"--screenshot={PICTURE}"]
+        subprocess.run(["chromium", *options, f"{folder}/outputs/report.html"], check=True)
+
+
+if __name__ == "__main__":
+    main()

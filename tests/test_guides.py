@@ -1,0 +1,71 @@
+"""Each guide, followed to the letter: from this checkout, a wheel and a git URL."""
+
+import json
+import re
+
+import anndata
+import pandas as pd
+import pytest
+
+import recombo
+from support import CHECKOUT, SCRIPTS, follow_guide, refused
+
+
+@pytest.fixture(
+    params=["checkout", *(pytest.param(name, marks=pytest.mark.slow) for name in ("wheel", "git"))]
+)
+def follow(request, tmp_path):
+    is_installed = request.param != "checkout"
+    scripts = (
+        request.getfixturevalue(f"{request.param}_environment")[0] if is_installed else SCRIPTS
+    )
+    return lambda name: follow_guide(name, tmp_path, scripts)
+
+
+@pytest.mark.xdist_group("first guides")
+def test_recognising_missing_combinations(follow, tmp_path):
+    printed = follow("recognise.md")
+    (shown,) = re.findall(r"```text\n(.*?)```", (CHECKOUT / "docs/recognise.md").read_text(), re.S)
+    assert shown in printed and "ordinary practice" in printed
+    predictions = pd.read_csv(tmp_path / "study/predictions.csv")
+    names = predictions.shape_pred + "_" + predictions.colour_pred
+    assert len(names) == 40 and "topic (5) × rating (2), with 9 of 10" in printed
+    if "is not available" in printed:
+        pytest.skip("the accuracy needs the pretrained encoders: run `make encoders`")
+    assert (names == predictions.id.str.rpartition("_")[0]).mean() > 0.8
+    assert "[['view' 'bad']]" in printed
+
+
+def test_putting_a_model_to_use(follow, tmp_path):
+    printed = follow("deployment.md")
+    truth = pd.read_csv(tmp_path / "new.csv")
+    plain, rare, known, sets, adapted = (
+        pd.read_csv(tmp_path / f"study/{name}.csv")
+        for name in ("plain", "rare", "known", "sets", "adapted")
+    )
+    assert rare.seen_combination.sum() >= plain.seen_combination.sum()
+    assert (known.subject_pred == truth.subject).all()
+    assert sets.prediction_set.map(json.loads).map(len).min() >= 1
+    assert (adapted.gesture_pred == truth.gesture).mean() > 0.85
+    assert "Read 500 row(s)" in printed and "gesture_pred" in printed
+
+
+def test_predicting_yields(follow, tmp_path):
+    printed = follow("outcomes.md")
+    assert "with 60 of 240 combinations measured" in printed and "random forest" in printed
+    factors = ["ligand", "base", "temperature"]
+    measured, suggested = (pd.read_csv(tmp_path / n) for n in ("yields.csv", "study/next.csv"))
+    assert len(suggested) == 5 and suggested.merge(measured, on=factors).empty
+    assert suggested.yield_pred.min() > measured["yield"].median()
+    assert len(pd.read_csv(tmp_path / "study/outputs/holes.csv")) == 180
+
+
+@pytest.mark.xdist_group("first guides")
+def test_imagining_treated_cells(follow, tmp_path):
+    printed = follow("imagine.md")
+    called = set(re.findall(r"^gene(\d+) ", printed, re.M))
+    assert set("01234") <= called and len(called) < 10
+    cells = anndata.read_h5ad(tmp_path / "imagined.h5ad")
+    assert cells.shape == (500, 40) and cells.obs.synthetic.all()
+    with refused("training_rows=False"):
+        recombo.load(tmp_path / "shared").imagine({"cell_type": "NK", "condition": "treated"})
