@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
-from warnings import catch_warnings, warn
+from warnings import catch_warnings, filterwarnings, warn
 
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS now, so that its threads can be limited)
+from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import ThreadpoolController
 
 from recombo.core.journal import Result
@@ -95,8 +96,9 @@ class InProcessBackend:
 
         results = {}
         threads = ThreadPoolExecutor(max(self._threads - 1, 1))
-        # Threads that filter warnings would otherwise leave each other's filters behind.
         with self._blas.limit(limits=1), catch_warnings():
+            # Threads share their warning filters, so one that `logistic` sets could be undone.
+            filterwarnings("ignore", category=ConvergenceWarning, module=".*_logistic")
             try:
                 futures = {
                     number: threads.submit(execute, call)

@@ -25,8 +25,6 @@ class Logistic(Method):
     description = "An ordinary logistic regression for each factor."
     is_gated = False
     in_ensemble = False
-    # It filters a warning, and such filters are shared by all threads.
-    is_thread_safe = False
 
     def candidates(self, context: FitContext) -> list[Options]:
         return [{"C": C} for C in _INVERSE_PENALTIES[: max(context.settings.tune.trials, 1)]]

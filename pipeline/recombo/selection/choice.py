@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
 from recombo.calibration import Calibration
@@ -13,6 +14,7 @@ from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
 from recombo.data.schema import Schema
 from recombo.data.splitting.holdout_split import HoldoutSplit
+from recombo.decision.distribution import Distribution
 from recombo.decision.hole_prior import HolePrior, Plausibility
 from recombo.decision.prediction_sets import Conformal
 from recombo.methods import get_method, staged_methods
@@ -82,7 +84,7 @@ class Selection:
         return self.calibration.members if self.calibration else [self.name]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Model:
     """One method or an ensemble, with the folds in which all its members were scored."""
 
@@ -90,12 +92,21 @@ class _Model:
     is_gated: bool
     is_finetuned: bool
     folds: list[FoldPredictions]
+    _out_of_fold: list[tuple[np.ndarray, Distribution]] | None = None
 
     def evaluate(self, limit: int | None) -> tuple[Calibration, Accuracies]:
         """Its calibration on all the folds, and its cross-fitted scores on the first `limit`."""
         rows = [fold.of_members(self.members) for fold in self.folds]
-        out_of_fold = islice(cross_fit(self.members, rows, self.is_gated), limit)
-        return fit_calibration(self.members, rows, self.is_gated), accuracies(out_of_fold)
+        out_of_fold = cross_fit(self.members, rows, self.is_gated)
+        if len(self.members) > 1:
+            # Kept only for an ensemble, which is slow to calibrate and is usually selected.
+            self._out_of_fold = list(out_of_fold)
+        scores = accuracies(islice(self._out_of_fold or out_of_fold, limit))
+        return fit_calibration(self.members, rows, self.is_gated), scores
+
+    def out_of_fold(self) -> list[tuple[np.ndarray, Distribution]]:
+        """Each fold's labels and cross-fitted probabilities."""
+        return self._out_of_fold or list(cross_fitted(self.members, self.folds, self.is_gated))
 
 
 def select_model(
@@ -122,7 +133,8 @@ def select_model(
     if JOINED_FROZEN in models and len(models[JOINED].folds) < len(context.folds):
         limit = len(models[JOINED].folds)
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(_THREADS) as threads:
-        results = list(threads.map(lambda model: model.evaluate(limit), models.values()))
+        # The ensembles are last and take longest, so they start first.
+        results = list(threads.map(lambda m: m.evaluate(limit), reversed(models.values())))[::-1]
     calibrations = {n: calibration for n, (calibration, _) in zip(models, results, strict=True)}
     validation = {n: scores for n, (_, scores) in zip(models, results, strict=True)}
     eligible = [name for name in (JOINED, JOINED_FROZEN) if name in models]
@@ -154,11 +166,7 @@ def select_model(
     model, frozen_name = models.get(name), None
     if model and model.is_finetuned:
         frozen_name = best_of([other for other in eligible if not models[other].is_finetuned])
-    out_of_fold = {
-        n: list(cross_fitted(m.members, m.folds, m.is_gated))
-        for n, m in models.items()
-        if n in (name, frozen_name)
-    }
+    out_of_fold = {n: m.out_of_fold() for n, m in models.items() if n in (name, frozen_name)}
     plausibility, folds = None, out_of_fold.get(name)
     if may_gate and folds and is_sparse(folds[0][1].grid):
         plausibility = fit_plausibility([(y, d.given_labels(y)) for y, d in folds], name_vectors())
