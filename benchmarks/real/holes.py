@@ -41,7 +41,7 @@ def simulate(study: Study) -> list[float]:
     rows, features = raw_rows(study, 0, FINAL_FIT), load_features(study, 0)
     backend, folds = InProcessBackend(study.settings), study.settings.methods.folds
     with threadpool_limits(1):
-        estimate = assess_holes(rows, features, selection, folds, 0, backend, no_progress)
+        estimate = assess_holes(rows, features, selection, None, folds, 0, backend, no_progress)
 
     test = network_rows(study, 0, ["test_unseen"]).sample()
     is_correct = (

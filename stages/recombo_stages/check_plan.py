@@ -43,9 +43,8 @@ def describe_plan(
     for inputs, planner in planners.items():
         with importable_from(study.plugin_folders):
             planner.check()
-        console.print(
-            f"Network variants to try on {inputs}: {'; '.join(map(str, planner.variants()))}."
-        )
+        variants = "; ".join(map(str, planner.variants()))
+        console.print(f"Network variants to try on {inputs} (recipe, composition): {variants}.")
     if len(planners) > 1:
         console.print("Validation chooses between the two kinds of input.")
     names = _applicable_methods(study, rows.schema.level_counts, is_finetuned)
@@ -77,7 +76,8 @@ def _describe_encoder(study: Study, kind: str, console: Console) -> EncoderSpec 
     if spec:
         validate_encoder(spec)
         console.print(
-            f"Encoder: {spec}. Its weights are on this machine, so a run needs no network."
+            f"Encoder: {spec}, which reads the original inputs. Its weights are on this machine, "
+            "so a run needs no network."
         )
         if needs_raw_inputs(study.settings):
             notes.append("These model settings need raw inputs. embed.model: none saves time.")

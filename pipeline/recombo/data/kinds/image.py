@@ -160,7 +160,7 @@ class ImageKind(FileKind):
         ranges = list(options.get("ranges", {}).values()) or [[0, options.get("white", 255)]]
         spans = " and ".join(f"{low:g} to {high:g}" for low, high in ranges)
         return (
-            f"Images of about {size[1]} × {size[0]} pixels become {width} × {height}, "
+            f"In raw form, images of about {size[1]} × {size[0]} pixels become {width} × {height}, "
             f"{'grey' if channels == 1 else 'in colour'}. Black to white is {spans}."
         )
 
