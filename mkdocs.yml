@@ -5,7 +5,7 @@ strict: true
 use_directory_urls: false
 
 nav:
-  - index.md
+  - Overview: index.md
   - Guides:
       - recognise.md
       - deployment.md
@@ -58,5 +58,6 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_root_heading: true
             show_source: false
