@@ -23,7 +23,7 @@ def main() -> None:
             recombo.run(folder, data_settings(SET) | split)
         options = ["--headless", "--disable-gpu", "--disable-background-networking"]
         options += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={folder}/profile"]
-        options += ["--hide-scrollbars", "--window-size=1020,760", f"--screenshot={PICTURE}"]
+        options += ["--hide-scrollbars", "--window-size=1020,790", f"--screenshot={PICTURE}"]
         subprocess.run(["chromium", *options, f"{folder}/outputs/report.html"], check=True)
 
 

@@ -77,7 +77,7 @@ def test_the_verdict_opens_with_ordinary_practice(rows, model, plain, headline):
 
 def test_the_verdict_gives_the_gain_and_its_price_before_the_strongest_rival():
     metrics = scored(1000, model=[8], plain=[2], logistic=[3], additive=[9])
-    metrics["logistic"]["seen"] = 0.91
+    metrics["logistic"]["seen"], metrics["plain"]["area"] = 0.91, 0.5
     metrics["model"] |= {
         "chosen": ["joined"],
         "members": ["slots", "additive"],
@@ -87,7 +87,7 @@ def test_the_verdict_gives_the_gain_and_its_price_before_the_strongest_rival():
     assert headline.endswith("practice on unseen combinations, but worse on seen ones.")
     assert "logistic regression gets 30.0%: a gain of 50.0 points" in ordinary
     assert "80.0% and 91.0%: a loss of 11.0 points" in ordinary
-    assert "An ordinary network gets 20.0% on unseen" in ordinary
+    assert "network gets 20.0% on unseen and 20.0% on seen combinations (area 50.0)" in ordinary
     assert rival.startswith("The selected model is an ensemble of 2 methods (joined).")
     assert "additive, gets 90.0% on unseen" in rival and rival.endswith("10.0 points behind it.")
     assert "expected 50% of them to be of unseen combinations" in assumed

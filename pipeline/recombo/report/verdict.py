@@ -139,7 +139,9 @@ def _accuracies(scores: Scores, prefix: str = "") -> str:
         for kind in ("unseen", "seen")
         if scores.get(prefix + kind) is not None
     ]
-    return f"{' and '.join(parts)} combinations" if parts else ""
+    area = scores.get(f"{prefix}area")
+    ending = "" if area is None else f" (area {percent(area)})"
+    return f"{' and '.join(parts)} combinations{ending}" if parts else ""
 
 
 def _difference(lead: float) -> str:
