@@ -216,7 +216,7 @@ def test_a_model_of_networks_alone_imagines_from_its_memory():
     assert found.mean(0) == pytest.approx(samples.inputs[is_held].mean(0), abs=0.6)
 
 
-@pytest.mark.filterwarnings("ignore:This model is of an earlier")
+@pytest.mark.filterwarnings("ignore:This model is from an earlier")
 @pytest.mark.parametrize("kind", ["table", "image", "audio", "text"])
 def test_a_model_of_the_first_format_imagines_what_it_remembers(kind):
     model = recombo.load(FIXTURES / f"format-1/{kind}/model")
@@ -225,8 +225,8 @@ def test_a_model_of_the_first_format_imagines_what_it_remembers(kind):
         try:
             outcomes.add(len(model.imagine(dict(zip(model.factors, levels, strict=True)), 3)))
         except recombo.RecomboError as error:
-            outcomes.add(str(error)[:27])
-    assert outcomes == {3, "This model remembers no row"}
+            outcomes.add(str(error)[:32])
+    assert outcomes == {3, "This model holds no training row"}
 
 
 def test_a_model_of_sequences_says_that_it_cannot():

@@ -43,9 +43,9 @@ def test_the_run_leaves_every_output_and_a_short_summary(finished):
         "confidence",
     ]
     assert not re.search(r"""(src|href)=["'](?!data:|#)""", (outputs / "report.html").read_text())
-    lines = [line for line in finished.printed.splitlines() if "% after" not in line]
+    lines = [line for line in finished.printed.splitlines() if line and "% after" not in line]
     assert (
-        len(lines) - len(STAGES) - len(metrics) < 14 and "outputs/report.html" in finished.printed
+        len(lines) - len(STAGES) - len(metrics) < 11 and "outputs/report.html" in finished.printed
     )
     assert "mlflow ui --backend-store-uri sqlite:///mlflow.db" in finished.printed
     assert re.search(rf"^model +{100 * metrics['model']['unseen']:.1f}", finished.printed, re.M)

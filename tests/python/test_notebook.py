@@ -14,7 +14,13 @@ def test_the_notebook_runs_and_shows_each_stage_of_its_study(tmp_path):
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     assert not any(cell.outputs for cell in cells)
     NotebookClient(notebook).execute(cwd=tmp_path, env=environment())
-    printed = "".join(output.get("text", "") for cell in cells for output in cell.outputs)
+    outputs = [output for cell in cells for output in cell.outputs]
+    printed, bars = (
+        "".join(output.text for output in outputs if output.get("name") == stream)
+        for stream in ("stdout", "stderr")
+    )
+    assert "Cross-validating: 100%" in bars
+    assert any("16 of 20 combinations" in o.get("data", {}).get("text/html", "") for o in outputs)
     shuffled, by_combination, on_holes, adapted = map(float, re.findall(r": ([\d.]+)%", printed))
     assert by_combination < shuffled and by_combination < on_holes <= adapted
     (progress,) = [output for output in cells[-1].outputs if output.output_type == "display_data"]
