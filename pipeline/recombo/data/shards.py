@@ -1,6 +1,7 @@
 """Reads split files as one data set: whole if it fits in memory, and otherwise in windows."""
 
 import math
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -16,6 +17,8 @@ _ROW_OVERHEAD = 128
 # A window takes only this share of the memory, because decoding and concatenating copy it.
 _WINDOW_SHARE = 1 / 8
 _SHARD_ROWS = 4000
+# Without it, two threads that miss the cache together would both read the file.
+_CACHE_LOCK = threading.Lock()
 
 
 # The cache holds every split of a repeat, both raw and as features, and the default folds.
@@ -75,7 +78,9 @@ class Shards:
     def sample(self) -> Samples:
         """Reads all rows in order if they fit in memory, and otherwise one fixed window."""
         if self.window_count == 1:
-            return Samples.concatenate(list(map(_read_split_cached, self.files, self.hashes)))
+            with _CACHE_LOCK:
+                splits = list(map(_read_split_cached, self.files, self.hashes))
+            return Samples.concatenate(splits)
         return self.window(0, np.random.default_rng(0))
 
     def label_blocks(self) -> Iterator[np.ndarray]:
