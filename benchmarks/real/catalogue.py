@@ -5,18 +5,13 @@ Usage: python benchmarks/real/catalogue.py LABELS
 LABELS is a table with the columns file, article and colour. docs/results.md describes the photos.
 """
 
-import json
-import shutil
 import sys
-import time
-import warnings
 from pathlib import Path
 
 import numpy as np
 
-import recombo
 from recombo.report.tables import percent
-from suite import FOLDER, print_table
+from suite import FOLDER, print_table, run_once
 
 SEEDS = (0, 1, 2)
 METHODS = ("model", "slots", "additive", "mixed_effects", "seen_softmax", "plain", "logistic")
@@ -24,15 +19,8 @@ METHODS = ("model", "slots", "additive", "mixed_effects", "seen_softmax", "plain
 
 def run_seed(labels: Path, seed: int) -> dict:
     folder, first = (FOLDER.with_name(f"catalogue-{number}") for number in (seed, SEEDS[0]))
-    if not (folder / "outputs/metrics.json").exists():
-        if folder != first and not (folder / "outputs/embed").exists():
-            shutil.copytree(first / "outputs/embed", folder / "outputs/embed")
-        settings = {"data.path": str(labels), "data.factors": "article,colour", "seed": seed}
-        started = time.process_time()
-        with warnings.catch_warnings(action="ignore"):
-            recombo.run(folder, settings | {"model.finetune": False})
-        print(f"{folder.name}: {time.process_time() - started:.0f} s of one core", flush=True)
-    return json.loads((folder / "outputs/metrics.json").read_text())
+    settings = {"data.path": str(labels), "data.factors": "article,colour", "seed": seed}
+    return run_once(folder, settings | {"model.finetune": False}, features_from=first)
 
 
 def row(method: str, runs: list[dict]) -> list[str]:

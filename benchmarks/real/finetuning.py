@@ -6,15 +6,12 @@ The arguments name the studies to run, such as `spoken-0`. Without any, all run.
 import json
 import os
 import sys
-import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-import recombo
 import suite
 from recombo.methods import METHODS
-from suite import SETS, data_settings, mean, print_table, triple
+from suite import SETS, data_settings, holdout_settings, mean, print_table, run_once, triple
 
 FOLDER = suite.FOLDER.with_name("finetuning")
 # What two cores can train in a few hours. `spoken` is within the limit of `model.finetune: auto`.
@@ -33,15 +30,9 @@ SHOWN = ("model", "finetuned", "finetuned_mixed_effects", "logistic")
 
 
 def run_study(study: str) -> dict:
-    path = FOLDER / study / "outputs/metrics.json"
-    if not path.exists():
-        started = time.process_time()
-        name, held_out = STUDIES[study]
-        split = {"split.holdout": "list", "split.combinations": held_out}
-        with warnings.catch_warnings(action="ignore"):
-            recombo.run(FOLDER / study, data_settings(name) | SETTINGS[name] | split)
-        print(f"{study}: {time.process_time() - started:.0f} s of one core", flush=True)
-    return json.loads(path.read_text())
+    name, held_out = STUDIES[study]
+    settings = data_settings(name) | SETTINGS[name] | holdout_settings(held_out)
+    return run_once(FOLDER / study, settings)
 
 
 def summary(label: str, runs: list[dict]) -> list[str]:

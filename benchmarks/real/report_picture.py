@@ -6,21 +6,18 @@ It needs Chromium, and RECOMBO_DATA.
 import os
 import subprocess
 import tempfile
-import warnings
 from pathlib import Path
 
-import recombo
-from suite import SETS, data_settings
+from suite import SETS, data_settings, holdout_settings, run_once
 
 PICTURE = Path(__file__).parents[2] / "docs/report.png"
 SET = "kang"
 
 
 def main() -> None:
-    split = {"split.holdout": "list", "split.combinations": SETS[SET]["held_out"][0]}
+    settings = data_settings(SET) | holdout_settings(SETS[SET]["held_out"][0])
     with tempfile.TemporaryDirectory() as folder:
-        with warnings.catch_warnings(action="ignore"):
-            recombo.run(folder, data_settings(SET) | split)
+        run_once(Path(folder), settings)
         options = ["--headless", "--disable-gpu", "--disable-background-networking"]
         options += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={folder}/profile"]
         options += ["--hide-scrollbars", "--window-size=1020,790", f"--screenshot={PICTURE}"]

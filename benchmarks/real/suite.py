@@ -30,19 +30,30 @@ def data_settings(name: str) -> dict:
     }
 
 
-def run_set(name: str) -> None:
-    settings = data_settings(name) | {"model.finetune": False}
-    for number, held_out in enumerate(SETS[name]["held_out"]):
-        folder = FOLDER / f"{name}-{number}"
-        if (folder / "outputs/metrics.json").exists():
-            continue
-        if number and not (folder / "outputs/embed").exists():
-            shutil.copytree(FOLDER / f"{name}-0/outputs/embed", folder / "outputs/embed")
+def holdout_settings(combinations: list) -> dict:
+    return {"split.holdout": "list", "split.combinations": combinations}
+
+
+def run_once(folder: Path, settings: dict, features_from: Path | None = None) -> dict:
+    """Runs a study unless it has finished, and returns its metrics.
+
+    `features_from` is another study of the same data, whose pretrained features are reused.
+    """
+    path = folder / "outputs/metrics.json"
+    if not path.exists():
+        if features_from not in (None, folder) and not (folder / "outputs/embed").exists():
+            shutil.copytree(features_from / "outputs/embed", folder / "outputs/embed")
         started = time.process_time()
-        split = {"split.holdout": "list", "split.combinations": held_out}
         with warnings.catch_warnings(action="ignore"):
-            recombo.run(folder, settings | split)
+            recombo.run(folder, settings)
         print(f"{folder.name}: {time.process_time() - started:.0f} s of one core", flush=True)
+    return json.loads(path.read_text())
+
+
+def run_set(name: str) -> None:
+    for number, held_out in enumerate(SETS[name]["held_out"]):
+        settings = data_settings(name) | {"model.finetune": False} | holdout_settings(held_out)
+        run_once(FOLDER / f"{name}-{number}", settings, features_from=FOLDER / f"{name}-0")
 
 
 def studies() -> Iterator[tuple[str, Study]]:

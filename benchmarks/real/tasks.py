@@ -3,19 +3,15 @@
 The arguments name the studies to run. Without any, all run. A finished study is not run again.
 """
 
-import json
 import os
 import sys
-import time
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-import recombo
 from recombo.core.params import parse_assignments
 from recombo.evaluation.headline import best_rival
 from recombo.report.tables import percent
-from suite import FOLDER, print_table
+from suite import FOLDER, print_table, run_once
 
 OVERLAPPING = "data.task=overlapping-digits"
 COLORED = "data.task=colored-digits"
@@ -46,13 +42,8 @@ STUDIES = {
 
 
 def run_study(name: str) -> dict:
-    folder = FOLDER.with_name(name)
-    if not (folder / "outputs/metrics.json").exists():
-        started = time.process_time()
-        with warnings.catch_warnings(action="ignore"):
-            recombo.run(folder, {"repeats": 3} | parse_assignments(STUDIES[name].split()))
-        print(f"{name}: {time.process_time() - started:.0f} s of one core", flush=True)
-    return json.loads((folder / "outputs/metrics.json").read_text())
+    settings = {"repeats": 3} | parse_assignments(STUDIES[name].split())
+    return run_once(FOLDER.with_name(name), settings)
 
 
 def accuracies(scores: dict) -> str:

@@ -5,6 +5,8 @@ from typing import Any
 
 # The contents of metrics.json: each method's scores by name.
 Metrics = dict[str, dict[str, Any]]
+# The standard baselines, each with its name in the verdict.
+ORDINARY_METHODS = {"logistic": "ordinary logistic regression", "plain": "an ordinary network"}
 _SUMMARISED = ("unseen", "seen", "area", "calibration_error", "new_session", "new_level")
 _TRACKED = (*_SUMMARISED, "seen_error", "unseen_error")
 
@@ -21,7 +23,7 @@ def ordinary_method(metrics: Metrics) -> str:
     def total(name: str) -> float:
         return float(metrics[name]["unseen"] + (metrics[name]["seen"] or 0))
 
-    return max((name for name in ("logistic", "plain") if name in metrics), key=total)
+    return max((name for name in ORDINARY_METHODS if name in metrics), key=total)
 
 
 def combined_interval(scores: dict[str, Any], name: str) -> list[float] | None:

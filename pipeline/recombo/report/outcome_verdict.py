@@ -20,10 +20,8 @@ def verdict(metrics: Metrics) -> list[str]:
     names = list(model["outcomes"])
     subject = names[0] if len(names) == 1 else f"{len(names)} outcomes, on average,"
     where = "on combinations that were held out of training" if is_tested else "in cross-validation"
-    headline, sentences = (
-        f"The model predicts {subject} with an R² of {model[key]:z.2f} {where}.",
-        [],
-    )
+    headline = f"The model predicts {subject} with an R² of {model[key]:z.2f} {where}."
+    sentences = []
     if model[key] < _USEFUL_R2:
         sentences.append("That is too little to be of use: always predicting the mean gives 0.")
     sentences.append(_comparison("An ordinary random forest", metrics[ORDINARY_METHOD], key))

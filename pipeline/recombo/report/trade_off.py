@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recombo.data.schema import TESTS
+from recombo.data.schema import TESTS, evenly_spaced
 from recombo.evaluation.area import seen_unseen_curve
 from recombo.evaluation.headline import Metrics, best_rival, ordinary_method
 from recombo.evaluation.scoring import TestSplit, curve_arguments
@@ -39,7 +39,7 @@ def compared_curves(metrics: Metrics, splits: dict[str, TestSplit]) -> list[Curv
     curves = []
     for method, (label, color) in styles.items():
         seen, unseen = seen_unseen_curve(*curve_arguments(method, splits, is_closed))
-        kept = np.unique(np.linspace(0, len(seen) - 1, _MAX_POINTS).round().astype(int))
+        kept = evenly_spaced(len(seen), _MAX_POINTS)
         accuracy = {split: 100 * splits[split].is_correct(method).mean() for split in TESTS}
         curves.append(
             Curve(

@@ -2,13 +2,18 @@
 
 from typing import Any, Literal
 
-from recombo.evaluation.headline import Metrics, best_rival, combined_interval, ordinary_method
+from recombo.evaluation.headline import (
+    ORDINARY_METHODS,
+    Metrics,
+    best_rival,
+    combined_interval,
+    ordinary_method,
+)
 from recombo.report.tables import percent, span
 
 Scores = dict[str, Any]
 Comparison = Literal["ahead", "behind", "unclear", "few rows", "few repeats"]
 
-ORDINARY_TITLES = {"logistic": "ordinary logistic regression", "plain": "an ordinary network"}
 # A test that cannot place the lead within an interval of this width has too few rows.
 _MAX_USEFUL_WIDTH = 0.2
 # A smaller difference on seen rows is stated, but does not reach the first sentence.
@@ -77,7 +82,7 @@ def _against_ordinary(metrics: Metrics) -> list[str]:
     model, ordinary = metrics["model"], metrics[name]
     sentences = [
         f"On unseen combinations, which were held out of training, the model gets "
-        f"{model['unseen']:.1%} of the rows right and {ORDINARY_TITLES[name]} gets "
+        f"{model['unseen']:.1%} of the rows right and {ORDINARY_METHODS[name]} gets "
         f"{ordinary['unseen']:.1%}: {_difference(ordinary['model_lead'])} "
         f"(95% interval {span(combined_interval(ordinary, 'model_lead'), '+')})."
     ]
@@ -91,7 +96,7 @@ def _against_ordinary(metrics: Metrics) -> list[str]:
             "Their areas under the seen-unseen curve, which covers every trade-off between the "
             f"two, are {percent(model['area'])} and {percent(ordinary['area'])}."
         )
-    for other, title in ORDINARY_TITLES.items():
+    for other, title in ORDINARY_METHODS.items():
         if other != name and other in metrics:
             sentences.append(f"{title.capitalize()} gets {_accuracies(metrics[other])}.")
     return sentences
@@ -103,7 +108,7 @@ def _against_rival(metrics: Metrics) -> list[str]:
     if set(model["chosen"]) == {name}:
         sentences.append("No other rival does better on unseen combinations.")
     elif name == ordinary_method(metrics):
-        sentences.append(f"The strongest rival is {ORDINARY_TITLES[name]}.")
+        sentences.append(f"The strongest rival is {ORDINARY_METHODS[name]}.")
     else:
         lead = metrics[name]["model_lead"]
         is_clear = _compare(model, metrics[name]) in ("ahead", "behind")
@@ -127,7 +132,7 @@ def _against_rival(metrics: Metrics) -> list[str]:
 def _validation_result(metrics: Metrics) -> list[str]:
     """These scores also selected the model, so they get no headline."""
     titles = {"model": "In cross-validation it"} | {
-        name: title.capitalize() for name, title in ORDINARY_TITLES.items() if name in metrics
+        name: title.capitalize() for name, title in ORDINARY_METHODS.items() if name in metrics
     }
     results = {title: _accuracies(metrics[name], "validation_") for name, title in titles.items()}
     return [f"{title} gets {result}." for title, result in results.items() if result]

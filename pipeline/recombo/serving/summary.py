@@ -13,8 +13,7 @@ from recombo.data.readers.table import format_names
 from recombo.data.schema import Schema
 from recombo.outcomes.bundle import MEASURED_LEVELS, OutcomeBundle
 
-_MAX_ROWS = 20
-_NUMBER_FORMAT = "{:.3f}".format
+_TABLE_OPTIONS: dict[str, Any] = {"float_format": "{:.3f}".format, "na_rep": "-", "max_rows": 20}
 
 
 @dataclass(frozen=True)
@@ -27,21 +26,17 @@ class Summary:
     def text(self, title: str) -> str:
         lines = [f"{name}: {value}" for name, value in self.facts.items()]
         if not self.scores.empty:
-            table = self.scores.to_string(**self._table_options)
+            table = self.scores.to_string(**_TABLE_OPTIONS)
             lines.append(indent(table, "  "))
         return title + "\n" + indent("\n".join(lines), "  ")
 
     def html(self, title: str) -> str:
         lines = "".join(f"<br><b>{name}:</b> {escape(value)}" for name, value in self.facts.items())
-        table = "" if self.scores.empty else self.scores.to_html(**self._table_options)
+        table = "" if self.scores.empty else self.scores.to_html(**_TABLE_OPTIONS)
         # The class stops Jupyter from reading "$" in a name as mathematics.
         return (
             f'<div class="tex2jax_ignore"><p><code>{escape(title)}</code>{lines}</p>{table}</div>'
         )
-
-    @property
-    def _table_options(self) -> dict[str, Any]:
-        return {"float_format": _NUMBER_FORMAT, "na_rep": "-", "max_rows": _MAX_ROWS}
 
 
 class SummaryRepr:
