@@ -27,7 +27,7 @@ class ProgressBars:
 
     @classmethod
     def for_verbose(cls, verbose: Any) -> "ProgressBars":
-        """With "auto", a terminal or a notebook gets every step, and a log only the long ones."""
+        """ "auto" shows all bars in a terminal or a notebook, and elsewhere only the long ones."""
         if isinstance(verbose, Integral):
             return cls(bool(verbose), bool(verbose))
         if verbose != "auto":

@@ -47,7 +47,7 @@ def curve_scores(
     unseen_margins: np.ndarray,
     unseen_correct: np.ndarray,
 ) -> dict[str, float]:
-    """The four figures of that field. Each "best" is the highest value over all biases."""
+    """The usual metrics of compositional zero-shot learning. "best" is a maximum over biases."""
     arguments = (seen_margins, seen_correct, unseen_margins, unseen_correct)
     seen, unseen = seen_unseen_curve(*arguments)
     return {

@@ -18,7 +18,7 @@ def best_rival(metrics: Metrics, key: str = "unseen") -> str | None:
 
 
 def ordinary_method(metrics: Metrics) -> str:
-    """What a user would have done: the better of logistic regression and an ordinary network."""
+    """The standard baseline with the higher sum of unseen and seen test accuracy."""
 
     def total(name: str) -> float:
         return float(metrics[name]["unseen"] + (metrics[name]["seen"] or 0))

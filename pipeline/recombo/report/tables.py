@@ -52,7 +52,7 @@ def world_table(metrics: Metrics) -> Table:
 
 
 def factor_table(metrics: Metrics) -> Table:
-    """Each factor's own accuracy, as unseen / seen, and the transfer error rate."""
+    """Per-factor accuracy, and the share of errors on unseen rows that name a seen combination."""
     factors = list(metrics["model"]["unseen_by_factor"])
     rows = [("method", *factors, "transfer error %")]
     for method, scores in metrics.items():

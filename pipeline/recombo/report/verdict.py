@@ -16,7 +16,7 @@ Comparison = Literal["ahead", "behind", "unclear", "few rows", "few repeats"]
 
 # A test that cannot place the lead within an interval of this width has too few rows.
 _MAX_USEFUL_WIDTH = 0.2
-# A smaller difference on seen rows is stated, but does not reach the first sentence.
+# The headline mentions a difference in seen accuracy only if it is at least this large.
 _NOTABLE_DIFFERENCE = 0.01
 _HEADLINES: dict[Comparison, str] = {
     "ahead": "Better than ordinary practice on unseen combinations",
@@ -50,7 +50,7 @@ def verdict(metrics: Metrics) -> list[str]:
 
 
 def _compare(model: Scores, other: Scores) -> Comparison:
-    """Where the model stands against another method on unseen rows, by the 95% intervals."""
+    """Compares the model with another method on unseen rows, using the 95% intervals."""
     over_rows = other["model_lead_row_interval"]
     over_seeds = other["model_lead_interval"] or over_rows
     if len(model["chosen"]) == 2 and over_seeds[0] < 0 < over_seeds[1]:
@@ -130,7 +130,7 @@ def _against_rival(metrics: Metrics) -> list[str]:
 
 
 def _validation_result(metrics: Metrics) -> list[str]:
-    """These scores also selected the model, so they get no headline."""
+    """Cross-validation scores, with no claim of a gain, since they also selected the model."""
     titles = {"model": "In cross-validation it"} | {
         name: title.capitalize() for name, title in ORDINARY_METHODS.items() if name in metrics
     }

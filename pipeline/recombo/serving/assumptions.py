@@ -174,7 +174,7 @@ def _misspelt_level(text: str, levels: Sequence[str]) -> str | None:
 
 
 def why_not_validated(bundle: Bundle) -> str:
-    """The cause and the remedy, for a model that lacks something that cross-validation gives."""
+    """The end of an error message: why the model has no cross-validation results, and the fix."""
     if bundle.validation is None:
         return "it was saved by an earlier release. Run its study again"
     return "its training data was too small to cross-validate. Train it on more combinations"

@@ -177,7 +177,7 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any, groups: Any = None, sessions: Any = None) -> "Classifier":
-        """Select and fit a model. All rows count equally: there is no `sample_weight`.
+        """Select a method by cross-validation, and fit it. `sample_weight` is not supported.
 
         Parameters
         ----------
@@ -188,7 +188,7 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
             The labels, or the names of the label columns of `X`. Unnamed factors are called "y", or
             "y0", "y1" and so on.
         groups : array-like of shape (n_samples,), default=None
-            Rows of one group stay on one side of every fold.
+            No group is in both the training and validation set of a fold.
         sessions : array-like of shape (n_samples,), default=None
             Each row's recording session. The folds then also validate on new sessions.
 
@@ -478,7 +478,7 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
     def imagine(
         self, levels: Mapping[str, Any], n: int = 1, seed: int = 0, *, like: Any = None
     ) -> Any:
-        """Generate synthetic rows of any combination, seen or not.
+        """Generate synthetic samples of a label combination, even one missing from training.
 
         All the rows come from one estimate, so do not run a statistical test on them. Use `effect`.
 
@@ -514,7 +514,7 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
     def effect(
         self, levels: Mapping[str, Any], versus: Mapping[str, Any], coverage: float = 0.95
     ) -> pd.DataFrame:
-        """Estimate how each feature's mean differs between two combinations, seen or not.
+        """Estimate how each feature's mean differs between two label combinations.
 
         Parameters
         ----------
@@ -542,7 +542,7 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
             return self.model_.effect(levels, versus, coverage)
 
     def save(self, path: str | os.PathLike[str], *, training_rows: bool = True) -> None:
-        """Write the model to a folder that `recombo.load` and `recombo predict` open.
+        """Save the model as a folder, for use with `recombo.load` or the command line.
 
         Parameters
         ----------

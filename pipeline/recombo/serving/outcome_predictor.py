@@ -114,7 +114,7 @@ class OutcomePredictor(SummaryRepr):
         explore: float = 1.0,
         possible: Any = None,
     ) -> pd.DataFrame:
-        """Propose the next unmeasured combinations to measure.
+        """Suggest the next experiments: untested combinations with promising predictions.
 
         Parameters
         ----------
@@ -158,7 +158,7 @@ class OutcomePredictor(SummaryRepr):
         return self._frame(design, labels, DEFAULT_COVERAGE)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to a folder that `recombo.load` and the commands open.
+        """Save the model as a folder, for use with `recombo.load` or the command line.
 
         It holds the mean of every measured combination, so share it only as you would the data.
 

@@ -220,7 +220,7 @@ class Predictor(SummaryRepr):
         return pd.DataFrame(np.vstack(parts), index, columns)
 
     def encode(self, inputs: Any) -> np.ndarray:
-        """Compute the latent slots of the method `slots`, after its search.
+        """Encode each input as one latent vector per factor, after any test-time optimisation.
 
         Parameters
         ----------
@@ -247,7 +247,7 @@ class Predictor(SummaryRepr):
     def imagine(
         self, levels: Mapping[str, Any], n: int = 1, seed: int = 0, *, like: Any = None
     ) -> Any:
-        """Generate synthetic rows of any combination, seen or not.
+        """Generate synthetic samples of a label combination, even one missing from training.
 
         All the rows come from one estimate, so do not run a statistical test on them. Use `effect`.
 
@@ -287,7 +287,7 @@ class Predictor(SummaryRepr):
     def effect(
         self, levels: Mapping[str, Any], versus: Mapping[str, Any], coverage: float = 0.95
     ) -> pd.DataFrame:
-        """Estimate how each feature's mean differs between two combinations, seen or not.
+        """Estimate how each feature's mean differs between two label combinations.
 
         Parameters
         ----------
@@ -329,7 +329,7 @@ class Predictor(SummaryRepr):
         return changed, labels.set_axis(pd.Index(rows.inputs.ids, name="id"))
 
     def level_names(self, levels: Mapping[str, Any]) -> dict[str, str]:
-        """Spell levels as the model does.
+        """Convert label values to the strings that the model uses as its class names.
 
         Parameters
         ----------
@@ -383,7 +383,7 @@ class Predictor(SummaryRepr):
         return Predictor(bundle, plugins=self._plugins)
 
     def save(self, path: str | os.PathLike[str], *, training_rows: bool = True) -> None:
-        """Write the model to a folder that `recombo.load` and `recombo predict` open.
+        """Save the model as a folder, for use with `recombo.load` or the command line.
 
         Parameters
         ----------

@@ -119,7 +119,7 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
         return tags
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> "Regressor":
-        """Select and fit a model. All rows count equally: there is no `sample_weight`.
+        """Select a method by cross-validation, and fit it. `sample_weight` is not supported.
 
         Parameters
         ----------
@@ -304,7 +304,7 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
         explore: float = 1.0,
         possible: Any = None,
     ) -> pd.DataFrame:
-        """Propose the next unmeasured combinations to measure.
+        """Suggest the next experiments: untested combinations with promising predictions.
 
         Parameters
         ----------
@@ -342,7 +342,7 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
         return frame
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to a folder that `recombo.load` and the commands open.
+        """Save the model as a folder, for use with `recombo.load` or the command line.
 
         It holds the mean of every measured combination, so share it only as you would the data.
 

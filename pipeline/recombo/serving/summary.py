@@ -18,7 +18,7 @@ _TABLE_OPTIONS: dict[str, Any] = {"float_format": "{:.3f}".format, "na_rep": "-"
 
 @dataclass(frozen=True)
 class Summary:
-    """Named facts about a model, of which the last is the caption of its `scores`."""
+    """Labelled lines that describe a model, followed by a table of its validation scores."""
 
     facts: dict[str, str]
     scores: pd.DataFrame

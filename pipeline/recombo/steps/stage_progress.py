@@ -10,7 +10,7 @@ from recombo.core.record import Progress, Record
 
 
 class StageProgress:
-    """A notebook's cell gets a line for each stage so far, and a terminal a bar for this one."""
+    """Shows a status line per stage in a notebook, or a progress bar in a terminal."""
 
     def __init__(self, stage_count: int) -> None:
         self._cell: Any = sys.modules["IPython"].display.DisplayHandle() if in_notebook() else None
