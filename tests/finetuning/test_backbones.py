@@ -13,7 +13,7 @@ from recombo.execution.embedding import configure_encoder, find_encoder
 from recombo.finetuning.backbone import SPLITTABLE_MODELS
 from recombo.finetuning.backbones import load_backbone
 from recombo.finetuning.features import BackboneRunner
-from recombo.finetuning.micro_batches import MicroBatcher
+from recombo.finetuning.micro_batches import MicroBatcher, split_among_workers
 from support import chord, write_encoder
 
 RANDOM = np.random.default_rng(0)
@@ -123,3 +123,18 @@ def test_augmentation_masks_at_most_a_tenth_of_a_recording(tmp_path):
 def test_micro_batches_limit_padding_and_memory(lengths, options, expected):
     batcher = MicroBatcher(torch.device("cpu"), int, **{"can_pad": True, **options})
     assert batcher.split(lengths) == expected
+
+
+def test_workers_get_rows_of_similar_length_and_an_equal_total():
+    shares = split_among_workers(np.array([10, 30, 10, 10, 30, 10, 10, 10]), 2)
+    assert [share.tolist() for share in shares] == [[1, 4], [0, 2, 3, 5, 6, 7]]
+
+
+def test_every_row_goes_to_one_worker_and_every_worker_gets_a_row():
+    random = np.random.default_rng(0)
+    for _ in range(500):
+        lengths = random.integers(1, random.choice([2, 4, 30]), random.integers(1, 12)) ** 2
+        workers = random.integers(1, len(lengths) + 1)
+        shares = split_among_workers(lengths, workers)
+        assert len(shares) == workers and all(map(len, shares))
+        assert sorted(np.concatenate(shares)) == list(range(len(lengths)))

@@ -94,3 +94,18 @@ def test_a_row_file_is_found_only_once_it_is_complete(tmp_path):
     assert repr(written) != repr(RowFile.write(folder / "other", arrays[::-1]))
     (tmp_path / "rows").unlink()
     assert RowFile.find(folder) is None
+
+
+def test_bf16_on_a_cpu_leaves_attention_in_fp32_and_trains_alike(task):
+    plan, rows = task
+    fit = FinetuneFit(replace(plan, head=replace(plan.head, precision="bf16")), rows)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        run_interleaved([fit.steps_until(1)])
+
+    def input_types(operator):
+        return {event.input_dtypes[0] for event in profile.events() if event.name == operator}
+
+    assert "c10::BFloat16" in input_types("aten::addmm")
+    assert input_types("aten::_scaled_dot_product_flash_attention_for_cpu_backward") == {"float"}
+    run_interleaved([fit.steps_until(plan.steps)])
+    assert fit.losses() == pytest.approx(trained(*task).losses(), rel=0.02)

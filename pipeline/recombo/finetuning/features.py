@@ -1,7 +1,7 @@
 """Runs a backbone without gradients: for the features of rows, or to fill a `RowFile`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from recombo.core.errors import RecomboError
-from recombo.core.precision import without_tf32
+from recombo.core.precision import Fp32Attention, without_tf32
 from recombo.data.dataset import Originals
 from recombo.data.pretrained.base import wrap_encoder_errors
 from recombo.data.pretrained.store import to_float16
@@ -41,7 +41,8 @@ class BackboneRunner:
 
     def forward(self, values: Tensor, mask: Tensor) -> Tensor:
         """The features of a padded batch on the device, with gradients."""
-        with torch.autocast(self.device.type, torch.bfloat16, self._bf16):
+        attention = Fp32Attention() if self._bf16 and self.device.type == "cpu" else nullcontext()
+        with torch.autocast(self.device.type, torch.bfloat16, self._bf16), attention:
             return self._forward(values, mask)
 
     def features(self, arrays: Sequence[np.ndarray]) -> np.ndarray:

@@ -14,6 +14,7 @@ from recombo.core.precision import wants_bf16, without_tf32
 from recombo.data.grid import count_combinations
 from recombo.finetuning.backbones import load_backbone
 from recombo.finetuning.features import BackboneRunner, explain_out_of_memory
+from recombo.finetuning.micro_batches import split_among_workers
 from recombo.finetuning.plan import FinetunePlan, LabelledRows
 from recombo.finetuning.row_file import ReadRows
 from recombo.models.network import Weights
@@ -104,7 +105,10 @@ class FinetuneFit:
         if workers > 1:
             # A pretrained network may have parts that its features do not use, such as a pooler.
             self._loss = nn.parallel.DistributedDataParallel(
-                self._loss, broadcast_buffers=False, find_unused_parameters=True
+                self._loss,
+                broadcast_buffers=False,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
             )
         advice = f"Lower finetune.learning_rate (now {plan.learning_rate:g})"
         self._history = LossHistory(head.batch_size, workers, advice)
@@ -138,8 +142,7 @@ class FinetuneFit:
         noise = rng.standard_normal((len(examples), *head.model.noise_shape), np.float32)
         uniform = rng.random((len(examples), 2), np.float32)
         lengths = self._rows.file.lengths[examples.inputs]
-        # Dealing the rows in order of length gives the workers equal work.
-        share = np.argsort(-lengths, kind="stable")[self._rank :: self._workers]
+        share = split_among_workers(lengths, self._workers)[self._rank]
         batches = []
         for group in self.runner.batcher.split(lengths[share]):
             rows = share[group]

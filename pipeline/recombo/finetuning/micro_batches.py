@@ -1,4 +1,4 @@
-"""Splits a batch into micro-batches of similar length, which limits both memory and padding."""
+"""Splits a batch among workers and into micro-batches, by length, to limit memory and padding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,21 @@ _GPU_TOKENS_PER_GIB = 640
 # longest starts a new micro-batch, once the current one has enough tokens for efficient matmuls.
 _MIN_LENGTH_SHARE = 0.8
 _MIN_CPU_TOKENS = 192
+
+
+def split_among_workers(lengths: np.ndarray, workers: int) -> list[np.ndarray]:
+    """Each worker's indices into `lengths`: rows of similar length, with about the same total.
+
+    Every worker gets at least one row, because DDP waits for a gradient from each.
+    """
+    remaining, shares = np.argsort(-lengths, kind="stable"), []
+    for workers_left in range(workers, 0, -1):
+        totals = np.cumsum(lengths[remaining])
+        # The rows are sorted, so stopping nearest to an equal share leaves rows for the others.
+        count = np.abs(totals * workers_left - totals[-1]).argmin() + 1
+        shares.append(remaining[:count])
+        remaining = remaining[count:]
+    return shares
 
 
 @dataclass(frozen=True)
