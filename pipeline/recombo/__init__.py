@@ -77,7 +77,8 @@ def run(
     """Run a whole study in this process, without Ray, DVC or MLflow.
 
     It writes the same outputs as `recombo run`, and ignores `cluster.address`. If it fails or is
-    stopped, the folder's settings and results stay as they were.
+    stopped, the folder's settings and results stay as they were, and the next run reuses the
+    tuning trials and the networks that had finished training.
 
     Parameters
     ----------

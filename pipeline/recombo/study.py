@@ -150,6 +150,11 @@ class Study:
         """A hash of that code and of the plug-ins."""
         return code_hash([*(PACKAGE / name for name in folders), *self.plugin_sources()])
 
+    @property
+    def has_interactive_plugins(self) -> bool:
+        """Whether a network is defined in a notebook or script, where `code_hash` misses edits."""
+        return "__main__" in self._network_modules()
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """One run at a time. The system frees the lock when its process ends, however it ends."""

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 import recombo
 from recombo.bundle import FINETUNED_PART, load_bundle
@@ -197,3 +198,26 @@ def test_asking_for_it_without_an_encoder_is_refused(tmp_path):
 def test_a_method_that_may_not_be_fitted_cannot_be_chosen(finetune, method):
     with refused(method, "set model.finetune to true"):
         settings_from({"model.finetune": finetune, "methods.choose": method})
+
+
+def test_a_run_that_ran_out_of_memory_keeps_its_finished_trials_and_fits(study, tmp_path):
+    folder, jobs, start = tmp_path / "study", [], FinetuneJob.start
+    folder.mkdir()
+    shutil.copy(study[0] / "params.yaml", folder)
+
+    def start_or_run_out_of_memory(job, device):
+        jobs.append(job)
+        fit = start(job, device)
+        # Two trials and the final fit come first.
+        if len(jobs) == 4:
+            fit.head.f.register_forward_hook(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+        return fit
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(FinetuneJob, "start", start_or_run_out_of_memory)
+        with refused("out of memory", "keeps its finished work"):
+            recombo.run(folder)
+        metrics = recombo.run(folder, {"finetune.micro_batch_size": 32})
+    assert list(map(repr, jobs[4:])) == list(map(repr, study[1][1:]))
+    assert metrics == metrics_of(study[0])
+    assert not (folder / ".recombo/in-process").exists()

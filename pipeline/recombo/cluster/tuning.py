@@ -14,7 +14,7 @@ from ray.tune.search import Searcher
 from recombo.cluster.loopback import keep_idle_actor
 from recombo.cluster.runtime import MAX_RETRIES, wait_for_capacity
 from recombo.cluster.trial import POINT_PREFIX, run_trial
-from recombo.core.journal import Journal, Result, load_result, save_result
+from recombo.core.journal import Journal, load_result, save_result
 from recombo.core.record import Progress, status
 from recombo.core.settings import Settings
 from recombo.core.storage import Storage
@@ -76,7 +76,8 @@ class _WaveSearcher(_NoSnapshotMixin, Searcher):
             while (number := waves.propose()) is not None:
                 folder = self._journal.entry_location("trial", *waves.history(number))
                 if outcome := load_result(folder / _OUTCOME_FILE):
-                    self._record_outcome(waves, number, outcome)
+                    waves.trials[number].restore(outcome)
+                    self._finish(waves, number)
                     continue
                 self._running[trial_id] = waves, number, folder
                 plan = waves.trials[number].plan
@@ -92,17 +93,12 @@ class _WaveSearcher(_NoSnapshotMixin, Searcher):
             return
         trial = waves.trials[number]
         ran_all_steps = not trial.failure and trial.curve[-1]["step"] == trial.plan.steps
-        weights = await_fit(folder).arrays if ran_all_steps else {}
-        outcome = Result(weights, {"curve": trial.curve, "failure": trial.failure})
-        save_result(folder / _OUTCOME_FILE, outcome)
+        trial.weights = await_fit(folder).arrays if ran_all_steps else None
+        save_result(folder / _OUTCOME_FILE, trial.stored())
         folder.keep_only({_OUTCOME_FILE})
-        self._record_outcome(waves, number, outcome)
+        self._finish(waves, number)
 
-    def _record_outcome(self, waves: Waves, number: int, outcome: Result) -> None:
-        trial = waves.trials[number]
-        trial.curve = outcome.notes["curve"]
-        trial.failure = outcome.notes["failure"]
-        trial.weights = outcome.arrays or None
+    def _finish(self, waves: Waves, number: int) -> None:
         waves.finish(number)
         self.finished_trials += 1
 

@@ -9,7 +9,7 @@ import scipy.linalg  # noqa: F401  (loads SciPy's BLAS now, so that its threads 
 from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import ThreadpoolController
 
-from recombo.core.journal import Result
+from recombo.core.journal import Journal, Result, load_result, save_result
 from recombo.core.record import Progress, phase_progress
 from recombo.core.settings import Settings
 from recombo.execution.backend import Call
@@ -27,10 +27,11 @@ _MAX_THREADS = 2
 
 
 class InProcessBackend:
-    """A `Backend` without Ray and without a journal."""
+    """A `Backend` without Ray. A journal, if given, keeps its finished trials and fits."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, journal: Journal | None = None) -> None:
         self._settings = settings
+        self._journal = journal
         resources = Resources.detect()
         resources.check(settings)
         for note in resources.notes:
@@ -52,23 +53,34 @@ class InProcessBackend:
     def _tune(self, job: SearchJob, progress: Progress) -> list[Trial]:
         waves = Waves(job, self._settings.tune)
         while (number := waves.propose()) is not None:
-            trial = waves.trials[number]
-            try:
-                for point, fit in trial_stages(job.job_factory()(trial.plan), self._device):
-                    if fit.step == trial.plan.steps:
-                        trial.weights = fit.weights()
-                    if not waves.should_continue(number, point):
-                        break
-            except DivergedError as error:
-                trial.failure = str(error)
+            if outcome := self._load("trial", waves.history(number)):
+                waves.trials[number].restore(outcome)
+            else:
+                self._run_trial(job, waves, number)
+                self._save("trial", waves.history(number), waves.trials[number].stored())
             waves.finish(number)
             progress(number + 1, max(job.trials, len(waves.trials)))
         return waves.trials
+
+    def _run_trial(self, job: SearchJob, waves: Waves, number: int) -> None:
+        trial = waves.trials[number]
+        try:
+            for point, fit in trial_stages(job.job_factory()(trial.plan), self._device):
+                if fit.step == trial.plan.steps:
+                    trial.weights = fit.weights()
+                if not waves.should_continue(number, point):
+                    break
+        except DivergedError as error:
+            trial.failure = str(error)
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Result]:
         results: list[Result] = []
 
         def steps_of(job: Job) -> Iterator[None]:
+            if finished := self._load("fit", job):
+                results.append(finished)
+                progress(len(results), len(jobs))
+                return
             fit = job.start(self._device)
             result = Result({}, Curve())
             results.append(result)
@@ -77,6 +89,7 @@ class InProcessBackend:
                 result.notes.append({"step": step, **fit.losses()})
                 progress(len(results) - 1 + step / job.plan.steps, len(jobs))
             result.arrays.update(fit.weights())
+            self._save("fit", job, result)
 
         shares_gpu = self._device == "cuda" and self._settings.train.gpu_share == "auto"
         group_size = MAX_FITS_PER_GPU if shares_gpu else 1
@@ -84,6 +97,13 @@ class InProcessBackend:
             group = jobs[start : start + group_size]
             run_fits(group, map(steps_of, group))
         return results
+
+    def _load(self, kind: str, inputs: object) -> Result | None:
+        return load_result(self._journal.entry_location(kind, inputs)) if self._journal else None
+
+    def _save(self, kind: str, inputs: object, result: Result) -> None:
+        if self._journal:
+            save_result(self._journal.entry_location(kind, inputs), result)
 
     def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
         return local_searcher(spec, weights, self._settings.infer.precision, self._search_device)

@@ -90,5 +90,5 @@ def explain_out_of_memory(rows: int) -> Iterator[None]:
         raise RecomboError(
             f"Fine-tuning ran out of memory at {rows} row(s) at a time. Lower "
             "finetune.micro_batch_size, which does not change the result, or set model.finetune "
-            "to a smaller number of layers. Then run again: finished work is kept."
+            "to a smaller number of layers. Then run again: a study keeps its finished work."
         ) from error

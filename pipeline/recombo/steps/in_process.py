@@ -8,10 +8,12 @@ from warnings import warn
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
+from recombo.core.journal import Journal
 from recombo.core.params import load_settings, save_settings, settings_from
 from recombo.core.plugins import importable_from
 from recombo.core.record import Progress, Record
 from recombo.core.settings import Settings
+from recombo.core.storage import Storage
 from recombo.data.loading.outcomes_in_memory import save_outcomes_to_study
 from recombo.data.loading.saving import (
     OPENING_SETTINGS,
@@ -46,7 +48,8 @@ def run_in_process(
 ) -> dict[str, Any]:
     """Runs a study and returns its metrics. `data` is (X, y, groups).
 
-    If anything fails, the folder's settings, data and results stay as they were.
+    If anything fails, the folder's settings, data and results stay as they were, and the next run
+    reuses the trials and fits that had finished.
     """
     if any(path.is_file() for path in (folder, *folder.parents)):
         raise RecomboError(f"{folder} is a file, or is inside one. A study needs a folder.")
@@ -58,7 +61,9 @@ def run_in_process(
     else:
         settings = _settings(folder, czsl_settings(overrides, folder))
     study = Study(folder, settings)
-    backend = InProcessBackend(settings)
+    finished_work = Storage(str(study.scratch / "in-process"))
+    journal = None if study.has_interactive_plugins else Journal(finished_work, study.code_hash())
+    backend = InProcessBackend(settings, journal)
     with isolated_torch_state(settings.train.threads), importable_from(study.plugin_folders):
         check_methods(settings)
         with study.locked(), draft_folder(study) as workspace:
@@ -72,6 +77,7 @@ def run_in_process(
             _run_stages(draft, backend)
             save_settings(folder / "params.yaml", settings)
             draft.publish()
+            finished_work.remove()
     return dict(read_json(study.outputs / "metrics.json"))
 
 

@@ -104,6 +104,15 @@ class Trial:
             return "diverged"
         return "stopped" if self.weights is None else "finished"
 
+    def stored(self) -> Result:
+        """How the trial ended, for the journal."""
+        return Result(self.weights or {}, {"curve": self.curve, "failure": self.failure})
+
+    def restore(self, stored: Result) -> None:
+        self.curve = stored.notes["curve"]
+        self.failure = stored.notes["failure"]
+        self.weights = stored.arrays or None
+
 
 def training_source(rows: Rows, plan: FitPlan) -> Examples | Shards:
     """Rows in the form that `Fit` takes. Only files can be streamed."""
