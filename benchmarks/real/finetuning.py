@@ -1,24 +1,24 @@
-"""Fine-tunes an encoder on the suite's hold-outs, beside the frozen methods on the same encoder.
+"""Fine-tunes the encoders on the suite's hold-outs, beside the frozen methods of the same study."""
 
-The arguments name the studies to run, such as `spoken-0`. Without any, all run.
-"""
-
+import argparse
 import json
 import os
-import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import suite
 from recombo.methods import METHODS
 from suite import SETS, data_settings, holdout_settings, mean, print_table, run_once, triple
 
 FOLDER = suite.FOLDER.with_name("finetuning")
-# What two cores can train in a few hours. `spoken` is within the limit of `model.finetune: auto`.
+# As many layers as one core can train in about an hour. The other sets are tables.
 SETTINGS = {
-    "cebab": {"embed.model": "sentence-transformers/all-MiniLM-L6-v2", "model.finetune": 3},
-    "spoken": {},
-    "pacs": {"model.finetune": 3, "finetune.folds": 2, "tune.trials": 2},
+    "pacs": {"model.finetune": 3},
+    "set-cards": {"model.finetune": 3},
+    "spoken": {"model.finetune": True},
+    "ravdess": {"model.finetune": 3},
+    "cebab": {"model.finetune": 3, "embed.model": "sentence-transformers/all-MiniLM-L6-v2"},
 }
 STUDIES = {
     f"{name}-{number}": (name, held_out)
@@ -29,10 +29,12 @@ FROZEN = [*METHODS, "encoder_only", "joined_frozen"]
 SHOWN = ("model", "finetuned", "finetuned_mixed_effects", "logistic")
 
 
-def run_study(study: str) -> dict:
-    name, held_out = STUDIES[study]
-    settings = data_settings(name) | SETTINGS[name] | holdout_settings(held_out)
-    return run_once(FOLDER / study, settings)
+def run_study(folder: Path, overrides: dict) -> dict:
+    name, held_out = STUDIES[folder.name]
+    settings = data_settings(name) | holdout_settings(held_out) | SETTINGS[name] | overrides
+    features = min(folder.parent.glob(f"{name}-?/outputs/embed"), default=None)
+    # The refit on all the data changes no test score.
+    return run_once(folder, settings | {"train.refit": False}, features and features.parents[1])
 
 
 def summary(label: str, runs: list[dict]) -> list[str]:
@@ -41,10 +43,7 @@ def summary(label: str, runs: list[dict]) -> list[str]:
     return [label, *(triple(runs, method) for method in SHOWN), f"{triple(runs, best)} `{best}`"]
 
 
-def main() -> None:
-    studies = sys.argv[1:] or list(STUDIES)
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as processes:
-        runs = dict(zip(studies, processes.map(run_study, studies), strict=True))
+def print_studies(runs: dict[str, dict], folder: Path) -> None:
     rows = []
     for name in SETTINGS:
         of_set = {study: run for study, run in runs.items() if STUDIES[study][0] == name}
@@ -53,9 +52,36 @@ def main() -> None:
             rows.append(summary(f"{name}, mean", list(of_set.values())))
     print_table(["study", *(f"`{method}`" for method in SHOWN), "largest frozen area"], rows)
     for study, run in runs.items():
-        (choice,) = json.loads((FOLDER / study / "outputs/finetune/choices.json").read_text())
+        (choice,) = json.loads((folder / study / "outputs/finetune/choices.json").read_text())
         shown = {key: value for key, value in choice.items() if key not in ("curve", "trials")}
         print(f"{study}: selected {run['model']['chosen'][0]}; {shown}")
+
+
+def print_suite_mean(runs: list[dict]) -> None:
+    """Tables have no encoder to train, so they count with their scores from suite.py."""
+    tables = [run for name in SETS if name not in SETTINGS for run in suite.run_set(name)]
+    print_table(
+        ["set", "`model`", "`logistic`", "strongest rival"],
+        [suite.headline("mean", [*runs, *tables])[:4]],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("studies", nargs="*", help="such as spoken-0; by default, all")
+    parser.add_argument("--all-layers", action="store_true", help="takes days without a GPU")
+    arguments = parser.parse_args()
+    studies = arguments.studies or list(STUDIES)
+    if unknown := set(studies) - set(STUDIES):
+        parser.error(f"No such study: {', '.join(unknown)}. Use any of {', '.join(STUDIES)}.")
+    folder = FOLDER / "all-layers" if arguments.all_layers else FOLDER
+    overrides = {"model.finetune": True} if arguments.all_layers else {}
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as processes:
+        futures = {name: processes.submit(run_study, folder / name, overrides) for name in studies}
+    runs = {study: future.result() for study, future in futures.items()}
+    print_studies(runs, folder)
+    if runs.keys() == STUDIES.keys():
+        print_suite_mean(list(runs.values()))
 
 
 if __name__ == "__main__":

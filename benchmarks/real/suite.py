@@ -50,10 +50,12 @@ def run_once(folder: Path, settings: dict, features_from: Path | None = None) ->
     return json.loads(path.read_text())
 
 
-def run_set(name: str) -> None:
+def run_set(name: str) -> list[dict]:
+    runs = []
     for number, held_out in enumerate(SETS[name]["held_out"]):
         settings = data_settings(name) | {"model.finetune": False} | holdout_settings(held_out)
-        run_once(FOLDER / f"{name}-{number}", settings, features_from=FOLDER / f"{name}-0")
+        runs.append(run_once(FOLDER / f"{name}-{number}", settings, FOLDER / f"{name}-0"))
+    return runs
 
 
 def studies() -> Iterator[tuple[str, Study]]:
