@@ -156,8 +156,8 @@ def test_fits_of_a_module_in_a_notebook_are_not_reused_since_it_may_have_changed
         return start(job, device)
 
     monkeypatch.setattr(FinetuneJob, "start", start_or_interrupt)
-    settings = {"embed.model": "__main__:Photos", "model.finetune": True, "finetune.epochs": 1}
-    settings |= SHORT | write_images(tmp_path / "files")
+    settings = SHORT | write_images(tmp_path / "files")
+    settings |= {"embed.model": "__main__:Photos", "model.finetune": True, "finetune.epochs": 1}
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             recombo.run(tmp_path / "study", settings)

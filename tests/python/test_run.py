@@ -66,7 +66,9 @@ def test_a_run_that_stops_late_keeps_the_earlier_data_settings_and_results(
         recombo.run(
             study, {**TINY, "seed": 1}, X=table.filter(like="x"), y=table[["shape", "color"]]
         )
-    assert contents(study) == before
+    finished_work = contents(study / ".recombo/in-process")
+    assert finished_work
+    assert contents(study) == before | finished_work
 
 
 def test_a_finished_run_replaces_its_results_and_keeps_other_files(study):
