@@ -26,15 +26,15 @@ STUDIES = {
     for number, held_out in enumerate(SETS[name]["held_out"])
 }
 FROZEN = [*METHODS, "encoder_only", "joined_frozen"]
-SHOWN = ("model", "finetuned", "finetuned_mixed_effects", "logistic")
+SHOWN = ("model", "finetuned", "finetuned_mixed_effects", "joined_frozen", "logistic")
 
 
 def run_study(folder: Path, overrides: dict) -> dict:
     name, held_out = STUDIES[folder.name]
     settings = data_settings(name) | holdout_settings(held_out) | SETTINGS[name] | overrides
-    features = min(folder.parent.glob(f"{name}-?/outputs/embed"), default=None)
+    finished = (path.parents[1] for path in folder.parent.glob(f"{name}-?/outputs/metrics.json"))
     # The refit on all the data changes no test score.
-    return run_once(folder, settings | {"train.refit": False}, features and features.parents[1])
+    return run_once(folder, settings | {"train.refit": False}, min(finished, default=None))
 
 
 def summary(label: str, runs: list[dict]) -> list[str]:
