@@ -108,10 +108,7 @@ def common_methods(runs: list[dict]) -> list[str]:
 
 def main() -> None:
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as processes:
-        list(processes.map(run_set, SETS))
-    by_set: dict[str, list[dict]] = {}
-    for name, study in studies():
-        by_set.setdefault(name, []).append(json.loads((study.outputs / "metrics.json").read_text()))
+        by_set = dict(zip(SETS, processes.map(run_set, SETS), strict=True))
     by_set["mean"] = [metrics for runs in by_set.values() for metrics in runs]
     print_table(
         ["set", "`model`", "`logistic`", "strongest rival", "`model`, each hold-out", "selected"],
