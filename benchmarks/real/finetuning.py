@@ -18,7 +18,7 @@ SETTINGS = {
     "set-cards": {"model.finetune": 3},
     "spoken": {"model.finetune": True},
     "ravdess": {"model.finetune": 3},
-    "cebab": {"model.finetune": 3, "embed.model": "sentence-transformers/all-MiniLM-L6-v2"},
+    "cebab": {"model.finetune": True, "embed.model": "sentence-transformers/all-MiniLM-L6-v2"},
 }
 STUDIES = {
     f"{name}-{number}": (name, held_out)
