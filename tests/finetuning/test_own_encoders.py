@@ -2,12 +2,15 @@
 
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import recombo
+from finetuning_task import text_task
 from recombo.bundle import FINETUNED_PART, load_bundle
 from recombo.core.plugins import importable_from
 from recombo.data.schema import InputSpec
@@ -15,6 +18,8 @@ from recombo.execution.embedding import configure_encoder, find_encoder, load_en
 from recombo.finetuning.backbones import ALL_LAYERS, load_backbone
 from recombo.finetuning.features import BackboneRunner
 from recombo.finetuning.jobs import FinetuneJob
+from recombo.finetuning.loop import FinetuneFit
+from recombo.training.loop import run_interleaved
 from support import QUICK, chord, refused, write_images
 
 SHORT = QUICK | {"tune.trials": 0, "tune.steps": 4, "train.steps": 10, "embed.precision": "fp32"}
@@ -43,6 +48,17 @@ class Letters(nn.EmbeddingBag):
 
     def tokenize(self, text):
         return list(text.encode()) or [0]
+
+class OptionalOffset(Letters):
+    adds_offset = True
+
+    def __init__(self):
+        super().__init__()
+        self.offset = nn.Parameter(torch.zeros(32))
+        self.weight = nn.Parameter(torch.randn(256, 32))
+
+    def forward(self, ids):
+        return super().forward(ids) + (self.offset if self.adds_offset else 0)
 
 class Unpooled(Sounds):
     def forward(self, waves):
@@ -100,6 +116,29 @@ def test_frozen_and_trainable_features_agree(plugins, name, kind, inputs):
     np.testing.assert_allclose(
         runner.features(runner.to_arrays(originals)), standardised, atol=0.01
     )
+
+
+@pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+def test_ddp_does_not_update_a_weight_that_a_step_skips(plugins, process_group, tmp_path):
+    plan, rows = text_task(tmp_path / "task")
+    with importable_from([plugins]):
+        spec = configured("bodies:OptionalOffset", "document", ["a cat"])[0]
+        fit = FinetuneFit(replace(plan, encoder=spec), rows, workers=2)
+    run_interleaved([fit.steps_until(3)])
+    before = fit.weights()
+    fit.runner.backbone.network.adds_offset = False
+    run_interleaved([fit.steps_until(5)])
+    after = fit.weights()
+    assert before["encoder.offset"].any()
+    np.testing.assert_equal(after["encoder.offset"], before["encoder.offset"])
+    assert not np.array_equal(after["encoder.weight"], before["encoder.weight"])
 
 
 @pytest.mark.parametrize(
