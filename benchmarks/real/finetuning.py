@@ -14,7 +14,7 @@ from suite import SETS, data_settings, holdout_settings, mean, print_table, run_
 FOLDER = suite.FOLDER.with_name("finetuning")
 # As many layers as one core can train in about an hour. The other sets are tables.
 SETTINGS = {
-    "pacs": {"model.finetune": 3},
+    "pacs": {"model.finetune": True},
     "set-cards": {"model.finetune": 3},
     "spoken": {"model.finetune": True},
     "ravdess": {"model.finetune": 3},
