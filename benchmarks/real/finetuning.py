@@ -12,12 +12,12 @@ from recombo.methods import METHODS
 from suite import SETS, data_settings, holdout_settings, mean, print_table, run_once, triple
 
 FOLDER = suite.FOLDER.with_name("finetuning")
-# As many layers as one core can train in about an hour. The other sets are tables.
+# The other sets are tables, which have no encoder to train.
 SETTINGS = {
     "pacs": {"model.finetune": True},
     "set-cards": {"model.finetune": 3},
     "spoken": {"model.finetune": True},
-    "ravdess": {"model.finetune": 3},
+    "ravdess": {"model.finetune": True},
     "cebab": {"model.finetune": True, "embed.model": "sentence-transformers/all-MiniLM-L6-v2"},
 }
 STUDIES = {
@@ -69,7 +69,7 @@ def print_suite_mean(runs: list[dict]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="*", help="such as spoken-0; by default, all")
-    parser.add_argument("--all-layers", action="store_true", help="takes days without a GPU")
+    parser.add_argument("--all-layers", action="store_true", help="for set-cards too")
     arguments = parser.parse_args()
     studies = arguments.studies or list(STUDIES)
     if unknown := set(studies) - set(STUDIES):
