@@ -14,11 +14,11 @@ from suite import SETS, data_settings, holdout_settings, mean, print_table, run_
 FOLDER = suite.FOLDER.with_name("finetuning")
 # The other sets are tables, which have no encoder to train.
 SETTINGS = {
-    "pacs": {"model.finetune": True},
-    "set-cards": {"model.finetune": 3},
-    "spoken": {"model.finetune": True},
-    "ravdess": {"model.finetune": True},
-    "cebab": {"model.finetune": True, "embed.model": "sentence-transformers/all-MiniLM-L6-v2"},
+    "pacs": {},
+    "set-cards": {},
+    "spoken": {},
+    "ravdess": {},
+    "cebab": {"embed.model": "sentence-transformers/all-MiniLM-L6-v2"},
 }
 STUDIES = {
     f"{name}-{number}": (name, held_out)
@@ -29,12 +29,13 @@ FROZEN = [*METHODS, "encoder_only", "joined_frozen"]
 SHOWN = ("model", "finetuned", "finetuned_mixed_effects", "joined_frozen", "logistic")
 
 
-def run_study(folder: Path, overrides: dict) -> dict:
+def run_study(folder: Path) -> dict:
     name, held_out = STUDIES[folder.name]
-    settings = data_settings(name) | holdout_settings(held_out) | SETTINGS[name] | overrides
-    finished = (path.parents[1] for path in folder.parent.glob(f"{name}-?/outputs/metrics.json"))
+    settings = data_settings(name) | holdout_settings(held_out) | SETTINGS[name]
     # The refit on all the data changes no test score.
-    return run_once(folder, settings | {"train.refit": False}, min(finished, default=None))
+    settings |= {"model.finetune": True, "train.refit": False}
+    finished = (path.parents[1] for path in folder.parent.glob(f"{name}-?/outputs/metrics.json"))
+    return run_once(folder, settings, min(finished, default=None))
 
 
 def summary(label: str, runs: list[dict]) -> list[str]:
@@ -43,7 +44,7 @@ def summary(label: str, runs: list[dict]) -> list[str]:
     return [label, *(triple(runs, method) for method in SHOWN), f"{triple(runs, best)} `{best}`"]
 
 
-def print_studies(runs: dict[str, dict], folder: Path) -> None:
+def print_studies(runs: dict[str, dict]) -> None:
     rows = []
     for name in SETTINGS:
         of_set = {study: run for study, run in runs.items() if STUDIES[study][0] == name}
@@ -52,7 +53,7 @@ def print_studies(runs: dict[str, dict], folder: Path) -> None:
             rows.append(summary(f"{name}, mean", list(of_set.values())))
     print_table(["study", *(f"`{method}`" for method in SHOWN), "largest frozen area"], rows)
     for study, run in runs.items():
-        (choice,) = json.loads((folder / study / "outputs/finetune/choices.json").read_text())
+        (choice,) = json.loads((FOLDER / study / "outputs/finetune/choices.json").read_text())
         shown = {key: value for key, value in choice.items() if key not in ("curve", "trials")}
         print(f"{study}: selected {run['model']['chosen'][0]}; {shown}")
 
@@ -69,17 +70,13 @@ def print_suite_mean(runs: list[dict]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="*", help="such as spoken-0; by default, all")
-    parser.add_argument("--all-layers", action="store_true", help="for set-cards too")
-    arguments = parser.parse_args()
-    studies = arguments.studies or list(STUDIES)
+    studies = parser.parse_args().studies or list(STUDIES)
     if unknown := set(studies) - set(STUDIES):
         parser.error(f"No such study: {', '.join(unknown)}. Use any of {', '.join(STUDIES)}.")
-    folder = FOLDER / "all-layers" if arguments.all_layers else FOLDER
-    overrides = {"model.finetune": True} if arguments.all_layers else {}
     with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as processes:
-        futures = {name: processes.submit(run_study, folder / name, overrides) for name in studies}
+        futures = {name: processes.submit(run_study, FOLDER / name) for name in studies}
     runs = {study: future.result() for study, future in futures.items()}
-    print_studies(runs, folder)
+    print_studies(runs)
     if runs.keys() == STUDIES.keys():
         print_suite_mean(list(runs.values()))
 
