@@ -22,19 +22,32 @@ FIXTURES = Path(__file__).parent / "fixtures/format-1"
         *(f"format-1/{kind}" for kind in ("table", "image", "audio", "text")),
         *(f"format-2/{kind}" for kind in ("sequence", "unlabelled", "study")),
         *(f"format-3/{kind}" for kind in ("table", "wide", "large")),
+        *(f"format-4/{kind}" for kind in ("table", "large", "image", "outcome")),
     ],
 )
 def test_a_stored_model_still_gives_its_answers(name):
     folder = FIXTURES.parent / name
     (raw,) = folder.glob("input.*")
     found = recombo.load(folder / "model").predict(raw).drop(columns="id")
-    labels = {name: str for name in found if name.endswith("_pred")}
+    labels = {name: str for name in found.select_dtypes(exclude=["number", "bool"])}
     expected = pd.read_csv(folder / "expected.csv", dtype=labels)
     pd.testing.assert_frame_equal(found, expected, atol=2e-3, check_dtype=False)
 
 
-def test_a_pickled_classifier_still_gives_its_answers():
-    folder = FIXTURES.parent / "format-3/table"
+def test_a_pickled_regressor_still_gives_its_answers():
+    folder = FIXTURES.parent / "format-4/outcome"
+    regressor = pickle.loads((folder / "regressor.pickle").read_bytes())
+    expected, rows = pd.read_csv(folder / "expected.csv"), pd.read_csv(folder / "input.csv")
+    assert regressor.predict(rows) == pytest.approx(expected["yield_pred"], abs=2e-3)
+    limits = expected[["yield_low", "yield_high"]].to_numpy()
+    assert regressor.predict_interval(rows) == pytest.approx(limits, abs=2e-3)
+    assert len(regressor.suggest(20).merge(rows)) == len(rows)
+    assert repr(regressor).startswith("Regressor(folds=3, method='joined')")
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_pickled_classifier_still_gives_its_answers(version):
+    folder = FIXTURES.parent / f"format-{version}/table"
     classifier = pickle.loads((folder / "classifier.pickle").read_bytes())
     expected = pd.read_csv(folder / "expected.csv")
     rows = pd.read_csv(folder / "input.csv")
