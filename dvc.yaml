@@ -441,6 +441,8 @@ stages:
           persist: true
       - outputs/holes.csv:
           persist: true
+      - outputs/examples.html:
+          persist: true
     metrics: [outputs/summary.json]
 plots:
   - outputs/plots/methods.csv:

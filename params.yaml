@@ -10,6 +10,7 @@ data:
   known: []                     # further factors, given for each new row
   nuisance: []                  # further factors, modelled and not scored
   outcome: []                   # numeric columns to predict from the factors
+  bounds: {}                    # an outcome's limits: {yield: [0, 100]}
   descriptors: {}               # numbers about the levels: {ligand: FILE}, or a folder
   unordered: []                 # factors that share their levels, in any order
   bins: {}                      # {dose: 4} quantiles, or {dose: [1, 10]} edges
@@ -17,7 +18,7 @@ data:
   labels: null                  # a table of labels for a folder or an array
   features: null                # globs for columns or arrays
   text: null                    # a column of free text, as the input
-  group: null                   # COLUMN[:REGEX]; a group stays in one split
+  group: null                   # COLUMN[:REGEX] that stays in one split, or none
   session: null                 # the column of each row's day, batch or site
   unlabelled: skip              # skip or refuse rows that lack a label
   decimal: auto
@@ -101,7 +102,7 @@ infer:
   gpus: auto                    # GPUs that the actors share
   precision: auto
 predict:
-  unseen_share: 0.5             # expected share of rows of unseen combinations
+  unseen_share: auto            # expected share of rows of unseen combinations
   possible: null                # a table of the combinations that can occur
 cluster:
   address: null                 # auto, or HOST:PORT; null starts a private Ray

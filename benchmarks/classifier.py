@@ -23,7 +23,7 @@ def main() -> None:
     seen = np.flatnonzero(~is_hole)[:ROWS]
     with threadpool_limits(1):
         started = time.process_time()
-        model = Classifier().fit(X[seen], y[seen])
+        model = Classifier(unseen_share=0.5).fit(X[seen], y[seen])
         seconds = time.process_time() - started
     accuracy = model.score(X[is_hole], y[is_hole])
     shape = f"{len(seen):,} rows of {FEATURES} features"

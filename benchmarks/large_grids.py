@@ -26,7 +26,7 @@ def fit(method: str, shape: tuple) -> dict:
     import recombo
 
     training, *tests = sparse_grid(*shape, seed=0)
-    classifier, started = recombo.Classifier(method), time.perf_counter()
+    classifier, started = recombo.Classifier(method, unseen_share=0.5), time.perf_counter()
     with warnings.catch_warnings(action="ignore"):
         classifier.fit(training.features, training.labels)
     seconds = time.perf_counter() - started

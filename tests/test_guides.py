@@ -43,7 +43,7 @@ def test_putting_a_model_to_use(follow, tmp_path):
         pd.read_csv(tmp_path / f"study/{name}.csv")
         for name in ("plain", "rare", "known", "sets", "adapted")
     )
-    assert rare.seen_combination.sum() >= plain.seen_combination.sum()
+    assert plain.unseen_share[0] < 0.1 and "unseen_share" not in rare
     assert (known.subject_pred == truth.subject).all()
     assert sets.prediction_set.map(json.loads).map(len).min() >= 1
     assert (adapted.gesture_pred == truth.gesture).mean() > 0.85

@@ -22,16 +22,25 @@ FIXTURES = Path(__file__).parent / "fixtures/format-1"
         *(f"format-1/{kind}" for kind in ("table", "image", "audio", "text")),
         *(f"format-2/{kind}" for kind in ("sequence", "unlabelled", "study")),
         *(f"format-3/{kind}" for kind in ("table", "wide", "large")),
-        *(f"format-4/{kind}" for kind in ("table", "large", "image", "outcome")),
+        *(f"format-4/{kind}" for kind in ("table", "large", "image", "finetuned", "outcome")),
     ],
 )
 def test_a_stored_model_still_gives_its_answers(name):
     folder = FIXTURES.parent / name
     (raw,) = folder.glob("input.*")
     found = recombo.load(folder / "model").predict(raw).drop(columns="id")
-    labels = {name: str for name in found.select_dtypes(exclude=["number", "bool"])}
+    labels = dict.fromkeys(found.select_dtypes(exclude=["number", "bool"]), str)
     expected = pd.read_csv(folder / "expected.csv", dtype=labels)
     pd.testing.assert_frame_equal(found, expected, atol=2e-3, check_dtype=False)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("table", (5, 6)), ("image", (5, 6, 6, 3))])
+def test_a_stored_model_still_imagines(name, shape):
+    model = recombo.load(FIXTURES.parent / "format-4" / name / "model")
+    levels = {factor: names[1] for factor, names in model.factors.items()}
+    rows = model.imagine(levels, 5)
+    found = model.predict(rows)[[f"{factor}_pred" for factor in levels]]
+    assert rows.shape == shape and list(found.mode().iloc[0]) == list(levels.values())
 
 
 def test_a_pickled_regressor_still_gives_its_answers():
@@ -41,7 +50,7 @@ def test_a_pickled_regressor_still_gives_its_answers():
     assert regressor.predict(rows) == pytest.approx(expected["yield_pred"], abs=2e-3)
     limits = expected[["yield_low", "yield_high"]].to_numpy()
     assert regressor.predict_interval(rows) == pytest.approx(limits, abs=2e-3)
-    assert len(regressor.suggest(20).merge(rows)) == len(rows)
+    assert len(regressor.suggest(10).merge(rows)) == len(rows)
     assert repr(regressor).startswith("Regressor(folds=3, method='joined')")
 
 

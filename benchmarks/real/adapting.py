@@ -1,17 +1,22 @@
 """What adapting gains on the suite's test rows, by the batch that it gets, and its cost."""
 
 import time
+from collections.abc import Iterator
 
 import numpy as np
+import pandas as pd
 
 import recombo
 from recombo.bundle import Bundle, load_bundle
+from recombo.data.grid import combination_ids
 from recombo.monitoring.novelty import novelty
 from recombo.serving.adapting import Groups, adapt_to_batch
 from recombo.serving.inference import Inference
 from recombo.study import Study
-from stored_rows import as_batch, test_rows
+from stored_rows import accuracy, as_batch, test_rows
 from suite import print_table, studies
+
+NARROW_BATCHES = 4
 
 
 def batches(unseen: np.ndarray, seen: np.ndarray) -> dict[str, np.ndarray]:
@@ -31,25 +36,54 @@ def batches(unseen: np.ndarray, seen: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
+def narrow_batches(labels: np.ndarray, is_hole: np.ndarray) -> Iterator[tuple]:
+    """The name of each kind of batch of few combinations, and the mask of one such batch."""
+    random, cells = np.random.default_rng(0), combination_ids(labels)
+    holes = random.permutation(np.unique(cells[is_hole]))
+    for hole in holes[:NARROW_BATCHES]:
+        yield "one hole", cells == hole
+        yield "one hole and all seen rows", (cells == hole) | ~is_hole
+        yield "three holes", np.isin(cells, random.permutation(holes)[:3])
+        yield "one level", labels[:, 0] == labels[cells == hole][0, 0]
+        yield "half of the combinations", (random.random(cells.max() + 1) < 0.5)[cells]
+    yield "all the holes", is_hole
+
+
+def adapted(model: Bundle, rows: np.ndarray) -> Bundle:
+    novelties = novelty(model.parts["novelty"], model.projection, model.grid, rows)
+    batch, groups = as_batch(model, rows), Groups(None, {})
+    return adapt_to_batch(model, Inference(model), batch, "", novelties, groups)
+
+
 def changes(study: Study) -> dict[str, np.ndarray]:
     """For each kind of batch, the change in accuracy on unseen and on seen test rows."""
     model = load_bundle(study.outputs / "model")
-    unseen, seen = test_rows(study, model)
+    tests = test_rows(study, model)
 
     def accuracies(bundle: Bundle) -> np.ndarray:
-        found = Inference(bundle).distribution
-        return np.array([r.is_correct(found(r.batch).predict()).mean() for r in (unseen, seen)])
-
-    def adapted(rows: np.ndarray) -> Bundle:
-        novelties = novelty(model.parts["novelty"], model.projection, model.grid, rows)
-        batch, groups = as_batch(model, rows), Groups(None, {})
-        return adapt_to_batch(model, Inference(model), batch, "", novelties, groups)
+        inference = Inference(bundle)
+        return np.array([accuracy(bundle, inference, r.unprojected, r.labels, 0.5) for r in tests])
 
     before = accuracies(model)
     return {
-        name: accuracies(adapted(rows)) - before
-        for name, rows in batches(unseen.unprojected, seen.unprojected).items()
+        name: accuracies(adapted(model, rows)) - before
+        for name, rows in batches(*(r.unprojected for r in tests)).items()
     }
+
+
+def own_changes(study: Study) -> Iterator[dict]:
+    """The change in accuracy on each narrow batch itself, with the default share."""
+    model = load_bundle(study.outputs / "model")
+    unseen, seen = test_rows(study, model)
+    rows, labels = (
+        np.concatenate([vars(r)[k] for r in (unseen, seen)]) for k in ("unprojected", "labels")
+    )
+    for name, mask in narrow_batches(labels, np.arange(len(rows)) < len(unseen.labels)):
+        before, after = (
+            accuracy(bundle, Inference(bundle), rows[mask], labels[mask], "auto")
+            for bundle in (model, adapted(model, rows[mask]))
+        )
+        yield {"batch": name, "change": 100 * (after - before)}
 
 
 def million_rows() -> None:
@@ -81,6 +115,14 @@ def main() -> None:
         )
         rows.append([batch, *(f"{value:+z.1f}" for value in (*by_set.mean(0), *by_set.min(0)))])
     print_table(["batch", "unseen", "seen", "worst set, unseen", "worst set, seen"], rows)
+    own = pd.DataFrame([change for _, study in studies() for change in own_changes(study)])
+    print_table(
+        ["batch", "batches", "mean", "worst", "costing over 2 points"],
+        (
+            [name, str(len(c)), f"{c.mean():+z.1f}", f"{c.min():+z.1f}", str((c < -2).sum())]
+            for name, c in own.groupby("batch", sort=False)["change"]
+        ),
+    )
     million_rows()
 
 

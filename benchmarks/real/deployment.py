@@ -1,85 +1,109 @@
-"""Rare holes, prediction sets and false warnings of drift, on the suite's test rows."""
+"""The share of holes, prediction sets, drift warnings and empty cells, on the suite's test rows."""
 
-import json
+import warnings
+from collections.abc import Callable
 
 import numpy as np
+import pandas as pd
 
+import recombo
 from recombo.bundle import CONFORMAL_PART, load_bundle
+from recombo.data.columns import feature_names
 from recombo.decision.prediction_sets import Conformal
-from recombo.decision.unseen_share import estimate_share
 from recombo.report.tables import percent
-from recombo.serving.batch import Batch
 from recombo.serving.inference import Inference
 from recombo.study import Study
-from stored_rows import test_rows
+from stored_rows import LabelledBatch, accuracy, as_batch, test_rows
 from suite import print_table, studies
 
-RARE_SHARE = 0.02
+SHARES = (0, 0.02, 0.5, 1)
+BATCH_ROWS = (20, 500)
+BATCH_COUNT = 10
 COVERAGE = 0.9
-BATCH_ROWS = 500
-BATCH_COUNT = 20
 DRIFT_SHARE, DRIFT_ROWS = 0.3, 100
+EMPTY_SHARES = (0.1, 0.5)
 
 
-def draw(random: np.random.Generator, counts: list[int], share: float, size: int) -> list:
-    """Indices of unseen and of seen rows, with replacement."""
-    unseen = round(share * size)
-    return [random.choice(n, k) for n, k in zip(counts, (unseen, size - unseen), strict=True)]
+def draw(tests: list[LabelledBatch], share: float, size: int, seed: int) -> list[np.ndarray]:
+    """The unprojected rows and the labels of a batch with this share of holes, with replacement."""
+    random, unseen = np.random.default_rng(seed), round(share * size)
+    picks = [
+        (t, random.choice(len(t.labels), n))
+        for t, n in zip(tests, (unseen, size - unseen), strict=True)
+    ]
+    return [
+        np.concatenate([vars(t)[key][i] for t, i in picks]) for key in ("unprojected", "labels")
+    ]
 
 
-def measure(study: Study) -> dict[str, float]:
+def gains_of_auto(study: Study) -> dict[str, float]:
+    model = load_bundle(study.outputs / "model")
+    inference, tests, gains = Inference(model), test_rows(study, model), {}
+    for size in BATCH_ROWS:
+        for share in SHARES:
+            batches = [draw(tests, share, size, seed) for seed in range(BATCH_COUNT)]
+            auto, half = (
+                np.mean([accuracy(model, inference, *batch, used) for batch in batches])
+                for used in ("auto", 0.5)
+            )
+            gains[f"{share:.0%} of {size}"] = auto - half
+    return gains
+
+
+def sets_and_warnings(study: Study) -> dict[str, float]:
     model = load_bundle(study.outputs / "model")
     inference, tests = Inference(model), test_rows(study, model)
-    values = [inference.distribution(rows.batch) for rows in tests]
-    random, counts = np.random.default_rng(0), [len(rows.labels) for rows in tests]
-
-    def weighted(unseen: float, seen: float) -> float:
-        return RARE_SHARE * unseen + (1 - RARE_SHARE) * seen
-
-    def accuracy(share: float) -> float:
-        pairs = zip(tests, values, strict=True)
-        return weighted(
-            *(t.is_correct(v.with_unseen_share(share).predict()).mean() for t, v in pairs)
-        )
-
-    logistic = json.loads((study.outputs / "metrics.json").read_text())["logistic"]
-    holes = [v.hole_probabilities() for v in values]
-    shares, warnings = [], []
-    for _ in range(BATCH_COUNT):
-        indices = draw(random, counts, RARE_SHARE, BATCH_ROWS)
-        shares.append(estimate_share(np.concatenate(list(map(np.take, holes, indices)))))
-        indices = draw(random, counts, DRIFT_SHARE, DRIFT_ROWS)
-        rows = np.concatenate([t.batch.rows[i] for t, i in zip(tests, indices, strict=True)])
-        warnings.append(inference.has_drifted(Batch(rows)))
+    batches = [draw(tests, DRIFT_SHARE, DRIFT_ROWS, seed)[0] for seed in range(BATCH_COUNT)]
     figures = {
-        "`logistic`": weighted(logistic["unseen"], logistic["seen"]),
-        "not told": accuracy(0.5),
-        "told": accuracy(RARE_SHARE),
-        "`auto`": np.mean(list(map(accuracy, shares))),
-        "its estimate": np.mean(shares),
-        "drift warnings": np.mean(warnings),
+        "drift warnings": np.mean([inference.has_drifted(as_batch(model, b)) for b in batches])
     }
     conformal = Conformal(model.parts[CONFORMAL_PART].arrays)
-    for kind, rows, v in zip(("holes", "seen"), tests, values, strict=True):
-        known, predicted = inference.known(rows.batch), v.most_probable()
-        sets = conformal.sets(v, known, COVERAGE, predicted)
+    for kind, rows in zip(("holes", "seen"), tests, strict=True):
+        values = inference.distribution(rows.batch)
+        sets = conformal.sets(values, inference.known(rows.batch), COVERAGE, values.most_probable())
         pairs = zip(map(tuple, rows.labels.tolist()), sets, strict=True)
         figures[f"sets cover, {kind}"] = np.mean([truth in members for truth, members in pairs])
         figures[f"size, {kind}"] = np.mean(list(map(len, sets)))
     return figures
 
 
-def main() -> None:
-    results: dict[str, list[dict[str, float]]] = {}
-    for name, study in studies():
-        results.setdefault(name, []).append(measure(study))
-    results["mean"] = [run for runs in results.values() for run in runs]
-    keys, rows = list(results["mean"][0]), []
-    for name, runs in results.items():
-        means = {key: np.mean([run[key] for run in runs]) for key in keys}
-        rows.append([name, *(f"{v:.1f}" if "size" in k else percent(v) for k, v in means.items())])
-    print_table(["set", *keys], rows)
+def empty_cells(study: Study) -> dict[str, float]:
+    """Accuracy and confidence with some columns empty, and with their training means instead."""
+    bundle, figures = load_bundle(study.outputs / "model"), {}
+    if bundle.schema.input.kind != "table":
+        return {}
+    model, (rows, labels) = (
+        recombo.load(study.outputs / "model"),
+        draw(test_rows(study, bundle), 0.5, 1000, 0),
+    )
+    columns, truth = feature_names(bundle.schema.input), list(map(bundle.schema.names_of, labels))
+    means = bundle.projection.invert(np.zeros(bundle.projection.width), slice(None))
+    for share in EMPTY_SHARES:
+        is_empty = np.random.default_rng(0).permutation(len(columns)) < share * len(columns)
+        for name, value in (("empty", np.nan), ("means", means)):
+            frame = pd.DataFrame(np.where(is_empty, value, rows), columns=columns)
+            with warnings.catch_warnings(action="ignore"):
+                found = model.predict(frame, unseen_share=0.5)
+            is_right = (found.filter(like="_pred").to_numpy() == truth).all(1)
+            figures[f"{share:.0%} {name}"] = is_right.mean()
+            figures[f"{share:.0%} {name}, confidence"] = found["confidence"].mean()
+    return figures
+
+
+def print_means(measure: Callable[[Study], dict[str, float]], sign: str = "") -> None:
+    runs = pd.DataFrame([{"set": name, **measure(study)} for name, study in studies()]).dropna()
+    means = runs.groupby("set", sort=False).mean()
+    means.loc["mean"] = means.mean()
+    if sign:
+        means.loc["worst hold-out"] = runs.drop(columns="set").min()
+    rows = [
+        [name, *(f"{v:.1f}" if "size" in key else percent(v, sign) for key, v in row.items())]
+        for name, row in means.iterrows()
+    ]
+    print_table(["set", *means.columns], rows)
 
 
 if __name__ == "__main__":
-    main()
+    print_means(gains_of_auto, "+")
+    print_means(sets_and_warnings)
+    print_means(empty_cells)

@@ -19,6 +19,7 @@ from recombo.data.loading.new_combinations import read_combinations
 from recombo.data.readers.frames import frame_table
 from recombo.methods.regressors import REGRESSORS
 from recombo.methods.regressors.base import CombinationMeans
+from recombo.outcomes.bundle import to_model_scale, to_user_scale
 from recombo.outcomes.model import in_blocks
 from recombo.outcomes.scores import regression_scores
 from suite import DATA, print_table
@@ -76,15 +77,16 @@ def run_draw(name: str, share: float, by_pairs: bool, seed: int) -> dict[str, fl
     scores = {"model": model["r2"], "spearman": model["spearman"]}
     scores["coverage"] = np.mean((predicted[:, 1] <= truth) & (truth <= predicted[:, 2]))
 
-    # Each method alone, on the same rows and features, and clipped to the same bounds.
+    # Each method alone, on the same rows, features and scale.
     bundle = regressor.model_._bundle
     design, labels = read_combinations(frame_table(X, name), bundle.design)
     labels, (fit,) = design.schema.unordered.canonical(labels), bundle.outcomes
-    training = CombinationMeans.of(design, labels[train], y.to_numpy()[train])
+    values = to_model_scale(y.to_numpy()[train], fit.knee)
+    training = CombinationMeans.of(design, labels[train], values)
     for method_name, method in REGRESSORS.items():
         result = fit.fits.get(method_name) or method.fit(training, seed)
         standardised = in_blocks(method.predictor(result, design), labels[test])
-        predictions = (training.offset + training.scale * standardised).clip(*fit.bounds)
+        predictions = to_user_scale(training.offset + training.scale * standardised, fit.knee)
         alone = regression_scores(truth, predictions)
         scores |= {method_name: alone["r2"], f"{method_name} spearman": alone["spearman"]}
     return scores

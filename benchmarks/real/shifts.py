@@ -60,12 +60,13 @@ def new_session(seed: int) -> list[str]:
         return " / ".join(percent(is_correct[k[is_next]].mean()) for k in (is_hole, ~is_hole))
 
     with warnings.catch_warnings(action="ignore"):
-        before = model.predict(X[is_next])[:, 0]
+        half, before = (model.predict(X[is_next], unseen_share=s)[:, 0] for s in (0.5, "auto"))
         after = model.adapt(X[is_next]).model_.predict(X[is_next])
     gap = after["confidence"].mean() - (after["gesture_pred"] == y["gesture"][is_next]).mean()
     return [
         str(seed),
         scores(logistic(features[is_train], y["gesture"][is_train], features[is_next])),
+        scores(half),
         scores(before),
         scores(after["gesture_pred"]),
         percent(gap, "+"),
@@ -96,7 +97,8 @@ def main() -> None:
         sessions = processes.map(new_session, SEEDS)
         subjects = list(processes.map(new_subjects, range(len(NEW_SUBJECTS))))
     warned = ["warned, next session", "warned, same session"]
-    print_table(["seed", "`logistic`", "`model`", "adapted", "overconfidence", *warned], sessions)
+    models = ["`logistic`", "`model` at 0.5", "`model`", "adapted"]
+    print_table(["seed", *models, "overconfidence", *warned], sessions)
     names = [*map(", ".join, NEW_SUBJECTS), "mean"]
     rows = zip(names, [*subjects, np.mean(subjects, 0)], strict=True)
     print_table(

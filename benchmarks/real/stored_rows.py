@@ -6,9 +6,10 @@ import numpy as np
 
 from recombo.bundle import Bundle
 from recombo.data.pretrained.store import FeatureStore
-from recombo.decision.distribution import Prediction
 from recombo.selection.features import view_inputs
 from recombo.serving.batch import Batch
+from recombo.serving.batch_predictor import BatchPredictor
+from recombo.serving.inference import Inference
 from recombo.study import Study
 
 
@@ -20,8 +21,14 @@ class LabelledBatch:
     batch: Batch
     labels: np.ndarray
 
-    def is_correct(self, prediction: Prediction) -> np.ndarray:
-        return (prediction.levels == self.labels).all(1)
+
+def accuracy(
+    model: Bundle, inference: Inference, rows: np.ndarray, labels: np.ndarray, share: float | str
+) -> float:
+    """Of unprojected rows that are predicted as one batch."""
+    predictor = BatchPredictor(model, inference, as_batch(model, rows), None, share)
+    predicted = np.concatenate([prediction.levels for prediction in predictor.predictions()])
+    return float((predicted == labels).all(1).mean())
 
 
 def as_batch(model: Bundle, unprojected: np.ndarray) -> Batch:

@@ -38,6 +38,7 @@ CONFORMAL_PART = "conformal"
 # Which holes can occur, as validation learnt it and as the user said.
 PLAUSIBILITY_PART = "plausibility"
 POSSIBLE_PART = "possible"
+EMPTY_CELLS_PART = "empty_cells"
 
 
 @dataclass(frozen=True)
@@ -114,14 +115,22 @@ class Bundle:
         return HolePrior(self.grid, Plausibility.from_stored(stored) if stored else None, is_gated)
 
     @property
-    def needs_plugins(self) -> bool:
-        """Whether any of its networks is built from a user's own code."""
+    def plugins(self) -> list[str]:
+        """The import paths of those of its networks that are a user's own code."""
         names = [self.plan.model.encoder, self.plan.model.composition or ""]
         if self.encoder:
             names.append(self.encoder.name)
         if FINETUNED_PART in self.parts:
             names.append(self.parts[FINETUNED_PART].notes["encoder"]["name"])
-        return any(map(is_import_path, names))
+        return list(filter(is_import_path, names))
+
+    def with_encoders_near(self, folder: Path) -> "Bundle":
+        """The model with its local encoders' present paths. See `EncoderSpec.found_near`."""
+        parts = dict(self.parts)
+        if part := parts.get(FINETUNED_PART):
+            spec = EncoderSpec(**part.notes["encoder"]).found_near(folder)
+            parts[FINETUNED_PART] = replace(part, notes=part.notes | {"encoder": asdict(spec)})
+        return replace(self, encoder=self.encoder and self.encoder.found_near(folder), parts=parts)
 
     def without_finetuning(self) -> "Bundle":
         """The model for rows that come without their photo, recording or text."""
@@ -166,7 +175,7 @@ def save_bundle(folder: Path, bundle: Bundle) -> None:
 
 
 def load_bundle(folder: Path) -> Bundle:
-    return read_model(folder, _decode)
+    return read_model(folder, _decode).with_encoders_near(folder)
 
 
 def _decode(stored: dict[str, Any], arrays: Arrays) -> Bundle:

@@ -14,7 +14,7 @@ from recombo.core.errors import RecomboError
 from recombo.core.files import file_hash, read_json, replacing, write_json
 from recombo.core.journal import Arrays
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _WEIGHTS = "weights.safetensors"
 _DESCRIPTION = "model.json"
 _REMEDY = "Copy the model's whole folder again, or run its study."

@@ -6,33 +6,27 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import PACKAGE, code_hash, content_hash, remove, write_text
-from recombo.core.import_paths import is_import_path
+from recombo.core.import_paths import is_import_path, refuse_script_classes, top_module
 from recombo.core.settings import Settings
-from recombo.core.storage import Storage, without_password
+from recombo.core.storage import Storage
 from recombo.data.store import SplitStore
 
 if TYPE_CHECKING:
     from recombo.models.targets import Target
 
-# The code whose results the journal keeps.
-COMPUTING = (
-    *("core", "data", "models", "training", "search", "tuning", "execution", "methods"),
-    *("finetuning", "outcomes", "model_files.py"),
-    *("calibration.py", "bundle.py", "imagining", "monitoring", "selection", "serving"),
-)
 _RESULT_PATHS = (
     *("data/splits", "data/repeats", "data/audit.json", "outputs/inputs.json"),
     *(f"outputs/{stage}" for stage in ("project", "tune", "train", "baselines", "infer")),
     "outputs/finetune",
     *(f"outputs/{name}" for name in ("model", "deploy", "plots", "report.html", "holes.csv")),
-    *(f"outputs/{name}" for name in ("metrics.json", "summary.json")),
+    *(f"outputs/{name}" for name in ("metrics.json", "summary.json", "examples.html")),
     *(f"outputs/{name}" for name in ("predictions.parquet", "method_predictions.parquet")),
 )
 
@@ -45,6 +39,7 @@ class Study:
     settings: Settings
 
     def __post_init__(self) -> None:
+        refuse_script_classes(self._network_paths())
         generated = [self.outputs, self.splits.folder / "splits", self.splits.folder / "repeats"]
         for key, name in self.settings.files.items():
             path = (self.data_root / Path(name).expanduser()).resolve()
@@ -93,20 +88,20 @@ class Study:
         return [self.folder / "plugins", self.folder] if self._plugin_modules() else []
 
     def _plugin_modules(self) -> set[str]:
-        methods = {_top_module(name) for name in self.settings.methods.compare if ":" in name}
-        return self._network_modules() | methods
+        methods = {top_module(name) for name in self.settings.methods.compare if ":" in name}
+        return set(map(top_module, self._network_paths())) | methods
 
-    def _network_modules(self) -> set[str]:
+    def _network_paths(self) -> list[str]:
         model = self.settings.model
         names = (model.encoder, model.composition, self.settings.embed.model)
-        return {_top_module(name) for name in names if is_import_path(name)}
+        return list(filter(is_import_path, names))
 
     def plugin_sources(self) -> list[Path]:
         """The file or folder of each plug-in's code. plugins/ counts whole, helpers and all.
 
         An installed method, such as one of scikit-learn's, is a library like any other.
         """
-        sources, networks = set(), self._network_modules()
+        sources, networks = set(), set(map(top_module, self._network_paths()))
         for module in self._plugin_modules():
             spec = PathFinder.find_spec(module, [*map(str, self.plugin_folders), *sys.path])
             if spec is None:
@@ -140,20 +135,10 @@ class Study:
         root = shared if "://" in shared else str(self.folder / Path(shared).expanduser())
         return Storage(root) / f"study-{self.id}"
 
-    def params_without_passwords(self) -> dict[str, Any]:
-        params = self.settings.to_params()
-        for section, key in (("tracking", "uri"), ("cluster", "storage")):
-            params[section][key] = params[section][key] and without_password(params[section][key])
-        return params
-
-    def code_hash(self, folders: tuple[str, ...] = COMPUTING) -> str:
-        """A hash of that code and of the plug-ins."""
-        return code_hash([*(PACKAGE / name for name in folders), *self.plugin_sources()])
-
-    @property
-    def has_interactive_plugins(self) -> bool:
-        """Whether a network is defined in a notebook or script, where `code_hash` misses edits."""
-        return "__main__" in self._network_modules()
+    def code_hash(self) -> str:
+        """A hash of the plug-ins, and of all the package's code but the report's."""
+        computing = [path for path in sorted(PACKAGE.iterdir()) if path.name != "report"]
+        return code_hash([*computing, *self.plugin_sources()])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -187,7 +172,3 @@ class Study:
                     f"{path} was not made by a study, and a run would replace it. Move it, or "
                     "choose another folder."
                 )
-
-
-def _top_module(path: str) -> str:
-    return path.partition(":")[0].partition(".")[0]

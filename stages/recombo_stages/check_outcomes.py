@@ -9,7 +9,7 @@ from recombo.data.generation import GeneratedSplits
 from recombo.data.loading.possible import read_possible_for_outcomes
 from recombo.data.readers.table import format_names
 from recombo.data.schema import Samples
-from recombo.data.splitting.outcomes import combination_folds
+from recombo.data.splitting.outcomes import OUTCOME_SPLITS, combination_folds
 from recombo.outcomes.candidates import unmeasured_combinations
 from recombo.selection.checks import check_methods, regressor_names
 from recombo.selection.outcomes import Measurements
@@ -18,17 +18,17 @@ from recombo.study import Study
 
 def describe_outcomes(study: Study, generated: GeneratedSplits, console: Console) -> None:
     settings, facts = study.settings, generated.facts
-    rows = Samples.concatenate(list(generated.splits.values()))
+    rows = Samples.concatenate([generated.splits[name] for name in OUTCOME_SPLITS])
     design, possible = Design(rows.schema), None
     if path := study.possible_path:
         design, possible = read_possible_for_outcomes(path, design)
     for factors in design.level_sets:
         console.print(_describe_factor(design, factors, rows.labels))
     for outcome, name in enumerate(design.outcomes):
-        values = Measurements.of(rows, outcome).values
+        values = Measurements.of(rows, outcome, settings.data).values
         console.print(f"{name}: {len(values):,} values, from {values.min():g} to {values.max():g}.")
         # Raises if the groups leave nothing to validate on.
-        training = Measurements.of(generated.splits["train"], outcome).rows
+        training = Measurements.of(generated.splits["train"], outcome, settings.data).rows
         combination_folds(training, settings.methods.folds, settings.seed)
     counts, holes = facts["combinations"], unmeasured_combinations(design, rows.labels, possible)
     console.print(

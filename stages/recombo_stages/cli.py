@@ -1,14 +1,16 @@
 """The `recombo` command. Slow imports are inside the commands, to keep --help fast."""
 
 import sys
+from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperCommand
 
 from recombo import RecomboError, __version__
-from recombo.core.errors import error_message
+from recombo.core.errors import error_message, refuse_password
 from recombo.steps.registry import STAGES
 from recombo_stages.console import plain_console
 from recombo_stages.model_commands import COMMANDS
@@ -31,6 +33,17 @@ Assignments = Annotated[
 ]
 
 
+class _Command(TyperCommand):
+    """Refuses a repeated option that takes one value, where Click would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple:
+                raise RecomboError(f"{option.opts[-1]} takes one value, and is given {count}.")
+        return super().parse_args(ctx, args)
+
+
 def _print_version(is_requested: bool) -> None:
     if is_requested:
         print(f"recombo {__version__}")
@@ -46,7 +59,7 @@ def _global_options(
     pass
 
 
-@app.command()
+@app.command(cls=_Command)
 def init(
     folder: Annotated[Path, Argument(metavar="DIR", help="The new study's folder.")],
     task: Annotated[
@@ -64,24 +77,28 @@ def init(
         str | None, Option(help="A table, an array or .h5ad file, or a folder of images or audio.")
     ] = None,
     factors: Annotated[
-        str | None, Option(help="The label columns to predict, such as drug,cell_line.")
+        list[str] | None, Option(help="The label columns to predict, such as drug,cell_line.")
     ] = None,
     known: Annotated[
-        str | None, Option(help="Label columns that will be given for new rows, such as subject.")
+        list[str] | None,
+        Option(help="Label columns that are given for new rows, such as subject."),
     ] = None,
     nuisance: Annotated[
-        str | None, Option(help="Label columns to model but not predict, such as batch,site.")
+        list[str] | None, Option(help="Label columns to model but not predict, such as batch,site.")
     ] = None,
     outcome: Annotated[
-        str | None,
+        list[str] | None,
         Option(help="Numeric columns to predict from the factors, such as yield,purity."),
+    ] = None,
+    bounds: Annotated[
+        list[str] | None, Option(help="An outcome's limits: yield=0,100, or rate=0,inf.")
     ] = None,
     descriptors: Annotated[
         list[str] | None,
         Option(help="Features of a factor's levels: FACTOR=FILE, or a folder of FACTOR.csv."),
     ] = None,
     unordered: Annotated[
-        str | None, Option(help="Factors whose order does not matter, such as drug_a,drug_b.")
+        list[str] | None, Option(help="Factors whose order does not matter, such as drug_a,drug_b.")
     ] = None,
     possible: Annotated[
         str | None, Option(help="A table of the combinations that can occur.")
@@ -97,11 +114,11 @@ def init(
         str | None, Option(help="A table of labels for a folder or an array.")
     ] = None,
     features: Annotated[
-        str | None, Option(help="The feature columns, with wildcards, such as '*_N,age'.")
+        list[str] | None, Option(help="The feature columns, with wildcards, such as '*_N,age'.")
     ] = None,
     text: Annotated[str | None, Option(help="A column of free text to use as the input.")] = None,
     group: Annotated[
-        str | None, Option(help="COLUMN[:REGEX] that groups rows. A group stays in one split.")
+        str | None, Option(help="COLUMN[:REGEX] whose groups each stay in one split, or none.")
     ] = None,
     session: Annotated[
         str | None, Option(help="The column of each row's recording session: its day or batch.")
@@ -122,19 +139,17 @@ def init(
     """Create a study: a folder with the settings for one data set."""
     from recombo.core.params import parse_assignments
     from recombo.data.readers.czsl import czsl_settings
-    from recombo_stages.scaffold import create_study, parse_bins, parse_descriptors
+    from recombo_stages.scaffold import create_study, parse_bins, parse_bounds, parse_descriptors
 
+    names = {"factors": factors, "known": known, "nuisance": nuisance, "outcome": outcome}
+    names |= {"unordered": unordered, "features": features}
     data_only_options = {
-        "factors": factors,
-        "known": known,
-        "nuisance": nuisance,
-        "outcome": outcome,
+        **{key: values and ",".join(values) for key, values in names.items()},
+        "bounds": parse_bounds(bounds) if bounds else None,
         "descriptors": parse_descriptors(descriptors) if descriptors else None,
-        "unordered": unordered,
         "bins": parse_bins(bins) if bins else None,
         "pattern": pattern,
         "labels": labels,
-        "features": features,
         "text": text,
         "group": group,
         "session": session,
@@ -167,7 +182,7 @@ def _load_study(assignments: list[str] | None) -> "Study":
     return Study(Path.cwd(), settings)
 
 
-@app.command()
+@app.command(cls=_Command)
 def check(assignments: Assignments = None) -> None:
     """Show how the data is read and split, without training.
 
@@ -182,7 +197,7 @@ def check(assignments: Assignments = None) -> None:
     upgrade_study(study.folder, console)
 
 
-@app.command()
+@app.command(cls=_Command)
 def run(assignments: Assignments = None) -> None:
     """Train, select and test the models, and write the report.
 
@@ -195,7 +210,7 @@ def run(assignments: Assignments = None) -> None:
 
 
 for command in COMMANDS:
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 @app.command(hidden=True)
@@ -218,6 +233,8 @@ def main() -> None:
     # Printing λ or × must not crash on a terminal that cannot encode them.
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
+        for argument in sys.argv[1:]:
+            refuse_password(argument, "The command line")
         app()
     except (RecomboError, OSError, MemoryError) as error:
         print(f"Error: {error_message(error)}", file=sys.stderr)

@@ -123,7 +123,7 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
 
 
 def _add_outcome_stages(add: Callable[..., None], study: Study) -> None:
-    rows = [*_SEEDS, "split.holdout", "train.refit"]
+    rows = [*_SEEDS, "data.outcome", "data.bounds", "split.holdout", "train.refit"]
     code = [*_FITTING_CODE, "steps/outcomes/study_data.py"]
     add(
         "train",
@@ -219,7 +219,7 @@ def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: l
         params=_REPORTED_SETTINGS,
         inputs=[*fitted, "outputs/infer", "outputs/model", "outputs/deploy"],
         code=[*_SCORING_CODE, "report", "steps/results.py"],
-        outs=list(map(_persistent, _RESULTS)),
+        outs=list(map(_persistent, [*_RESULTS, "examples.html"])),
     )
 
 

@@ -1,5 +1,6 @@
 """`recombo init`: creates a study's folder, with its git and DVC set-up."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -36,17 +37,27 @@ _IGNORE_PATTERNS = {
 
 def parse_bins(flags: list[str]) -> dict[str, Any]:
     """Parse --bins flags. `dose=4` is a bin count; `dose=1,10` and `dose=[5]` are bin edges."""
-    bins: dict[str, Any] = {}
+    return _parse_numbers("--bins", flags, "dose=4, or dose=1,10 for the edges")
+
+
+def parse_bounds(flags: list[str]) -> dict[str, Any]:
+    return _parse_numbers("--bounds", flags, "yield=0,100, or rate=0,inf")
+
+
+def _parse_numbers(option: str, flags: list[str], example: str) -> dict[str, Any]:
+    """NAME=INTEGER or NAME=NUMBER,NUMBER..., in which an infinite number becomes None."""
+    values: dict[str, Any] = {}
     for flag in flags:
         name, _, text = (part.strip() for part in flag.rpartition("="))
         try:
-            edges = [float(edge) for edge in text.strip("[],").split(",")]
+            numbers = [float(number) for number in text.strip("[],").split(",")]
         except ValueError:
-            edges = []
-        if not name or not edges:
-            raise RecomboError(f"--bins {flag} should be as in dose=4, or dose=1,10 for the edges.")
-        bins[name] = int(text) if text.isdigit() else edges
-    return bins
+            numbers = []
+        if not name or not numbers or name in values:
+            raise RecomboError(f"{option} {flag} should be as in {example}, once for a column.")
+        finite = [None if math.isinf(number) else number for number in numbers]
+        values[name] = int(text) if text.isdigit() else finite
+    return values
 
 
 def parse_descriptors(flags: list[str]) -> dict[str, str] | str:

@@ -11,7 +11,7 @@ from recombo_stages.graph import refresh_graph
 
 
 def upgrade_study(folder: Path, console: Console) -> None:
-    """Regenerate dvc.yaml, and add missing keys to params.yaml with the values they implied."""
+    """Regenerate dvc.yaml, and add missing keys to params.yaml with their defaults."""
     params = folder / "params.yaml"
     pipeline = folder / "dvc.yaml"
     if not pipeline.exists():

@@ -38,7 +38,7 @@ def test_any_split_keeps_the_protocol(samples, holdout, seed):
         assert set(have) == set(want)
     homes = {}
     for name, part in parts.items():
-        side = name if name in SPLITS else "train"
+        side = name.partition("_")[0] if name in SPLITS else "train"
         for key in [*part.sources.ravel(), *map(bytes, part.inputs)]:
             assert homes.setdefault(key, side) == side
 

@@ -3,6 +3,7 @@
 import json
 import pickle
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -33,20 +34,29 @@ def rare_holes(same_day):
 
 
 def test_a_model_that_is_told_of_rare_holes_makes_fewer_errors(model, rare_holes):
-    default, told = (model.predict(rare_holes, unseen_share=share) for share in (None, 0.02))
-    assert is_right(told, rare_holes).mean() > is_right(default, rare_holes).mean() + 0.02
-    pd.testing.assert_frame_equal(model.predict(rare_holes, unseen_share=0.5), default)
+    half, *others = (model.predict(rare_holes, unseen_share=share) for share in (0.5, 0.02, None))
+    for found in others:
+        assert is_right(found, rare_holes).mean() > is_right(half, rare_holes).mean() + 0.02
     assert model.predict(rare_holes, unseen_share=0).seen_combination.all()
     assert not model.predict(rare_holes, unseen_share=1).seen_combination.any()
 
 
-def test_auto_says_what_it_found_and_predicts_with_it(model, rare_holes, same_day):
-    for rows in (rare_holes, same_day):
-        with pytest.warns(UserWarning, match=r"about \d+\.\d% of these rows"):
-            found = model.predict(rows, unseen_share="auto")
+def test_the_default_estimates_the_share_and_acts_on_an_extreme_one(model, rare_holes, same_day):
+    holes = same_day[same_day.is_hole]
+    half = pd.concat([holes, same_day[~same_day.is_hole][::3]])
+    for rows in (rare_holes, half, holes):
+        found = model.predict(rows)
         (share,) = set(found.pop("unseen_share"))
-        assert share == pytest.approx(rows.is_hole.mean(), abs=0.05)
-        pd.testing.assert_frame_equal(found, model.predict(rows, unseen_share=share))
+        assert share == pytest.approx(rows.is_hole.mean(), abs=0.08)
+        used = 0.5 if rows is half else share
+        pd.testing.assert_frame_equal(found, model.predict(rows, unseen_share=used))
+
+
+def test_a_few_rows_or_drifted_ones_keep_a_share_of_one_half(model, same_day, next_day):
+    for rows in (same_day[~same_day.is_hole][:2], same_day[same_day.is_hole][:1], next_day):
+        with warnings.catch_warnings(action="ignore"):
+            found, half = model.predict(rows), model.predict(rows, unseen_share=0.5)
+        pd.testing.assert_frame_equal(found.drop(columns="unseen_share"), half)
 
 
 def test_a_classifier_changes_its_share_without_a_fit_and_saves_it(both_scored, same_day, tmp_path):
@@ -61,19 +71,18 @@ def test_a_classifier_changes_its_share_without_a_fit_and_saves_it(both_scored, 
 
 
 def test_a_given_level_is_kept_and_helps_with_the_other_factor(model, same_day):
-    unaided = model.predict(same_day)
-    given = model.predict(features(same_day), known=same_day[["subject"]])
+    predict = partial(model.predict, unseen_share=0.5)
+    unaided = predict(same_day)
+    given = predict(features(same_day), known=same_day[["subject"]])
     assert (given.subject_pred == same_day.subject).all()
     assert given.subject_confidence.to_numpy() == pytest.approx(1)
     hits = [(found.gesture_pred == same_day.gesture).mean() for found in (unaided, given)]
     assert hits[1] > hits[0]
     for known in ({"Subject": list(same_day.subject)}, same_day.subject, "subject", ["subject"]):
-        pd.testing.assert_frame_equal(model.predict(same_day, known=known), given)
+        pd.testing.assert_frame_equal(predict(same_day, known=known), given)
     wrong = model.predict(same_day[:20], known={"subject": "person3"})
     assert set(wrong.subject_pred) == {"person3"}
-    half = model.predict(
-        same_day, known={"subject": same_day.subject.where(same_day.index % 2 > 0)}
-    )
+    half = predict(same_day, known={"subject": same_day.subject.where(same_day.index % 2 > 0)})
     pd.testing.assert_frame_equal(half[::2], unaided[::2])
     pd.testing.assert_frame_equal(half[1::2], given[1::2])
 
@@ -192,7 +201,8 @@ def test_the_command_and_the_served_model_answer_as_python_does(model, same_day,
     assert [
         list(map(list, s)) for s in pd.read_parquet(tmp_path / "out.parquet").prediction_set
     ] == sets
-    assert "% of these rows" in typed(f"{line}.csv --unseen-share auto")
+    typed(f"{line}.csv --unseen-share auto")
+    assert "unseen_share" in pd.read_csv(tmp_path / "out.csv")
     assert "such as 0.02 for 2%" in typed(f"{line}.csv --unseen-share 2%", status=2)
 
     arguments = pyfunc_arguments(tmp_path / "model", Serving())
@@ -201,5 +211,5 @@ def test_the_command_and_the_served_model_answer_as_python_does(model, same_day,
         served = mlflow.pyfunc.load_model(tmp_path / "pyfunc")
     params = {"known": ["subject"], "unseen_share": 0.1, "coverage": 0.97}
     pd.testing.assert_frame_equal(served.predict(rows, params), expected)
-    with pytest.warns(UserWarning, match="% of these rows"):
-        assert "unseen_share" in served.predict(rows, {"estimate_unseen_share": True})
+    assert "unseen_share" in served.predict(rows)
+    assert "unseen_share" not in served.predict(rows, {"estimate_unseen_share": False})

@@ -49,10 +49,11 @@ def test_adapting_to_a_new_day_helps_its_later_rows_and_keeps_the_old(
     assert is_right(found, later).mean() > before + 0.05
     assert found.confidence.mean() == pytest.approx(is_right(found, later).mean(), abs=0.12)
     assert accuracy(adapted, same_day) > accuracy(model, same_day) - 0.01
-    assert adapted.predict(later[:1]).confidence.item() == pytest.approx(found.confidence[0])
+    first, among = (adapted.predict(r, unseen_share=0.5).confidence[0] for r in (later[:1], later))
+    assert first == pytest.approx(among)
     (record,) = adapted.adaptations
     assert record["is_changed"] and "8 new session(s)" in record["outcome"]
-    assert ("has drifted" in record["outcome"]) == (sessions is None)
+    assert "has drifted" in record["outcome"]
     assert record["sessions"][0]["levels"] == {"subject": "person0"}
     assert record["sessions"][0]["session"] == (sessions and "day1")
 
@@ -96,6 +97,20 @@ def test_a_bad_batch_does_no_harm_and_says_what_happened(both_scored, same_day, 
     assert record["foreign_rows"] >= (model.predict(batch).novelty > 0.5).sum()
     assert ("stays as it was" in record["outcome"]) != record["is_changed"]
     assert not (kind in ("blank", "scaled") and record["is_changed"])
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("sessions", [None, 7])
+@pytest.mark.parametrize("day", [0, 1])
+def test_a_batch_of_few_combinations_does_no_harm(both_scored, same_day, day, sessions):
+    model, rows = both_scored.model_, gesture_rows(day, rows_each=100, seed=5)
+    cell, holes = rows.gesture + rows.subject, rows[rows.is_hole]
+    batches = [batch for _, batch in holes.groupby(cell)][::2]
+    batches += [holes, rows[rows.gesture == "fist"], rows[cell == cell[100]]]
+    for batch in batches:
+        adapted = model.adapt(features(batch), sessions=sessions)
+        for tested in (batch, same_day):
+            assert accuracy(adapted, tested) >= accuracy(model, tested) - 0.02
 
 
 def session_samples(days, groups=None):
@@ -162,7 +177,7 @@ def test_a_study_reports_accuracy_on_a_new_session_and_a_new_level(session_study
 
 
 @pytest.mark.filterwarnings("ignore:These rows have drifted")
-def test_a_study_tests_its_model_as_it_will_be_used(session_study):
+def test_a_study_tests_at_a_share_of_one_half_and_stores_the_given_one(session_study):
     folder, metrics = session_study
     assert list(metrics["model"]["unseen_by_factor"]) == ["gesture"]
     tested = pd.read_parquet(folder / "outputs/predictions.parquet").query("split == 'test_unseen'")
@@ -170,10 +185,10 @@ def test_a_study_tests_its_model_as_it_will_be_used(session_study):
         recombo.load(folder / "outputs/model"),
         folder / "data/splits/test_unseen.parquet",
     )
-    found = model.predict(split)
+    found = model.predict(split, unseen_share=0.5)
     assert "subject_pred" not in tested and list(found.gesture_pred) == list(tested.gesture_pred)
     np.testing.assert_allclose(found.confidence, tested.confidence, atol=0.02)
-    pd.testing.assert_frame_equal(found, model.predict(split, unseen_share=0.2))
+    pd.testing.assert_frame_equal(model.predict(split), model.predict(split, unseen_share=0.2))
     assert metrics["model"]["unseen"] == (tested.gesture == tested.gesture_pred).mean()
     assert list(pd.read_csv(folder / "outputs/holes.csv"))[:2] == FACTORS
 

@@ -53,6 +53,31 @@ def test_every_splittable_architecture_is_tested():
     assert set(SPLITTABLE_MODELS) < set(ARCHITECTURES)
 
 
+@pytest.mark.parametrize("is_cached", [False, True])
+@pytest.mark.parametrize("architecture", ["bert", "whisper"])
+def test_the_end_of_a_long_input_counts_in_features_and_gradients(
+    tmp_path, architecture, is_cached
+):
+    spec = tiny_spec(tmp_path, architecture)[0]
+    inputs = ["a " * 100 + end * 20 for end in ("b ", "c ")] + ["a"]
+    if architecture == "whisper":
+        start = chord([440], seconds=30)
+        waves = [np.append(start, chord([pitch], seconds=3)) for pitch in (440, 2000)]
+        inputs = [(wave, 8000) for wave in (*waves, start[:800])]
+    runner = BackboneRunner(load_backbone(spec, 1, "cpu"))
+    arrays = list(map(runner.backbone.to_array, inputs))
+    expected = runner.features(arrays)
+    assert np.abs(expected[0] - expected[1]).max() > 0.02
+    if is_cached:
+        arrays = runner.frozen_states(arrays)
+        runner = BackboneRunner(load_backbone(spec, 1, "cpu"), is_cached=True)
+    weight = next(iter(runner.backbone.trainable.values())).requires_grad_()
+    features = runner.forward(*runner.batcher.pad(arrays))
+    np.testing.assert_allclose(features.detach(), expected, atol=1e-2)
+    (features[0] - features[1]).square().sum().backward()
+    assert weight.grad.any()
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_features_are_the_same_alone_in_a_batch_and_from_cached_states(tmp_path, architecture):
     spec, originals = tiny_spec(tmp_path, architecture)

@@ -3,7 +3,7 @@
 import pytest
 
 from finetuning_task import text_task
-from recombo.core.params import load_settings, save_settings, settings_from
+from recombo.core.params import settings_from
 from recombo.finetuning.budget import Budget, EncoderProfile, profile_encoder, training_steps
 from support import refused
 
@@ -64,14 +64,6 @@ def test_frozen_layers_cost_time_only_if_they_cannot_be_cached():
 @pytest.mark.parametrize(("rows", "steps"), [(64, 20), (1600, 300), (32_000, 3000)])
 def test_small_data_gets_more_epochs(rows, steps):
     assert training_steps(settings_from({}), rows) == steps
-
-
-def test_a_study_without_the_key_is_not_fine_tuned(tmp_path):
-    path = tmp_path / "params.yaml"
-    save_settings(path, settings_from({}))
-    assert load_settings(path).model.finetune == "auto"
-    path.write_text("model:\n  hidden: 8\n")
-    assert load_settings(path).model.finetune is False
 
 
 @pytest.mark.parametrize("value", [0, -1, 1.5, "yes"])

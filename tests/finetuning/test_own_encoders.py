@@ -17,7 +17,6 @@ from recombo.data.schema import InputSpec
 from recombo.execution.embedding import configure_encoder, find_encoder, load_encoder
 from recombo.finetuning.backbones import ALL_LAYERS, load_backbone
 from recombo.finetuning.features import BackboneRunner
-from recombo.finetuning.jobs import FinetuneJob
 from recombo.finetuning.loop import FinetuneFit
 from recombo.training.loop import run_interleaved
 from support import QUICK, chord, refused, write_images
@@ -179,25 +178,3 @@ def test_a_timm_model_gives_features_and_trains(tmp_path, architecture):
         runner.features(runner.to_arrays(originals)), standardised, atol=0.01
     )
     assert 0 < len(runner.backbone.trainable) < len(list(runner.backbone.parameters())) / 2
-
-
-def test_fits_of_a_module_in_a_notebook_are_not_reused_since_it_may_have_changed(
-    tmp_path, monkeypatch
-):
-    classes, jobs, start = {}, [], FinetuneJob.start
-    exec(PLUGINS, classes)
-    monkeypatch.setattr(sys.modules["__main__"], "Photos", classes["Photos"], raising=False)
-
-    def start_or_interrupt(job, device):
-        jobs.append(job)
-        if len(jobs) % 2 == 0:
-            raise KeyboardInterrupt
-        return start(job, device)
-
-    monkeypatch.setattr(FinetuneJob, "start", start_or_interrupt)
-    settings = SHORT | write_images(tmp_path / "files")
-    settings |= {"embed.model": "__main__:Photos", "model.finetune": True, "finetune.epochs": 1}
-    for _ in range(2):
-        with pytest.raises(KeyboardInterrupt):
-            recombo.run(tmp_path / "study", settings)
-    assert list(map(repr, jobs[2:])) == list(map(repr, jobs[:2]))

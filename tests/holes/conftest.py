@@ -41,7 +41,7 @@ def later_rows():
 @pytest.fixture(scope="session")
 def is_right():
     def check(model, frame):
-        predicted = model.predict(frame)
+        predicted = model.predict(frame, unseen_share=0.5)
         return ((predicted.a_pred == frame.a) & (predicted.b_pred == frame.b)).to_numpy()
 
     return check

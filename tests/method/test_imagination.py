@@ -65,6 +65,13 @@ def test_each_column_keeps_to_the_values_that_it_can_take():
     assert np.corrcoef(grams, length)[0, 1] > 0.7
 
 
+def test_a_column_whose_largest_value_is_near_100_is_no_percentage():
+    random, labels = np.random.default_rng(0), grid((3, 3), 200)
+    rows = 10 + 28 * labels.sum(1, keepdims=True) + random.normal(0, 0.5, (1800, 3))
+    found, real = imagined(rows, labels, [2, 2])
+    assert found.mean() == pytest.approx(real.mean(), abs=6) and real.mean() > 120
+
+
 def test_counts_can_pass_all_that_were_seen():
     random, labels = np.random.default_rng(0), grid((3, 3), 200)
     rows = random.poisson(0.3 * 3.0 ** labels.sum(1, keepdims=True), (1800, 20)).astype(float)

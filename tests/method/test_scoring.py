@@ -90,7 +90,7 @@ def test_the_verdict_gives_the_gain_and_its_price_before_the_strongest_rival():
     assert "network gets 20.0% on unseen and 20.0% on seen combinations (area 50.0)" in ordinary
     assert rival.startswith("The selected model is an ensemble of 2 methods (joined).")
     assert "additive, gets 90.0% on unseen" in rival and rival.endswith("10.0 points behind it.")
-    assert "expected 50% of them to be of unseen combinations" in assumed
+    assert "expected half of them to be of unseen combinations" in assumed
 
 
 def test_ordinary_practice_is_the_better_of_the_two_ordinary_methods():

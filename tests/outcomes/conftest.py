@@ -10,7 +10,7 @@ from recombo.models import product_kernel
 def regressor():
     """Fitted on the first 70 of the 120 reactions."""
     rows = reactions()[:70]
-    return recombo.Regressor(folds=3).fit(rows[FACTORS], rows["yield"])
+    return recombo.Regressor(bounds={"yield": [0, 100]}, folds=3).fit(rows[FACTORS], rows["yield"])
 
 
 @pytest.fixture

@@ -59,7 +59,7 @@ def test_a_plain_number_is_read(tmp_path, cell, value):
 
 @pytest.mark.parametrize(
     "cell",
-    ["n.d.", "<5", ">95%", "trace", "12a", "5-10", "85 ± 3", "~40", "inf", "#DIV/0!", "5 mg"],
+    ["n.d.", "PENDING", "12a", "5-10", "85 ± 3", "~40", "inf", "#DIV/0!", "5 mg"],
 )
 def test_other_text_is_named_with_its_line_and_never_becomes_a_number(tmp_path, cell):
     frame = with_cells(1.5, cell)
@@ -68,6 +68,19 @@ def test_other_text_is_named_with_its_line_and_never_becomes_a_number(tmp_path, 
     assert repr(cell) in dataset.notes[0] and "line 3" in dataset.notes[0]
     with refused(repr(cell), "line 3"):
         load(frame, tmp_path, unlabelled="refuse")
+
+
+@pytest.mark.parametrize(("cell", "value"), [("<5", 5), ("≤ 0.5", 0.5), (">95%", 95), ("<=-2", -2)])
+def test_a_result_beyond_a_limit_counts_as_that_limit(tmp_path, cell, value):
+    dataset = load(with_cells(1.5, cell), tmp_path)
+    assert list(dataset.samples.inputs[:2, 0]) == [1.5, value]
+    assert "count as that limit" in dataset.notes[0]
+
+
+@pytest.mark.parametrize("cell", ["trace", "<LOD", "below LOQ", "Not detected"])
+def test_a_low_result_without_a_number_is_refused(tmp_path, cell):
+    with refused(repr(cell), "line 3", "they must count"):
+        load(with_cells(1.5, cell), tmp_path)
 
 
 @pytest.mark.parametrize("unit", ["", "%", " mg/L"])

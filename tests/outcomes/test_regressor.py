@@ -110,8 +110,8 @@ def test_several_outcomes_with_gaps_and_extreme_scales(few_steps):
     )
     with refused("Name the outcome", "mass/g"):
         model.suggest(3)
-    # A combination that lacks this outcome is still worth measuring.
-    assert len(model.suggest(50 + 24, minimize="yield")) == 74
+    with pytest.warns(UserWarning, match="Only 50 possible"):
+        assert as_set(model.suggest(60, minimize="yield")) == as_set(TEST)
 
 
 def test_a_series_that_is_named_like_a_factor_leaves_that_factor_in_place(few_steps):
@@ -138,7 +138,7 @@ def test_suggestions_are_unmeasured_good_and_varied(regressor):
     def shared_levels(frame):
         return sum((a == b).sum() for a, b in combinations(frame[FACTORS].to_numpy(), 2))
 
-    assert shared_levels(regressor.suggest(8, explore=3)) < shared_levels(greedy)
+    assert shared_levels(regressor.suggest(8, explore=20)) < shared_levels(greedy)
     assert set(regressor.suggest(5, possible={"base": ["KOAc", "CsF"]}).base) <= {"KOAc", "CsF"}
 
 

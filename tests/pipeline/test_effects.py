@@ -132,3 +132,13 @@ def test_a_wrong_request_or_an_old_model_is_refused(model):
         old.effect(levels, levels)
     rows = pd.read_csv(CHECKOUT / "tests/fixtures/format-3/table/input.csv")
     assert len(old.imagine(levels, like=rows)) == len(rows)
+
+
+def test_intervals_allow_for_rows_of_one_donor():
+    random = np.random.default_rng(0)
+    donor = np.repeat(np.arange(36), 30)
+    y = np.column_stack([donor % 3, donor // 3 % 2])
+    X = random.normal(size=(36, 100))[donor] + random.normal(size=(len(y), 100))
+    model = recombo.Classifier("additive", folds=2, settings={"train.steps": 2}).fit(X, y, donor)
+    effect = model.effect({"y0": 0, "y1": 0}, versus={"y1": 1})
+    assert ((effect.low < 0) & (effect.high > 0)).mean() > 0.88

@@ -24,7 +24,7 @@ from recombo.data import shards
 from recombo.execution.in_process import InProcessBackend
 from recombo.steps.in_process import run_in_process
 from recombo.steps.registry import STAGES, load_step
-from recombo.study import COMPUTING, Study
+from recombo.study import Study
 from recombo_stages.graph import stage_definitions
 from support import CHECKOUT, QUICK, write_encoder, write_images, write_pairs, write_table
 
@@ -286,11 +286,20 @@ def test_editing_a_method_leaves_the_embed_stage_fresh(default_stages):
         assert stale == set(STAGES) - {"generate", "embed"}, module
 
 
-def test_the_reports_code_reruns_evaluate_alone_and_names_no_checkpoint(default_stages):
+def test_the_reports_code_reruns_evaluate_alone(default_stages):
     page = Path("pipeline/recombo/report/page.py")
     touched = [name for name, stage in default_stages.items() if is_under(page, stage["deps"])]
     assert touched == ["evaluate"]
-    assert "report" not in COMPUTING
+
+
+def test_an_edit_of_any_code_but_the_reports_renames_finished_work(tmp_path, monkeypatch):
+    package = shutil.copytree(PACKAGE, tmp_path / "recombo")
+    monkeypatch.setattr("recombo.study.PACKAGE", package)
+    study = Study(tmp_path, settings_from({}))
+    for module in [*package.glob("*/__init__.py"), *package.glob("*.py")]:
+        before = study.code_hash()
+        module.write_text("# Edited.")
+        assert (study.code_hash() == before) == (module.parent.name == "report"), module
 
 
 def test_the_checkouts_pipeline_is_up_to_date(default_stages):

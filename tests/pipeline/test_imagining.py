@@ -15,7 +15,7 @@ from recombo.bundle import Bundle
 from recombo.core.journal import Result
 from recombo.imagining.sampler import fit_sampler
 from recombo.methods.network import network_options
-from recombo.report.imagined import imagined_section
+from recombo.report.imagined import imagined_examples
 from recombo.serving.predictor import Predictor
 from recombo_stages.model_commands import imagine
 from support import (
@@ -57,7 +57,9 @@ def network_bundle(plan, training):
 def section(stored):
     loader = PackageLoader("recombo.report", ".")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    return environment.get_template("imagined.html.jinja").render(imagined=imagined_section(stored))
+    values = stored | {"imagined": imagined_examples(stored), "title": "", "target": "sequence"}
+    pages = ("imagined.html.jinja", "examples.html.jinja")
+    return "".join(environment.get_template(name).render(values, maps=[]) for name in pages)
 
 
 def test_rows_of_a_hole_are_in_the_users_units_and_are_recognised(table_study, model):
@@ -121,7 +123,7 @@ def test_a_study_scores_and_shows_its_imagined_rows(table_study):
     chart = base64.b64decode(page.split("base64,")[1].split('"')[0]).decode()
     assert "standard deviations" in chart and stored["imagined"]["shown"][0]["columns"][0] in chart
     assert "do not rely" in section(stored | {"imagined_scores": scores | {"explained": -0.1}})
-    assert not section({}).strip()
+    assert "Imagined" not in section({})
 
 
 def test_a_nuisance_need_not_be_named_and_a_level_may_be_a_number(tmp_path):
@@ -167,7 +169,7 @@ def test_a_spectrogram_is_imagined_and_shown_with_axes(tmp_path):
     found = recombo.load(tmp_path / "study/outputs/model").imagine({"low": 200, "high": 3000}, 4)
     stored = exhibits(tmp_path / "study")
     assert found.shape == (4, 40, 32) and stored["imagined_scores"]["explained"] > 0.8
-    chart = imagined_section(stored)["shown"][0]["chart"].partition(",")[2]
+    chart = imagined_examples(stored)["shown"][0]["chart"].partition(",")[2]
     assert b"mel band" in base64.b64decode(chart)
 
 

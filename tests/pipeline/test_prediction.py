@@ -67,14 +67,14 @@ def assert_files_predict_as_their_split(study, are_images):
     if are_images:
         forms.append([Image.open(path).copy() for path in paths])
     expected = split.set_index("id")
-    pd.testing.assert_frame_equal(
-        predictor.predict(files).set_index("id").loc[split.id], expected, atol=1e-3
-    )
+    among_all = predictor.predict(files, unseen_share=0.5).set_index("id").loc[split.id]
+    alone = predictor.predict(paths, unseen_share=0.5).set_index("id").set_axis(expected.index)
+    pd.testing.assert_frame_equal(among_all, alone, atol=1e-3)
     for given in forms:
         pd.testing.assert_frame_equal(
             predictor.predict(given).set_index("id").set_axis(expected.index), expected
         )
-    assert (study / "outputs/report.html").read_text().count("data:image/png") >= 16
+    assert (study / "outputs/examples.html").read_text().count("data:image/png") >= 16
 
 
 def test_words_are_predicted_from_strings(tmp_path):

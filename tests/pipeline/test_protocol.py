@@ -108,7 +108,8 @@ def test_the_scaler_and_the_memory_come_from_training_rows(refitted_study):
     training = study_in(refitted_study).splits.read(0, FINAL_FIT)
     model = load_bundle(refitted_study / "outputs/model").model()
     np.testing.assert_allclose(model.scaler.offset, training.inputs.mean(0), atol=1e-5)
-    np.testing.assert_allclose(model.memory, model.g(model.preprocess(training.inputs)), atol=1e-5)
+    slots = model.g(model.preprocess(training.inputs))
+    np.testing.assert_allclose(np.sort(model.memory, 0), np.sort(slots, 0), atol=1e-5)
 
 
 @pytest.mark.slow

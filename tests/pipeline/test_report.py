@@ -37,7 +37,7 @@ def test_the_report_opens_with_its_verdict_and_agrees_with_the_outputs(table_stu
     page, outputs = page_of(table_study), table_study / "outputs"
     metrics = json.loads((outputs / "metrics.json").read_text())
     assert f"{metrics['model']['unseen']:.1%}" in re.findall(r"<p.*?</p>", page, re.S)[1]
-    assert "expected 50% of them to be of unseen" in page and "Unseen against seen" in page
+    assert "expected half of them to be of unseen" in page and "Unseen against seen" in page
     assert re.findall(r"<h2>(.*?)</h2>", page) == [
         *("Combinations", "Methods", "Imagined beside real", "How the model was chosen"),
         *("Inside g, h and f", "Latent search", "Tuning λ and α"),
@@ -57,7 +57,7 @@ def test_the_curves_have_the_reported_areas_and_pass_through_the_reported_points
     )
     settings = QUICK | {"tune.trials": 0, "predict.unseen_share": share}
     metrics = recombo.run(tmp_path, settings, X=samples.inputs, y=samples.labels)
-    assert metrics["model"]["unseen_share"] == share and 0.05 < metrics["model"]["area"] < 0.95
+    assert metrics["model"]["unseen_share"] == 0.5 and 0.05 < metrics["model"]["area"] < 0.95
     for curve, method in zip(drawn, ("model", ordinary_method(metrics)), strict=False):
         seen, unseen = (100 * metrics[method][kind] for kind in ("seen", "unseen"))
         assert curve.point == pytest.approx((seen, unseen))

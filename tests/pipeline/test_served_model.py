@@ -33,7 +33,7 @@ def test_a_table_model_declares_its_columns_and_names_a_bad_one(table_study, tmp
     assert signature.inputs.required_input_names() == [f"x{n}" for n in range(12)]
     rows = pd.read_csv(table_study / "rows.csv")[:3].assign(id=list("abc"), x0=[1, 2, 3])
     expected = recombo.load(table_study / "outputs/model").predict(rows)
-    assert signature.outputs.input_names() == [*expected, "unseen_share", "prediction_set"]
+    assert signature.outputs.input_names() == [*expected, "prediction_set"]
     pd.testing.assert_frame_equal(model.predict(rows), expected)
     records = rows.to_dict("records")
     found = post(model, {"dataframe_records": [{**records[0], "x1": None}, *records[1:]]})
@@ -50,13 +50,13 @@ def test_a_table_model_declares_its_columns_and_names_a_bad_one(table_study, tmp
         model.predict(rows.assign(x3="tall"))
 
 
-def test_a_study_without_the_input_schema_key_serves_arrays_and_any_case(table_study, tmp_path):
-    (tmp_path / "params.yaml").write_text("serving:\n  read_paths: false\n")
+def test_a_model_without_an_input_schema_serves_arrays_and_any_case(table_study, tmp_path):
+    (tmp_path / "params.yaml").write_text("serving:\n  input_schema: false\n")
     serving = load_settings(tmp_path / "params.yaml").serving
     model = saved(table_study / "outputs/model", tmp_path / "pyfunc", serving)
     rows = pd.read_csv(table_study / "rows.csv")[:3].filter(like="x")
     expected = recombo.load(table_study / "outputs/model").predict(rows)
-    assert model.metadata.signature.outputs.input_names()[:-2] == list(expected)
+    assert model.metadata.signature.outputs.input_names()[:-1] == list(expected)
     pd.testing.assert_frame_equal(model.predict(rows.to_numpy()), expected)
     for payload in (
         {"inputs": rows.to_numpy().tolist()},

@@ -116,11 +116,14 @@ def test_a_stage_that_dies_while_it_logs_leaves_no_point_twice(table_study, tmp_
     assert len(client.get_metric_history(runs[0].info.run_id, "unseen")) == 1
 
 
-def test_a_bad_tracking_uri_is_named_without_its_password(table_study):
-    uri = "nosuchstore://name:secret@127.0.0.1/runs"
-    study = study_in(table_study, {"tracking.uri": uri})
-    with pytest.raises(recombo.RecomboError) as caught:
-        StageRun(study, "tune")
-    message = str(caught.value)
-    assert "Cannot track to nosuchstore://127.0.0.1/runs" in message and "tracking.uri" in message
-    assert "secret" not in message
+@pytest.mark.parametrize(
+    ("scheme", "words"),
+    [("nosuchstore", "Cannot track to nosuchstore://127.0.0.1/runs"), ("http", "_PASSWORD")],
+)
+def test_a_password_in_the_environments_address_is_not_shown(
+    table_study, monkeypatch, scheme, words
+):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"{scheme}://name:secret@127.0.0.1/runs")
+    with pytest.raises(recombo.RecomboError, match=words) as caught:
+        StageRun(study_in(table_study), "tune")
+    assert "secret" not in str(caught.value)

@@ -36,18 +36,18 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_check_brings_it_up_to_date_and_changes_no_meaning(folder, typed):
+def test_check_brings_it_up_to_date_with_the_defaults(folder, typed):
     settings = study_in(folder).settings
     printed = typed("check -S seed=7")
-    assert "Brought params.yaml and dvc.yaml up to date" in printed and "Encoder: none" in printed
+    assert "Brought params.yaml and dvc.yaml up to date" in printed
     assert study_in(folder).settings == settings
     params, stages = (
         flatten_params(read(folder / "params.yaml")),
         read(folder / "dvc.yaml")["stages"],
     )
     assert set(params) == set(flatten_params(settings_from({}).to_params()))
-    assert (params["seed"], params["embed.model"]) == (0, "none")
-    assert params["serving.input_schema"] is False
+    assert (params["seed"], params["embed.model"]) == (0, "auto")
+    assert params["serving.read_paths"] is False
     assert list(stages) == [*STAGES, "keep"] and stages["keep"] == USER_STAGE
     assert stages["evaluate"]["metrics"] == ["outputs/summary.json"]
     assert {"outputs/metrics.json": {"persist": True}} in stages["evaluate"]["outs"]
@@ -65,6 +65,8 @@ def test_check_leaves_the_files_of_a_running_study_alone(folder, typed):
 
 @pytest.mark.slow
 def test_plain_dvc_repro_works_after_one_check(folder, typed):
+    with (folder / "params.yaml").open("a") as file:
+        file.write("embed:\n  model: none\n")
     typed("check")
     printed = command("dvc", "repro", cwd=folder)
     assert "no pretrained encoder" in printed and "is not available" not in printed

@@ -1,16 +1,57 @@
-"""A model that is saved without its training rows."""
+"""What a stored model and its report hold of the training rows."""
+
+import io
+import re
+from base64 import b64decode
 
 import numpy as np
 import pandas as pd
 import pytest
 import safetensors.numpy
+from PIL import Image
 from scipy.spatial.distance import cdist
 
 import recombo
-from support import CHECKOUT, refused
+from recombo.bundle import load_bundle
+from recombo.data.schema import FINAL_FIT
+from support import CHECKOUT, QUICK, additive_samples, refused, study_in, write_images
 
 
-def test_it_predicts_alike_and_holds_no_row(table_study, tmp_path):
+def test_no_stored_array_has_a_row_or_its_residual():
+    samples = additive_samples(rows_each=10, features=60, noise=1)
+    # The last combination has a single row.
+    X, y = samples.inputs[:-9], samples.labels[:-9]
+    model = recombo.Classifier("additive", settings={"train.steps": 5}).fit(X, y).model_
+    residuals = X - pd.DataFrame(X).groupby(4 * y[:, 0] + y[:, 1]).transform("mean").to_numpy()
+    stored = model._bundle.parts["imagination"].arrays
+    assert cdist(stored["observed_means"], X, "chebyshev").min() > 0.3
+    assert cdist(stored["scatter"], residuals[:-1], "cosine").min() > 0.25
+
+
+def test_the_memory_keeps_no_rows_slots_together(table_study):
+    bundle = load_bundle(table_study / "outputs/model")
+    model, rows = bundle.model(), study_in(table_study).splits.read(0, FINAL_FIT)
+    slots = model.g(model.preprocess(bundle.projection(rows.inputs)))
+    first, second = (cdist(model.memory[:, k], slots[:, k]).argmin(1) for k in range(2))
+    assert len(set(first)) == len(rows) and (first == second).mean() < 0.05
+
+
+def test_photos_are_on_the_local_page_alone(tmp_path):
+    recombo.run(tmp_path / "study", QUICK | write_images(tmp_path / "files") | {"tune.trials": 0})
+    outputs, photos = tmp_path / "study/outputs", list(map(Image.open, tmp_path.glob("files/*")))
+    stored = (outputs / "model/weights.safetensors").read_bytes()
+    assert not any(np.transpose(photo, (2, 0, 1)).tobytes() in stored for photo in photos)
+
+    def shown(page):
+        texts = re.findall(r"data:image/png;base64,([\w+/=]+)", (outputs / page).read_text())
+        pictures = {Image.open(io.BytesIO(b64decode(text))).tobytes() for text in texts}
+        return sum(photo.tobytes() in pictures for photo in photos)
+
+    assert shown("examples.html") > 5 and not shown("report.html")
+    assert 'href="examples.html"' in (outputs / "report.html").read_text()
+
+
+def test_without_training_rows_it_predicts_alike_and_holds_nothing_by_row(table_study, tmp_path):
     model, rows = recombo.load(table_study / "outputs/model"), pd.read_csv(table_study / "rows.csv")
     model.save(tmp_path / "model", training_rows=False)
     reduced = recombo.load(tmp_path / "model")

@@ -53,8 +53,13 @@ def test_a_new_or_absent_category_is_a_gap_with_a_note(inputs, words):
 @pytest.mark.parametrize(
     ("name", "values", "words"),
     [
-        ("code", LABELS["shape"] + LABELS.color.astype(str), "code reveals shape and color"),
-        ("copy", LABELS["shape"], "copy reveals shape, so it is not a feature"),
+        ("code", LABELS["shape"] + LABELS.color.astype(str), "names them: code"),
+        ("copy", LABELS["shape"], "names them: copy"),
+        ("skin", LABELS["shape"].map({"a": "soft", "b": "hard"}), "names them: skin"),
+        ("breed", LABELS["shape"] + (ROWS // 4 % 2).astype(str), "names them: breed"),
+        ("number", 3 + 2 * LABELS.color, "names them: number"),
+        ("cell", 0.5 * (ROWS % 4), "names them: cell"),
+        ("serial", 1000 + 24 * (ROWS % 2) + ROWS // 2, "names them: serial"),
         ("sample", [f"s{row}" for row in ROWS], "not features: sample"),
         ("when", [f"2024-01-0{1 + row % 3}" for row in ROWS], "not features: when"),
         ("when", [f"{1 + row % 3} Mar 2024" for row in ROWS], "not features: when"),
@@ -75,7 +80,6 @@ def test_labels_identifiers_and_dates_are_features_only_if_named(tmp_path, name,
 @pytest.mark.parametrize(
     ("name", "values", "words"),
     [
-        ("skin", LABELS["shape"].map({"a": "soft", "b": "hard"}), "feature skin reveals shape"),
         ("finish", ["Matt", *COATS[1:]], "finish has levels that differ only by case"),
         ("income", 45_300 + ROWS % 7, "values like dates: income"),
     ],
@@ -84,6 +88,19 @@ def test_a_doubtful_column_stays_a_feature_with_a_note(name, values, words):
     dataset = dataset_of(FRAME.assign(**{name: values}))
     assert feature_names(dataset.samples.schema.input)[-1].startswith(name)
     assert words in " ".join(dataset.notes)
+
+
+def test_a_code_in_an_array_is_blanked_in_training_and_in_new_rows():
+    array = np.column_stack([SIZES, 1 + LABELS.color, ROWS % 2 + SIZES / 100])
+    samples = dataset_from_memory(array, LABELS).samples
+    expected = (array * [1, 0, 1]).astype(np.float32)
+    np.testing.assert_equal(samples.inputs, expected)
+    np.testing.assert_equal(convert_inputs(array, samples.schema.input).stored, expected)
+
+
+def test_features_without_any_noise_are_kept():
+    dataset = dataset_from_memory(np.eye(4)[ROWS % 4], LABELS)
+    assert dataset.samples.inputs.sum() == 48 and "may inflate" in dataset.notes[0]
 
 
 def test_free_text_beside_a_category_asks_for_the_text_column():

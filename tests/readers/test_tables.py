@@ -5,7 +5,6 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from recombo.data.splitting.inspection import data_warnings
 from support import label_names, loaded, refused
 
 CLEAN = "shape,color,size,weight\nétoile,red,1.5,1200\nbox,blue,,0.25\nbox,red,-3,7\n"
@@ -128,13 +127,6 @@ def test_an_id_column_names_the_rows_and_is_no_feature(csv):
     assert dataset.samples.inputs.tolist() == [[1], [2]]
     repeated = loaded(csv("ID,shape,color,x\n7,a,x,1\n7,b,y,2\n"))
     assert list(repeated.samples.ids) == ["row-1", "row-2"]
-
-
-def test_a_feature_that_gives_a_factor_away_draws_a_warning(csv):
-    noise = np.random.default_rng(0).random(40)
-    rows = [f"s{row % 2},c{row // 2 % 2},{row % 2},{noise[row]}" for row in range(40)]
-    (note,) = data_warnings(loaded(csv("\n".join(["shape,color,code,x", *rows]))).samples)
-    assert "code reveals shape" in note
 
 
 def test_groups_come_from_a_column_or_an_expression(csv):

@@ -1,6 +1,7 @@
 """The exception for errors that the user can fix, and helpers that word its messages."""
 
 import errno
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,12 @@ from difflib import SequenceMatcher
 
 _DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MIN_SIMILARITY = 0.5
+# user:password@ before the host, as opposed to a port; or a parameter such as ?password=.
+_PASSWORD = re.compile(
+    r"(://)[^/\s:]*:(?!\d+/|//)\S+@"
+    r"|([?&;])(?:sig|[\w-]*(?:password|passwd|pwd|secret|token|signature)[\w-]*)=\S+",
+    re.IGNORECASE,
+)
 
 
 class RecomboError(Exception):
@@ -31,6 +38,22 @@ def error_message(error: Exception) -> str:
     if isinstance(error, MemoryError):
         return f"There is not enough memory ({error}). Use fewer or smaller inputs."
     return str(error)
+
+
+def refuse_password(text: str, place: str) -> None:
+    """Raise if `text` has an address with a password. The message does not repeat it."""
+    if _PASSWORD.search(text):
+        raise RecomboError(
+            f"{place} has a password in an address, from where it would reach git, logs and the "
+            "report. Remove it, and set environment variables instead: MLFLOW_TRACKING_USERNAME "
+            "and MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN, for an MLflow server; "
+            "MLFLOW_TRACKING_URI for a database; AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY for "
+            "S3; or RAY_AUTH_TOKEN for Ray."
+        )
+
+
+def without_passwords(text: str) -> str:
+    return _PASSWORD.sub(r"\1\2", text)
 
 
 def nfkc_casefold(text: str) -> str:

@@ -10,9 +10,9 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
-from recombo.core.errors import RecomboError
+from recombo.core.errors import RecomboError, refuse_password
 from recombo.core.files import write_text
-from recombo.core.settings import MISSING_KEY_DEFAULTS, Settings
+from recombo.core.settings import Settings
 from recombo.core.text import decode_text
 
 # These values name levels or columns, so 01, 1.10 and true must stay strings, exactly as typed.
@@ -32,22 +32,14 @@ _STRING_KEYS = (
     "data.sheet",
 )
 # These values are dicts by factor. One entry can be set on its own, as data.bins.dose.
-_DICT_KEYS = ("data.bins", "data.descriptors")
+_DICT_KEYS = ("data.bins", "data.bounds", "data.descriptors")
+_ADDRESS_KEYS = ("tracking.uri", "cluster.address", "cluster.storage")
 
 
 def load_settings(path: Path, overrides: Mapping[str, Any] | None = None) -> Settings:
     """Read and validate params.yaml. `overrides` has dotted keys, such as "train.steps"."""
     params = _parse_params(_read_text(path), path)
-    defaults = {
-        key: value for key, value in MISSING_KEY_DEFAULTS.items() if _is_missing(params, key)
-    }
-    return validate(_apply_overrides(params, {**defaults, **(overrides or {})}), path)
-
-
-def _is_missing(params: Mapping[str, Any], key: str) -> bool:
-    section, _, name = key.partition(".")
-    values = params.get(section) or {}
-    return isinstance(values, dict) and name not in values
+    return validate(_apply_overrides(params, overrides or {}), path)
 
 
 def settings_from(overrides: Mapping[str, Any]) -> Settings:
@@ -106,6 +98,9 @@ def parse_assignments(assignments: list[str]) -> dict[str, Any]:
 
 def validate(params: Mapping[str, Any], origin: object) -> Settings:
     """Build Settings from nested `params`. Error messages start with `origin`."""
+    for key, value in flatten_params(params).items():
+        # An address may lack its scheme.
+        refuse_password(f"://{value}" if key in _ADDRESS_KEYS else str(value), key)
     # A section with every line commented out reads as null.
     non_null_params = {
         key: value for key, value in params.items() if value is not None or not _section_model(key)
@@ -121,7 +116,11 @@ def _read_text(path: Path) -> str:
         raise RecomboError(
             f"{path} is missing. Go to a study's folder, or make one with `recombo init`."
         )
-    return decode_text(path.read_bytes(), path)
+    text = decode_text(path.read_bytes(), path)
+    # Comments reach git too, and a YAML error may quote its line.
+    for number, line in enumerate(text.splitlines(), 1):
+        refuse_password(line, f"{path}, line {number}")
+    return text
 
 
 def _parse_params(text: str, path: Path) -> dict[str, Any]:
@@ -200,10 +199,10 @@ def _update_document(
 
 def flatten_params(params: Mapping[str, Any]) -> dict[str, Any]:
     """Flatten nested params to the dotted keys that `-S` takes, such as "train.steps"."""
-    flat = {key: value for key, value in params.items() if not _section_model(key)}
-    for section, values in params.items():
-        if _section_model(section):
-            flat |= {f"{section}.{name}": value for name, value in values.items()}
+    flat: dict[str, Any] = {}
+    for key, values in params.items():
+        is_section = _section_model(key) and isinstance(values, dict)
+        flat |= {f"{key}.{name}": v for name, v in values.items()} if is_section else {key: values}
     return flat
 
 

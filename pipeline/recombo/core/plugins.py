@@ -1,15 +1,20 @@
-"""Builds a user's own encoder or decoder from its import path."""
+"""Builds a user's own encoder or decoder from its import path, and copies its code."""
 
+import ast
 import importlib
+import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from recombo.core.errors import RecomboError
+from recombo.core.import_paths import top_module
 
 
 def is_plugin(name: str | None) -> bool:
@@ -64,3 +69,44 @@ def build_plugin(path: str, **arguments: Any) -> nn.Module:
             f"The plug-in {path} returned a {type(network).__name__}. Return a torch.nn.Module."
         )
     return network
+
+
+def copy_plugins(paths: Iterable[str], target: Path) -> None:
+    """Copies the code behind these import paths to `target`, unless it is an installed package."""
+    pending: list[tuple[str, Path | None]] = [(top_module(path), None) for path in paths]
+    copied = set()
+    while pending:
+        name, parent = pending.pop()
+        spec = PathFinder.find_spec(name, [str(parent)]) if parent else find_spec(name)
+        # A helper has an origin. A folder of data that shares an imported name has none.
+        if spec is None or name in copied or (parent and not spec.origin):
+            continue
+        copied.add(name)
+        source = Path(next(iter(spec.submodule_search_locations or [str(spec.origin)])))
+        if source.parent.name == "plugins":
+            # This folder is the user's bundle of code, with any files that the code reads.
+            _copy(source.parent, target)
+        elif not source.parent.name.endswith("-packages"):
+            _copy(source, target / source.name)
+            pending += [(imported, source.parent) for imported in _imported_modules(source)]
+
+
+def _copy(source: Path, target: Path) -> None:
+    if source.resolve() == target.resolve():
+        return
+    if source.is_dir():
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(source, target, ignore=ignore, dirs_exist_ok=True)
+    else:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+
+
+def _imported_modules(source: Path) -> Iterator[str]:
+    """The top-level modules that a file or a package imports."""
+    for file in source.rglob("*.py") if source.is_dir() else [source]:
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (top_module(alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield top_module(node.module)

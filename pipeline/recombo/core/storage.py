@@ -1,6 +1,5 @@
 """Storage shared by the driver and all workers: a path, or a URI such as s3://bucket/runs."""
 
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -24,11 +23,6 @@ def _filesystem(uri: str) -> tuple[Any, str]:
     return filesystem, root.rstrip("/")
 
 
-def without_password(text: str) -> str:
-    """Remove the `user:password@` part of any URI in `text`."""
-    return re.sub(r"(?<=://)[^/@\s]*@", "", text)
-
-
 @dataclass(frozen=True)
 class Storage:
     """A file or folder on a PyArrow file system. Like a Path, it is extended with `/`."""
@@ -45,7 +39,7 @@ class Storage:
         return self.folder.rpartition("/")[2]
 
     def __str__(self) -> str:
-        return without_password(self.uri.partition("?")[0].rstrip("/")) + self.folder
+        return self.uri.partition("?")[0].rstrip("/") + self.folder
 
     @contextmanager
     def open_filesystem(self) -> Iterator[tuple[Any, str]]:
@@ -54,7 +48,7 @@ class Storage:
             filesystem, root = _filesystem(self.uri)
             yield filesystem, root + self.folder
         except (OSError, pa.ArrowException) as error:
-            cause = without_password(str(error).strip().partition("\n")[0][:300])
+            cause = str(error).strip().partition("\n")[0][:300]
             raise RecomboError(
                 f"Cannot use {self}: {cause}. Check that it has room and can be reached, then "
                 "run again: finished work is kept."

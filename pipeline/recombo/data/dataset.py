@@ -28,6 +28,7 @@ class Dataset:
     # The inputs for a pretrained encoder. None if the input kind has no such encoder.
     originals: Originals | None = None
     # Rows that have some labels but not all. A missing label is -1.
+    # With outcomes, the runs that have no result yet.
     partly_labelled: Samples | None = None
 
     @property

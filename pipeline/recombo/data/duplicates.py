@@ -1,4 +1,4 @@
-"""Finds rows with identical inputs."""
+"""Hashes of rows: to find identical inputs, and to seed draws that must stay secret."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -47,3 +47,8 @@ def conversion_collisions(
     sampled = duplicates[evenly_spaced(len(duplicates), _MAX_COMPARED_ROWS)]
     pairs = [(int(first[row]), int(row)) for row in sampled]
     return [(earlier, later) for earlier, later in pairs if content(earlier) != content(later)]
+
+
+def secret_generator(rows: np.ndarray) -> np.random.Generator:
+    """Seeded by the rows, so that its draws repeat, but nobody without the rows can undo them."""
+    return np.random.default_rng(list(hashlib.sha256(rows.tobytes()).digest()))

@@ -16,7 +16,7 @@ from recombo.data.schema import FINAL_FIT, PARTLY_LABELLED, Samples
 from recombo.data.splitting.audit import audit, audit_outcomes
 from recombo.data.splitting.inspection import data_warnings, describe_splits, duplicate_count
 from recombo.data.splitting.mirror_leaks import mirror_notes
-from recombo.data.splitting.outcomes import split_outcomes
+from recombo.data.splitting.outcomes import PENDING, split_outcomes
 from recombo.data.splitting.sequences import split_pairs
 from recombo.data.splitting.splitter import split_dataset
 from recombo.data.tasks.digits import colored_digits, overlapping_digits
@@ -82,7 +82,7 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[GeneratedSplit
             if dataset.partly_labelled:
                 generated.splits[PARTLY_LABELLED] = dataset.partly_labelled
             generated.facts["duplicates"] = duplicates
-            _note_mirrors(generated, FINAL_FIT)
+            _note_mirrors(generated, dataset.samples, FINAL_FIT)
             yield generated
 
 
@@ -107,15 +107,18 @@ def _split_outcomes(dataset: Dataset, split: Split, random: np.random.Generator)
         "combinations": {name: len(np.unique(r.labels, axis=0)) for name, r in splits.items()},
         "notes": notes,
     }
-    generated = GeneratedSplits(splits, facts)
-    _note_mirrors(generated, ["train"])
+    assert dataset.partly_labelled is not None
+    generated = GeneratedSplits(splits | {PENDING: dataset.partly_labelled}, facts)
+    _note_mirrors(generated, dataset.samples, ["train"])
     return generated
 
 
-def _note_mirrors(generated: GeneratedSplits, training_splits: Sequence[str]) -> None:
+def _note_mirrors(
+    generated: GeneratedSplits, rows: Samples, training_splits: Sequence[str]
+) -> None:
     held_out = generated.splits["test_unseen"].crossed
     training = np.concatenate([generated.splits[name].crossed.labels for name in training_splits])
-    if notes := mirror_notes(held_out.schema, training, held_out.labels):
+    if notes := mirror_notes(rows.crossed, training, held_out.labels):
         generated.facts["notes"] += notes
         generated.facts["has_mirrors"] = True
 

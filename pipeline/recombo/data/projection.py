@@ -123,6 +123,13 @@ class Projection:
             parts.append(features)
         return np.concatenate(parts)
 
+    def invert(self, features: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """Those `columns` of the flat inputs that have these features."""
+        basis, mean, scale = (self.arrays[name] for name in ("basis", "mean", "scale"))
+        standardised = features @ basis[columns].T / np.square(basis[:, 0]).sum()
+        rows = mean[columns] + scale[columns] * standardised
+        return np.sinh(rows) * self.arrays["knee"][columns] if self.view.is_squashed else rows
+
     def _substitute_training_rows(self, features: np.ndarray) -> None:
         """Some models of format 3 store other features for their own training rows."""
         distances = cdist(features, self.arrays["own"])

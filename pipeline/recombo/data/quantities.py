@@ -38,6 +38,8 @@ class Quantities:
         # The file may use either decimal mark. If both parse, prefer the value of a known level.
         marks = (self.decimal_mark, OTHER_MARK[self.decimal_mark])
         readings = [value for mark in marks if math.isfinite(value := parse_number(number, mark))]
+        # np.arange gives 0.30000000000000004 for the level 0.3.
+        readings = [next((v for v in self.values if math.isclose(v, r)), r) for r in readings]
         return min(readings, key=lambda value: value not in self.values, default=math.nan)
 
     @property

@@ -68,14 +68,20 @@ class Conformal:
         coverage: float,
         predicted: np.ndarray,
         possible: Possible | None = None,
+        is_incomplete: np.ndarray | None = None,
     ) -> list[list[tuple[int, ...]]]:
         """Each row's combinations of the scored factors: `predicted`, and then by probability.
 
-        `possible` only removes members, so that the thresholds still hold.
+        `possible` only removes members, so that the thresholds still hold. They do not for a row
+        that `is_incomplete`, whose set also grows until its probability reaches the coverage.
         """
         grid = distribution.grid
         thresholds = self.thresholds(coverage, grid, known)
         candidates, scores = distribution.likeliest(MAX_SET_SIZE)
+        if is_incomplete is not None:
+            last = (np.exp(scores).cumsum(1) < coverage).sum(1).clip(max=scores.shape[1] - 1)
+            lowest = np.where(is_incomplete, scores[np.arange(len(last)), last], np.inf)
+            thresholds = np.minimum(thresholds, lowest[:, None])
         rows, ranks = np.nonzero((scores >= thresholds.min(1)[:, None]) & (scores > -np.inf))
         levels = candidates[rows, ranks]
         kinds = is_seen_combination(levels, grid, known[rows]).astype(int)

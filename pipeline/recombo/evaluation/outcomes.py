@@ -40,7 +40,8 @@ class OutcomeTest:
         scores = regression_scores(truth, self.predictions[method][mask])
         if method == "model":
             scores["coverage"] = mean(((low <= truth) & (truth <= high)).tolist())
-            scores["interval_width"] = mean((high - low).tolist())
+            widths = high - low
+            scores["interval_width"] = mean(widths.tolist()) if np.isfinite(widths).all() else None
         return scores
 
 

@@ -66,7 +66,11 @@ def train_with_checkpoints(
     plan = job.plan
     fit = job.start(device, rank, world_size)
     curve: Curve = []
-    if checkpoint := load_latest_checkpoint(folder):
+    # Rank 0 decides for all, because a shared folder may look different from each node.
+    shared = [load_latest_checkpoint(folder) if rank == 0 else None]
+    if world_size > 1:
+        torch.distributed.broadcast_object_list(shared)
+    if checkpoint := shared.pop():
         fit.restore(checkpoint.arrays)
         curve = checkpoint.notes
     if job.validation:

@@ -1,5 +1,6 @@
 """The interface between a pretrained network and the fine-tuning loop."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
@@ -74,6 +75,11 @@ class Backbone(nn.Module):
     def model_type(self) -> str:
         return str(self.network.config.model_type)
 
+    @property
+    def window(self) -> int:
+        """The longest array that the network reads at once. A longer one is several end to end."""
+        return sys.maxsize
+
     def to_array(self, decoded: Any) -> np.ndarray:
         """Converts one decoded input to an array whose first axis is its length."""
         raise NotImplementedError
@@ -94,7 +100,7 @@ class Backbone(nn.Module):
         """Any `values` and `mask` whose hidden states would have this mask."""
         raise NotImplementedError
 
-    def _state_length(self, length: int) -> int | None:
+    def state_length(self, length: int) -> int | None:
         """How many of a row's hidden states are not padding. None means all."""
         return length
 
@@ -114,7 +120,7 @@ class Backbone(nn.Module):
         hook = self.layers[self.frozen_layers].register_forward_pre_hook(capture)
         with hook, suppress(_StopForwardError):
             self(values, mask)
-        lengths = map(self._state_length, mask.sum(1).tolist())
+        lengths = map(self.state_length, mask.sum(1).tolist())
         return [states[:length] for states, length in zip(captured[0], lengths, strict=True)]
 
     def drop_frozen_layers(self) -> None:

@@ -28,17 +28,17 @@ _MAX_MASKED = 0.1
 
 
 class TextBackbone(Backbone):
-    """Reads token ids, up to the encoder's window, and takes the mean over the tokens."""
+    """Reads token ids, and takes the mean over the tokens."""
 
     encoder: LanguageEncoder
     learning_rate_scale = 0.2
 
+    @property
+    def window(self) -> int:
+        return int(self.encoder.window_tokens)
+
     def to_array(self, decoded: Any) -> np.ndarray:
-        encoder = self.encoder
-        tokens = encoder.tokenizer(
-            decoded or " ", truncation=True, max_length=encoder.window_tokens
-        )
-        return np.array(tokens["input_ids"], np.int32)
+        return np.concatenate(self.encoder.tokenize([decoded])["input_ids"], dtype=np.int32)
 
     def _pooled(self, values: Tensor, mask: Tensor) -> Tensor:
         outputs = self.network(input_ids=values.long(), attention_mask=mask.long())
@@ -91,12 +91,12 @@ class ImageBackbone(Backbone):
         width, height = self.encoder.size
         return state_mask.new_zeros(len(state_mask), height, width, 3), state_mask
 
-    def _state_length(self, length: int) -> None:
+    def state_length(self, length: int) -> None:
         return None
 
 
 class AudioBackbone(Backbone):
-    """Reads log-mel frames (Whisper) or samples, up to the encoder's window, and takes the mean.
+    """Reads log-mel frames (Whisper) or samples, and takes the mean.
 
     Its augmentation masks a short stretch of time, which keeps the pitch and the voice.
     """
@@ -110,10 +110,17 @@ class AudioBackbone(Backbone):
         # Waveform models may normalise over time, padding included.
         return self.model_type == "whisper"
 
+    @cached_property
+    def window(self) -> int:
+        return len(self._extract(np.zeros(self.encoder.window_samples)))
+
     def to_array(self, decoded: Any) -> np.ndarray:
-        wave = self.encoder.resample(*decoded)[: self.encoder.window_samples]
-        values = self.encoder.extract(wave)[0].cpu().numpy()
-        return np.ascontiguousarray(values.T, np.float16)
+        wave, size = self.encoder.resample(*decoded), self.encoder.window_samples
+        windows = np.split(wave, range(size, len(wave), size))
+        return np.concatenate(list(map(self._extract, windows)), dtype=np.float16)
+
+    def _extract(self, wave: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(self.encoder.extract(wave)[0].cpu().numpy().T)
 
     def token_count(self, length: int) -> int:
         return length // (2 if self.model_type == "whisper" else _SAMPLES_PER_TOKEN) + 1
@@ -135,7 +142,7 @@ class AudioBackbone(Backbone):
         mask = state_mask.repeat_interleave(2, 1)
         return mask.new_zeros(*mask.shape, self.network.config.num_mel_bins), mask
 
-    def _state_length(self, length: int) -> int:
+    def state_length(self, length: int) -> int:
         return (length + 1) // 2
 
 

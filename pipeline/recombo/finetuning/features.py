@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from recombo.core.errors import RecomboError
 from recombo.core.precision import Fp32Attention, without_tf32
@@ -34,24 +36,42 @@ class BackboneRunner:
         self.device = next(backbone.parameters()).device
         self._bf16 = bf16
         self._forward = backbone.forward_from_states if is_cached else backbone
+        window = backbone.state_length(backbone.window) if is_cached else None
+        self._window = window or backbone.window
         if is_cached:
             backbone.drop_frozen_layers()
         token_count = int if is_cached else backbone.token_count
         self.batcher = MicroBatcher(self.device, token_count, backbone.can_pad, max_rows)
 
     def forward(self, values: Tensor, mask: Tensor) -> Tensor:
-        """The features of a padded batch on the device, with gradients."""
+        """The features of a padded batch on the device. A long row gets its windows' mean."""
+        if values.shape[1] <= self._window:
+            return self._forward_window(values, mask)
+        parts, indices = [], []
+        for start in range(0, values.shape[1], self._window):
+            rows = mask[:, start].nonzero()[:, 0]
+            window = [tensor[rows, start : start + self._window] for tensor in (values, mask)]
+            # Gradient checkpointing keeps only one window's activations in memory.
+            features = checkpoint(self._forward_window, *window, use_reentrant=False)
+            parts.append(features * window[1].sum(1, keepdim=True))
+            indices.append(rows)
+        totals = torch.zeros_like(parts[0]).index_add(0, torch.cat(indices), torch.cat(parts))
+        return totals / mask.sum(1, keepdim=True)
+
+    def _forward_window(self, values: Tensor, mask: Tensor) -> Tensor:
         attention = Fp32Attention() if self._bf16 and self.device.type == "cpu" else nullcontext()
         with torch.autocast(self.device.type, torch.bfloat16, self._bf16), attention:
             return self._forward(values, mask)
 
     def features(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
         """The features of one or more rows, as float16 (rows, features)."""
-        return to_float16(np.stack(self._run(self._forward, arrays)))
+        return to_float16(np.stack(self._run(self.forward, arrays)))
 
     def frozen_states(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Each row's hidden states after the frozen layers, as float16 (length, width)."""
-        return list(map(to_float16, self._run(self.backbone.frozen_states, arrays)))
+        windows = [np.split(row, range(self._window, len(row), self._window)) for row in arrays]
+        states = iter(self._run(self.backbone.frozen_states, list(chain(*windows))))
+        return [to_float16(np.concatenate(list(islice(states, len(row))))) for row in windows]
 
     def to_arrays(self, originals: Originals) -> list[np.ndarray]:
         """Decodes the inputs, one at a time, and converts them to what the backbone reads."""

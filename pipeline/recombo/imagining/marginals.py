@@ -10,13 +10,15 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from recombo.data.bounds import POINT_MASS_FRACTION, is_point_mass, natural_bounds
-
 # The quantiles lie at evenly spaced normal scores, so that rare values are represented.
 _N_QUANTILES = 128
 _MAX_SCORE = 3.7
 _BISECTION_STEPS = 14
 _BISECTION_SAMPLES = 256
+# A value is a point mass if this fraction of the rows have it, and at least so many.
+_POINT_MASS_FRACTION = 0.1
+_MIN_TIES = 3
+_MAX_SATURATED_SPREAD = 0.7
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,23 @@ class Marginals:
             ranks = (probabilities[:, None] * counts).astype(int).clip(0, (counts - 1).clip(min=0))
             return np.take_along_axis(sorted_rows, ranks, 0)
 
+        def is_point_mass(values: np.ndarray) -> np.ndarray:
+            ties = (rows == values).sum(0)
+            return np.asarray(ties >= (_POINT_MASS_FRACTION * counts).clip(min=_MIN_TIES))
+
         minimum, maximum = quantiles_at(np.array([0.0, 1.0]))
-        low, high = natural_bounds(rows, minimum, maximum)
+        low = np.where(is_point_mass(minimum), minimum, np.where(minimum >= 0, 0, -np.inf))
+        # A yes-or-no column is bounded however rare its ones are.
+        is_binary = np.isin(np.nan_to_num(rows), (0, 1)).all(0)
+        high = np.where(is_point_mass(maximum) | is_binary, maximum, np.inf)
+        # A proportion or a percentage shows itself by varying less as it nears its limit.
+        top_stds = np.take_along_axis(stds, means.argmax(0)[None], 0)[0]
+        is_saturating = (top_stds < _MAX_SATURATED_SPREAD * np.median(stds, 0)) & (minimum >= 0)
+        for limit in (100, 1):
+            high[is_saturating & (0.9 * limit < maximum) & (maximum <= limit)] = limit
         is_near_bound = (np.minimum(means - low, high - means) < 2 * stds).mean(0) > 0.25
-        deciles = quantiles_at(np.arange(0, 1, POINT_MASS_FRACTION))
-        has_point_mass = np.any([is_point_mass(rows, decile) for decile in deciles], 0)
+        deciles = quantiles_at(np.arange(0, 1, _POINT_MASS_FRACTION))
+        has_point_mass = np.any(list(map(is_point_mass, deciles)), 0)
         is_lumpy = is_near_bound | has_point_mass | (minimum == maximum)
         quantiles = quantiles_at(ndtr(np.linspace(-_MAX_SCORE, _MAX_SCORE, _N_QUANTILES)))
         is_whole = ((rows == rows.round()) | np.isnan(rows)).all(0)

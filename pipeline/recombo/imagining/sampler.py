@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 from warnings import warn
 
 import numpy as np
@@ -19,7 +19,7 @@ from recombo.data.kinds.rescaling import Rescaling
 from recombo.data.lazy import AnyRows
 from recombo.data.levels import level_index, normalize_text
 from recombo.data.schema import InputSpec, Samples, Schema
-from recombo.imagining.decoder import DecoderSampler, select_examples
+from recombo.imagining.decoder import DecoderSampler, encode_examples
 from recombo.imagining.effects import ObservedMeans
 from recombo.imagining.tabular import TabularSampler
 from recombo.models.slot_model import SlotModel
@@ -46,9 +46,14 @@ def fit_sampler(bundle: Bundle, rows: Samples, layer_widths: dict[str, int]) -> 
         and not bundle.reads_features
         and not rows.schema.unordered
     ):
-        return replace(select_examples(rows), notes={"by": "h"})
+        model = cast(SlotModel, bundle.model())
+        return Result(encode_examples(model, rows.inputs, rows.labels), {"by": "h"})
     rows = rows.with_mirrors()
-    fitted = TabularSampler.fit(rows.inputs, rows.labels, rows.schema.level_counts).stored()
+    groups = rows.sources[:, 0].astype(str)
+    sources = groups if 2 * len(set(groups)) <= len(groups) else None
+    fitted = TabularSampler.fit(
+        rows.inputs, rows.labels, rows.schema.level_counts, sources
+    ).stored()
     return replace(fitted, notes={**fitted.notes, "by": "columns", "layers": layer_widths})
 
 
@@ -88,7 +93,7 @@ class RowSampler:
             model = bundle.model()
             if not isinstance(model, SlotModel) or model.h is None or bundle.reads_features:
                 raise RecomboError("This model holds nothing to imagine with. Run its study again.")
-            self._sampler = DecoderSampler(model, stored)
+            self._sampler = DecoderSampler(model, stored.arrays if stored else {})
 
     def can_draw(self, labels: np.ndarray) -> np.ndarray:
         """A mask over the rows of `labels`. The decoder's examples may lack a rare level."""

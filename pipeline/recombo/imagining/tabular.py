@@ -1,4 +1,4 @@
-"""Samples tabular rows of any combination: a predicted mean plus the residuals of similar rows."""
+"""Samples tabular rows of any combination: a predicted mean, and the noise of similar rows."""
 
 from dataclasses import dataclass, fields
 from typing import Literal
@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from recombo.core.journal import Result
+from recombo.data.duplicates import secret_generator
 from recombo.imagining.column_means import (
     CombinationGroups,
     MeanModel,
@@ -29,6 +30,8 @@ _PRIOR_ROWS = 2
 _NEIGHBOUR_FRACTION = 0.125
 _MIN_NEIGHBOURS = 30
 _REFERENCE_ROWS = 1024
+# Each stored residual is a mixture of at least so many rows.
+_MIXED_ROWS = 32
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 
 
@@ -53,18 +56,25 @@ class TabularSampler:
     scale: np.ndarray
     # (columns,): the highest latent mean of a seen combination.
     furthest: np.ndarray
-    # (stored rows, columns): the standardised latent residuals of some training rows.
+    # (stored rows, columns): random mixtures of training rows' standardised latent residuals.
     scatter: np.ndarray
-    # (stored rows, factors): the labels of those rows.
+    # (stored rows, factors): the labels of one of the rows in each mixture.
     donors: np.ndarray
     # The per-combination statistics for `effect`. None in a model of format 3.
     observed: ObservedMeans | None = None
 
     @classmethod
     def fit(
-        cls, rows: np.ndarray, labels: np.ndarray, level_counts: tuple[int, ...]
+        cls,
+        rows: np.ndarray,
+        labels: np.ndarray,
+        level_counts: tuple[int, ...],
+        sources: np.ndarray | None = None,
     ) -> "TabularSampler":
-        """Fit to `rows`, which are flattened and may hold NaN, and (rows, factors) `labels`."""
+        """Fit to `rows`, which are flattened and may hold NaN, and (rows, factors) `labels`.
+
+        `sources` names each row's group.
+        """
         rows = rows.reshape(len(rows), -1).astype(np.float32)
         n_rows, n_columns = rows.shape
         rng = np.random.default_rng(0)
@@ -95,11 +105,29 @@ class TabularSampler:
 
         n_stored = np.clip(_RESIDUAL_VALUES // n_columns, _MIN_RESIDUAL_ROWS, _MAX_RESIDUAL_ROWS)
         indices = rng.permutation(n_rows)[:n_stored]
+        # Rows that are mixed should be alike, so the factor with the largest effects sorts first.
+        by_factor = (CombinationGroups.of(levels[:, None]) for levels in groups.combinations.T)
+        spreads = [levels.means(means / scale).var(0).sum() for levels in by_factor]
+        indices = indices[np.lexsort(labels[indices].T[np.argsort(spreads)])]
         row_groups = groups.row_groups[indices]
         residuals = (latent[indices] - latent_centres[row_groups]) / latent_stds[row_groups]
         # A missing value has no residual, and neither has the only row of a combination.
         is_unknown = np.isnan(residuals) | ~residuals.any(1, keepdims=True)
         residuals[is_unknown] = rng.normal(size=is_unknown.sum())
+        # The mean of a single row is that row, so the model's own estimate stands in for it.
+        if is_listed:
+            estimates = mean_table[grid.column_indices(groups.combinations)]
+        else:
+            estimates = design_matrix(groups.combinations, level_counts) @ mean_table
+        is_single = groups.counts[:, None] == 1
+        if sources is not None:
+            # Rows of one donor are not independent, so `effect` compares their means (pseudobulk).
+            donors = CombinationGroups.of(
+                np.column_stack([labels, np.unique(sources, False, True)[1]])
+            )
+            groups = CombinationGroups.of(donors.combinations[:, :-1])
+            means, _, stds = _group_statistics(groups, donors.means(rows), level_counts)
+        means = np.where(is_single, estimates, means)
         return cls(
             levels=level_counts,
             is_listed=is_listed,
@@ -108,7 +136,7 @@ class TabularSampler:
             log_spreads=log_std_table.astype(np.float32),
             scale=scale.astype(np.float32),
             furthest=latent_centres.max(0).astype(np.float32),
-            scatter=residuals.astype(np.float16),
+            scatter=_mix(residuals, secret_generator(rows)).astype(np.float16),
             donors=labels[indices],
             observed=ObservedMeans.of(groups, means, stds),
         )
@@ -179,6 +207,12 @@ class TabularSampler:
         return cls(
             tuple(notes["levels"]), notes["is_listed"], marginals, **arrays, observed=observed
         )
+
+
+def _mix(residuals: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Rotates each block of rows at random, which keeps its covariance and none of its rows."""
+    parts = np.array_split(residuals, max(1, len(residuals) // _MIXED_ROWS))
+    return np.vstack([np.linalg.qr(rng.normal(size=(len(p), len(p))))[0] @ p for p in parts])
 
 
 def _group_statistics(

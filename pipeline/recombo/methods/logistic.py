@@ -27,7 +27,7 @@ class Logistic(Method):
     in_ensemble = False
 
     def candidates(self, context: FitContext) -> list[Options]:
-        return [{"C": C} for C in _INVERSE_PENALTIES[: max(context.settings.tune.trials, 1)]]
+        return [{"C": C} for C in _INVERSE_PENALTIES]
 
     def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
         from sklearn.exceptions import ConvergenceWarning

@@ -28,9 +28,8 @@ class SeenSoftmax(Method):
     is_fallback = True
 
     def candidates(self, context: FitContext) -> list[Options]:
-        penalties = _PENALTIES[: max(context.settings.tune.trials, 1)]
         scale = max(1, sum(context.training.rows.schema.level_counts) / _PENALTY_LEVELS)
-        return [{"penalty": scale * penalty} for penalty in penalties]
+        return [{"penalty": scale * penalty} for penalty in _PENALTIES]
 
     def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
         levels = training.rows.schema.level_counts

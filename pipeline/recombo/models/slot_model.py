@@ -12,12 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recombo.data.duplicates import secret_generator
+from recombo.data.lazy import blocks
 from recombo.models.additive import Moments, fit_effects, whitening
-from recombo.models.compositions import build_composition
+from recombo.models.compositions import build_composition, swap_slots
 from recombo.models.encoders import build_encoder
 from recombo.models.network import Network, Weights
 from recombo.models.scaler import Scaler
 from recombo.models.spec import ModelSpec
+
+_BLOCK_ROWS = 250
 
 
 class SlotModel(Network):
@@ -61,6 +65,13 @@ class SlotModel(Network):
 
     def preprocess(self, stored: np.ndarray) -> Tensor:
         return self.scaler(torch.tensor(stored, device=self.device))
+
+    def remember(self, inputs: np.ndarray) -> None:
+        """Fills the memory. Each slot is shuffled on its own, so that h can decode no row."""
+        slots = torch.cat([self.g(self.preprocess(block)) for block in blocks(inputs, _BLOCK_ROWS)])
+        rows = np.indices(slots.shape[:2])[0]
+        order = torch.from_numpy(secret_generator(inputs).permuted(rows, axis=0)).to(slots.device)
+        self.memory = swap_slots(order, slots)
 
     def freeze(self, weights: Weights) -> Self:
         self.memory = torch.zeros(weights["memory"].shape, device=self.device)

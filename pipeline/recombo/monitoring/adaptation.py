@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.special import log_softmax, logsumexp, softmax
+from scipy.special import entr, log_softmax, logsumexp, softmax
 
 from recombo.core.journal import Result
 from recombo.methods.grid import Grid
@@ -20,7 +20,10 @@ from recombo.monitoring.likelihoods import log_likelihoods, squared_mahalanobis
 
 _EM_PASSES = 5
 # A hole with fewer expected rows than this is not adapted.
-_MIN_ROWS = 2.0
+_MIN_ROWS = 5.0
+# Adapting moves all the rows of a cluster one way, right or wrong. That gains only on average, so a
+# batch needs so many combinations.
+MIN_COMBINATIONS = 5
 # The pseudo-count that smooths the batch's class prior.
 _PRIOR_ROWS = 50
 _IMPOSSIBLE = -1e12
@@ -167,6 +170,11 @@ class Adaptation:
             n_outliers=int((~is_inlier).sum()),
             n_predicted_holes=int((~self.is_seen[log_probabilities.argmax(1)]).sum()),
         )
+
+
+def effective_count(counts: np.ndarray) -> float:
+    """The perplexity of the counts: how many equal ones would have the same entropy."""
+    return float(np.exp(entr(counts / max(counts.sum(), 1e-9)).sum()))
 
 
 def adapt(

@@ -11,16 +11,21 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import softmax
+from scipy.stats import gmean
 
 from recombo.core.journal import Result
 from recombo.core.results import pack_results, unpack_results
 from recombo.decision.known import NOT_GIVEN, agrees_with
 from recombo.methods.grid import Grid
+from recombo.models.additive import squared_distances
 from recombo.monitoring.adaptation import Adaptation
 from recombo.monitoring.likelihoods import log_likelihoods, log_of
 from recombo.monitoring.subgrid import Subgrid
 
-MIN_SESSION_ROWS = 10
+# A session needs so many rows, and so many for each combination that they may be of.
+_MIN_ROWS, _MIN_ROWS_PER_COMBINATION = 10, 5
+# The lowest values of `breadth` at which rows count as spread over the grid.
+_MIN_EVENNESS, _MIN_PREDICTED_EVENNESS, _MIN_VARIANCE_RATIO = 0.8, 0.55, 0.9
 # A combination's own move has this share of the variance of the noise and the interaction.
 _MOVE_VARIANCE = 0.3
 # The offset's prior variance in any direction, beside that between the given factors' levels.
@@ -32,6 +37,9 @@ _OFFSET_TEMPERATURE = 3.0
 # A cluster's mean errs in fewer directions than it has features, so the matching trusts it less.
 _MATCHING_TEMPERATURE = 3.3
 _SINKHORN_STEPS = 50
+# The matching weighs the log of the model's mean probability, which drift can take to zero.
+_VOTE_WEIGHT = 2.0
+_MIN_VOTE = 0.02
 # The log odds that a row is like the training rows, and not of an adapted session.
 _TRAINING_LOG_ODDS = 3.0
 
@@ -54,8 +62,53 @@ def load_sessions(stored: Result | None) -> list[Session]:
     return [Session(**part.arrays) for part in unpack_results(stored).values()] if stored else []
 
 
-def fit_session(model: Adaptation, grid: Grid, levels: np.ndarray, whitened: np.ndarray) -> Session:
-    """Fits the offset and the clusters of (rows, features) `whitened`, which all have `levels`."""
+def rows_needed(grid: Grid, levels: np.ndarray) -> int:
+    """The fewest rows of a session whose given levels are `levels`."""
+    count = np.prod(grid.levels, where=levels == NOT_GIVEN)
+    return max(_MIN_ROWS, _MIN_ROWS_PER_COMBINATION * int(count))
+
+
+def breadth(
+    model: Adaptation, grid: Grid, levels: np.ndarray, whitened: np.ndarray, predicted: np.ndarray
+) -> tuple[float, float, float]:
+    """Three measures that are near 1 for rows that are spread evenly over the combinations.
+
+    They are the evenness of the centred rows' nearest means, that of the unadapted model's
+    `predicted` columns, and the rows' variance between the means, relative to that of even rows.
+    """
+    deviations, means = np.sqrt(1 + model.variances), Subgrid.of(model, grid, levels).means
+    rows, means = ((values - values.mean(0)) / deviations for values in (whitened, means))
+    _, singular_values, axes = np.linalg.svd(means, full_matrices=False)
+    variances = np.square(singular_values) / len(means)
+    is_kept = variances >= min(0.5, variances[0])
+    ratio = gmean((rows @ axes[is_kept].T).var(0) / (1 + variances[is_kept]))
+
+    def evenness(labels: np.ndarray) -> float:
+        """The inverse Simpson index, as a share of the combinations."""
+        counts = np.bincount(labels)
+        return 1 / max(len(means) * int(counts @ (counts - 1)) / (len(rows) * (len(rows) - 1)), 1)
+
+    return evenness(squared_distances(rows, means).argmin(1)), evenness(predicted), float(ratio)
+
+
+def is_broad(evenness: float, predicted_evenness: float, variance_ratio: float) -> bool:
+    """An offset of a few clusters would turn them into other combinations just as well.
+
+    Noise alone spreads centred rows over the means, so one of the other measures must agree.
+    """
+    is_confirmed = (
+        predicted_evenness >= _MIN_PREDICTED_EVENNESS or variance_ratio >= _MIN_VARIANCE_RATIO
+    )
+    return evenness >= _MIN_EVENNESS and is_confirmed
+
+
+def fit_session(
+    model: Adaptation, grid: Grid, levels: np.ndarray, whitened: np.ndarray, unadapted: np.ndarray
+) -> Session:
+    """Fits the offset and the clusters of (rows, features) `whitened`, which all have `levels`.
+
+    `unadapted` is the model's (rows, combinations) probabilities, which the matching also weighs.
+    """
     subgrid = Subgrid.of(model, grid, levels)
     prior_means, moves = subgrid.means, _move_variances(model, subgrid)
     width = whitened.shape[1]
@@ -78,7 +131,15 @@ def fit_session(model: Adaptation, grid: Grid, levels: np.ndarray, whitened: np.
     counts = responsibilities.sum(0)
     # An empty cluster keeps its own mean.
     centres = (responsibilities.T @ whitened + 1e-3 * means) / (counts[:, None] + 1e-3)
-    matching = _match(centres, counts, prior_means + offset, moves)
+    votes = responsibilities.T @ (unadapted @ (subgrid.to_columns > 0).T) / (counts[:, None] + 1e-3)
+
+    matching = _match(
+        centres,
+        counts,
+        prior_means + offset,
+        moves,
+        _VOTE_WEIGHT * np.log(votes + _MIN_VOTE),
+    )
     return Session(levels, *(array.astype(np.float32) for array in (means, variances, matching)))
 
 
@@ -87,11 +148,16 @@ def _move_variances(model: Adaptation, subgrid: Subgrid) -> np.ndarray:
 
 
 def _match(
-    centres: np.ndarray, counts: np.ndarray, means: np.ndarray, moves: np.ndarray
+    centres: np.ndarray,
+    counts: np.ndarray,
+    means: np.ndarray,
+    moves: np.ndarray,
+    log_prior: np.ndarray,
 ) -> np.ndarray:
     """(clusters, candidates) probabilities. No candidate gets more than one cluster's worth."""
     typical_count = np.median(counts[counts >= min(0.5, counts.max())])
     scores = log_likelihoods(centres, means, moves + 1 / typical_count) / _MATCHING_TEMPERATURE
+    scores += log_prior
     sizes = np.minimum(counts / typical_count, 1)
     penalties = np.zeros(len(means))
     for _ in range(_SINKHORN_STEPS):

@@ -21,6 +21,16 @@ NEW_LEVELS = "new_levels"
 _OUTCOMES_KEY = "outcomes"
 
 
+def to_model_scale(values: np.ndarray, knee: float) -> np.ndarray:
+    """arcsinh, which is logarithmic above the knee. A knee of 0 leaves the values as they are."""
+    return np.arcsinh(values / knee) if knee else values
+
+
+@np.errstate(over="ignore")
+def to_user_scale(values: np.ndarray, knee: float) -> np.ndarray:
+    return knee * np.sinh(values) if knee else values
+
+
 @dataclass(frozen=True)
 class CalibratedAverage:
     """A weighted average of methods, and its intervals. A single method has the weight 1."""
@@ -40,13 +50,15 @@ class OutcomeFit:
     fits: dict[str, Result]
     offset: float
     scale: float
-    # The lowest and the highest value that the outcome can have. Either may be infinite.
+    # The lowest and the highest value that the outcome can have, on the model's scale, or ±inf.
     bounds: np.ndarray
     # The (combinations, factors) that were measured, and each one's mean.
     combinations: np.ndarray
     means: np.ndarray
     # Each method's cross-validated scores, on rows whose levels were all measured.
     validation: dict[str, dict[str, float | None]] | None = None
+    # See `to_model_scale`. All but the validation scores are on that scale.
+    knee: float = 0.0
 
     def stored(self) -> Result:
         averages = {
@@ -60,6 +72,7 @@ class OutcomeFit:
                 "offset": self.offset,
                 "scale": self.scale,
                 "validation": self.validation,
+                "knee": self.knee,
             },
         )
         return pack_results(
@@ -89,6 +102,8 @@ class OutcomeBundle:
     # In the order of `design.outcomes`.
     outcomes: list[OutcomeFit]
     possible: Possible | None = None
+    # The (runs, factors) of the user's table, with those that are pending or were held out.
+    listed: np.ndarray | None = None
 
 
 def holds_outcomes(folder: Path) -> bool:
@@ -98,6 +113,8 @@ def holds_outcomes(folder: Path) -> bool:
 def save_outcome_bundle(folder: Path, bundle: OutcomeBundle) -> None:
     # Keyed by number, because a name may contain "/", the separator of stored keys.
     parts = {str(number): fit.stored() for number, fit in enumerate(bundle.outcomes)}
+    if bundle.listed is not None:
+        parts["listed"] = Result({"labels": np.unique(bundle.listed, axis=0)})
     packed = pack_results(
         parts | ({"possible": bundle.possible.stored()} if bundle.possible else {})
     )
@@ -123,4 +140,5 @@ def _decode(stored: dict[str, Any], arrays: Arrays) -> OutcomeBundle:
         if (outcome.combinations >= design.level_counts).any():
             raise ValueError("the schema lacks levels that were measured")
     possible = Possible.from_stored(parts["possible"]) if "possible" in parts else None
-    return OutcomeBundle(design, outcomes, possible)
+    listed = parts["listed"].arrays["labels"] if "listed" in parts else None
+    return OutcomeBundle(design, outcomes, possible, listed)

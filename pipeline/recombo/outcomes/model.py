@@ -4,13 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.special import ndtri
 
 from recombo.data.design import Design
 from recombo.data.lazy import blocks
 from recombo.methods.regressors import GAUSSIAN_PROCESS, get_regressor
 from recombo.methods.regressors.base import PredictFunction
 from recombo.methods.regressors.gaussian_process import Posterior
-from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS, OutcomeFit
+from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS, OutcomeFit, to_user_scale
+from recombo.outcomes.interpolation import interpolate
 from recombo.outcomes.intervals import error_features
 
 DEFAULT_COVERAGE = 0.9
@@ -29,7 +31,6 @@ class Estimate:
     """Predictions and intervals, each of shape (rows,). The limits are clipped to the bounds."""
 
     prediction: np.ndarray
-    half_width: np.ndarray
     low: np.ndarray
     high: np.ndarray
 
@@ -49,7 +50,7 @@ class OutcomeModel:
         }
 
     def method_predictions(self, labels: np.ndarray, names: Iterable[str]) -> np.ndarray:
-        """The predictions of the methods in `names`, with the shape (rows, methods)."""
+        """The (rows, methods) predictions of the methods in `names`, on the model's scale."""
         fit = self.fit
         standardised = np.stack([in_blocks(self._predictors[name], labels) for name in names], 1)
         return np.asarray((fit.offset + fit.scale * standardised).clip(*fit.bounds))
@@ -61,23 +62,48 @@ class OutcomeModel:
         is_new = self.design.has_new_level(labels, self.fit.combinations)
         return {MEASURED_LEVELS: ~is_new, NEW_LEVELS: is_new}
 
-    def predict(self, labels: np.ndarray) -> np.ndarray:
+    def _average(self, labels: np.ndarray) -> np.ndarray:
         predictions = np.empty(len(labels))
         for kind, mask in self.row_kinds(labels).items():
             weights = self.fit.averages[kind].weights
             predictions[mask] = self.method_predictions(labels[mask], weights) @ [*weights.values()]
-        return predictions.clip(*self.fit.bounds)
+        return predictions
+
+    def to_user_scale(self, values: np.ndarray) -> np.ndarray:
+        return to_user_scale(values.clip(*self.fit.bounds), self.fit.knee)
+
+    def predict(self, labels: np.ndarray) -> np.ndarray:
+        direct, measured = self._average(labels), self.fit.combinations
+        return self.to_user_scale(
+            interpolate(self._average, labels, direct, self.design, measured)[0]
+        )
 
     def estimate(self, labels: np.ndarray, coverage: float = DEFAULT_COVERAGE) -> Estimate:
         """The predictions, with prediction intervals at the level `coverage`."""
-        prediction, half_width = np.empty((2, len(labels)))
+        centre, half_width = self.centres_and_half_widths(labels, coverage)
+        if not self.fit.scale:
+            # Results that are all equal say nothing about how far the next one may lie.
+            half_width[:] = np.inf
+        limits = (centre, centre - half_width, centre + half_width)
+        return Estimate(*map(self.to_user_scale, limits))
+
+    def centres_and_half_widths(
+        self, labels: np.ndarray, coverage: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The intervals on the model's scale, before any bound is applied."""
+        fit, (direct, half_width) = self.fit, np.empty((2, len(labels)))
         for kind, mask in self.row_kinds(labels).items():
-            average = self.fit.averages[kind]
+            average = fit.averages[kind]
             weights = {GAUSSIAN_PROCESS: 0.0} | average.weights
             members = self.method_predictions(labels[mask], weights)
-            prediction[mask] = (members @ [*weights.values()]).clip(*self.fit.bounds)
-            std = self.fit.scale * in_blocks(self.posterior.std, labels[mask])
-            features = error_features(std, members, prediction[mask], self.fit.means.min())
+            std = fit.scale * in_blocks(self.posterior.std, labels[mask])
+            direct[mask] = members @ [*weights.values()]
+            features = error_features(std, members, direct[mask], fit.means.min())
             half_width[mask] = average.intervals.half_widths(features, coverage)
-        low, high = np.clip([prediction - half_width, prediction + half_width], *self.fit.bounds)
-        return Estimate(prediction, half_width, low, high)
+        centre, added_std = interpolate(
+            self._average, labels, direct, self.design, fit.combinations
+        )
+        if NEW_LEVELS not in fit.averages:
+            # Validation left out no level, so a new one may differ as much as the runs do.
+            added_std[self.design.has_new_level(labels, fit.combinations)] = fit.scale
+        return centre, np.hypot(half_width, ndtri((1 + coverage) / 2) * added_std)

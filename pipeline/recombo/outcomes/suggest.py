@@ -8,7 +8,7 @@ levels add a penalty.
 import numpy as np
 
 from recombo.data.design import Design
-from recombo.outcomes.model import OutcomeModel
+from recombo.outcomes.model import OutcomeModel, in_blocks
 
 MAX_SUGGESTIONS = 1000
 # The batch is chosen from this many candidates with the highest upper confidence bounds.
@@ -26,8 +26,11 @@ def choose_batch(
 
     `explore` multiplies the standard deviation and the penalty, so 0 takes the best predictions.
     """
-    estimate = model.estimate(candidates, _ONE_STD_COVERAGE)
-    means, stds = sign * estimate.prediction, estimate.half_width
+    centres, stds = model.centres_and_half_widths(candidates, _ONE_STD_COVERAGE)
+    means = sign * centres
+    if not model.fit.scale:
+        # Every result so far is equal, so only the distance from those runs tells candidates apart.
+        stds = in_blocks(model.posterior.std, candidates)
     # A random order breaks ties, which are common among levels that were never measured.
     order = np.random.default_rng(0).permutation(len(candidates))
     order = order[np.argsort(-(means + explore * stds)[order], kind="stable")][:_SHORTLIST_SIZE]

@@ -1,4 +1,4 @@
-"""The report's section on imagined rows, from the values that `infer` stored."""
+"""Charts of imagined rows beside real ones, from the values that `infer` stored."""
 
 from typing import Any
 
@@ -19,14 +19,14 @@ _MARKERS = {"real": "o", "imagined": "^", "nearest": "s"}
 _MAX_NAME_LENGTH = 26
 
 
-def imagined_section(exhibits: dict[str, Any]) -> dict[str, Any] | None:
+def imagined_examples(exhibits: dict[str, Any]) -> dict[str, Any] | None:
     """The template's context. None if the study held out no combination, or cannot imagine."""
     stored = exhibits.get("imagined")
     if not stored:
         return None
     with mpl.rc_context(CHART_STYLE):
         examples = [example | {"chart": _chart(example)} for example in stored["shown"]]
-    return stored | {"shown": examples, "scores": exhibits["imagined_scores"], "labels": _LABELS}
+    return stored | {"shown": examples, "labels": _LABELS}
 
 
 def _chart(example: dict[str, Any]) -> str | None:

@@ -1,4 +1,4 @@
-"""Fills the template of report.html from stored results."""
+"""Fills the templates of report.html and examples.html from stored results."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from recombo.data.pretrained.store import FeatureStore
 from recombo.evaluation.headline import Metrics, best_rival
 from recombo.evaluation.scoring import Tests
 from recombo.report import breakdown, charts, provenance
-from recombo.report.imagined import imagined_section
+from recombo.report.imagined import imagined_examples
 from recombo.report.tables import factor_table, percent, result_table, world_table
 from recombo.report.trade_off import compared_curves, trade_off_chart
 from recombo.report.verdict import verdict
@@ -31,9 +31,19 @@ def render_page(template: str, study: Study, tracked_run: str | None, **values: 
         command=provenance.reproduction_commands(study),
         versions=provenance.versions(),
         tracked_run=tracked_run,
-        settings=dump_yaml(study.params_without_passwords()),
+        settings=dump_yaml(study.settings.to_params()),
         **values,
     )
+
+
+def render_examples(study: Study) -> str:
+    """examples.html, the only page that shows the user's own rows."""
+    exhibits = read_json(study.outputs / "infer/exhibits.json")
+    for example in exhibits.get("maps", []):
+        weights, words, symbols = example["attention"]
+        example["chart"] = charts.attention_chart(np.array(weights), words, symbols)
+    values = exhibits | {"imagined": imagined_examples(exhibits), "target": study.settings.target}
+    return render_page("examples.html.jinja", study, None, title="Examples", **values)
 
 
 def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str | None) -> str:
@@ -48,7 +58,7 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
     factors = tests[0]["test_unseen"].rows.schema.factors
     holes = read_json(outputs / "infer/holes.json")["holes"]
     details: dict[str, Any] = read_json(outputs / "infer/exhibits.json")
-    details["imagined"] = imagined_section(details)
+    details.setdefault("imagined", None)
     if factors:
         curve = searches[0]["curve"]
         details["combinations"] = breakdown.by_combination(facts[0]["cells"], holes, tests)
@@ -58,9 +68,6 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
         )
     else:
         details["sequences"] = breakdown.sequences(facts[0]["new_pairs"], tests)
-        for example in details["maps"]:
-            weights, words, symbols = example["attention"]
-            example["chart"] = charts.attention_chart(np.array(weights), words, symbols)
     curves = compared_curves(metrics, tests[0])
     return render_page(
         "report.html.jinja",

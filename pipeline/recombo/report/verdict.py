@@ -168,8 +168,8 @@ def _assumptions(model: Scores) -> list[str]:
     sentences = ["These figures assume that new rows are recorded as the training rows were."]
     if "unseen_share" in model:
         sentences.append(
-            f"The model expected {100 * model['unseen_share']:.3g}% of them to be of unseen "
-            "combinations. If your share differs, give it as --unseen-share when you predict."
+            "In the test, the model expected half of them to be of unseen combinations. In use, it "
+            "estimates that share from each batch, unless predict.unseen_share gives it."
         )
     if model.get("told_possible"):
         sentences.append("Every method was told which combinations can occur.")

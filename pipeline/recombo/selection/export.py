@@ -6,9 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from recombo.bundle import CONFORMAL_PART, FINETUNED_PART, FROZEN_PART, PLAUSIBILITY_PART, Bundle
+from recombo.bundle import (
+    CONFORMAL_PART,
+    EMPTY_CELLS_PART,
+    FINETUNED_PART,
+    FROZEN_PART,
+    PLAUSIBILITY_PART,
+    Bundle,
+)
 from recombo.core.journal import Result
 from recombo.core.record import no_progress
+from recombo.data.kinds import KINDS
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import Samples, Schema
 from recombo.execution.backend import Backend
@@ -18,6 +26,7 @@ from recombo.methods import staged_methods
 from recombo.methods.base import TrainingSet
 from recombo.methods.ensemble import FittedMethod
 from recombo.monitoring.adaptation import Adaptation
+from recombo.monitoring.empty_cells import fit_empty_cells
 from recombo.monitoring.novelty import fit_novelty
 from recombo.selection.choice import Selection
 from recombo.selection.cross_validation import FitRequest
@@ -34,7 +43,7 @@ _MANY_COMBINATIONS = 8000
 def required_fits(selection: Selection) -> dict[str, FittedMethod]:
     """The fits that a stored model needs: the staged, the members and mixed effects."""
     names = [*staged_methods(), *selection.members, *selection.frozen.members]
-    if selection.adaptation:
+    if "mixed_effects" in selection.candidates:
         names.append("mixed_effects")
     return {name: selection.candidates[name].fitted for name in names}
 
@@ -63,8 +72,13 @@ def build_bundle(
         rows = features.training_set(partly_labelled).rows.sample()
         fits = refit_with_pseudo_labels(selection, fits, training, rows)
     projection, store = features.projection, features.store
+    members, parts = [*selection.members, *selection.frozen.members], dict(selection.parts)
+    if KINDS[raw_schema.input.kind].has_units and "mixed_effects" in selection.calibrations:
+        members.append("mixed_effects")
+        (inverse_temperature,) = selection.calibrations["mixed_effects"].on_holes
+        parts[EMPTY_CELLS_PART] = Result(notes={"inverse_temperature": inverse_temperature})
     bundle = replace(
-        Bundle.of_fits(fits, [*selection.members, *selection.frozen.members], training.rows),
+        Bundle.of_fits(fits, members, training.rows),
         schema=raw_schema,
         method=selection.name,
         calibration=selection.calibration,
@@ -72,7 +86,6 @@ def build_bundle(
         projection=projection,
         validation=selection.validation,
     )
-    parts = dict(selection.parts)
     if selection.name in selection.conformal:
         parts[CONFORMAL_PART] = Result(selection.conformal[selection.name].scores)
     if selection.plausibility:
@@ -103,6 +116,8 @@ def add_imagining_and_novelty(bundle: Bundle, raw: Samples, store: FeatureStore 
     rows = unprojected_sample(raw, bundle, store, values, *row_limits)
     parts = {**bundle.parts, "imagination": fit_sampler(bundle, rows, widths)}
     rows = unprojected_sample(raw, bundle, store, *_NOVELTY_SAMPLE)
+    if EMPTY_CELLS_PART in parts:
+        parts[EMPTY_CELLS_PART] = fit_empty_cells(rows.inputs, **parts[EMPTY_CELLS_PART].notes)
     if novelty := fit_novelty(rows, bundle.projection):
         parts["novelty"] = novelty
     return replace(bundle, parts=parts)

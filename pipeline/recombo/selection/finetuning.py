@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
@@ -161,7 +160,7 @@ def fit_methods(
     head = frozen(plan.head.model, head_weights)
     assert isinstance(head, SlotModel)
     if head.h is not None:
-        head.memory = head.g(torch.from_numpy(sample.subsample(plan.head.memory).inputs))
+        head.remember(sample.subsample(plan.head.memory).inputs)
     fits = {FINETUNED: Result(head.weights(), network_options(plan.head))}
     for name, method in FINETUNED_METHODS.items():
         if name not in fits and method.applies_to(head.target, rows.schema.level_counts):

@@ -9,7 +9,7 @@ from recombo.core.journal import Result
 from recombo.core.results import pack_results, unpack_results
 from recombo.data.grid import combination_ids
 from recombo.methods.regressors import GAUSSIAN_PROCESS, get_regressor
-from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS, CalibratedAverage
+from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS, CalibratedAverage, to_user_scale
 from recombo.outcomes.intervals import Intervals, error_features
 from recombo.outcomes.scores import regression_scores
 from recombo.outcomes.stacking import cross_fitted_average, stacking_weights
@@ -80,11 +80,16 @@ class OutcomeSelection:
 
 
 def select_outcome_model(
-    out_of_fold: dict[str, OutOfFold], choose: str, excluded: Collection[str], minimum: float
+    out_of_fold: dict[str, OutOfFold],
+    choose: str,
+    excluded: Collection[str],
+    minimum: float,
+    knee: float = 0.0,
 ) -> OutcomeSelection:
     """Selects a method by its out-of-fold error, and calibrates its intervals.
 
-    `choose` is `auto` or a method. `minimum` is the lowest mean of a measured combination.
+    `choose` is `auto` or a method. `minimum` is the lowest mean of a measured combination. The
+    rows are on the model's scale, which `knee` gives, and the scores are in the user's units.
     """
     joined_averages, predictions = {}, {}
     for kind, rows in out_of_fold.items():
@@ -105,7 +110,10 @@ def select_outcome_model(
         if (name := chosen[kind]) != JOINED:
             averages[kind] = _calibrate(rows, {name: 1.0}, rows.predictions[name], minimum)
     validation = {
-        kind: {name: regression_scores(rows.truth, p) for name, p in predictions[kind].items()}
+        kind: {
+            name: regression_scores(to_user_scale(rows.truth, knee), to_user_scale(p, knee))
+            for name, p in predictions[kind].items()
+        }
         for kind, rows in out_of_fold.items()
     }
     return OutcomeSelection(

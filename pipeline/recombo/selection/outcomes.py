@@ -4,16 +4,16 @@
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
+from scipy.stats import skew
 
 from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
 from recombo.core.record import Progress, no_progress, phase_progress
-from recombo.core.settings import Settings
-from recombo.data.bounds import natural_bounds
+from recombo.core.settings import Data, Settings
 from recombo.data.design import Design
 from recombo.data.schema import Samples
 from recombo.data.splitting.outcomes import OutcomeFold, combination_folds, level_folds
@@ -21,31 +21,67 @@ from recombo.execution.backend import Backend, Call
 from recombo.methods.regressors import GAUSSIAN_PROCESS, get_regressor
 from recombo.methods.regressors.base import CombinationMeans, PredictFunction
 from recombo.methods.regressors.gaussian_process import Posterior
-from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS, OutcomeFit
+from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS, OutcomeFit, to_model_scale
 from recombo.outcomes.model import in_blocks
 from recombo.selection.checks import regressor_names
 from recombo.selection.outcome_choice import OutcomeSelection, OutOfFold, select_outcome_model
 
+# A log scale is tried, with these methods, from this ratio of the largest value to the smallest.
+_MIN_LOG_RANGE = 100
+_SCALE_METHODS = (GAUSSIAN_PROCESS, "additive")
+
 
 @dataclass(frozen=True)
 class Measurements:
-    """The rows that have one outcome."""
+    """The rows that have one outcome, and the scale on which it is modelled."""
 
     rows: Samples
-    values: np.ndarray  # (rows,)
+    measured: np.ndarray  # (rows,), in the user's units
+    # The lowest and the highest possible value, in those units.
+    limits: tuple[float, float] = (-np.inf, np.inf)
+    # See `to_model_scale`.
+    knee: float = 0.0
 
     @classmethod
-    def of(cls, rows: Samples, outcome: int) -> "Measurements":
+    def of(cls, rows: Samples, outcome: int, data: Data) -> "Measurements":
         rows = rows.take(np.isfinite(rows.inputs[:, outcome]))
-        return cls(rows, rows.inputs[:, outcome])
+        low, high = data.bounds.get(data.outcome[outcome], (None, None))
+        limits = (-np.inf if low is None else low, np.inf if high is None else high)
+        return cls(rows, rows.inputs[:, outcome], limits)
+
+    @property
+    def values(self) -> np.ndarray:
+        return to_model_scale(self.measured, self.knee)
+
+    @property
+    def bounds(self) -> np.ndarray:
+        return to_model_scale(np.array(self.limits), self.knee)
 
     def training_data(self, indices: np.ndarray | slice = slice(None)) -> CombinationMeans:
         design = Design(self.rows.schema)
         return CombinationMeans.of(design, self.rows.labels[indices], self.values[indices])
 
-    def bounds(self, indices: np.ndarray | slice = slice(None)) -> np.ndarray:
-        column = self.values[indices, None]
-        return np.concatenate(natural_bounds(column, column.min(0), column.max(0)))
+
+def choose_scale(data: Measurements, fold_count: int, seed: int, backend: Backend) -> Measurements:
+    """Takes a log scale if the values span orders of magnitude, and validation explains more there.
+
+    With zeros or both signs, that scale turns linear below the smallest other magnitude.
+    """
+    magnitudes = np.abs(data.measured[data.measured != 0])
+    if not len(magnitudes) or magnitudes.max() < _MIN_LOG_RANGE * magnitudes.min():
+        return data
+    has_one_sign = abs(np.sign(data.measured).mean()) == 1
+    logarithmic = replace(data, knee=float(magnitudes.min()) * (1e-30 if has_one_sign else 1))
+    if abs(skew(logarithmic.values)) > abs(skew(data.measured)):
+        return data
+
+    def unexplained(option: Measurements) -> float:
+        folds = combination_folds(option.rows, fold_count, seed)
+        rows = _predict_folds(option, {"": folds}, _SCALE_METHODS, seed, backend, no_progress)[""]
+        errors = np.square(rows.matrix(_SCALE_METHODS) - rows.truth[:, None])
+        return float(errors.mean(0).min() / option.values.var())
+
+    return min(data, logarithmic, key=unexplained)
 
 
 def fit_regressor(name: str, training: CombinationMeans, seed: int, device: str) -> Result:
@@ -64,7 +100,7 @@ def predict_fold(
     if name == GAUSSIAN_PROCESS:
         # One posterior gives the mean and the std, so the covariance is inverted once.
         posterior = Posterior(fit, training.design)
-        predict, arrays = posterior.mean, {"std": training.scale * in_blocks(posterior.std, rows)}
+        predict, arrays = posterior.mean, {"std": in_blocks(posterior.std, rows)}
     else:
         predict, arrays = get_regressor(name).predictor(fit, training.design), {}
     predictions = training.offset + training.scale * in_blocks(predict, rows)
@@ -83,6 +119,17 @@ def cross_validate_outcome(
     folds = {MEASURED_LEVELS: combination_folds(data.rows, fold_count, seed)}
     if without_levels := level_folds(data.rows, fold_count, seed):
         folds[NEW_LEVELS] = without_levels
+    return _predict_folds(data, folds, names, seed, backend, progress)
+
+
+def _predict_folds(
+    data: Measurements,
+    folds: dict[str, list[OutcomeFold]],
+    names: Sequence[str],
+    seed: int,
+    backend: Backend,
+    progress: Progress,
+) -> dict[str, OutOfFold]:
     calls = []
     for fold in (fold for of_kind in folds.values() for fold in of_kind):
         arguments = (
@@ -104,12 +151,12 @@ def _fold_predictions(
     data: Measurements, fold: OutcomeFold, names: Sequence[str], results: Iterable[Result]
 ) -> OutOfFold:
     arrays = {name: result.arrays for name, result in zip(names, results, strict=True)}
-    bounds = data.bounds(fold.train)
     return OutOfFold(
         labels=data.rows.labels[fold.validation],
         truth=data.values[fold.validation],
-        std=arrays[GAUSSIAN_PROCESS]["std"],
-        predictions={name: arrays[name]["predictions"].clip(*bounds) for name in names},
+        # The whole data's scale, since a fold's own is zero if its results are all equal.
+        std=arrays[GAUSSIAN_PROCESS]["std"] * data.training_data().scale,
+        predictions={name: arrays[name]["predictions"].clip(*data.bounds) for name in names},
     )
 
 
@@ -132,10 +179,11 @@ def build_outcome_fit(
         fits=fits,
         offset=training.offset,
         scale=training.scale,
-        bounds=data.bounds(),
+        bounds=data.bounds,
         combinations=training.labels,
         means=training.means,
         validation=selection.validation[MEASURED_LEVELS],
+        knee=data.knee,
     )
 
 
@@ -149,7 +197,8 @@ def select_storable(
             f"{choose} cannot be stored without a pickle, so it can only be compared. "
             "Choose another method."
         )
-    return select_outcome_model(out_of_fold, choose, excluded, data.training_data().means.min())
+    minimum = data.training_data().means.min()
+    return select_outcome_model(out_of_fold, choose, excluded, minimum, data.knee)
 
 
 def fit_outcomes(
@@ -162,7 +211,8 @@ def fit_outcomes(
         names = [n for n in names if n in (GAUSSIAN_PROCESS, methods.choose, *methods.compare)]
     outcome_fits = []
     for outcome in range(count):
-        data = Measurements.of(rows, outcome)
+        data = Measurements.of(rows, outcome, settings.data)
+        data = choose_scale(data, methods.folds, seed, backend)
         outcome_progress = phase_progress(progress, outcome, count)
         out_of_fold = cross_validate_outcome(
             data, names, methods.folds, seed, backend, outcome_progress

@@ -13,9 +13,22 @@ from recombo.bundle import Bundle
 from recombo.core.journal import Result
 from recombo.decision.known import NEW_LEVEL
 from recombo.methods.grid import MAX_ENUMERATED
-from recombo.monitoring.adaptation import Adaptation, SufficientStatistics, adapt
+from recombo.monitoring.adaptation import (
+    MIN_COMBINATIONS,
+    Adaptation,
+    SufficientStatistics,
+    adapt,
+    effective_count,
+)
 from recombo.monitoring.novelty import BATCH_NOVELTY_THRESHOLD, NOVELTY_THRESHOLD
-from recombo.monitoring.sessions import MIN_SESSION_ROWS, fit_session, load_sessions, store_sessions
+from recombo.monitoring.sessions import (
+    breadth,
+    fit_session,
+    is_broad,
+    load_sessions,
+    rows_needed,
+    store_sessions,
+)
 from recombo.serving.assumptions import why_not_validated
 from recombo.serving.batch import Batch, chunks_of
 from recombo.serving.inference import Inference
@@ -25,10 +38,6 @@ EARLY_PASS_ROWS = 40_000
 _MAX_SESSION_ROWS = 10_000
 # Reject a batch with a larger share of outliers: its other rows are probably bad data too.
 _MAX_NOVEL_SHARE = 0.5
-_DRIFT_NOTE = (
-    "The batch has drifted, so it counts as a new session. If it only has unseen combinations, "
-    "add rows of seen combinations and adapt the original model again."
-)
 # A part of the batch, the adaptation so far, and the batch's log prior.
 WorkItem = tuple[Batch, Adaptation, np.ndarray]
 
@@ -79,15 +88,18 @@ def adapt_to_batch(
     for chunk in chunks_of(batch.inputs):
         digest.update(chunk.tobytes())
     source = {"input": name, "rows": len(is_foreign), "sha256": digest.hexdigest()}
-    kept, changes = np.flatnonzero(~is_foreign), []
+    is_used = ~is_foreign if batch.is_incomplete is None else ~is_foreign & ~batch.is_incomplete
+    kept, changes = np.flatnonzero(is_used), []
     if refusal := _refusal(bundle, inference, batch, is_foreign):
         return apply_changes(bundle, [Change(refusal)], source, int(is_foreign.sum()))
     is_session = (inference.known(batch)[kept] == NEW_LEVEL).any(1)
-    if groups.sessions is not None:
+    # Rows that have not drifted could only lose by counting as a new session, even if it is named.
+    # But after validation across sessions, an ordinary new one does not count as drift.
+    if groups.sessions is not None and bundle.schema.session:
         is_session[:] = True
     elif inference.has_drifted(batch.take(kept)):
         is_session[:] = True
-        changes.append(Change(_DRIFT_NOTE))
+        changes.append(Change("The batch has drifted, so it counts as a new session."))
     if len(rows := kept[is_session]):
         changes.append(_adapt_to_sessions(bundle, inference, batch, list(groups.split(rows))))
     if len(rows := kept[~is_session]):
@@ -107,7 +119,9 @@ def _refusal(
         return "All the rows are blank."
     if is_novel.mean() > _MAX_NOVEL_SHARE:
         return "Most of the rows are novel, so the batch is not used."
-    sample = batch.take(np.flatnonzero(~is_foreign)).sample(_MAX_SESSION_ROWS)
+    sample = batch.without(is_foreign).whole_rows().sample(_MAX_SESSION_ROWS)
+    if not len(sample.inputs):
+        return "All the rows have empty cells."
     if inference.drift and inference.drift.are_copies(inference.whiten(sample)):
         return "The rows are nearly identical, so the batch is not used."
     return None
@@ -150,19 +164,26 @@ def _adapt_to_sessions(
     groups: list[tuple[dict[str, Any], np.ndarray]],
 ) -> Change:
     model, known = Adaptation.from_stored(bundle.parts["adaptation"]), inference.known(batch)
-    sessions, described, counts = [], [], Counter[str]()
+    sessions, described, breadths, counts = [], [], [], Counter[str]()
     for description, rows in groups:
-        if len(rows) < MIN_SESSION_ROWS:
-            counts[f"Left out {{}} with fewer than {MIN_SESSION_ROWS} rows."] += 1
+        levels, sample = known[rows[0]], batch.take(rows).sample(_MAX_SESSION_ROWS)
+        if len(rows) < (needed := rows_needed(inference.grid, levels)):
+            counts[f"Left out {{}} with fewer than {needed:,} rows."] += 1
             continue
-        whitened = inference.whiten(batch.take(rows).sample(_MAX_SESSION_ROWS))
-        session = fit_session(model, inference.grid, known[rows[0]], whitened)
+        whitened = inference.whiten(sample)
+        unadapted = np.exp(
+            np.vstack([inference.evidence(c).log_probabilities for c in sample.chunks()])
+        )
+        session = fit_session(model, inference.grid, levels, whitened, unadapted)
         if inference.drift and not inference.drift.are_clustered(whitened, session.means):
             counts["Left out {} whose rows form no clusters that match the combinations."] += 1
             continue
+        breadths.append(breadth(model, inference.grid, levels, whitened, unadapted.argmax(1)))
         counts["Adapted to {}."] += 1
         sessions.append(session)
         described.append(description)
+    if sessions and not is_broad(*np.average(breadths, 0, [d["rows"] for d in described])):
+        return Change("A new session needs about as many rows of each of most combinations.")
     outcome = [text.format(f"{n} new session(s) or level(s)") for text, n in sorted(counts.items())]
     stored = store_sessions([*load_sessions(bundle.parts.get("sessions")), *sessions])
     parts = {"sessions": stored} if sessions else {}
@@ -223,6 +244,8 @@ def adapt_to_holes(
         return Change(
             "No unseen combination seems to occur often enough in this batch.", record=record
         )
+    if effective_count(sums.counts) < min(MIN_COMBINATIONS, len(sums.counts) / 2):
+        return Change("The batch has too few combinations to adapt to safely.", record=record)
     if not adapted.is_active:
         return Change("On validation combinations, adapting did not help.", record=record)
     outcome = f"Adapted to {len(holes)} unseen combination(s) that seem to occur."

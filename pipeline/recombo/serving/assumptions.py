@@ -18,8 +18,8 @@ from recombo.data.readers.labels import factor_name
 from recombo.data.readers.table import format_names
 from recombo.data.schema import Schema
 from recombo.decision.known import NEW_LEVEL, NOT_GIVEN
+from recombo.decision.unseen_share import AUTO
 
-AUTO = "auto"
 # An unknown level that is so similar to a known one, and has its digits, is taken for a typo.
 _TYPO_SIMILARITY = 0.75
 

@@ -24,6 +24,9 @@ class Batch:
     known: np.ndarray | None = None
     # (rows,): whether a row holds nothing to predict from.
     is_blank: np.ndarray | None = None
+    # If any row of a table has unusual empty cells: a mask of those, and the unprojected rows.
+    is_incomplete: np.ndarray | None = None
+    unprojected: AnyRows | None = None
 
     @property
     def inputs(self) -> AnyRows:
@@ -37,10 +40,13 @@ class Batch:
         """Up to so many evenly spaced rows."""
         return self.take(evenly_spaced(len(self.inputs), count))
 
-    def without_blanks(self) -> "Batch":
-        if self.is_blank is None or not self.is_blank.any():
-            return self
-        return self.take(np.flatnonzero(~self.is_blank))
+    def without(self, mask: np.ndarray | None) -> "Batch":
+        return self if mask is None or not mask.any() else self.take(np.flatnonzero(~mask))
+
+    def whole_rows(self) -> "Batch":
+        """The rows that are neither blank nor incomplete."""
+        batch = self.without(self.is_blank)
+        return batch.without(batch.is_incomplete)
 
     def chunks(self) -> Iterator["Batch"]:
         """Yields the batch in memory, a chunk of rows at a time."""

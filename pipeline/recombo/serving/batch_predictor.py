@@ -1,7 +1,8 @@
 """Predicts the levels of a user's batch, with the notes that concern the batch as a whole."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from warnings import warn
 
@@ -10,10 +11,10 @@ import numpy as np
 from recombo.bundle import CONFORMAL_PART, Bundle
 from recombo.core.errors import RecomboError
 from recombo.data.possible import Possible
-from recombo.decision.distribution import Prediction
+from recombo.decision.distribution import Distribution, Prediction
 from recombo.decision.known import is_seen_combination
 from recombo.decision.prediction_sets import KINDS, MAX_SET_SIZE, Conformal
-from recombo.decision.unseen_share import estimate_share
+from recombo.decision.unseen_share import CALIBRATED_SHARE, cautious_share, estimate_share
 from recombo.models.targets import TARGETS
 from recombo.serving.assumptions import why_not_validated
 from recombo.serving.batch import Batch
@@ -32,37 +33,45 @@ class BatchPredictor:
     batch: Batch
     # It includes the seen combinations.
     possible: Possible | None = None
+    # A number, or AUTO to estimate it from the batch.
+    unseen_share: float | str = CALIBRATED_SHARE
 
-    def resolve_share(self, unseen_share: float | str) -> float:
-        """The share to predict with. It says what `auto` found, and warns of drift."""
-        batch = self.batch.without_blanks()
-        if self.inference.has_drifted(batch):
-            warn(
-                "These rows have drifted as a whole: few are close to any combination of training, "
-                "as on a new day or with a new device. Seen combinations may be taken for unseen "
-                "ones, and the confidence is too high. Use `adapt` on them, or train with "
-                "data.session.",
-                stacklevel=4,
-            )
-        if not isinstance(unseen_share, str):
-            return unseen_share
-        probabilities = [
-            self.inference.distribution(chunk, self.possible).hole_probabilities()
-            for chunk in batch.sample(_SHARE_ROWS).chunks()
-        ]
-        share = estimate_share(np.concatenate([[], *probabilities]))
-        warn(
-            f"unseen_share: about {share:.1%} of these rows seem to be of combinations that "
-            "training lacked, and the predictions assume so.",
-            stacklevel=4,
-        )
-        return share
+    @cached_property
+    def has_drifted(self) -> bool:
+        return self.inference.has_drifted(self.batch)
 
-    def predictions(self, share: float) -> Iterator[Prediction]:
-        for chunk in self.batch.chunks():
-            yield (
-                self.inference.distribution(chunk, self.possible).with_unseen_share(share).predict()
-            )
+    @cached_property
+    def _sample_evidence(self) -> list[tuple[Batch, Distribution]]:
+        chunks = self.batch.sample(_SHARE_ROWS).chunks()
+        return [(chunk, self.inference.evidence(chunk, self.possible)) for chunk in chunks]
+
+    def _evidence(self) -> Iterable[tuple[Batch, Distribution]]:
+        """Each chunk with its evidence. A small batch is scored once, for the share too."""
+        if len(self.batch.inputs) <= _SHARE_ROWS:
+            return self._sample_evidence
+        return ((c, self.inference.evidence(c, self.possible)) for c in self.batch.chunks())
+
+    @cached_property
+    def estimated_share(self) -> float:
+        """It stays at one half after drift, and without a gate, since either would mislead it."""
+        if self.has_drifted or self.bundle.calibration_or_identity.gate is None:
+            return CALIBRATED_SHARE
+        parts = []
+        for chunk, evidence in self._sample_evidence:
+            holes = self.inference.hole_prior.apply(evidence, self.possible).hole_probabilities()
+            parts.append(holes if chunk.is_blank is None else holes[~chunk.is_blank])
+        share = estimate_share(np.concatenate(parts))
+        # Without a test for drift, rows that are far from every seen combination may have drifted.
+        return share if self.inference.drift else min(share, CALIBRATED_SHARE)
+
+    def _decide(self, evidence: Distribution) -> Prediction:
+        share = self.unseen_share
+        share = cautious_share(self.estimated_share) if isinstance(share, str) else share
+        distribution = self.inference.hole_prior.apply(evidence, self.possible)
+        return distribution.with_unseen_share(share).predict()
+
+    def predictions(self) -> Iterator[Prediction]:
+        return (self._decide(evidence) for _, evidence in self._evidence())
 
     def likeliest_combinations(self) -> np.ndarray:
         """(rows, all factors): the given levels, and the likeliest ones of the other factors."""
@@ -74,14 +83,13 @@ class BatchPredictor:
         labels, known = np.concatenate(parts), self.batch.known
         return labels if known is None else np.where(known >= 0, known, labels)
 
-    def columns(self, share: float, coverage: float | None) -> Iterator[dict[str, Any]]:
+    def columns(self, coverage: float | None) -> Iterator[dict[str, Any]]:
         bundle, grid, schema = self.bundle, self.inference.grid, self.bundle.schema.scored
         conformal = None if coverage is None else self._conformal(coverage)
         prior = self.inference.hole_prior
         target, is_cut = TARGETS[bundle.plan.model.target], False
-        for chunk in self.batch.chunks():
-            evidence = self.inference.evidence(chunk, self.possible)
-            prediction = prior.apply(evidence, self.possible).with_unseen_share(share).predict()
+        for chunk, evidence in self._evidence():
+            prediction = self._decide(evidence)
             columns = target.columns(schema, prediction.levels, prediction.level_probabilities)
             columns["seen_combination"] = is_seen_combination(prediction.levels, grid, chunk.known)
             if bundle.calibration:
@@ -89,7 +97,12 @@ class BatchPredictor:
             if conformal and coverage:
                 known = self.inference.known(chunk)
                 sets = conformal.sets(
-                    prior.apply(evidence), known, coverage, prediction.levels, self.possible
+                    prior.apply(evidence),
+                    known,
+                    coverage,
+                    prediction.levels,
+                    self.possible,
+                    chunk.is_incomplete,
                 )
                 columns["prediction_set"] = [[tuple(schema.names_of(c)) for c in s] for s in sets]
                 is_cut |= not grid.is_enumerated and max(map(len, sets)) >= MAX_SET_SIZE

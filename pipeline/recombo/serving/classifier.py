@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 from warnings import warn
 
@@ -27,7 +28,7 @@ from recombo.data.loading.possible import read_possible
 from recombo.data.possible import Possible
 from recombo.data.readers.frames import column_texts
 from recombo.data.schema import Schema
-from recombo.decision.unseen_share import CALIBRATED_SHARE
+from recombo.decision.unseen_share import AUTO, CALIBRATED_SHARE
 from recombo.execution.in_process import InProcessBackend
 from recombo.execution.torch_state import isolated_torch_state
 from recombo.selection.checks import check_methods
@@ -98,9 +99,10 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
     unordered : list of str, default=None
         Factors that share their levels and have no order, such as `["drug_a", "drug_b"]`. Their
         levels are predicted in sorted order, and `score` accepts any order.
-    unseen_share : float or "auto", default=0.5
+    unseen_share : float or "auto", default="auto"
         The share of new rows that are of combinations missing from training. "auto" estimates it
-        from each batch. Changing it needs no new fit.
+        from each batch, and a number makes each row's prediction independent of the others.
+        Changing it needs no new fit.
     possible : DataFrame or path, default=None
         The combinations that can occur, with a column for some or all of the factors. Those of
         training always can. Changing it needs no new fit.
@@ -108,7 +110,8 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
         The number of cross-validation folds.
     settings : dict, default=None
         Further keys of params.yaml, such as `{"train.steps": 200}`, from its sections embed,
-        methods, model, finetune, tune, train, search and infer. Here `tune.trials` defaults to 0.
+        methods, model, finetune, tune, train, search and infer, and `data.features`. Here
+        `tune.trials` defaults to 0.
     random_state : int, RandomState or None, default=0
         The seed. None draws a fresh one.
     verbose : "auto" or bool, default="auto"
@@ -149,7 +152,7 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
         known: str | Sequence[str] | None = None,
         nuisance: str | Sequence[str] | None = None,
         unordered: Sequence[str] | None = None,
-        unseen_share: float | str = CALIBRATED_SHARE,
+        unseen_share: float | str = AUTO,
         possible: Any = None,
         folds: int = 4,
         settings: Mapping[str, Any] | None = None,
@@ -187,8 +190,9 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
         y : array-like of shape (n_samples, n_factors) or (n_samples,), or list of str
             The labels, or the names of the label columns of `X`. Unnamed factors are called "y", or
             "y0", "y1" and so on.
-        groups : array-like of shape (n_samples,), default=None
-            No group is in both the training and validation set of a fold.
+        groups : array-like of shape (n_samples,) or str, default=None
+            No group is in both the training and validation set of a fold. A string is as for
+            `data.group`: a column of `X`, or "none" if the rows are independent.
         sessions : array-like of shape (n_samples,), default=None
             Each row's recording session. The folds then also validate on new sessions.
 
@@ -212,7 +216,9 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
             check_categorical_labels(labels)
             known, nuisance = self._unscored_names()
             unordered = check_names(self.unordered, "unordered")
-            dataset = dataset_from_memory(inputs, y, groups, sessions, known, nuisance, unordered)
+            dataset = dataset_from_memory(
+                inputs, y, groups, sessions, known, nuisance, unordered, settings.data.features
+            )
             dataset = _with_two_factors(dataset)
             possible = self._read_possible(dataset.samples.schema)
             backend = InProcessBackend(settings)
@@ -277,10 +283,11 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
         for key in overrides:
             if key in _PARAMETERS:
                 raise RecomboError(f"Give {key} as the parameter {_PARAMETERS[key]}.")
-            if key.partition(".")[0] not in _SECTIONS or "." not in key or key == "model.target":
+            is_allowed = key.startswith(tuple(f"{section}." for section in _SECTIONS))
+            if not (is_allowed or key == "data.features") or key == "model.target":
                 raise RecomboError(
                     f"settings has {key}, which a Classifier does not take. It takes the keys of "
-                    f"{', '.join(_SECTIONS)} but model.target, such as train.steps."
+                    f"{', '.join(_SECTIONS)} but model.target, and data.features."
                 )
         overrides |= check_overrides(
             {key: getattr(self, name) for key, name in _PARAMETERS.items()}
@@ -549,7 +556,8 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
         path : str or path
             A folder that is new, is empty or holds a recombo model. Other files in it are kept.
         training_rows : bool, default=True
-            Whether to keep the sample of training rows that `imagine` and `effect` need.
+            Whether to keep the shuffled slots and the mixed residuals of training rows, which
+            `imagine` and `effect` need. No row itself is kept.
 
         Examples
         --------
@@ -569,7 +577,7 @@ class Classifier(FittedRepr, ClassifierMixin, BaseEstimator):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "model_" in state:
-            model = Predictor(state["model_"])
+            model = Predictor(state["model_"].with_encoders_near(Path.cwd()))
             defaults = {"_label_names": list(model.factors), "_possible_of_model": None}
             state = {**defaults, **state, "model_": model}
         super().__setstate__(_PARAMETERS_OF_OLD_PICKLES | state)

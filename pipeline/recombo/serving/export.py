@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,13 @@ def check_destination(path: Path, source: Path) -> None:
 
 
 def check_not_source(path: Path, source: Path) -> None:
-    if path.exists() and source.exists() and path.samefile(source):
-        raise RecomboError(f"{path} is the input, which would be lost. Choose another -o.")
+    """Raise an error if `path` is the input, or any file of an input folder."""
+    if not (path.exists() and source.exists()):
+        return
+    is_inside = Path(os.path.abspath(path)).is_relative_to(os.path.abspath(source))
+    files = [source, *source.rglob("*")]
+    if is_inside or any(file.exists() and path.samefile(file) for file in files):
+        raise RecomboError(f"{path} is part of the input, which would be lost. Choose another -o.")
 
 
 def _check_suffix(path: Path, suffixes: Sequence[str]) -> None:
@@ -157,7 +163,8 @@ def write_predictions(frame: pd.DataFrame, path: Path) -> None:
 
 def _write_json_lines(frame: pd.DataFrame, path: Path) -> None:
     """pandas' own writer keeps at most 15 decimals, which would turn a value of 1e-14 into 0."""
-    records = frame.astype(object).where(frame.notna(), None).to_dict("records")
+    is_finite = frame.notna() & ~np.isinf(frame.select_dtypes(float)).reindex_like(frame).eq(True)
+    records = frame.astype(object).where(is_finite, None).to_dict("records")
     with path.open("w", encoding="utf-8") as file:
         for record in records:
             print(json.dumps(record, ensure_ascii=False, default=np.ndarray.tolist), file=file)

@@ -1,13 +1,17 @@
 """A stored model's probabilities, for rows as its networks read them."""
 
+from dataclasses import replace
+from functools import cached_property
+
 import numpy as np
 
-from recombo.bundle import Bundle
+from recombo.bundle import EMPTY_CELLS_PART, Bundle
 from recombo.data.possible import Possible
 from recombo.decision.distribution import Distribution
 from recombo.decision.known import NEW_LEVEL, NOT_GIVEN
 from recombo.monitoring.adaptation import Adaptation
 from recombo.monitoring.drift import MIN_DRIFT_ROWS, DriftDetector
+from recombo.monitoring.empty_cells import EmptyCells
 from recombo.monitoring.new_levels import NewLevelConfig, NewLevels
 from recombo.monitoring.sessions import SessionMixture, load_sessions
 from recombo.serving.batch import Batch
@@ -27,7 +31,7 @@ class Inference:
         self.grid = grid = self.ensemble.grid
         self._calibration = bundle.calibration_or_identity
         self.hole_prior = bundle.hole_prior()
-        parts = bundle.parts
+        parts, self._bundle = bundle.parts, bundle
         self._adaptation = self._new_levels = self._sessions = self.drift = None
         if "adaptation" not in parts:
             return
@@ -40,6 +44,14 @@ class Inference:
         if "drift" in parts:
             self.drift = DriftDetector(model, grid, parts["drift"])
 
+    @cached_property
+    def empty_cells(self) -> EmptyCells | None:
+        bundle = self._bundle
+        if EMPTY_CELLS_PART not in bundle.parts or bundle.projection is None:
+            return None
+        fit = bundle.fits["mixed_effects"].result
+        return EmptyCells(bundle.parts[EMPTY_CELLS_PART], fit, bundle.projection, self.grid)
+
     def unadapted(self, batch: Batch, possible: Possible | None = None) -> Distribution:
         scores = self.ensemble.scores(batch.inputs, batch.finetuned)
         return self._calibration.distribution(scores, self.grid, batch.known, possible)
@@ -49,6 +61,17 @@ class Inference:
 
         `possible` only extends the shortlist of a large grid.
         """
+        if not (self.empty_cells and batch.is_incomplete is not None and batch.is_incomplete.any()):
+            return self._evidence_of_whole_rows(batch, possible)
+
+        def of_imputed(rows: np.ndarray) -> Distribution:
+            projection = self._bundle.projection if self._bundle.reads_features else None
+            imputed = replace(batch, rows=projection(rows) if projection else rows)
+            return self._evidence_of_whole_rows(imputed, possible)
+
+        return self.empty_cells.distribution(np.asarray(batch.unprojected), of_imputed)
+
+    def _evidence_of_whole_rows(self, batch: Batch, possible: Possible | None) -> Distribution:
         distribution = self.unadapted(batch, possible)
         model = self._adaptation
         if model and (model.is_active or self._new_levels or self._sessions):
@@ -69,6 +92,7 @@ class Inference:
 
     def has_drifted(self, batch: Batch) -> bool:
         """Whether most rows are unlike those of training, and unlike any adapted session."""
+        batch = batch.whole_rows()
         if self.drift is None or len(batch.inputs) < MIN_DRIFT_ROWS:
             return False
         batch = batch.sample(_MAX_DRIFT_ROWS)

@@ -25,6 +25,9 @@ class CombinationKFold(BaseCrossValidator):
     connected through shared levels as they were. A combination that is needed for either, such
     as the only one with some level, is never tested. A warning counts the rows that are not.
 
+    Every test row is unseen, which `Classifier` notices and uses. To score it as a study does,
+    give it `unseen_share=0.5`.
+
     Parameters
     ----------
     n_splits : int, default=5

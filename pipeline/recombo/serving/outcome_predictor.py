@@ -21,7 +21,7 @@ from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
 from recombo.data.readers.table import format_names, normalize_name
 from recombo.model_files import check_model_destination
-from recombo.outcomes.bundle import NEW_LEVELS, OutcomeBundle, save_outcome_bundle
+from recombo.outcomes.bundle import OutcomeBundle, save_outcome_bundle
 from recombo.outcomes.candidates import unmeasured_combinations
 from recombo.outcomes.model import DEFAULT_COVERAGE, OutcomeModel
 from recombo.outcomes.suggest import MAX_SUGGESTIONS, choose_batch
@@ -114,7 +114,7 @@ class OutcomePredictor(SummaryRepr):
         explore: float = 1.0,
         possible: Any = None,
     ) -> pd.DataFrame:
-        """Suggest the next experiments: untested combinations with promising predictions.
+        """Suggest the next experiments: promising combinations that the table of runs lacks.
 
         Parameters
         ----------
@@ -150,9 +150,14 @@ class OutcomePredictor(SummaryRepr):
             design, allowed = read_possible_for_outcomes(possible, design)
         model = self._models_for(design)[outcome]
         best = model.fit.combinations[np.argsort(-sign * model.fit.means)[:_BEST_MEASUREMENTS]]
-        labels = unmeasured_combinations(design, model.fit.combinations, allowed, best).labels
+        listed = self._measured if self._bundle.listed is None else self._bundle.listed
+        labels = unmeasured_combinations(design, listed, allowed, best).labels
         if len(labels) < n:
-            warn(f"Only {len(labels)} possible combination(s) are still unmeasured.", stacklevel=2)
+            warn(
+                f"Only {len(labels)} possible combination(s) are unmeasured, and not in the table "
+                "of runs. To choose among rows of that table, move them to `possible`.",
+                stacklevel=2,
+            )
         if len(labels):
             labels = choose_batch(model, labels, int(n), sign, float(explore))
         return self._frame(design, labels, DEFAULT_COVERAGE)
@@ -225,6 +230,8 @@ class OutcomePredictor(SummaryRepr):
             raise RecomboError("Give either maximize or minimize.")
         name = maximize or minimize
         sign = -1 if minimize or maximize is False else 1
+        if isinstance(name, list | tuple):
+            raise RecomboError("maximize and minimize take one outcome, and not a list.")
         if not isinstance(name, str):
             if len(self.outcomes) > 1:
                 raise RecomboError(
@@ -244,15 +251,9 @@ def _warn_of_weak_intervals(
     name: str, model: OutcomeModel, labels: np.ndarray, coverage: float
 ) -> None:
     fit = model.fit
-    if (
-        NEW_LEVELS not in fit.averages
-        and model.design.has_new_level(labels, fit.combinations).any()
-    ):
-        warn(
-            f"Some rows have a level whose {name} was never measured. Validation left out no whole "
-            "level, so their intervals may not hold.",
-            stacklevel=4,
-        )
+    if not fit.scale:
+        warn(f"Every {name} so far is equal, so only its bounds limit the others.", stacklevel=4)
+        return
     kinds = [kind for kind, mask in model.row_kinds(labels).items() if mask.any()]
     if not all(fit.averages[kind].intervals.supports(coverage) for kind in kinds):
         warn(

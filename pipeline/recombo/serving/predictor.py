@@ -1,24 +1,26 @@
 """A stored model, ready for raw inputs. It needs neither Ray nor MLflow."""
 
 import os
-import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from warnings import warn
 
 import numpy as np
 import pandas as pd
 
 from recombo.bundle import FINETUNED_PART, Bundle, load_bundle, save_bundle
 from recombo.core.errors import RecomboError
-from recombo.core.plugins import importable_from
+from recombo.core.import_paths import refuse_script_classes
+from recombo.core.plugins import copy_plugins, importable_from
 from recombo.data.dataset import Inputs
 from recombo.data.lazy import AnyRows, LazyRows
 from recombo.data.loading.possible import read_possible
 from recombo.data.possible import Possible
+from recombo.decision.unseen_share import AUTO
 from recombo.imagining.sampler import RowSampler, parse_levels
 from recombo.model_files import check_model_destination
 from recombo.models.targets import TARGETS
@@ -26,7 +28,6 @@ from recombo.monitoring.novelty import novelty
 from recombo.search.answers import LocalSearcher
 from recombo.serving.adapting import Groups, adapt_to_batch, adaptations_of
 from recombo.serving.assumptions import (
-    AUTO,
     check_coverage,
     check_unseen_share,
     known_indices,
@@ -161,9 +162,9 @@ class Predictor(SummaryRepr):
         rows = self._read(inputs, known)
         parts: Iterable[dict[str, Any]]
         if self._target.predicts_levels:
-            predictor = self._batch_predictor(rows.batch, allowed)
-            share = predictor.resolve_share(requested)
-            parts = predictor.columns(share, coverage)
+            predictor = self._batch_predictor(rows.batch, allowed, requested)
+            _warn_of_drift(predictor)
+            parts = predictor.columns(coverage)
         else:
             parts = map(self._output_columns, rows.batch.chunks())
         frame = pd.concat(map(pd.DataFrame, parts), ignore_index=True)
@@ -171,7 +172,7 @@ class Predictor(SummaryRepr):
         if (novelties := self._novelty(rows)) is not None:
             frame["novelty"] = novelties
         if requested == AUTO and self._target.predicts_levels:
-            frame["unseen_share"] = share
+            frame["unseen_share"] = predictor.estimated_share
         return frame if rows.inputs.index is None else frame.set_axis(rows.inputs.index)
 
     def predict_proba(
@@ -211,9 +212,9 @@ class Predictor(SummaryRepr):
         self._target.require_levels("give their probabilities")
         requested, allowed = self._unseen_share(unseen_share), self._possible(possible)
         rows = self._read(inputs, known)
-        predictor, converted = self._batch_predictor(rows.batch, allowed), rows.inputs
-        predictions = predictor.predictions(predictor.resolve_share(requested))
-        parts = [np.hstack(prediction.marginals) for prediction in predictions]
+        predictor, converted = self._batch_predictor(rows.batch, allowed, requested), rows.inputs
+        _warn_of_drift(predictor)
+        parts = [np.hstack(prediction.marginals) for prediction in predictor.predictions()]
         pairs = [(factor, level) for factor, levels in self.factors.items() for level in levels]
         index = pd.Index(converted.ids, name="id") if converted.index is None else converted.index
         columns = pd.MultiIndex.from_tuples(pairs, names=["factor", "level"])
@@ -390,24 +391,25 @@ class Predictor(SummaryRepr):
         path : str or path
             A folder that is new, is empty or holds a recombo model. Other files in it are kept.
         training_rows : bool, default=True
-            Whether to keep the sample of training rows that `imagine` and `effect` need.
+            Whether to keep the shuffled slots and the mixed residuals of training rows, which
+            `imagine` and `effect` need. No row itself is kept.
 
         Examples
         --------
         >>> model.save("model")
         """
         folder = check_model_destination(path)
+        refuse_script_classes(self._bundle.plugins)
         save_bundle(folder, self._bundle if training_rows else without_training_rows(self._bundle))
-        source, target = self._plugins, folder / "plugins"
-        if source and source.is_dir() and source.resolve() != target.resolve():
-            shutil.copytree(source, target, dirs_exist_ok=True)
+        with self._plugins_importable():
+            copy_plugins(self._bundle.plugins, folder / "plugins")
 
     def _summary(self) -> Summary:
         return summarise_classifier(self._bundle)
 
     def _plugins_importable(self) -> AbstractContextManager[None]:
         """A model's own code can be imported only if its networks are built from it."""
-        if self._plugins and self._bundle.needs_plugins:
+        if self._plugins and self._bundle.plugins:
             return importable_from([self._plugins])
         return nullcontext()
 
@@ -444,13 +446,18 @@ class Predictor(SummaryRepr):
                 finetuned=self._reader.finetuned_features(inputs, converted),
                 is_blank=converted.is_blank,
             )
+        if cells := self._inference.empty_cells:
+            is_incomplete = np.concatenate(list(map(cells.is_unusual, chunks_of(unprojected))))
+            batch = replace(batch, is_incomplete=is_incomplete, unprojected=unprojected)
         return _Rows(converted, unprojected, batch, names)
 
-    def _batch_predictor(self, batch: Batch, possible: Possible | None = None) -> BatchPredictor:
+    def _batch_predictor(
+        self, batch: Batch, possible: Possible | None = None, share: float | str = AUTO
+    ) -> BatchPredictor:
         if batch.finetuned is None and FINETUNED_PART in self._bundle.parts:
             frozen = self._bundle.without_finetuning()
-            return BatchPredictor(frozen, self._frozen_inference, batch, possible)
-        return BatchPredictor(self._bundle, self._inference, batch, possible)
+            return BatchPredictor(frozen, self._frozen_inference, batch, possible, share)
+        return BatchPredictor(self._bundle, self._inference, batch, possible, share)
 
     def _network_inputs(self, rows: AnyRows) -> AnyRows:
         projection = self._bundle.projection
@@ -476,3 +483,14 @@ class Predictor(SummaryRepr):
         stored, grid = bundle.parts["novelty"], self._inference.grid
         values = [novelty(stored, bundle.projection, grid, c) for c in chunks_of(rows.unprojected)]
         return np.where(rows.inputs.is_blank, 1.0, np.concatenate(values))
+
+
+def _warn_of_drift(predictor: BatchPredictor) -> None:
+    if predictor.has_drifted:
+        warn(
+            "These rows have drifted as a whole: few are close to any combination of training, "
+            "as on a new day or with a new device. Seen combinations may be taken for unseen ones, "
+            "and the confidence is too high. If they cover most combinations, use `adapt` on them. "
+            "Otherwise train with data.session.",
+            stacklevel=3,
+        )

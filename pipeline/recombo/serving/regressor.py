@@ -56,6 +56,9 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
     method : str, default="auto"
         `auto`, `joined`, `gaussian_process`, `network`, `forest`, `boosting`, `additive`, or a
         scikit-learn regressor as `module:Class`.
+    bounds : dict, default=None
+        The lowest and the highest possible value of some outcomes, such as `{"yield": [0, 100]}`,
+        with None for no limit. Nothing else is bounded.
     descriptors : dict or path, default=None
         For some factors, a data frame or file with a row of numbers for each level; or a folder
         of FACTOR.csv files. A level that has descriptors can be predicted without a measurement.
@@ -98,6 +101,7 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
         self,
         method: str = "auto",
         *,
+        bounds: Mapping[str, Sequence[float | None]] | None = None,
         descriptors: Mapping[str, Any] | str | os.PathLike[str] | None = None,
         unordered: Sequence[str] | None = None,
         possible: Any = None,
@@ -106,6 +110,7 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
         verbose: bool | str = "auto",
     ) -> None:
         self.method = method
+        self.bounds = bounds
         self.descriptors = descriptors
         self.unordered = unordered
         self.possible = possible
@@ -165,7 +170,9 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
             bars = ProgressBars.for_verbose(self.verbose)
             with isolated_torch_state(1), bars.step("Cross-validating") as progress:
                 fits = fit_outcomes(dataset.samples, settings, backend, progress)
-        bundle = OutcomeBundle(design, fits, possible)
+        pending = dataset.partly_labelled or dataset.samples
+        listed = np.vstack([dataset.samples.labels, pending.labels])
+        bundle = OutcomeBundle(design, fits, possible, listed)
         self.validation_ = outcome_scores(bundle)
         self.model_ = OutcomePredictor(bundle)
         self.method_ = self.model_.method
@@ -175,6 +182,10 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
         self._level_values = {factor: _level_values(column) for factor, column in columns.items()}
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of format 4 lacks this parameter.
+        super().__setstate__({"bounds": None} | state)
+
     def _settings(self, given: OutcomeTable) -> Settings:
         unordered = check_names(self.unordered, "unordered")
         overrides = {
@@ -182,6 +193,7 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
             "data.path": "X",
             "data.factors": given.factors,
             "data.outcome": given.outcomes,
+            "data.bounds": _finite_bounds(self.bounds, given.outcomes),
             "data.group": given.group,
             "data.unordered": [factor_name(name, given.factors, "unordered") for name in unordered],
             "methods.choose": self.method,
@@ -304,7 +316,7 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
         explore: float = 1.0,
         possible: Any = None,
     ) -> pd.DataFrame:
-        """Suggest the next experiments: untested combinations with promising predictions.
+        """Suggest the next experiments: promising combinations that the table of runs lacks.
 
         Parameters
         ----------
@@ -357,6 +369,14 @@ class Regressor(FittedRepr, MultiOutputMixin, RegressorMixin, BaseEstimator):
         """
         check_is_fitted(self, "model_")
         self.model_.save(path)
+
+
+def _finite_bounds(bounds: Any, outcomes: list[str]) -> Any:
+    """`bounds` as params.yaml holds them. A bare pair applies to every outcome."""
+    pairs = dict.fromkeys(outcomes, bounds) if isinstance(bounds, list | tuple) else bounds or {}
+    if not isinstance(pairs, Mapping) or not all(map(np.iterable, pairs.values())):
+        return pairs
+    return {k: [None if v in (-np.inf, np.inf) else v for v in pair] for k, pair in pairs.items()}
 
 
 def _checked(X: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Removes from a model what would let its training rows be recovered."""
+"""Removes from a model all that comes from single training rows, for `training_rows=False`."""
 
 from dataclasses import replace
 from warnings import warn

@@ -8,15 +8,16 @@ import pandas as pd
 import pyarrow as pa
 
 from recombo.core.errors import RecomboError
-from recombo.core.files import read_json
+from recombo.core.files import read_json, write_text
 from recombo.core.record import Record
 from recombo.core.results import read_result
 from recombo.data.parquet import read_samples
 from recombo.data.schema import TESTS, Samples
+from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.evaluation.headline import Metrics, summary, tracked_metrics
 from recombo.evaluation.metrics import mean
 from recombo.evaluation.scoring import Tests, TestSplit, score_methods
-from recombo.report.page import render_report
+from recombo.report.page import render_examples, render_report
 from recombo.serving.export import factor_titles, write_predictions
 from recombo.steps.results import publish_results, write_plots, write_test_predictions
 from recombo.study import Study
@@ -39,6 +40,7 @@ def evaluate(study: Study, tracked_run: str | None) -> Record:
     _write_predictions(study, tests, list(metrics))
     _write_holes(outputs / "holes.csv", list(tests[0]["test_unseen"].rows.schema.factors), holes)
     _write_plots(outputs, metrics)
+    write_text(outputs / "examples.html", render_examples(study))
     record = publish_results(outputs, report, metrics, summary(metrics), tracked_metrics(metrics))
     unseen = metrics["model"]["unseen"]
     record.summary = (
@@ -88,8 +90,8 @@ def _metrics(study: Study, tests: Tests, choices: list[dict[str, Any]]) -> Metri
     metrics = score_methods(tests, trained, None if None in counts else counts)
     metrics["model"]["chosen"] = [choice["chosen"] for choice in choices]
     metrics["model"]["members"] = choices[0]["members"]
-    if (share := choices[0]["unseen_share"]) is not None:
-        metrics["model"]["unseen_share"] = share
+    if choices[0]["is_gated"]:
+        metrics["model"]["unseen_share"] = CALIBRATED_SHARE
     for key in choices[0]["transfer"]:
         metrics["model"][key] = mean([choice["transfer"].get(key) for choice in choices])
     for name, scores in metrics.items():

@@ -62,8 +62,7 @@ def run_in_process(
         settings = _settings(folder, czsl_settings(overrides, folder))
     study = Study(folder, settings)
     finished_work = Storage(str(study.scratch / "in-process"))
-    journal = None if study.has_interactive_plugins else Journal(finished_work, study.code_hash())
-    backend = InProcessBackend(settings, journal)
+    backend = InProcessBackend(settings, Journal(finished_work, study.code_hash()))
     with isolated_torch_state(settings.train.threads), importable_from(study.plugin_folders):
         check_methods(settings)
         with study.locked(), draft_folder(study) as workspace:

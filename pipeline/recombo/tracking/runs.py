@@ -18,12 +18,11 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
 from recombo import __version__
-from recombo.core.errors import RecomboError
+from recombo.core.errors import RecomboError, without_passwords
 from recombo.core.files import PACKAGE, content_hash, read_json, write_json
 from recombo.core.params import flatten_params
 from recombo.core.record import Record
 from recombo.core.settings.outputs import Serving
-from recombo.core.storage import without_password
 from recombo.study import Study
 from recombo.tracking.signature import model_signature
 from recombo.tracking.store import Store
@@ -104,15 +103,16 @@ class StageRun:
         try:
             yield
         except (MlflowException, SQLAlchemyError, sqlite3.Error, ImportError) as error:
-            cause = f"{self._uri}: {str(error).strip().splitlines()[0][:300]}"
+            # A database's address in MLFLOW_TRACKING_URI may hold its password.
+            cause = without_passwords(f"{self._uri}: {str(error).strip().splitlines()[0]}")
             raise RecomboError(
-                f"Cannot track to {without_password(cause)}. Check tracking.uri and its server, "
+                f"Cannot track to {cause[:400]}. Check tracking.uri and its server, "
                 "then run again: finished work is kept."
             ) from None
 
     def _find_or_create_parent(self) -> dict[str, Any]:
         """Return the state to save: the parent's id, a hash of its inputs, its finished stages."""
-        params = self._study.params_without_passwords()
+        params = self._study.settings.to_params()
         key = content_hash(self._uri, params, self._study.code_hash(), _dvc_experiment_name())
         with suppress(RecomboError, MlflowException):
             state: dict[str, Any] = read_json(self._state_path)

@@ -10,9 +10,11 @@ from mlflow.models import set_model
 from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 from mlflow.pyfunc.model import PythonModel
 
+from recombo.bundle import Bundle
 from recombo.core.errors import RecomboError
 from recombo.data.kinds import KINDS
 from recombo.data.schema import Schema
+from recombo.decision.unseen_share import AUTO, CALIBRATED_SHARE
 from recombo.serving.loading import load_model
 from recombo.serving.outcome_predictor import OutcomePredictor
 
@@ -34,7 +36,7 @@ class RecomboModel(PythonModel):
             if isinstance(self._model, OutcomePredictor):
                 return self._model.predict(model_input, coverage=(params or {}).get("coverage"))
             inputs = _decode(model_input, self._model._bundle.schema)
-            return self._model.predict(inputs, **_arguments(params))
+            return self._model.predict(inputs, **_arguments(params, self._model._bundle))
         except RecomboError as error:
             raise InvalidInputError(str(error), INVALID_PARAMETER_VALUE) from error
 
@@ -59,13 +61,17 @@ def _decode(model_input: Any, schema: Schema) -> Any:
     return model_input.assign(base64=[{"bytes": file} for file in files])
 
 
-def _arguments(params: dict[str, Any] | None) -> dict[str, Any]:
+def _arguments(params: dict[str, Any] | None, bundle: Bundle) -> dict[str, Any]:
     """The arguments of `Predictor.predict`, from the parameters of the model's signature."""
     if not params:
         return {}
+    share = params["unseen_share"]
+    if share == -1:
+        stored = CALIBRATED_SHARE if bundle.unseen_share == AUTO else bundle.unseen_share
+        share = AUTO if params["estimate_unseen_share"] else stored
     return {
         "known": list(params["known"]),
-        "unseen_share": "auto" if params["estimate_unseen_share"] else params["unseen_share"],
+        "unseen_share": share,
         "coverage": params["coverage"] or None,
     }
 

@@ -11,7 +11,6 @@ from recombo.bundle import Bundle, load_bundle
 from recombo.data.columns import columns_of, has_named_columns
 from recombo.data.design import Design
 from recombo.data.kinds import KINDS
-from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.models.targets import TARGETS
 from recombo.outcomes.bundle import holds_outcomes, load_outcome_bundle
 from recombo.outcomes.model import DEFAULT_COVERAGE
@@ -41,15 +40,14 @@ def _outcome_signature(design: Design, with_inputs: bool) -> ModelSignature:
 
 
 def _parameter_schema(bundle: Bundle) -> ParamSchema | None:
-    """The arguments of `predict`. A parameter has one type and a default, so `auto` is a flag."""
+    """The arguments of `predict`. A parameter has one type and a default, so -1 is not given."""
     if not TARGETS[bundle.plan.model.target].predicts_levels:
         return None
     is_auto = isinstance(bundle.unseen_share, str)
-    share = CALIBRATED_SHARE if is_auto else bundle.unseen_share
     return ParamSchema(
         [
             ParamSpec("known", DataType.string, [], (-1,)),
-            ParamSpec("unseen_share", DataType.double, share),
+            ParamSpec("unseen_share", DataType.double, -1.0),
             ParamSpec("estimate_unseen_share", DataType.boolean, is_auto),
             ParamSpec("coverage", DataType.double, 0.0),
         ]

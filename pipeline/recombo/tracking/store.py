@@ -13,6 +13,7 @@ from mlflow.entities import ViewType
 from mlflow.exceptions import MlflowException
 from sqlalchemy.engine import make_url
 
+from recombo.core.errors import refuse_password
 from recombo.study import Study
 
 # The columns in which MLflow stores the absolute locations of artifacts.
@@ -40,6 +41,9 @@ class Store:
         uri = (
             study.settings.tracking.uri or os.getenv("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
         )
+        if uri.lower().startswith("http"):
+            # MLflow copies a server's address into its messages and into artifact locations.
+            refuse_password(uri, "MLFLOW_TRACKING_URI")
         if not uri.startswith("sqlite:"):
             return cls(uri)
         url = make_url(uri)

@@ -1,6 +1,5 @@
 """The training loop. Tune, Ray Train and the baselines all drive this one class."""
 
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -32,7 +31,6 @@ from recombo.training.sequence_losses import SequenceLoss
 REPLAY_START = 0.3
 # Losses are read from the device at least this often, so that a diverged fit soon ends.
 _LOSS_CHECK_INTERVAL = 200
-_MEMORY_CHUNK_ROWS = 256
 # How many fits may share a GPU. PyTorch has only 32 streams per device, and reuses them in turn.
 MAX_FITS_PER_GPU = 16
 
@@ -153,9 +151,7 @@ class Fit:
             order = rng.permutation(len(inputs))
             if model.target.uses_labels:
                 order = _with_every_level(order, self._data.sample.targets)
-            rows = np.sort(order[: self.plan.memory])
-            chunks = np.array_split(rows, math.ceil(len(rows) / _MEMORY_CHUNK_ROWS))
-            model.memory = torch.cat([model.g(model.preprocess(inputs[chunk])) for chunk in chunks])
+            model.remember(inputs[np.sort(order[: self.plan.memory])])
         return model
 
     def weights(self) -> Weights:

@@ -11,15 +11,6 @@ from recombo.core.settings.outputs import Predict, Serving, Tracking
 from recombo.core.settings.running import Cluster, Infer, Train, Tune
 from recombo.core.settings.split import Split
 
-# Values for keys that an existing params.yaml omits, where they differ from the defaults that a
-# new study is created with.
-MISSING_KEY_DEFAULTS = {
-    "embed.model": "none",
-    "model.finetune": False,
-    "serving.input_schema": False,
-    "serving.read_paths": True,
-    "train.refit": False,
-}
 # The values of methods.choose that exist only if the encoder is trained.
 _FINETUNING_CHOICES = ("finetuned", "finetuned_mixed_effects", "joined_frozen")
 Ablation = Literal[

@@ -25,6 +25,8 @@ _KEYS_OF_OWN_DATA = (
 _KEYS_OF_CLASSIFYING = ("known", "nuisance", "session", "text", "features", "pattern", "labels")
 # The cost grows with the number of permutations of the unordered factors.
 MAX_UNORDERED = 4
+# The value of `group` that says that rows are independent.
+NO_GROUP = "none"
 
 
 def _check_encoding(name: str) -> str:
@@ -46,6 +48,16 @@ Bins = (
 )
 
 
+def _check_bounds(bounds: list[float | None]) -> list[float | None]:
+    low, high = bounds if len(bounds) == 2 else (0, 0)
+    if low is not None and high is not None and low >= high:
+        raise ValueError("should be [lowest, highest], with null for no limit")
+    return bounds
+
+
+Bounds = Annotated[list[float | None], AfterValidator(_check_bounds)]
+
+
 class Data(Section):
     """The dataset to use: a built-in task, the user's files, or files of sequence pairs."""
 
@@ -57,6 +69,7 @@ class Data(Section):
     known: Names = Field([], description="further factors, given for each new row")
     nuisance: Names = Field([], description="further factors, modelled and not scored")
     outcome: Names = Field([], description="numeric columns to predict from the factors")
+    bounds: dict[Text, Bounds] = Field({}, description="an outcome's limits: {yield: [0, 100]}")
     descriptors: dict[Text, Text] | Text = Field(
         {}, description="numbers about the levels: {ligand: FILE}, or a folder"
     )
@@ -66,7 +79,7 @@ class Data(Section):
     labels: Text | None = Field(None, description="a table of labels for a folder or an array")
     features: Names | None = Field(None, description="globs for columns or arrays")
     text: Text | None = Field(None, description="a column of free text, as the input")
-    group: Text | None = Field(None, description="COLUMN[:REGEX]; a group stays in one split")
+    group: Text | None = Field(None, description="COLUMN[:REGEX] that stays in one split, or none")
     session: Text | None = Field(None, description="the column of each row's day, batch or site")
     unlabelled: Literal["skip", "refuse"] = Field(
         "skip", description="skip or refuse rows that lack a label"
@@ -100,6 +113,11 @@ class Data(Section):
         return [name for name in self.factors if name not in self.known]
 
     @property
+    def grouping(self) -> str | None:
+        """`group`, unless the user has declined one."""
+        return None if self.group == NO_GROUP else self.group
+
+    @property
     def has_sequences(self) -> bool:
         return self.train is not None or (self.task or "").startswith("scan-")
 
@@ -118,6 +136,8 @@ class Data(Section):
             raise ValueError(f"has {given[0]}, which needs a path")
         if unknown := [name for name in self.bins if name not in self.all_factor_names]:
             raise ValueError(f"has bins for {unknown[0]}, which is not a factor")
+        if unknown := [name for name in self.bounds if name not in self.outcome]:
+            raise ValueError(f"has bounds for {unknown[0]}, which is not in outcome")
         if self.text and (self.features or self.text in self.all_factor_names):
             raise ValueError(
                 "has a text column, which must not be a factor or be used with features"

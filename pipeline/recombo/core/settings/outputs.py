@@ -11,7 +11,7 @@ class Predict(Section):
     """What a model assumes about new rows. Changing it fits nothing again."""
 
     unseen_share: Auto | Annotated[float, Field(ge=0, le=1)] = Field(
-        0.5, description="expected share of rows of unseen combinations"
+        "auto", description="expected share of rows of unseen combinations"
     )
     possible: Text | None = Field(None, description="a table of the combinations that can occur")
 

@@ -92,6 +92,6 @@ def _best_match(
 def _note_absent(name: str, absent: list[str], notes: list[str]) -> None:
     if absent:
         notes.append(
-            f"{name} lacks {len(absent)} of the model's features, which take the mean of the "
-            f"training rows: {format_names(absent, 10)}."
+            f"{name} lacks {len(absent)} of the model's features, which count as empty: "
+            f"{format_names(absent, 10)}."
         )

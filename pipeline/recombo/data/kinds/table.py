@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from recombo.data.kinds.base import Kind, Preset
 from recombo.data.kinds.matching import match_array, match_table
 from recombo.data.kinds.rescaling import Rescaling, fit_rescaling
 from recombo.data.lazy import AnyRows, blocks, collect
+from recombo.data.leaks import determines_a_factor, find_label_codes
 from recombo.data.limits import check_disk_space, check_width
 from recombo.data.readers.arrays import require_numbers
 from recombo.data.readers.features import FLOAT32_MAX, feature_blocks, select_features
@@ -20,11 +22,15 @@ from recombo.data.readers.numeric import MARK_NAMES, decimal_mark
 from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
 from recombo.data.readers.table import format_names
-from recombo.data.schema import InputSpec
+from recombo.data.schema import InputSpec, evenly_spaced
 from recombo.data.summary_rows import find_summary_rows
 
 if TYPE_CHECKING:
     from recombo.core.settings import Data
+
+# Codes of the labels are sought in a sample of so many values, or rows if that is more.
+_CHECKED_VALUES = 1 << 20
+_MIN_CHECKED_ROWS = 500
 
 
 class TableKind(Kind):
@@ -54,7 +60,7 @@ class TableKind(Kind):
         options: dict[str, Any] = {"decimal": data.decimal}
         if table := source.feature_table:
             excluded = source.non_feature_columns
-            columns = select_features(table, data.features, excluded, source.labels, notes)
+            columns = select_features(table, data.features, excluded, notes)
             mark: str | None = data.decimal
             if mark == "auto":
                 mark = decimal_mark(table, _scalar_names(columns))
@@ -72,12 +78,23 @@ class TableKind(Kind):
                 columns = list(map(Column, source.array_names))
             else:
                 columns = [Column(UNNAMED_COLUMN, math.prod(source.array.shape[1:]))]
-        options["columns"] = [column.to_json() for column in columns]
-        spec = InputSpec("table", (sum(column.width for column in columns),), options)
+        spec = _table_spec(columns, options)
         check_width(spec.shape[0])
         rows = _to_float32(source, spec, columns, mark)
+        if (is_code := _find_codes(source, rows, columns, bool(data.features), notes)).any():
+            # New rows lack a column that follows their labels, but an array keeps its width.
+            if table:
+                starts = np.cumsum([0, *(column.width for column in columns)])
+                columns = list(compress(columns, ~np.logical_and.reduceat(is_code, starts[:-1])))
+            else:
+                options["ignored"] = np.flatnonzero(is_code).tolist()
+            spec = _table_spec(columns, options)
+            del rows
+            rows = _to_float32(source, spec, columns, mark)
+        if categories := [column.name for column in columns if column.categories]:
+            notes.append(f"Categories, with a feature for each value: {format_names(categories)}.")
         if rescaling := fit_rescaling(rows):
-            spec = replace(spec, options={**options, **rescaling})
+            spec = replace(spec, options={**spec.options, **rescaling})
             del rows  # Free the memory before converting again.
             return spec, _to_float32(source, spec, columns, mark)
         return spec, rows
@@ -157,6 +174,37 @@ class TableKind(Kind):
         return pd.DataFrame(frame)
 
 
+def _table_spec(columns: list[Column], options: dict[str, Any]) -> InputSpec:
+    options = {**options, "columns": [column.to_json() for column in columns]}
+    return InputSpec("table", (sum(column.width for column in columns),), options)
+
+
+def _find_codes(
+    source: Source, rows: AnyRows, columns: list[Column], are_named: bool, notes: list[str]
+) -> np.ndarray:
+    """(features,): those to leave out because they restate the labels."""
+    indices = np.flatnonzero((source.labels >= 0).all(1))
+    count = max(_MIN_CHECKED_ROWS, _CHECKED_VALUES // rows.shape[1])
+    indices = indices[evenly_spaced(len(indices), count)]
+    sample, labels = np.asarray(rows[indices]), source.labels[indices]
+    is_code, start, names = find_label_codes(sample, labels, len(rows)), 0, list[str]()
+    for column in columns:
+        span = slice(start, start := start + column.width)
+        if column.categories:
+            is_code[span] = is_code[span].all() or determines_a_factor(sample[:, span], labels)
+        elif source.feature_table:
+            is_code[span] = is_code[span].all()
+        names += compress(
+            [column.name] if column.categories else column.feature_names, is_code[span]
+        )
+    # Data without any noise has nothing else to learn from.
+    is_kept = are_named or (is_code | ~(np.abs(sample - sample[0]) > 0).any(0)).all()
+    if names:
+        fate = "may inflate the scores" if is_kept else "are used only if data.features names them"
+        notes.append(f"These features reveal the labels, and {fate}: {format_names(names, 10)}.")
+    return is_code & (not is_kept)
+
+
 def _sample_categories(indicators: np.ndarray, categories: tuple[str, ...]) -> np.ndarray:
     """Decode (rows, categories) indicators. Generated ones may mark several categories, or none.
 
@@ -199,6 +247,8 @@ def _array_blocks(source: Source, spec: InputSpec) -> Iterator[np.ndarray]:
         values = block.reshape(len(block), -1)
         if indices is not None:
             values = np.where(indices < 0, np.nan, values[:, indices])
+        if ignored := spec.options.get("ignored"):
+            values = np.where(np.isin(np.arange(values.shape[1]), ignored), 0, values)
         if values.dtype.kind == "f":
             overflows = np.abs(values) > np.float64(FLOAT32_MAX)
             if overflows.any():

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import cast
 
 import numpy as np
-import pandas as pd
 
 from recombo.core.errors import RecomboError
 from recombo.core.settings import Data
@@ -17,6 +16,7 @@ from recombo.data.kinds import KINDS
 from recombo.data.lazy import LazyItems
 from recombo.data.limits import check_width
 from recombo.data.loading.non_data import flag_non_data
+from recombo.data.loading.subjects import refuse_repeated_subjects
 from recombo.data.readers import czsl
 from recombo.data.readers import labels as labelling
 from recombo.data.readers.media import with_files_if_present
@@ -30,7 +30,7 @@ from recombo.data.schema import Samples, Schema
 
 def build_request(data: Data, split_column: str | None = None) -> Request:
     """Describe to the readers which columns and file types the settings lead them to expect."""
-    group_column = (data.group or "").partition(":")[0]
+    group_column = (data.grouping or "").partition(":")[0]
     others = (group_column, data.session, split_column, data.text)
     columns = [*data.all_factor_names, *data.outcome, *filter(None, others)]
     suffix_sets = [] if data.text else [kind.suffixes for kind in KINDS.values()]
@@ -105,8 +105,8 @@ def build_dataset(
     is_partly_labelled = (labels >= 0).any(1) & ~is_labelled
     labelled_rows = np.flatnonzero(is_labelled)
     groups = ids = unique_ids(source)
-    if data.group:
-        groups = labelling.read_groups(source, table, data.group, labelled_rows, notes)
+    if data.grouping:
+        groups = labelling.read_groups(source, table, data.grouping, labelled_rows, notes)
         is_partly_labelled &= groups.astype(bool)
     sessions = splits = None
     if data.session:
@@ -119,13 +119,7 @@ def build_dataset(
     kind = next((kind for kind in KINDS.values() if kind.matches_dataset(source, data)), None)
     if kind is None:
         raise RecomboError(f"{source.where(0)} is not in a supported image or audio format.")
-    # Index -1, a missing label, selects the None.
-    level_names = {
-        factor: np.array([*levels, None], object)[column]
-        for (factor, levels), column in zip(factors.items(), labels.T, strict=True)
-    }
-    source = replace(source, labels=pd.DataFrame(level_names, dtype=object))
-    spec, inputs = kind.fit_convert(source, data, notes)
+    spec, inputs = kind.fit_convert(replace(source, labels=labels), data, notes)
     check_width(math.prod(spec.shape))
     flag_non_data(source, inputs, spec, notes)
     reading = {**source.reading, **spec.options.get("reading", {})}
@@ -141,6 +135,8 @@ def build_dataset(
     )
     samples = Samples(schema, ids, groups[:, None], labels, inputs, sessions=sessions)
 
+    if not data.group:
+        refuse_repeated_subjects(source, samples, bool(data.features))
     originals = kind.originals(source, spec)
     if originals is not None:
         if pairs := conversion_collisions(inputs, originals):

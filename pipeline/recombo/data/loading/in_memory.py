@@ -11,7 +11,7 @@ import pandas as pd
 
 from recombo.core.errors import RecomboError, did_you_mean
 from recombo.core.settings import Data
-from recombo.core.settings.data import MAX_UNORDERED
+from recombo.core.settings.data import MAX_UNORDERED, NO_GROUP
 from recombo.data import lazy
 from recombo.data.dataset import Dataset
 from recombo.data.loading.files import build_dataset, build_request
@@ -35,12 +35,13 @@ def dataset_from_memory(
     known: Sequence[str] = (),
     nuisance: Sequence[str] = (),
     unordered: Sequence[str] = (),
+    features: list[str] | None = None,
 ) -> Dataset:
     """Build a dataset, matching rows by position. Unnamed factors are y, or y0, y1 and so on.
 
     `known` and `nuisance` name columns of `y`, or else of `X`.
     """
-    options = Data.model_construct(known=list(known), nuisance=list(nuisance))
+    options = Data.model_construct(known=list(known), nuisance=list(nuisance), features=features)
     with lazy.in_memory():
         source, labels, data = parse_arguments(X, y, groups, options, sessions=sessions)
         if not data.factors:
@@ -69,6 +70,8 @@ def parse_arguments(
     sessions: Any = None,
 ) -> tuple[Source, Table, Data]:
     """Return the inputs, a table of the labels, and `options` with that table's columns named."""
+    if isinstance(groups, str) and groups == NO_GROUP:
+        groups, options = None, options.model_copy(update={"group": NO_GROUP})
     given = {key: v for key, v in {"group": groups, "session": sessions}.items() if v is not None}
     for key in given:
         if getattr(options, key):
@@ -89,11 +92,16 @@ def parse_arguments(
     check_factor_names(list(columns))
     _check_lengths(source, columns.values(), "y")
     for key, values in given.items():
+        # A group may be COLUMN:REGEX, as data.group may.
+        expression = ""
+        if key == "group" and key in named and not (source.table and source.table.find(values)):
+            values, _, expression = values.partition(":")
         column, name = read_extra_column(source, values, f"{key}s")
         # A session keeps its name, under which `adapt` looks for it in new rows.
         is_named = key == "session" and name and name not in columns
         update[key] = name if is_named else f"recombo_{key}"
         columns[update[key]] = column
+        update[key] += expression and f":{expression}"
         non_features += filter(None, [name])
     source = replace(source, non_feature_columns=non_features)
     text = options.text

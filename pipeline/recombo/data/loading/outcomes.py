@@ -1,6 +1,7 @@
 """Loads the rows of an outcome study: a level of each factor, and the measured outcomes."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -122,8 +123,8 @@ def build_outcome_dataset(
     names, is_complete = labelling.read_level_columns(source, table, data, notes)
     values = np.stack([read_outcome(table, name, data, notes) for name in data.outcome], axis=1)
     rows = np.flatnonzero(is_complete & np.isfinite(values).any(1))
-    if unmeasured := is_complete.sum() - len(rows):
-        notes.append(f"{unmeasured:,} row(s) have no outcome, and count as not yet measured.")
+    if pending := is_complete.sum() - len(rows):
+        notes.append(f"{pending:,} row(s) have no outcome yet. They are not suggested again.")
 
     levels, arrays, labels = {}, {}, {}
     ordered = [[factor] for factor in data.factors if factor not in data.unordered]
@@ -136,23 +137,26 @@ def build_outcome_dataset(
         array = _descriptor_array(factors[0], shared, described, notes)
         for factor in factors:
             levels[factor] = shared
-            labels[factor] = match_levels(names[factor][rows], shared, Quantities.parse(shared))[0]
+            labels[factor] = match_levels(
+                names[factor][is_complete], shared, Quantities.parse(shared)
+            )[0]
             if array.size:
                 arrays[factor] = array
     levels = {factor: levels[factor] for factor in data.factors}
-    combinations = np.stack([labels[factor] for factor in data.factors], axis=1)
-    unordered = labelling.find_unordered(levels, combinations, data)
+    combinations = np.zeros((len(values), len(levels)), np.int64)
+    combinations[is_complete] = np.stack([labels[factor] for factor in data.factors], axis=1)
+    unordered = labelling.find_unordered(levels, combinations[rows], data)
     schema = Schema(levels, outcome_spec(data.outcome, arrays), unordered=unordered)
 
     groups = ids = unique_ids(source)
-    if data.group:
-        groups = labelling.read_groups(source, table, data.group, rows, notes)
-    samples = Samples(
-        schema, ids[rows], groups[rows, None], unordered.canonical(combinations), values[rows]
-    )
+    if data.grouping:
+        groups = labelling.read_groups(source, table, data.grouping, rows, notes)
+    runs = Samples(schema, ids, groups[:, None], unordered.canonical(combinations), values)
+    samples = runs.take(rows)
+    unmeasured = replace(runs, sources=ids[:, None]).take(is_complete & np.isnan(values).all(1))
     check_enough_measurements(samples, table.name)
     splits = labelling.read_splits(source, table, split_column, rows) if split_column else None
-    return Dataset(samples, None if splits is None else splits[rows], notes)
+    return Dataset(samples, None if splits is None else splits[rows], notes, None, unmeasured)
 
 
 def check_enough_measurements(rows: Samples, name: str) -> None:

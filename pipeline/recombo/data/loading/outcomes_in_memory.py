@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from recombo.core.errors import RecomboError, wrap_parse_errors
 from recombo.core.files import replacing
 from recombo.core.settings import Data
+from recombo.core.settings.data import NO_GROUP
 from recombo.data.loading.in_memory import as_column_names, read_extra_column
 from recombo.data.loading.saving import OPENING_SETTINGS, SAVED_DATA_FOLDER
 from recombo.data.readers.cells import MIXED
@@ -50,6 +51,7 @@ def outcome_table(X: Any, y: Any, groups: Any, default_names: Sequence[str] = ()
     and so on.
     """
     names = as_column_names(y)
+    groups = None if isinstance(groups, str) and groups == NO_GROUP else groups
     if isinstance(X, str | os.PathLike):
         table = read_table(Path(X).expanduser(), Request(names, keeps_blank_rows=not names))
     else:
@@ -123,7 +125,7 @@ def save_outcomes_to_study(
     with replacing(folder / SAVED_DATA_FOLDER) as target, wrap_parse_errors("X", "table"):
         target.mkdir()
         pq.write_table(pa.table(plain), target / "rows.parquet")
-    others = (*outcomes, split_column, (options.group or "").partition(":")[0])
+    others = (*outcomes, split_column, (options.grouping or "").partition(":")[0])
     excluded = set(map(table.find, filter(None, others)))
     settings = dict.fromkeys(OPENING_SETTINGS) | {
         "path": f"{SAVED_DATA_FOLDER}/rows.parquet",

@@ -45,13 +45,17 @@ class LanguageEncoder(Encoder):
         padding_index = getattr(table, "padding_idx", None)
         return count if padding_index is None else count - padding_index - 1
 
-    def _encode_batch(self, prepared: list[Any]) -> dict[int, Tensor]:
-        windows = self.tokenizer(
-            [text or " " for text in prepared],
+    def tokenize(self, texts: list[str]) -> Any:
+        """The tokenizer's output, with a row of `input_ids` for each window of each text."""
+        return self.tokenizer(
+            [text or " " for text in texts],
             truncation=True,
             max_length=self.window_tokens,
             return_overflowing_tokens=True,
         )
+
+    def _encode_batch(self, prepared: list[Any]) -> dict[int, Tensor]:
+        windows = self.tokenize(prepared)
         # Batch windows of equal length: padding would make features depend on the batch.
         by_length = defaultdict(list)
         for tokens, row in zip(

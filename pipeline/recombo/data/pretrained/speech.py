@@ -35,7 +35,7 @@ class SpeechEncoder(Encoder):
         return int(seconds * self._extractor.sampling_rate)
 
     def resample(self, wave: np.ndarray, rate: int) -> np.ndarray:
-        """Return the waveform at the model's rate, padded if it is very short."""
+        """Return the waveform at the model's rate."""
         from scipy.signal import resample_poly
 
         model_rate = self._extractor.sampling_rate
@@ -46,11 +46,12 @@ class SpeechEncoder(Encoder):
             divisor = math.gcd(rate, new_rate)
             wave = resample_poly(wave, new_rate // divisor, rate // divisor)
             rate = new_rate
-        return np.pad(wave, (0, max(0, round(_MIN_SECONDS * model_rate) - len(wave))))
+        return wave
 
     def extract(self, wave: np.ndarray) -> Tensor:
         """Return the network's input for one window: (1, bands, frames) or (1, samples)."""
         rate = self._extractor.sampling_rate
+        wave = np.pad(wave, (0, max(0, round(_MIN_SECONDS * rate) - len(wave))))
         with torch.autocast("cpu", enabled=False):
             inputs = self._extractor(
                 wave.astype(np.float32), sampling_rate=rate, padding="longest", return_tensors="pt"

@@ -66,7 +66,7 @@ class FeatureStore:
     @property
     def encoder(self) -> EncoderSpec | None:
         fields = self.description["encoder"]
-        return EncoderSpec(**fields) if fields else None
+        return EncoderSpec(**fields).found_near(self.folder) if fields else None
 
     @property
     def layers(self) -> list[str]:

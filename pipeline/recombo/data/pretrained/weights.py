@@ -3,7 +3,8 @@
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,22 @@ class EncoderSpec:
 
     def __str__(self) -> str:
         return f"{self.name} at {self.revision[:8]}"
+
+    def found_near(self, folder: Path) -> "EncoderSpec":
+        """Follows a local encoder that has moved along with `folder`. Its hash identifies it.
+
+        Each ending of its old path is tried in that folder, and in each folder above.
+        """
+        old = Path(self.name)
+        if not old.is_absolute() or old.is_dir():
+            return self
+        endings = [Path(*old.parts[start:]) for start in range(1, len(old.parts))]
+        folder = folder.resolve()
+        for parent, ending in product((folder, *folder.parents), endings):
+            with suppress(RecomboError, OSError):
+                _folder_revision(parent / ending, self.revision)
+                return replace(self, name=str(parent / ending))
+        return self
 
 
 def fetch(name: str, revision: str | None, optional_files: tuple[str, ...]) -> tuple[Path, str]:
@@ -120,8 +137,8 @@ def _folder_revision(folder: Path, expected_revision: str | None) -> str:
     """Hash a local encoder's files, and check the hash against `expected_revision` if given."""
     if not folder.is_dir():
         raise RecomboError(
-            f"The encoder's folder {folder} does not exist. Every machine that computes features "
-            "or predicts needs it at this path."
+            f"The encoder's folder {folder} does not exist. Put it there, or under the same name "
+            "in or beside the model's folder. On a cluster, every node needs it at this path."
         )
     weights = sorted(folder.glob("*.safetensors"))
     if not weights or not (folder / "config.json").is_file():

@@ -10,7 +10,7 @@ import pyarrow as pa
 from recombo.data.columns import Column
 from recombo.data.levels import note_similar_levels
 from recombo.data.readers.cells import MIXED, label_text, map_cells
-from recombo.data.readers.table import Table, format_names
+from recombo.data.readers.table import Table
 from recombo.data.schema import sorted_levels
 
 # The most categories of a column that is chosen automatically, and of one in data.features.
@@ -22,17 +22,14 @@ _DATE = re.compile(
     r"|\d{1,2}\W+[^\W\d]{3,9}\W+\d{2,4}\b"
     r"|[^\W\d]{3,9}\W+\d{1,2}\W+\d{4}\b"
 )
-# With fewer rows for each category, a column may determine a factor by chance.
-_MIN_ROWS_FOR_LEAK = 4
 
 
 def select_category_columns(
-    table: Table, names: Sequence[str], labels: pd.DataFrame, are_named: bool, notes: list[str]
+    table: Table, names: Sequence[str], are_named: bool, notes: list[str]
 ) -> list[Column]:
     """Return those of the non-numeric columns `names` that are categorical features.
 
-    `labels` has each row's level of each factor. Unless the columns `are_named` in data.features,
-    identifiers, remarks, dates and columns that restate the labels are left out.
+    Unless the columns `are_named` in data.features, identifiers, remarks and dates are left out.
     """
     limit = _MAX_NAMED_CATEGORIES if are_named else _MAX_CATEGORIES
     columns = []
@@ -40,25 +37,9 @@ def select_category_columns(
         counts = texts.value_counts()
         if not are_named and not _looks_categorical(counts):
             continue
-        factors = _factors_determined(texts, labels)
-        is_copy = any((texts == labels[factor]).sum() == texts.count() for factor in factors)
-        if not are_named and (is_copy or len(factors) > 1):
-            notes.append(
-                f"{name} reveals {' and '.join(factors)}, so it is not a feature. "
-                "To use it, name it in data.features."
-            )
-            continue
-        if factors:
-            notes.append(
-                f"The feature {name} reveals {' and '.join(factors)}. If it is a label and not "
-                "a measurement, leave it out of data.features."
-            )
         categories = sorted_levels(counts.index)
         note_similar_levels(name, categories, notes)
         columns.append(Column(name, len(categories), categories))
-    if columns:
-        listing = format_names([column.name for column in columns])
-        notes.append(f"Categories, with a feature for each value: {listing}.")
     return columns
 
 
@@ -85,14 +66,6 @@ def _looks_categorical(counts: pd.Series) -> bool:
     """Whether values with these `counts` repeat as categories do, and are not dates."""
     repeats = (counts > 1).sum() >= 2 and counts.sum() >= 2 * len(counts)
     return bool(repeats) and not all(map(_DATE.match, counts.index))
-
-
-def _factors_determined(texts: pd.Series, labels: pd.DataFrame) -> list[str]:
-    """Return the factors that have a single level in each category."""
-    if texts.count() < _MIN_ROWS_FOR_LEAK * texts.nunique():
-        return [factor for factor in labels if texts.equals(labels[factor])]
-    is_determined = (labels.groupby(texts).nunique().max() <= 1) & (labels.nunique() > 1)
-    return list(labels.columns[is_determined])
 
 
 def one_hot(cells: pa.Array, column: Column, unknown: set[str]) -> np.ndarray:

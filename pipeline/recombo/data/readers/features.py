@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 
 from recombo.core.errors import RecomboError
 from recombo.data.columns import Column
@@ -52,13 +51,12 @@ def select_features(
     table: Table,
     globs: Sequence[str] | None,
     excluded: Sequence[str],
-    labels: pd.DataFrame,
     notes: list[str],
 ) -> list[Column]:
     """Select the feature columns, and report in `notes` those that are left out.
 
     Without `globs`, they are the columns of numbers, lists or categories, but for an index or a
-    date. `excluded` names the label, group and split columns. `labels` has each row's levels.
+    date. `excluded` names the label, group and split columns.
     """
     excluded_columns = set(map(table.find, excluded))
     names = [name for name in table.names if name not in excluded_columns]
@@ -80,7 +78,7 @@ def select_features(
     }
     has_numbers = bool(columns)
     others = [name for name in stats if name not in columns and name not in table.repeated]
-    for column in select_category_columns(table, others, labels, bool(globs), notes):
+    for column in select_category_columns(table, others, bool(globs), notes):
         columns[column.name] = column
     unused = [name for name in stats if name not in columns]
     if globs:

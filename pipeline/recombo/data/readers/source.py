@@ -31,7 +31,7 @@ class Source:
     folder: Path | None = None
     # The label, group and split columns, which are never inputs.
     non_feature_columns: Sequence[str] = ()
-    # For training data, a frame with each row's level of each factor.
+    # For training data, the (rows, factors) level indices, with -1 for a missing label.
     labels: Any = None
     # The pandas index of the inputs, if they came with one.
     index: Any = None

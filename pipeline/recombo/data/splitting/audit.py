@@ -9,8 +9,13 @@ from recombo.data.duplicates import row_digests
 from recombo.data.grid import combinations_of, is_among, missing_levels
 from recombo.data.schema import FINAL_FIT, Samples
 
-# The extra splits count as part of `train`, and may share its sources.
-_PARENT_SPLIT = {"refit": "train", "ceiling": "train"}
+# Splits of the same kind may share a source: one test subject has seen and unseen combinations.
+_PARENT_SPLIT = {
+    "refit": "train",
+    "ceiling": "train",
+    "val_unseen": "val_seen",
+    "test_unseen": "test_seen",
+}
 
 
 def audit(splits: dict[str, Samples], test_seen_repeats_train: bool = False) -> None:

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from recombo.data.columns import columns_of
 from recombo.data.duplicates import first_occurrence
 from recombo.data.grid import (
     atom_divergence,
@@ -15,8 +14,6 @@ from recombo.data.grid import (
 )
 from recombo.data.lazy import blocks
 from recombo.data.schema import FINAL_FIT, Samples
-
-_MAX_LEAK_CHECK_ROWS = 5000
 
 
 def describe_splits(splits: dict[str, Samples]) -> dict[str, Any]:
@@ -46,7 +43,7 @@ def duplicate_count(samples: Samples) -> int:
 
 
 def data_warnings(samples: Samples) -> list[str]:
-    """Warnings about conflicting labels, missing values and features that leak a label."""
+    """Warnings about conflicting labels and missing values."""
     notes = []
     first_labels = samples.labels[first_occurrence(samples.inputs)]
     conflicts = (first_labels != samples.labels).any(1).sum()
@@ -56,33 +53,4 @@ def data_warnings(samples: Samples) -> list[str]:
         missing = sum(np.isnan(block).sum() for block in blocks(samples.inputs))
         if missing:
             notes.append(f"{missing} empty feature cell(s) take the mean of the training rows.")
-        notes += _label_leak_warnings(samples.subsample(_MAX_LEAK_CHECK_ROWS))
-    return notes
-
-
-def _label_leak_warnings(samples: Samples) -> list[str]:
-    """Warns of each feature that determines a factor: sorting by it puts the levels in runs."""
-    notes = []
-    start = 0
-    for column in columns_of(samples.schema.input):
-        values = samples.inputs[:, start]
-        start += column.width
-        if not column.is_scalar:
-            continue
-        present = np.flatnonzero(~np.isnan(values))
-        order = present[np.argsort(values[present], kind="stable")]
-        is_tie = np.diff(values[order]) == 0
-        # A code for the whole combination has several runs per level, but few distinct values.
-        is_code = len(order) >= 8 * ((~is_tie).sum() + 1)
-        for k, factor in enumerate(samples.schema.factors):
-            labels = samples.labels[order, k]
-            label_changes = np.diff(labels) != 0
-            level_count = len(np.unique(labels))
-            ties_agree = not (label_changes & is_tie).any()
-            is_separated = label_changes.sum() < level_count and len(order) >= 4 * level_count
-            if level_count > 1 and ties_agree and (is_code or is_separated):
-                notes.append(
-                    f"The feature {column.name} reveals {factor}. If it is a code or a row "
-                    "number and not a measurement, leave it out of data.features."
-                )
     return notes

@@ -3,35 +3,59 @@
 from itertools import combinations
 
 import numpy as np
+import pandas as pd
 
-from recombo.data.grid import is_among
-from recombo.data.schema import Schema
+from recombo.data.grid import find_among, is_among
+from recombo.data.schema import Samples, evenly_spaced
+
+_MAX_ROWS, _MAX_COLUMNS = 5000, 1024
+# Swapped pairs count as alike below this share of the squared distance between any two.
+_MAX_DISTANCE = 0.5
 
 
-def mirror_notes(schema: Schema, training: np.ndarray, held_out: np.ndarray) -> list[str]:
-    """A note for each two factors that look interchangeable, and are not in `data.unordered`.
+def mirror_notes(rows: Samples, training: np.ndarray, held_out: np.ndarray) -> list[str]:
+    """A note for each two factors that are interchangeable, and are not in `data.unordered`.
 
-    Both arrays are (rows, factors) of labels.
+    Both arrays are (rows, factors) of labels. `rows` show whether swapping changes the input.
     """
-    notes, held_out = [], np.unique(held_out, axis=0)
+    notes, held_out, schema = [], np.unique(held_out, axis=0), rows.schema
     names, levels = list(schema.factors), list(schema.factors.values())
     for first, second in combinations(range(len(names)), 2):
         shared = set(levels[first]) & set(levels[second])
-        # Integer labels such as 0, 1, 2 overlap without being the same levels.
-        is_numbered = all(map(str.isdigit, shared))
         is_alike = 2 * len(shared) > max(len(levels[first]), len(levels[second]))
-        if is_numbered or not is_alike or {first, second} <= set(schema.unordered.factors):
+        if not is_alike or {first, second} <= set(schema.unordered.factors):
             continue
-        mirrors = held_out.copy()
-        for source, target in ((first, second), (second, first)):
-            index_of = {name: index for index, name in enumerate(levels[target])}
-            translated = np.array([index_of.get(name, -1) for name in levels[source]])
-            mirrors[:, target] = translated[held_out[:, source]]
-        if count := is_among(mirrors[(mirrors >= 0).all(1)], training).sum():
+        mirrors = _swapped(held_out, levels, first, second)
+        count = is_among(mirrors[(mirrors >= 0).all(1)], training).sum()
+        if count and _is_symmetric(rows.subsample(_MAX_ROWS), first, second):
             pair = f"{names[first]}, {names[second]}"
             notes.append(
                 f"{count:,} of {len(held_out):,} held-out combinations are in training with "
-                f"{names[first]} and {names[second]} swapped. If their order does not matter, that "
-                f"inflates the test scores: set data.unordered: [{pair}]."
+                f"{names[first]} and {names[second]} swapped, and swapped rows are alike. That "
+                f"distorts the test scores: set data.unordered: [{pair}]."
             )
     return notes
+
+
+def _swapped(
+    labels: np.ndarray, levels: list[tuple[str, ...]], first: int, second: int
+) -> np.ndarray:
+    """`labels` with two factors' levels exchanged by name. One that has no namesake is -1."""
+    mirrors = labels.copy()
+    for source, target in ((first, second), (second, first)):
+        translated = pd.Index(levels[target]).get_indexer(levels[source])
+        mirrors[:, target] = translated[labels[:, source]]
+    return mirrors
+
+
+def _is_symmetric(rows: Samples, first: int, second: int) -> bool:
+    """Whether a combination's mean is much nearer to its mirror's than to any other's."""
+    values = np.asarray(rows.inputs).reshape(len(rows), -1)
+    frame = pd.DataFrame(values[:, evenly_spaced(values.shape[1], _MAX_COLUMNS)], dtype=float)
+    cells, indices = np.unique(rows.labels, axis=0, return_inverse=True)
+    means = (frame / frame.std()).groupby(indices.ravel()).mean()
+    mirrors = find_among(_swapped(cells, list(rows.schema.factors.values()), first, second), cells)
+    has_mirror = (mirrors >= 0) & (mirrors != np.arange(len(cells)))
+    differences = means[has_mirror] - means.to_numpy()[mirrors[has_mirror]]
+    distance = (differences**2).mean().sum()
+    return bool(has_mirror.any() and distance < _MAX_DISTANCE * 2 * means.var().sum())

@@ -16,6 +16,8 @@ from recombo.data.splitting.holdout import held_out_combinations, listed_combina
 # Only `train` is fitted on, and only `test_unseen` is scored. `unused` has the rows that share a
 # combination or a group with the other side.
 OUTCOME_SPLITS = ("train", "test_unseen", "unused")
+# The runs that are listed without any result.
+PENDING = "pending"
 # Cross-validation stops after the fold that reaches this number of validation rows.
 _MAX_VALIDATION_ROWS = 5000
 

@@ -29,30 +29,22 @@ _UNUSED = "unused"
 # A row's split, by the split of its unit (the key) and the role of its combination (the position).
 _ROW_SPLITS = {
     "train": ("train", "refit", "ceiling"),
-    "val_seen": ("val_seen", _UNUSED, _UNUSED),
-    "val_unseen": (_UNUSED, "val_unseen", _UNUSED),
-    "test_seen": ("test_seen", "test_seen", _UNUSED),
-    "test_unseen": (_UNUSED, _UNUSED, "test_unseen"),
+    "val": ("val_seen", "val_unseen", _UNUSED),
+    "test": ("test_seen", "test_seen", "test_unseen"),
 }
 # Stands for the role or the combination of a unit whose rows differ in it.
 _MIXED = -1
 # The share of the units that each split gets, by their role. The most needed split comes first.
 _SHARES = {
-    _FITTED: {"train": 0.75, "test_seen": 0.15, "val_seen": 0.10},
-    _VALIDATION: {"val_unseen": 0.85, "test_seen": 0.15},
-    _HELD_OUT: {"test_unseen": 0.5, "train": 0.5},
-    _MIXED: {
-        "train": 0.6,
-        "test_unseen": 0.15,
-        "test_seen": 0.08,
-        "val_unseen": 0.1,
-        "val_seen": 0.07,
-    },
+    _FITTED: {"train": 0.75, "test": 0.15, "val": 0.10},
+    _VALIDATION: {"val": 0.85, "test": 0.15},
+    _HELD_OUT: {"test": 0.5, "train": 0.5},
+    _MIXED: {"train": 0.6, "test": 0.23, "val": 0.17},
 }
 _SHARES_WITHOUT_TEST = {
-    _FITTED: {"train": 0.88, "val_seen": 0.12},
-    _VALIDATION: {"val_unseen": 1.0},
-    _MIXED: {"train": 0.75, "val_unseen": 0.15, "val_seen": 0.1},
+    _FITTED: {"train": 0.88, "val": 0.12},
+    _VALIDATION: {"val": 1.0},
+    _MIXED: {"train": 0.75, "val": 0.25},
 }
 _MAX_ATTEMPTS = 20
 # Larger data is shuffled. If it were sorted by label, streaming would see few combinations at once.
@@ -225,7 +217,4 @@ def _assign_rows_by_column(
     row_splits[not_test] = _assign_rows(
         labels[not_test], roles[not_test], units[not_test], _SHARES_WITHOUT_TEST, random
     )
-    # A test unit may have both seen and unseen combinations, but it must stay in one split.
-    in_unseen_unit = np.isin(units, units[row_splits == "test_unseen"])
-    row_splits[(row_splits == "test_seen") & in_unseen_unit] = _UNUSED
     return row_splits

@@ -34,7 +34,7 @@ class CombinationMeans:
         means = np.bincount(ids, values) / counts
         offset = float(means.mean())
         # A constant outcome gets a scale of zero, so that it is predicted exactly.
-        scale = float(means.std()) if np.ptp(means) else 0.0
+        scale = float(means.std()) if np.ptp(means) > 1e-12 * abs(offset) else 0.0
         targets = (means - offset) / scale if scale else np.zeros(len(means))
         return cls(design, labels[first_rows], targets, counts, offset, scale)
 

@@ -11,7 +11,6 @@ from recombo.decision.hole_prior import possible_hole_count
 from recombo.evaluation.holes import assess_holes
 from recombo.execution.backend import Backend
 from recombo.methods.grid import Grid
-from recombo.steps.infer.assumptions import expected_unseen_share
 from recombo.steps.infer.catalogue import describe_methods
 from recombo.steps.infer.export import export_models
 from recombo.steps.infer.predictions import predict_tests
@@ -53,7 +52,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
                 {
                     "chosen": selection.name,
                     "members": selection.members,
-                    "unseen_share": expected_unseen_share(study, selected),
+                    "is_gated": bool(selection.calibration and selection.calibration.gate),
                     "validation": selection.validation,
                     "transfer": selection.transfer,
                     "adaptation": selection.adaptation and vars(selection.adaptation),

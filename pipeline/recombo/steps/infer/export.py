@@ -1,12 +1,11 @@
 """Writes the models that a user takes away: outputs/model and outputs/deploy."""
 
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from recombo.bundle import Bundle, save_bundle
 from recombo.core.files import replacing, write_text
+from recombo.core.plugins import copy_plugins
 from recombo.core.results import read_result
 from recombo.data.schema import PARTLY_LABELLED
 from recombo.execution.backend import Backend
@@ -84,20 +83,4 @@ def _save(study: Study, name: str, bundle: Bundle, splits: Sequence[str]) -> Non
     with replacing(study.outputs / name) as folder:
         bundle = replace(bundle, unseen_share=study.settings.predict.unseen_share)
         save_bundle(folder, bundle.with_possible(load_possible(study)))
-        # A user's own method is stored without its code, and loading it must run none.
-        if bundle.needs_plugins:
-            _copy_plugins(study, folder / "plugins")
-
-
-def _copy_plugins(study: Study, folder: Path) -> None:
-    """Copies the plug-ins that lie in the study. Installed ones stay where they are."""
-    for source in study.plugin_sources():
-        if source.parent != study.folder:
-            continue
-        target = folder if source.name == "plugins" else folder / source.name
-        target.parent.mkdir(exist_ok=True)
-        if source.is_dir():
-            ignore = shutil.ignore_patterns("__pycache__")
-            shutil.copytree(source, target, ignore=ignore, dirs_exist_ok=True)
-        else:
-            shutil.copyfile(source, target)
+        copy_plugins(bundle.plugins, folder / "plugins")

@@ -30,7 +30,6 @@ from recombo.data.schema import TESTS
 from recombo.data.shards import InputShard
 from recombo.decision.hole_prior import HolePrior
 from recombo.decision.known import keep_factors
-from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.execution.backend import Backend, Call
 from recombo.finetuning.encoder import FEATURE_LAYER
 from recombo.methods.ensemble import Ensemble, FittedMethod
@@ -116,11 +115,10 @@ def _predict_all_methods(
         for name, fit in selected.ablations.items():
             calibrations[name] = replace(calibrations[fit.method], members=[name])
     grid = Grid.of(training.rows)
-    # The methods without a gate stand for ordinary practice, which knows of no share or prior.
-    ordinary = replace(assumed, unseen_share=CALIBRATED_SHARE, plausibility=None)
+    # Methods without a gate stand for ordinary practice, which knows of no prior over the holes.
+    ordinary = replace(assumed, plausibility=None)
     # The plausibility was fitted to the selected model, and suits the others if that has a gate.
-    has_gate = selection.calibration and selection.calibration.gate
-    gated = assumed if has_gate else replace(assumed, plausibility=None)
+    gated = assumed if selection.calibration and selection.calibration.gate else ordinary
     assumptions = {name: gated if c.gate else ordinary for name, c in calibrations.items()}
     assumptions[selection.name] = assumed
     arguments = (fits, calibrations, assumptions, grid, training.projection, precision)

@@ -12,7 +12,7 @@ from recombo.core.record import Progress, Record
 from recombo.data.design import Design
 from recombo.data.loading.possible import read_possible_for_outcomes
 from recombo.data.schema import Samples
-from recombo.data.splitting.outcomes import OUTCOME_SPLITS
+from recombo.data.splitting.outcomes import OUTCOME_SPLITS, PENDING
 from recombo.execution.backend import Backend
 from recombo.methods.regressors import get_regressor
 from recombo.outcomes.bundle import MEASURED_LEVELS, OutcomeBundle, OutcomeFit, save_outcome_bundle
@@ -55,6 +55,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
     design, possible = Design(all_rows.schema), None
     if path := study.possible_path:
         design, possible = read_possible_for_outcomes(path, design)
+    listed = np.vstack([all_rows.labels, read_split(study, 0, PENDING).labels])
     bundles, choices = {}, []
     with replacing(study.outputs / "infer") as folder:
         for repeat in study.repeats:
@@ -68,10 +69,11 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
             write_parts(folder / f"predictions-{repeat}", parts)
             choices.append(list(map(_describe, selected)))
             if repeat == 0:
-                bundles["model"] = OutcomeBundle(design, [s.stored_fit for s in selected], possible)
+                fits = [s.stored_fit for s in selected]
+                bundles["model"] = OutcomeBundle(design, fits, possible, listed)
         if has_refit(study):
             fits = [selected.stored_fit for selected in _select(study, "deploy", all_rows)]
-            bundles["deploy"] = OutcomeBundle(design, fits, possible)
+            bundles["deploy"] = OutcomeBundle(design, fits, possible, listed)
         write_json(folder / "choices.json", choices)
         _predict_grid(folder, bundles.get("deploy", bundles["model"]), all_rows)
         for name in ("model", "deploy"):
@@ -91,10 +93,9 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
 def _select(study: Study, name: int | str, rows: Samples) -> list[_Selected]:
     selected = []
     for outcome in range(rows.inputs.shape[1]):
-        data, parts = (
-            Measurements.of(rows, outcome),
-            read_parts(candidates_path(study, name, outcome)),
-        )
+        parts = read_parts(candidates_path(study, name, outcome))
+        data = Measurements.of(rows, outcome, study.settings.data)
+        data = replace(data, knee=parts["scale"]["knee"].notes)
         out_of_fold = {kind: OutOfFold.from_stored(r) for kind, r in parts["out_of_fold"].items()}
         selection = select_storable(data, out_of_fold, parts["fits"], study.settings.methods.choose)
         fit = build_outcome_fit(data, selection, parts["fits"])
@@ -109,13 +110,13 @@ def _predict_tests(selected: _Selected, design: Design, labels: np.ndarray) -> d
     estimate = model.estimate(labels)
     joined = OutcomeModel(replace(fit, averages=selection.joined_averages), design)
     predictions = {"model": estimate.prediction, JOINED: joined.predict(labels)}
-    predictions |= dict(zip(fit.fits, model.method_predictions(labels, fit.fits).T, strict=True))
+    alone = model.to_user_scale(model.method_predictions(labels, fit.fits))
+    predictions |= dict(zip(fit.fits, alone.T, strict=True))
+    validation = {"truth": selected.validation_rows.truth, "predictions": selection.predictions}
     return {
         "predictions": Result(predictions, list(predictions)),
         "intervals": Result({"low": estimate.low, "high": estimate.high}),
-        "validation": Result(
-            {"truth": selected.validation_rows.truth, "predictions": selection.predictions}
-        ),
+        "validation": Result({key: model.to_user_scale(v) for key, v in validation.items()}),
     }
 
 
@@ -128,6 +129,7 @@ def _describe(selected: _Selected) -> dict[str, Any]:
         methods[name] = {"role": role, "description": method.description}
     return {
         "chosen": selection.method,
+        "scale": "log" if selected.fit.knee else "linear",
         "chosen_for_new_levels": selection.method_for_new_levels,
         "weights": selection.averages[MEASURED_LEVELS].weights,
         "validation": selection.validation,

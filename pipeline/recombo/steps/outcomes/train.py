@@ -1,12 +1,18 @@
 """train: cross-validates and fits every method, for each outcome."""
 
 from recombo.core.files import replacing
+from recombo.core.journal import Result
 from recombo.core.record import Progress, Record, phase_progress, span_progress
 from recombo.data.schema import Samples
 from recombo.data.splitting.outcomes import OUTCOME_SPLITS
 from recombo.execution.backend import Backend
 from recombo.selection.checks import regressor_names
-from recombo.selection.outcomes import Measurements, cross_validate_outcome, fit_regressors
+from recombo.selection.outcomes import (
+    Measurements,
+    choose_scale,
+    cross_validate_outcome,
+    fit_regressors,
+)
 from recombo.steps.outcomes.study_data import candidates_path, has_refit, read_split, write_parts
 from recombo.study import Study
 
@@ -24,13 +30,16 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
     with replacing(study.outputs / "train") as folder:
         for number, (name, outcome) in enumerate(jobs):
             rows, seed = models[name]
-            data, part = Measurements.of(rows, outcome), phase_progress(progress, number, len(jobs))
+            data = Measurements.of(rows, outcome, study.settings.data)
+            data = choose_scale(data, folds, seed, backend)
+            part = phase_progress(progress, number, len(jobs))
             share = folds / (folds + 1)
             out_of_fold = cross_validate_outcome(
                 data, names, folds, seed, backend, span_progress(part, 0, share)
             )
             fits = fit_regressors(data, names, seed, backend, span_progress(part, share, 1))
             stored = {kind: predictions.stored() for kind, predictions in out_of_fold.items()}
+            scale = {"knee": Result(notes=data.knee)}
             path = folder / candidates_path(study, name, outcome).name
-            write_parts(path, {"fits": fits, "out_of_fold": stored})
+            write_parts(path, {"fits": fits, "out_of_fold": stored, "scale": scale})
     return Record(summary=", ".join(names))
