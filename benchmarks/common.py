@@ -13,8 +13,7 @@ import numpy as np
 import torch
 
 from recombo.data.schema import Samples
-from recombo.data.tasks.digits import overlapping_digits
-from recombo.data.tasks.sources import load_source
+from recombo.data.tasks.digits import load_source, overlapping_digits
 from recombo.models.spec import ModelSpec
 from recombo.training.plan import FitPlan, LossSpec
 

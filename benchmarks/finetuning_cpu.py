@@ -17,7 +17,7 @@ from finetuning_speed import (
     rows_per_second,
     trainer_ratio,
 )
-from recombo.cluster.worker import prepare_process
+from recombo.cluster.tasks import prepare_process
 from recombo.finetuning.backbones import ALL_LAYERS, load_backbone
 from recombo.finetuning.loop import FinetuneFit
 from recombo.finetuning.plan import FinetunePlan, LabelledRows

@@ -14,11 +14,11 @@ from common import FULL, PAPER, mnist_splits, record, timed
 from recombo.cluster.actors import Pool, make_pool_searcher
 from recombo.cluster.on_ray import ray_backend
 from recombo.cluster.runtime import Cluster
+from recombo.cluster.tasks import prepare_process
 from recombo.cluster.training import WorkerGroup, fit_on_ray
-from recombo.cluster.worker import prepare_process
 from recombo.core.params import settings_from
 from recombo.core.record import no_progress
-from recombo.data.splitting.holdout_split import HoldoutSplit
+from recombo.data.splitting.folds import HoldoutSplit
 from recombo.execution.resources import Resources
 from recombo.search.objective import SearchSpec
 from recombo.selection.features import PARTS, is_cross_validated

@@ -17,11 +17,9 @@ from recombo.data.lazy import blocks
 from recombo.evaluation.metrics import accuracy
 from recombo.models.slot_model import SlotModel
 from recombo.search.answers import CHUNK_ROWS, LocalSearcher, chunks_of
-from recombo.search.descent import LEARNING_RATES
 from recombo.search.kernels import kernel_for
-from recombo.search.latent import latent_search
+from recombo.search.latent import LEARNING_RATES, latent_search, static_descents_for
 from recombo.search.objective import SearchSpec
-from recombo.search.static import static_descents_for
 from recombo.training.examples import Examples
 from recombo.training.loop import fit_model
 from recombo.tuning.early_stopping import choose_stopping

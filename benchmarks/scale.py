@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from common import record, timed
-from recombo.cluster.worker import prepare_process
+from recombo.cluster.tasks import prepare_process
 from recombo.core.params import settings_from
 from recombo.core.record import no_progress
 from recombo.data.schema import FINAL_FIT, TESTS

@@ -9,8 +9,7 @@ from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.finetuning.backbones import load_backbone
 from recombo.finetuning.features import BackboneRunner
 from recombo.finetuning.loop import FinetuneFit
-from recombo.finetuning.plan import FinetunePlan, LabelledRows
-from recombo.finetuning.row_file import RowFile
+from recombo.finetuning.plan import FinetunePlan, LabelledRows, RowFile
 from recombo.models.spec import ModelSpec
 from recombo.training.loop import run_interleaved
 from recombo.training.plan import FitPlan, LossSpec

@@ -13,7 +13,7 @@ from recombo.core.params import flatten_params, parse_assignments, settings_from
 from recombo_stages.cli import app
 from support import CHECKOUT, command, write_pairs
 
-OUTSIDE_THE_SITE = [CHECKOUT / "README.md", CHECKOUT / "CONTRIBUTING.md"]
+OUTSIDE_THE_SITE = [CHECKOUT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")]
 PAGES = [*OUTSIDE_THE_SITE, *sorted(CHECKOUT.glob("docs/*.md"))]
 
 

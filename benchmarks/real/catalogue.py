@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from recombo.report.tables import percent
+from recombo.report.verdict import percent
 from suite import FOLDER, print_table, run_once
 
 SEEDS = (0, 1, 2)

@@ -10,7 +10,7 @@ import recombo
 from recombo.bundle import CONFORMAL_PART, load_bundle
 from recombo.data.columns import feature_names
 from recombo.decision.prediction_sets import Conformal
-from recombo.report.tables import percent
+from recombo.report.verdict import percent
 from recombo.serving.inference import Inference
 from recombo.study import Study
 from stored_rows import LabelledBatch, accuracy, as_batch, test_rows
@@ -20,7 +20,7 @@ SHARES = (0, 0.02, 0.5, 1)
 BATCH_ROWS = (20, 500)
 BATCH_COUNT = 10
 COVERAGE = 0.9
-DRIFT_SHARE, DRIFT_ROWS = 0.3, 100
+DRIFT_SHARE, DRIFT_ROWS, DRIFT_BATCHES = 0.3, 100, 100
 EMPTY_SHARES = (0.1, 0.5)
 
 
@@ -53,7 +53,7 @@ def gains_of_auto(study: Study) -> dict[str, float]:
 def sets_and_warnings(study: Study) -> dict[str, float]:
     model = load_bundle(study.outputs / "model")
     inference, tests = Inference(model), test_rows(study, model)
-    batches = [draw(tests, DRIFT_SHARE, DRIFT_ROWS, seed)[0] for seed in range(BATCH_COUNT)]
+    batches = [draw(tests, DRIFT_SHARE, DRIFT_ROWS, seed)[0] for seed in range(DRIFT_BATCHES)]
     figures = {
         "drift warnings": np.mean([inference.has_drifted(as_batch(model, b)) for b in batches])
     }

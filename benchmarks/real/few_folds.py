@@ -4,7 +4,7 @@ import shutil
 import warnings
 
 import recombo
-from recombo.report.tables import percent
+from recombo.report.verdict import percent
 from suite import DATA, FOLDER, print_table
 
 HOLES = ("8_theo", "9_theo", "8_lucas", "9_lucas", "0_george", "1_george")

@@ -9,7 +9,7 @@ from multiprocessing import get_context
 
 from finetuning import FOLDER
 from recombo.calibration import softmax_of
-from recombo.cluster.worker import prepare_process
+from recombo.cluster.tasks import prepare_process
 from recombo.core.journal import Result
 from recombo.core.params import load_settings
 from recombo.core.record import no_progress
@@ -17,14 +17,14 @@ from recombo.core.storage import Storage
 from recombo.data.loading.files import load_dataset
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import FINAL_FIT, TESTS, Samples
-from recombo.evaluation.area import seen_unseen_area
+from recombo.evaluation.metrics import seen_unseen_area
 from recombo.execution.in_process import InProcessBackend
 from recombo.finetuning.jobs import SLOTS, SOFTMAX, FinetuneJob
 from recombo.methods.finetuned import FINETUNED, Finetuned
 from recombo.methods.grid import Grid
-from recombo.report.tables import percent
+from recombo.report.verdict import percent
 from recombo.selection import finetuning as steps
-from recombo.selection.finetuning_inputs import FinetuningInputs, decide_finetuning, prepare_inputs
+from recombo.selection.finetuning import FinetuningInputs, decide_finetuning, prepare_inputs
 from recombo.study import Study
 from suite import print_table
 

@@ -15,8 +15,8 @@ from scipy.stats import spearmanr
 from threadpoolctl import threadpool_limits
 
 from recombo.bundle import load_bundle
+from recombo.core.journal import read_result, unpack_results
 from recombo.core.record import no_progress
-from recombo.core.results import read_result, unpack_results
 from recombo.data.grid import is_among
 from recombo.data.schema import FINAL_FIT
 from recombo.evaluation.holes import assess_holes
@@ -24,8 +24,7 @@ from recombo.execution.in_process import InProcessBackend
 from recombo.methods.slots import SLOTS
 from recombo.selection.choice import Selection
 from recombo.selection.cross_validation import FittedCandidate
-from recombo.serving.batch import Batch
-from recombo.serving.inference import Inference
+from recombo.serving.inference import Batch, Inference
 from recombo.steps.study_data import load_features, network_rows, raw_rows
 from recombo.study import Study
 from suite import print_table, studies

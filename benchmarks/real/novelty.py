@@ -14,7 +14,7 @@ from sklearn.metrics import roc_auc_score
 import recombo
 from recombo.core.params import load_settings
 from recombo.data.kinds import KINDS
-from recombo.data.store import SplitStore
+from recombo.data.shards import SplitStore
 from suite import FOLDER
 
 _COUNT, _SIDE, _RATE = 40, 128, 16_000

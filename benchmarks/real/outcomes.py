@@ -15,8 +15,8 @@ import numpy as np
 import pandas as pd
 
 from recombo import Regressor
-from recombo.data.loading.new_combinations import read_combinations
-from recombo.data.readers.frames import frame_table
+from recombo.data.loading.possible import read_combinations
+from recombo.data.readers.table import frame_table
 from recombo.methods.regressors import REGRESSORS
 from recombo.methods.regressors.base import CombinationMeans
 from recombo.outcomes.bundle import to_model_scale, to_user_scale

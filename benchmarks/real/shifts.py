@@ -13,7 +13,7 @@ from sklearn.preprocessing import StandardScaler
 
 import recombo
 from recombo.data.grid import combinations_of, is_among, spare_combinations
-from recombo.report.tables import percent
+from recombo.report.verdict import percent
 from suite import DATA, print_table
 
 HOLE_SHARE = 0.3

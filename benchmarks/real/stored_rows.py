@@ -7,9 +7,7 @@ import numpy as np
 from recombo.bundle import Bundle
 from recombo.data.pretrained.store import FeatureStore
 from recombo.selection.features import view_inputs
-from recombo.serving.batch import Batch
-from recombo.serving.batch_predictor import BatchPredictor
-from recombo.serving.inference import Inference
+from recombo.serving.inference import Batch, BatchPredictor, Inference
 from recombo.study import Study
 
 

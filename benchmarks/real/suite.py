@@ -14,7 +14,7 @@ import numpy as np
 
 import recombo
 from recombo.core.params import load_settings
-from recombo.report.tables import percent
+from recombo.report.verdict import percent
 from recombo.study import Study
 
 DATA = Path(os.environ.get("RECOMBO_DATA", ".")).absolute()

@@ -9,8 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 from recombo.core.params import parse_assignments
-from recombo.evaluation.headline import best_rival
-from recombo.report.tables import percent
+from recombo.evaluation.metrics import best_rival
+from recombo.report.verdict import percent
 from suite import FOLDER, print_table, run_once
 
 OVERLAPPING = "data.task=overlapping-digits"

@@ -9,15 +9,14 @@ import numpy as np
 
 from recombo.calibration import Calibration
 from recombo.core.import_paths import is_import_path
-from recombo.core.journal import Arrays, Result
-from recombo.core.results import pack_results, unpack_results
+from recombo.core.journal import Arrays, Result, pack_results, unpack_results
 from recombo.data.possible import Possible
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import Projection
 from recombo.data.schema import Schema
-from recombo.data.splitting.holdout_split import Rows
+from recombo.data.splitting.folds import Rows
+from recombo.decision.distribution import CALIBRATED_SHARE
 from recombo.decision.hole_prior import HolePrior, Plausibility
-from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.methods import get_method
 from recombo.methods.ensemble import Ensemble, FittedMethod
 from recombo.methods.grid import Grid

@@ -13,12 +13,9 @@ import numpy as np
 from scipy.special import log_expit
 
 from recombo.data.possible import Possible
-from recombo.decision.distribution import Distribution, log_sum_exp
-from recombo.decision.remainder import Remainder
+from recombo.decision.distribution import Distribution, Remainder, log_sum_exp
 from recombo.methods.grid import Grid
-from recombo.methods.member_scores import MemberScores
-from recombo.methods.scores import Scores
-from recombo.methods.shortlist import with_shortlist
+from recombo.methods.scores import MemberScores, Scores, with_shortlist
 
 _MARGIN_KNEE = 3.0
 

@@ -16,7 +16,7 @@ from recombo.core.files import PACKAGE, code_hash, content_hash, remove, write_t
 from recombo.core.import_paths import is_import_path, refuse_script_classes, top_module
 from recombo.core.settings import Settings
 from recombo.core.storage import Storage
-from recombo.data.store import SplitStore
+from recombo.data.shards import SplitStore
 
 if TYPE_CHECKING:
     from recombo.models.targets import Target

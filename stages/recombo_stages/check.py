@@ -1,22 +1,50 @@
 """`recombo check`: reports on the data, leakage, the planned models and the resources."""
 
 from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 
+from recombo.core.errors import RecomboError, error_message
+from recombo.core.params import load_settings, save_settings
+from recombo.core.plugins import importable_from
+from recombo.data.design import Design
 from recombo.data.generation import GeneratedSplits, generate_repeats
+from recombo.data.holes import MAX_LISTED_HOLES, find_holes, held_out_notes
 from recombo.data.kinds import KINDS
-from recombo.data.loading.possible import read_possible
+from recombo.data.loading.files import load_dataset
+from recombo.data.loading.possible import read_possible, read_possible_for_outcomes
 from recombo.data.possible import Possible
-from recombo.data.schema import SPLITS, InputSpec, Schema
+from recombo.data.pretrained import ENCODERS
+from recombo.data.pretrained.weights import EncoderSpec
+from recombo.data.projection import View, candidate_views
+from recombo.data.readers.table import format_names
+from recombo.data.schema import SPLITS, InputSpec, Samples, Schema
+from recombo.data.splitting.outcomes import OUTCOME_SPLITS, combination_folds
+from recombo.decision.hole_prior import FillPattern
+from recombo.execution.embedding import configure_encoder, find_study_encoder, validate_encoder
+from recombo.execution.resources import Resources, cluster_address
+from recombo.methods import FINETUNED_METHODS, get_method, staged_methods
+from recombo.outcomes.suggest import unmeasured_combinations
 from recombo.report.grid import GridLayout, GridView
+from recombo.selection.checks import check_methods, method_names, regressor_names
+from recombo.selection.choice import JOINED, JOINED_FROZEN
+from recombo.selection.features import (
+    fit_projection,
+    needs_raw_inputs,
+    networks_read_features,
+    project_rows,
+)
+from recombo.selection.finetuning import decide_finetuning, may_finetune
+from recombo.selection.outcomes import Measurements
+from recombo.steps.study_data import final_splits, needs_refit
 from recombo.study import Study
-from recombo_stages.check_holes import describe_holes
-from recombo_stages.check_outcomes import describe_outcomes
-from recombo_stages.check_plan import describe_plan
-from recombo_stages.check_resources import describe_resources
-from recombo_stages.console import format_table
+from recombo.tuning.planner import Planner
+from recombo_stages.console import format_table, preserve_terminal, redirect_output
+from recombo_stages.graph import refresh_graph
 
 _ROLE_MARKS = {"training": " ", "validation": "v", "held out": "*"}
 _MAX_WORD_PAIRS_SHOWN = 12
@@ -24,6 +52,8 @@ _MAX_WORD_PAIRS_SHOWN = 12
 _MAX_TABLE_SHAPE = (60, 12)
 _SUMMARY_SHAPE = (10, 6)
 _TITLE_LENGTH = 8
+_MAX_COMBINATIONS_SHOWN = 15
+_ROWS = 200
 
 
 def check_study(study: Study, console: Console) -> None:
@@ -139,3 +169,214 @@ def _describe_grid(
         else f"The training combinations are not connected: they form {facts['blocks']} blocks, "
         "which share no level. Combinations across blocks will be hard to predict."
     )
+
+
+def describe_holes(schema: Schema, facts: dict[str, Any], possible: Possible | None) -> list[str]:
+    """Return lines that list the missing combinations, and those that cannot be predicted."""
+    present = np.array([cell["levels"] for cell in facts["cells"]])
+    lines = held_out_notes(schema, facts["cells"], possible)
+    is_ranked = schema.grid_size - len(present) > MAX_LISTED_HOLES
+
+    def plausibility(holes: np.ndarray) -> np.ndarray:
+        return np.asarray(FillPattern(present, schema.level_counts).features(holes).sum(-1))
+
+    ranking = plausibility if is_ranked else None
+    holes = find_holes(present, schema.level_counts, schema.unordered, possible, ranking)
+    if not holes.count:
+        return lines
+    names = _format_combinations(holes.combinations, schema)
+    kind = "possible combination(s)" if possible else "combination(s)"
+    lead = ". The likeliest, judged by the filled cells" if is_ranked else ""
+    lines.append(f"The data lacks {holes.count:,} {kind}, the holes (-){lead}: {names}.")
+    unreachable = holes.combinations[~holes.is_reachable]
+    if len(unreachable):
+        names = _format_combinations(unreachable, schema)
+        lines.append(
+            f"No model can predict these, because the data does not link their levels: {names}."
+        )
+    return lines
+
+
+def _format_combinations(combinations: np.ndarray, schema: Schema) -> str:
+    """Name the first few rows of an (n_combinations, n_factors) array of level indices."""
+    names = [" / ".join(schema.names_of(row)) for row in combinations[:_MAX_COMBINATIONS_SHOWN]]
+    if len(combinations) > _MAX_COMBINATIONS_SHOWN:
+        names.append("…")
+    return "; ".join(names)
+
+
+def describe_outcomes(study: Study, generated: GeneratedSplits, console: Console) -> None:
+    settings, facts = study.settings, generated.facts
+    rows = Samples.concatenate([generated.splits[name] for name in OUTCOME_SPLITS])
+    design, possible = Design(rows.schema), None
+    if path := study.possible_path:
+        design, possible = read_possible_for_outcomes(path, design)
+    for factors in design.level_sets:
+        console.print(_describe_factor(design, factors, rows.labels))
+    for outcome, name in enumerate(design.outcomes):
+        values = Measurements.of(rows, outcome, settings.data).values
+        console.print(f"{name}: {len(values):,} values, from {values.min():g} to {values.max():g}.")
+        # Raises if the groups leave nothing to validate on.
+        training = Measurements.of(generated.splits["train"], outcome, settings.data).rows
+        combination_folds(training, settings.methods.folds, settings.seed)
+    counts, holes = facts["combinations"], unmeasured_combinations(design, rows.labels, possible)
+    console.print(
+        f"{counts['train']:,} combinations are for training, in {facts['rows']['train']:,} rows, "
+        f"and {counts['test_unseen']:,} are held out, in {facts['rows']['test_unseen']:,} rows. "
+        f"{'' if holes.is_complete else 'Over '}{len(holes.labels):,} possible ones are unmeasured."
+    )
+    with importable_from(study.plugin_folders):
+        check_methods(settings)
+    console.print(f"Methods: {', '.join(regressor_names(settings))}, and their weighted average.")
+    for note in facts["notes"]:
+        console.print(f"Note: {note}")
+
+
+def _describe_factor(design: Design, factors: list[int], measured: np.ndarray) -> str:
+    first, names = factors[0], list(design.schema.factors)
+    levels = design.schema.factors[names[first]]
+    parts = [f"{len(levels):,} levels"]
+    if len(factors) > 1:
+        parts.append("shared, in any order")
+    if quantities := design.quantities[first]:
+        parts.append(
+            f"read as numbers from {quantities.values.min():g} to {quantities.values.max():g}"
+        )
+    if design.descriptors[first].shape[1] > (quantities.descriptors.shape[1] if quantities else 0):
+        parts.append("with descriptors")
+    if unmeasured := np.array(levels, object)[~design.is_measured(measured)[first]].tolist():
+        parts.append(f"never measured: {format_names(unmeasured, 5)}")
+    return f"{' and '.join(names[factor] for factor in factors)}: {', '.join(parts)}."
+
+
+def describe_resources(study: Study) -> tuple[Resources, str]:
+    """Check the machine or the cluster's nodes. Return their cores and GPUs, and a summary."""
+    if not cluster_address(study.settings):
+        resources = Resources.detect()
+        resources.check(study.settings)
+        summary = f"{resources.cpus} CPU core(s) and {resources.gpus} GPU(s), which is enough."
+    else:
+        from recombo.cluster.runtime import Cluster
+
+        with preserve_terminal():
+            redirect_output(study.scratch / "logs/check.log")
+            with Cluster(study) as cluster:
+                resources = cluster.start()
+        summary = (
+            f"the cluster now has {resources.cpus} CPU core(s) and {resources.gpus} GPU(s). "
+            f"Every node runs this recombo and sees {study.storage}."
+        )
+    return resources, " ".join([summary, *resources.notes])
+
+
+def describe_plan(
+    study: Study, generated: GeneratedSplits, has_gpu: bool, console: Console
+) -> None:
+    rows = generated.splits["train"]
+    with importable_from(study.plugin_folders):
+        check_methods(study.settings)
+        encoder = _describe_encoder(study, rows.schema.input.kind, console)
+        is_finetuned = _describe_finetuning(study, generated, encoder, has_gpu, console)
+    planners = dict(_planners(study, rows, encoder is not None))
+    for inputs, planner in planners.items():
+        with importable_from(study.plugin_folders):
+            planner.check()
+        variants = "; ".join(map(str, planner.variants()))
+        console.print(f"Network variants to try on {inputs} (recipe, composition): {variants}.")
+    if len(planners) > 1:
+        console.print("Validation chooses between the two kinds of input.")
+    names = _applicable_methods(study, rows.schema.level_counts, is_finetuned)
+    console.print(f"Methods: {', '.join(names)}.")
+
+
+def _applicable_methods(
+    study: Study, level_counts: tuple[int, ...], is_finetuned: bool
+) -> list[str]:
+    """Refuses a `methods.choose` that is not among them."""
+    names = [*method_names(study.settings), *(FINETUNED_METHODS if is_finetuned else ())]
+    names = [name for name in names if get_method(name).applies_to(study.target, level_counts)]
+    ensembles = [JOINED, JOINED_FROZEN] if is_finetuned else [JOINED]
+    allowed = (
+        ["auto", *names, *ensembles]
+        if study.target.predicts_levels
+        else ["auto", *staged_methods()]
+    )
+    if study.settings.methods.choose not in allowed:
+        raise RecomboError(
+            f"methods.choose: {study.settings.methods.choose} does not apply to this data. Use one "
+            f"of {', '.join(allowed)}."
+        )
+    return names
+
+
+def _describe_encoder(study: Study, kind: str, console: Console) -> EncoderSpec | None:
+    spec, notes = find_study_encoder(study, kind)
+    if spec:
+        validate_encoder(spec)
+        console.print(
+            f"Encoder: {spec}, which reads the original inputs. Its weights are on this machine, "
+            "so a run needs no network."
+        )
+        if needs_raw_inputs(study.settings):
+            notes.append("These model settings need raw inputs. embed.model: none saves time.")
+    elif kind in ENCODERS and not notes:
+        console.print("Encoder: none.")
+    for note in notes:
+        console.print(f"Note: {note}")
+    return spec
+
+
+def _describe_finetuning(
+    study: Study,
+    generated: GeneratedSplits,
+    encoder: EncoderSpec | None,
+    has_gpu: bool,
+    console: Console,
+) -> bool:
+    """Returns whether the encoder would be trained."""
+    settings = study.settings
+    if not may_finetune(settings, encoder):
+        return False
+    assert encoder is not None
+    dataset = load_dataset(settings.data, None, study.folder)
+    assert dataset.originals is not None
+    encoder = configure_encoder(encoder, dataset.samples.schema.input, dataset.originals, "fp32")
+    ids = np.concatenate([generated.splits[name].ids for name in final_splits(study)])
+    is_refitted = needs_refit(settings, generated.facts, dataset.samples.schema)
+    refit_rows = len(dataset.samples) if is_refitted else 0
+    decision = decide_finetuning(settings, encoder, dataset, ids, refit_rows, has_gpu)
+    console.print(decision.description)
+    return decision.layers > 0
+
+
+def _planners(study: Study, rows: Samples, has_encoder: bool) -> Iterator[tuple[str, Planner]]:
+    """A planner for each form in which the networks may get their inputs."""
+    settings, spec = study.settings, rows.schema.input
+    views = candidate_views(spec, ["any"] if has_encoder else [])
+    for is_projected in dict.fromkeys(networks_read_features(settings, spec, v) for v in views):
+        if is_projected:
+            # Nothing is embedded here. The variants are the same for features of any origin.
+            sample = rows.subsample(_ROWS)
+            projected = project_rows(sample, fit_projection(sample, View(), None), None)
+            yield "features", Planner(settings, projected.sample())
+        else:
+            yield "the raw inputs", Planner(settings, rows)
+
+
+def upgrade_study(folder: Path, console: Console) -> None:
+    """Regenerate dvc.yaml, and add missing keys to params.yaml with their defaults."""
+    params = folder / "params.yaml"
+    pipeline = folder / "dvc.yaml"
+    if not pipeline.exists():
+        return
+    old_contents = {path: path.read_bytes() for path in (params, pipeline)}
+    try:
+        study = Study(folder, load_settings(params))
+        with study.locked():
+            save_settings(params, study.settings)
+            refresh_graph(study)
+    except (RecomboError, OSError) as error:
+        console.print(f"Note: dvc.yaml may be out of date. {error_message(error)}")
+    changed = [path.name for path, content in old_contents.items() if path.read_bytes() != content]
+    if changed:
+        console.print(f"Brought {' and '.join(changed)} up to date.")

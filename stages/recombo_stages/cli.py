@@ -189,8 +189,7 @@ def check(assignments: Assignments = None) -> None:
     Run it in a study's folder. Changes from -S are tried, but not saved.
     """
     study = _load_study(assignments)
-    from recombo_stages.check import check_study
-    from recombo_stages.upgrade import upgrade_study
+    from recombo_stages.check import check_study, upgrade_study
 
     console = plain_console()
     check_study(study, console)

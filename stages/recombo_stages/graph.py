@@ -1,5 +1,6 @@
 """A study's dvc.yaml. Each stage names only the params, data and code that it uses."""
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,10 @@ from recombo.core.files import PACKAGE, remove, write_text
 from recombo.core.import_paths import is_import_path
 from recombo.core.params import dump_yaml
 from recombo.core.settings import Settings
-from recombo.core.settings.model import Model
+from recombo.core.settings.sections import Model
+from recombo.data.loading.files import extra_dependencies
 from recombo.steps.registry import STAGES, step_module
 from recombo.study import Study
-from recombo_stages.user_files import data_dependencies, possible_dependencies
 
 _CHECKOUT_CODE = "pipeline/recombo"
 # A link to the installed package: an upgrade reruns what it affects, and dvc.lock holds no
@@ -124,7 +125,7 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
 
 def _add_outcome_stages(add: Callable[..., None], study: Study) -> None:
     rows = [*_SEEDS, "data.outcome", "data.bounds", "split.holdout", "train.refit"]
-    code = [*_FITTING_CODE, "steps/outcomes/study_data.py"]
+    code = [*_FITTING_CODE, "steps/outcomes/train.py"]
     add(
         "train",
         params=[*rows, "methods.compare", "methods.folds"],
@@ -268,3 +269,37 @@ def _code_folder(folder: Path) -> str:
         remove(link)
         link.symlink_to(PACKAGE, target_is_directory=True)
     return LINKED_CODE
+
+
+def portable_path(study_folder: Path, path: Path) -> str:
+    """Make a path relative if it is in or beside the study, so that both can move together."""
+    is_beside = path.is_relative_to(study_folder.parent) and not study_folder.is_symlink()
+    if is_beside or path.is_relative_to(study_folder):
+        return os.path.relpath(path, study_folder)
+    return str(path)
+
+
+def data_paths(study: Study) -> list[str]:
+    """List the data files that the settings name, and those reached by a manifest or symlink."""
+    data = study.settings.data
+    named_paths = [Path(path).expanduser() for path in data.files.values()]
+    keep_absolute = any(path.is_absolute() for path in named_paths)
+    paths = [str(path) for path in named_paths]
+    for path in extra_dependencies(data, study.folder):
+        paths.append(str(path) if keep_absolute else portable_path(study.folder, path))
+    return paths
+
+
+def data_dependencies(study: Study) -> list[str]:
+    """Return `data_paths`, escaped so that DVC does not interpolate text such as ${seed}."""
+    return list(map(_escape, data_paths(study)))
+
+
+def possible_dependencies(study: Study) -> list[str]:
+    """Return the path of `predict.possible`, escaped in the same way, or nothing."""
+    path = study.settings.predict.possible
+    return [_escape(str(Path(path).expanduser()))] if path else []
+
+
+def _escape(path: str) -> str:
+    return path.replace("${", r"\${")

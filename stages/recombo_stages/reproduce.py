@@ -13,9 +13,8 @@ from recombo.core.files import read_json
 from recombo.core.params import save_settings
 from recombo.core.plugins import importable_from
 from recombo.execution.resources import Resources, cluster_address
-from recombo.report import outcome_verdict
-from recombo.report.tables import result_table
-from recombo.report.verdict import verdict
+from recombo.report import outcome_page
+from recombo.report.verdict import result_table, verdict
 from recombo.selection.checks import check_methods
 from recombo.study import Study
 from recombo_stages.console import format_table
@@ -55,7 +54,7 @@ def summarise(study: Study, console: Console) -> None:
     """Print the result table, the verdict, and where to find the outputs."""
     metrics = read_json(study.outputs / "metrics.json")
     if study.settings.data.outcome:
-        table, paragraphs = outcome_verdict.result_table(metrics), outcome_verdict.verdict(metrics)
+        table, paragraphs = outcome_page.result_table(metrics), outcome_page.verdict(metrics)
     else:
         table, paragraphs = result_table(metrics), verdict(metrics)
     console.print("", *(f"{text}\n" for text in (format_table(table), *paragraphs)), sep="\n")

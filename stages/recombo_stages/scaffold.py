@@ -11,8 +11,13 @@ from recombo.core.errors import RecomboError
 from recombo.core.files import write_text
 from recombo.core.params import save_settings, settings_from
 from recombo.study import Study
-from recombo_stages.graph import LINKED_CODE, refresh_graph
-from recombo_stages.user_files import data_paths, portable_path, possible_dependencies
+from recombo_stages.graph import (
+    LINKED_CODE,
+    data_paths,
+    portable_path,
+    possible_dependencies,
+    refresh_graph,
+)
 
 _DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 # Where `dvc exp run` copies the study, for --queue and for --temp.

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from processes import running
-from recombo.cluster.worker import prepare_process
+from recombo.cluster.tasks import prepare_process
 from recombo.core.params import settings_from
 from recombo.execution.resources import Resources, gpu_share
 from recombo_stages.relay import serve

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from recombo.core.files import write_json
+from recombo.core.journal import read_result, write_result
 from recombo.core.params import settings_from
-from recombo.core.results import read_result, write_result
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
 from recombo.data.projection import Projection, View, candidate_views
 from recombo.data.schema import InputSpec

@@ -7,7 +7,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 
-from recombo.data.tasks.sources import MNIST_MD5, load_source
+from recombo.data.tasks.digits import MNIST_MD5, load_source
 from support import generated, refused
 
 

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from recombo.calibration import softmax_of
-from recombo.decision.distribution import Distribution
+from recombo.decision.distribution import Distribution, estimate_share
 from recombo.decision.known import NEW_LEVEL, NOT_GIVEN, is_seen_combination
 from recombo.decision.prediction_sets import Conformal
-from recombo.decision.unseen_share import estimate_share
 from recombo.methods import grid as grid_module
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores

@@ -12,7 +12,7 @@ from sklearn.base import clone
 
 import recombo
 from gestures import FACTORS, GESTURES, features, is_right, training_rows
-from recombo.core.settings.outputs import Serving
+from recombo.core.settings.sections import Serving
 from recombo.data.levels import bin_values, find_level
 from recombo.tracking.runs import mlflow, pyfunc_arguments
 from support import CHECKOUT, refused

@@ -10,10 +10,8 @@ from PIL import Image
 
 from recombo.data.schema import InputSpec
 from recombo.execution.embedding import configure_encoder, find_encoder
-from recombo.finetuning.backbone import SPLITTABLE_MODELS
-from recombo.finetuning.backbones import load_backbone
-from recombo.finetuning.features import BackboneRunner
-from recombo.finetuning.micro_batches import MicroBatcher, split_among_workers
+from recombo.finetuning.backbones import SPLITTABLE_MODELS, load_backbone
+from recombo.finetuning.features import BackboneRunner, MicroBatcher, split_among_workers
 from support import chord, write_encoder
 
 RANDOM = np.random.default_rng(0)

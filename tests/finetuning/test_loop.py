@@ -8,7 +8,7 @@ from finetuning_task import assert_same_weights, text_task, trained, training_ac
 from recombo.core.storage import Storage
 from recombo.finetuning.backbones import load_backbone
 from recombo.finetuning.loop import FinetuneFit, split_weights
-from recombo.finetuning.row_file import RowFile
+from recombo.finetuning.plan import RowFile
 from recombo.training.loop import run_interleaved
 from support import refused
 

@@ -11,8 +11,8 @@ import torch
 
 import recombo
 from recombo.bundle import FINETUNED_PART, load_bundle
+from recombo.core.journal import read_result
 from recombo.core.params import settings_from
-from recombo.core.results import read_result
 from recombo.execution.in_process import InProcessBackend
 from recombo.finetuning.jobs import FinetuneJob
 from recombo.methods import FINETUNED_METHODS

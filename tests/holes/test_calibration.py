@@ -7,8 +7,7 @@ from scipy.special import softmax
 from recombo.evaluation.metrics import calibration_error
 from recombo.methods.base import Scores
 from recombo.methods.grid import Grid
-from recombo.selection.calibrating import FoldPredictions, calibrate
-from recombo.selection.scores import validation_scores
+from recombo.selection.calibrating import FoldPredictions, calibrate, validation_scores
 
 COMBINATIONS = np.indices((3, 3)).reshape(2, -1).T
 GRID = Grid((3, 3), COMBINATIONS[COMBINATIONS[:, 0] != COMBINATIONS[:, 1]])

@@ -7,9 +7,9 @@ import pytest
 
 import recombo
 from recombo.data.holes import MAX_LISTED_HOLES, find_holes
-from recombo.evaluation.forecast import LeftOut, forecast
+from recombo.evaluation.holes import LeftOut, forecast
 from recombo.report.verdict import verdict
-from recombo_stages.check_holes import describe_holes
+from recombo_stages.check import describe_holes
 from support import QUICK, additive_samples, generated, write_table
 
 pytestmark = pytest.mark.xdist_group("holes")

@@ -10,7 +10,7 @@ from recombo.data.possible import Possible
 from recombo.data.unordered import Unordered
 from recombo.decision.hole_prior import HolePrior
 from recombo.decision.known import NOT_GIVEN
-from recombo.methods import METHODS, shortlist
+from recombo.methods import METHODS
 from recombo.methods import grid as grid_module
 from recombo.methods.base import TrainingSet
 from recombo.methods.grid import Grid
@@ -32,9 +32,9 @@ def both(monkeypatch):
     def call(function, **grid):
         expected = function(Grid(LEVELS, TRAINED, **grid))
         monkeypatch.setattr(grid_module, "MAX_ENUMERATED", 10)
-        monkeypatch.setattr(shortlist, "SHORTLIST_SIZE", 12)
-        monkeypatch.setattr(shortlist, "_FEW_HOLES", 0)
-        monkeypatch.setattr(shortlist, "_BLOCK_VALUES", 50_000)
+        monkeypatch.setattr("recombo.methods.scores.SHORTLIST_SIZE", 12)
+        monkeypatch.setattr("recombo.methods.scores._FEW_HOLES", 0)
+        monkeypatch.setattr("recombo.methods.scores._BLOCK_VALUES", 50_000)
         for actual, wanted in zip(function(Grid(LEVELS, TRAINED, **grid)), expected, strict=True):
             np.testing.assert_allclose(actual, wanted, atol=1e-5)
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from recombo.models.graphs import WARM_UP_CALLS, GraphedStep, may_capture
 from recombo.models.slot_model import SlotModel
 from recombo.models.spec import ModelSpec
-from recombo.search import static
+from recombo.search import latent
 from recombo.search.answers import LocalSearcher, chunks_of
 from recombo.search.objective import SearchSpec
 from recombo.training import loop
@@ -251,9 +251,9 @@ def test_a_replayed_search_with_masked_rows_ends_as_the_plain_one(monkeypatch):
     early = SearchSpec(12, "prior", stride=0.7, skip_below=1.5, tolerance=0.0, confidence=0.999)
     specs = [SearchSpec(4, "prior"), SearchSpec(7, "prior"), early]
     specs += [replace(early, optimizer="newton"), SearchSpec(5, "reconstruction")]
-    monkeypatch.setattr(static, "graphs_for", lambda model: RecordedGraphs())
+    monkeypatch.setattr(latent, "graphs_for", lambda model: RecordedGraphs())
     plain, fixed = LocalSearcher(model), LocalSearcher(model)
-    fixed.static_descents = static.StaticDescents(fixed._kernel)
+    fixed.static_descents = latent.StaticDescents(fixed._kernel)
     for rows in (inputs[::2], inputs[1::2]):
         ours, theirs = fixed(rows, specs), plain(rows, specs)
         assert {0, 2} < set(theirs.steps[2])

@@ -9,7 +9,7 @@ from recombo.models.slot_model import SlotModel
 from recombo.models.targets.labels import factor_cross_entropy
 from recombo.training.losses import TrainingLoss, seen_combination_softmax
 from recombo.training.plan import LossSpec
-from recombo.tuning.ablations import ablated_plan
+from recombo.tuning.planner import ablated_plan
 from support import additive_samples, plan_for
 
 SAMPLES = additive_samples((3, 2, 2), rows_each=2)

@@ -6,18 +6,17 @@ import numpy as np
 import pytest
 
 from recombo.calibration import softmax_of
+from recombo.core.journal import read_result, write_result
 from recombo.core.params import settings_from
-from recombo.core.results import read_result, write_result
 from recombo.data.grid import is_among
 from recombo.data.projection import View
 from recombo.methods import METHODS, get_method
 from recombo.methods.base import FitContext
 from recombo.methods.grid import Grid
 from recombo.models.targets import TARGETS
-from recombo.selection.calibrating import calibrate
+from recombo.selection.calibrating import calibrate, fold_predictions
 from recombo.selection.cross_validation import score_fold
 from recombo.selection.features import Features, fit_projection
-from recombo.selection.scores import fold_predictions
 from support import QUICK, additive_samples, samples_of
 
 NAMES = [*METHODS, "sklearn.linear_model:LogisticRegression"]

@@ -8,9 +8,8 @@ from recombo.models.compositions import Composition
 from recombo.models.slot_model import SlotModel
 from recombo.models.spec import ModelSpec
 from recombo.search.answers import LocalSearcher
-from recombo.search.kernels import Kernel, StackedKernel, kernel_for
+from recombo.search.kernels import Kernel, NearestMemory, StackedKernel, kernel_for
 from recombo.search.latent import latent_search
-from recombo.search.nearest import NearestMemory
 from recombo.search.objective import SearchSpec, memory_term, search_objective
 from recombo.training.examples import Examples
 from recombo.tuning.early_stopping import MAX_ACCURACY_DROP, choose_stopping

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from recombo.models.optimizer import AdamW
-from recombo.training.batches import draw
 from recombo.training.examples import BatchStream, Examples
-from recombo.training.loop import Fit, run_interleaved
-from recombo.training.random_state import StepRandomState
+from recombo.training.feeds import draw
+from recombo.training.loop import Fit, StepRandomState, run_interleaved
 from support import additive_samples, fitted, plan_for, refused
 
 SAMPLES = additive_samples()

@@ -15,8 +15,12 @@ from recombo.methods.regressors.base import CombinationMeans
 from recombo.models import product_kernel
 from recombo.outcomes.bundle import MEASURED_LEVELS
 from recombo.outcomes.intervals import Intervals, error_features
-from recombo.outcomes.stacking import cross_fitted_average, stacking_weights
-from recombo.selection.outcome_choice import OutOfFold, select_outcome_model
+from recombo.selection.outcomes import (
+    OutOfFold,
+    cross_fitted_average,
+    select_outcome_model,
+    stacking_weights,
+)
 
 RANDOM = np.random.default_rng(0)
 GENES = tuple("ABCDEF")

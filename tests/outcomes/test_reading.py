@@ -14,7 +14,7 @@ from recombo.data.generation import generate_repeats
 from recombo.data.loading.outcomes import load_outcomes, open_descriptors
 from recombo.data.loading.possible import read_possible_for_outcomes
 from recombo.data.quantities import Quantities
-from recombo.data.readers.descriptors import read_descriptors
+from recombo.data.readers.outcomes import read_descriptors
 from recombo.data.splitting.audit import audit_outcomes
 from recombo.data.splitting.outcomes import combination_folds, level_folds
 from support import refused

@@ -18,7 +18,7 @@ from recombo.data.parquet import read_samples, write_samples
 from recombo.data.schema import FINAL_FIT
 from recombo.data.tokens import encode
 from recombo.execution.in_process import InProcessBackend
-from recombo.models.probes import fit_probes
+from recombo.models.predictors import fit_probes
 from recombo.search.answers import LocalSearcher
 from recombo.steps.infer import infer
 from recombo.steps.train import train

@@ -19,7 +19,7 @@ from recombo.core.files import PACKAGE
 from recombo.core.params import flatten_params, settings_from
 from recombo.core.record import no_progress
 from recombo.core.settings import Settings
-from recombo.core.settings.fields import Section
+from recombo.core.settings.sections import Section
 from recombo.data import shards
 from recombo.execution.in_process import InProcessBackend
 from recombo.steps.in_process import run_in_process

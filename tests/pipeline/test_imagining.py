@@ -15,7 +15,7 @@ from recombo.bundle import Bundle
 from recombo.core.journal import Result
 from recombo.imagining.sampler import fit_sampler
 from recombo.methods.network import network_options
-from recombo.report.imagined import imagined_examples
+from recombo.report.charts import imagined_examples
 from recombo.serving.predictor import Predictor
 from recombo_stages.model_commands import imagine
 from support import (

@@ -13,10 +13,9 @@ import pandas as pd
 import pytest
 
 import recombo
-from recombo.evaluation.headline import ordinary_method
+from recombo.evaluation.metrics import ordinary_method
 from recombo.report import page as report_page
-from recombo.report.charts import tuning_chart
-from recombo.report.trade_off import trade_off_chart
+from recombo.report.charts import trade_off_chart, tuning_chart
 from support import QUICK, additive_samples, command, study_in
 
 MEASURE = """<script>

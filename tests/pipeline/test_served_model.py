@@ -9,7 +9,7 @@ import pytest
 
 import recombo
 from recombo.core.params import load_settings
-from recombo.core.settings.outputs import Serving
+from recombo.core.settings.sections import Serving
 from recombo.tracking.runs import mlflow, pyfunc_arguments
 from support import CHECKOUT
 

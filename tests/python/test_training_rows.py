@@ -48,7 +48,7 @@ def test_photos_are_on_the_local_page_alone(tmp_path):
         return sum(photo.tobytes() in pictures for photo in photos)
 
     assert shown("examples.html") > 5 and not shown("report.html")
-    assert 'href="examples.html"' in (outputs / "report.html").read_text()
+    assert "outputs/examples.html" in (outputs / "report.html").read_text()
 
 
 def test_without_training_rows_it_predicts_alike_and_holds_nothing_by_row(table_study, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from recombo.calibration import softmax_of
 from recombo.decision.distribution import Distribution
-from recombo.evaluation.area import curve_scores, seen_unseen_area
+from recombo.evaluation.metrics import curve_scores, seen_unseen_area
 from recombo.methods import grid as grid_module
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores

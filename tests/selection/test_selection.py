@@ -13,8 +13,7 @@ import recombo
 from recombo.calibration import softmax_of
 from recombo.core.journal import Result
 from recombo.data.projection import View
-from recombo.data.splitting.folds import make_folds
-from recombo.data.splitting.holdout_split import HoldoutSplit
+from recombo.data.splitting.folds import HoldoutSplit, make_folds
 from recombo.methods import METHODS
 from recombo.methods.base import Method, Scores, TrainingSet
 from recombo.methods.grid import Grid

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from recombo.cluster.runtime import MAX_RETRIES, WORKER_LOST_ERRORS, get_result, wait_for_capacity
-from recombo.cluster.worker import prepare_process
+from recombo.cluster.tasks import prepare_process
 from recombo.core.errors import RecomboError
 from recombo.data.lazy import AnyRows
 from recombo.execution.backend import Call

@@ -1,14 +1,16 @@
 """The backend of the DVC stages. It uses Ray Tune, Ray Train, actors and tasks."""
 
 import math
+import queue
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
 from recombo.cluster.actors import Pool, make_pool_searcher
-from recombo.cluster.concurrent_fits import run_concurrently
 from recombo.cluster.runtime import Cluster, unwrap_recombo_errors
 from recombo.cluster.tasks import TaskGroup, fit_interleaved
 from recombo.core.journal import Journal, Result, load_result, save_result
@@ -27,6 +29,39 @@ from recombo.tuning.trials import Trial
 
 if TYPE_CHECKING:
     from recombo.cluster.training import WorkerGroup
+
+
+def run_concurrently(
+    functions: Sequence[Callable[[], None]], max_threads: int, poll: Callable[[], None]
+) -> None:
+    """Call the functions in threads, and `poll` once a second. The first error is raised."""
+    futures: list[Future[None]] = [Future() for _ in functions]
+    waiting = queue.SimpleQueue[tuple[Callable[[], None], Future[None]]]()
+    for entry in zip(functions, futures, strict=True):
+        waiting.put(entry)
+
+    def process_queue() -> None:
+        while True:
+            try:
+                function, future = waiting.get_nowait()
+            except queue.Empty:
+                return
+            try:
+                future.set_result(function())
+            except BaseException as error:
+                future.set_exception(error)
+                return
+
+    # Daemon threads, unlike an executor's, let a failure or Ctrl-C end the stage immediately.
+    for _ in range(min(len(functions), max_threads)):
+        threading.Thread(target=process_queue, daemon=True).start()
+    while True:
+        done, pending = wait(futures, timeout=1, return_when=FIRST_EXCEPTION)
+        for future in done:
+            future.result()
+        if not pending:
+            return
+        poll()
 
 
 @contextmanager

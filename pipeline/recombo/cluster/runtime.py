@@ -1,24 +1,40 @@
-"""The connection to Ray, local or on a cluster, and helpers to get results and wait for nodes."""
+"""The connection to Ray: a cluster, or a local instance on the loopback interface alone."""
 
 import os
+import shutil
 import signal
+import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from recombo.cluster.attached import connect_to_cluster
-from recombo.cluster.loopback import disable_auto_init
-from recombo.cluster.private import start_local_ray
+from recombo.cluster.loopback import disable_auto_init, disable_dashboard, use_loopback_address
 from recombo.core.errors import RecomboError
 from recombo.core.record import status
 from recombo.execution.resources import Resources, cluster_address
 from recombo.study import Study
 
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LOCAL_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    # Each of these adds seconds to a run, and is of no use on a single machine.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    # Tune cannot use prestarted workers, and ray.init would wait for them.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+# Ray's socket paths add about 70 bytes to the folder's, and must stay under 107.
+_MAX_TEMP_PATH_LENGTH = 24
 # How often work is retried after its process or its node has died.
 MAX_RETRIES = 3
 # A process that Ray's memory monitor kills raises OutOfMemoryError instead of RayActorError.
@@ -35,6 +51,40 @@ _ENVIRONMENT = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_GLOBAL_CHECKPOINT_S": "3600",
 }
+
+
+@contextmanager
+def start_local_ray(resources: Resources, plugins: list[Path], log_folder: Path) -> Iterator[None]:
+    """Run Ray for the duration of the block. After a failure, copy its logs to `log_folder`."""
+    os.environ.update(_LOCAL_ENVIRONMENT)
+    if plugins:
+        paths = [str(folder) for folder in plugins]
+        if existing := os.environ.get("PYTHONPATH"):
+            paths.append(existing)
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    is_short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_LENGTH
+    temp_folder = Path(tempfile.mkdtemp(prefix="rc", dir=None if is_short else "/tmp"))
+    use_loopback_address()
+    try:
+        with disable_dashboard():
+            ray.init(
+                address="local",
+                num_cpus=resources.cpus,
+                num_gpus=resources.gpus,
+                include_dashboard=False,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=str(temp_folder),
+            )
+        yield
+    except Exception:
+        ray_logs = temp_folder / "session_latest/logs"
+        if ray_logs.is_dir():
+            shutil.rmtree(log_folder, ignore_errors=True)
+            shutil.copytree(ray_logs, log_folder, ignore_dangling_symlinks=True)
+        raise
+    finally:
+        ray.shutdown()
+        shutil.rmtree(temp_folder, ignore_errors=True)
 
 
 class Cluster(ExitStack):

@@ -1,17 +1,21 @@
-"""Runs calls as Ray tasks. Ray retries a task when its process or its node dies."""
+"""Sets up Ray's workers, and runs calls as tasks, which Ray retries when a process or node dies."""
 
+import os
+import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import ray
+import torch
+from threadpoolctl import threadpool_limits
 
 from recombo.cluster.runtime import MAX_RETRIES, WORKER_LOST_ERRORS, get_result, wait_for_capacity
-from recombo.cluster.worker import prepare_process
 from recombo.core.errors import RecomboError
 from recombo.core.storage import Storage
 from recombo.execution.backend import Call
 from recombo.execution.checkpoints import load_finished_fit, train_with_checkpoints
+from recombo.execution.resources import find_cuda_problem
 from recombo.tuning.jobs import Job
 from recombo.tuning.trials import run_fits
 
@@ -20,6 +24,21 @@ _TASK_LOST_ERRORS = (
     ray.exceptions.WorkerCrashedError,
     ray.exceptions.NodeDiedError,
 )
+
+
+def prepare_process(use_gpu: bool, threads: int = 1) -> str:
+    """Configure this process for fast, reproducible arithmetic, and return its device name."""
+    if use_gpu and (problem := find_cuda_problem()):
+        raise RecomboError(
+            f"The node {socket.gethostname()} cannot use its GPU: {problem}. Fix that, or set "
+            "train.gpus and infer.gpus to 0."
+        )
+    # The variable limits a BLAS library that is loaded later, such as SciPy's.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    threadpool_limits(1, "blas")
+    torch.set_num_threads(threads)
+    torch.set_flush_denormal(True)
+    return "cuda" if use_gpu else "cpu"
 
 
 def _run_call(call: Call, use_gpu: bool, threads: int) -> Any:

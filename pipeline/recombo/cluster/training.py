@@ -12,7 +12,7 @@ from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from recombo.cluster.loopback import file_rendezvous_config, remove_placement_group_cleaner
 from recombo.cluster.runtime import MAX_RETRIES, WORKER_LOST_ERRORS, wait_for_capacity
-from recombo.cluster.worker import prepare_process
+from recombo.cluster.tasks import prepare_process
 from recombo.core.errors import RecomboError
 from recombo.core.storage import Storage
 from recombo.execution.checkpoints import train_with_checkpoints

@@ -14,15 +14,18 @@ from recombo.data.loading.outcomes import load_outcomes
 from recombo.data.readers.pairs import Pair, read_pairs
 from recombo.data.schema import FINAL_FIT, PARTLY_LABELLED, Samples
 from recombo.data.splitting.audit import audit, audit_outcomes
-from recombo.data.splitting.inspection import data_warnings, describe_splits, duplicate_count
-from recombo.data.splitting.mirror_leaks import mirror_notes
+from recombo.data.splitting.inspection import (
+    data_warnings,
+    describe_splits,
+    duplicate_count,
+    mirror_notes,
+)
 from recombo.data.splitting.outcomes import PENDING, split_outcomes
 from recombo.data.splitting.sequences import split_pairs
 from recombo.data.splitting.splitter import split_dataset
-from recombo.data.tasks.digits import colored_digits, overlapping_digits
+from recombo.data.tasks.digits import colored_digits, load_source, overlapping_digits
 from recombo.data.tasks.scan import scan_files
 from recombo.data.tasks.shapes import colored_shapes
-from recombo.data.tasks.sources import load_source
 from recombo.data.tasks.words import compound_words
 
 _DIGIT_TASKS = {"overlapping-digits": overlapping_digits, "colored-digits": colored_digits}

@@ -8,11 +8,13 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from recombo.core.journal import Result
-from recombo.data.color_histogram import COLOR_LAYER
 from recombo.data.kinds import KINDS
 from recombo.data.lazy import AnyRows, blocks
 from recombo.data.schema import InputSpec
 
+# Pretrained encoders learn to ignore colour jitter, and so tell close colours apart poorly. A
+# photo's histogram is stored among their layers, and validation decides whether it is used.
+COLOR_LAYER = "colors"
 _COMPONENT_LIMITS = (256, 768)
 _COMPONENTS_PER_LEVEL = 8
 _MIN_COMPONENTS = 12

@@ -1,19 +1,158 @@
-"""Each row's probabilities over the combinations, and the steps that turn them into a decision."""
+"""Each row's probabilities over the combinations, and the steps that turn them into a decision.
+
+Calibration weighs seen and unseen rows equally. For any other share of unseen rows, Bayes' rule
+adds that share's log odds to every hole. A batch can estimate the share (Saerens et al. 2002).
+
+Outside a large grid's shortlist, each combination gets the product of its levels' probabilities,
+times one weight a row. So an unsure row keeps a low confidence, however short the list.
+"""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-from scipy.special import logit
+from scipy.optimize import brentq
+from scipy.special import log_softmax, logit
 
 from recombo.data.grid import combination_keys, first_occurrences
 from recombo.decision.known import agrees_with, keep_factors
-from recombo.decision.remainder import Remainder
-from recombo.decision.unseen_share import CALIBRATED_SHARE
 from recombo.methods.grid import Grid
-from recombo.methods.shortlist import top_columns
+from recombo.methods.scores import agreeing_levels, beam_search, top_columns
 
+CALIBRATED_SHARE = 0.5
+AUTO = "auto"
+# The Beta prior counts as so many rows of each kind.
+_PRIOR_ROWS = 3
+# Holes differ from those of validation, which biases an estimate by up to about this much.
+_TOLERANCE = 0.2
+# Below this, the unlisted share of the product is only rounding error.
+_MIN_UNLISTED_SHARE = 1e-9
+# This bounds the weight, which would otherwise magnify that error.
+_MIN_LISTED_SHARE = 1e-6
 # A share of 0 or 1 stays finite, because known factors may leave a row only the other kind.
 _MAX_LOG_ODDS = 1e6
+
+
+def estimate_share(probabilities: np.ndarray) -> float:
+    """The share of holes that makes a batch most likely, from its `hole_probabilities`.
+
+    This is the fixed point of EM for label shift. A Beta prior shrinks it towards one half.
+    """
+
+    def slope(share: float) -> float:
+        likelihoods = share * probabilities + (1 - share) * (1 - probabilities)
+        prior = _PRIOR_ROWS * (1 / share - 1 / (1 - share))
+        return float(((2 * probabilities - 1) / likelihoods).sum() + prior)
+
+    return float(brentq(slope, 1e-12, 1 - 1e-12))
+
+
+def cautious_share(estimate: float) -> float:
+    """The share to predict with: one half for an estimate near that, and an extreme one itself."""
+    distance = estimate - CALIBRATED_SHARE
+    return CALIBRATED_SHARE + distance * float(np.clip(abs(distance) / _TOLERANCE - 1, 0, 1))
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """A weighted product distribution, less the combinations that are listed."""
+
+    grid: Grid
+    # The shortlist, (rows, columns, factors), and a mask of the columns that are not padding.
+    combinations: np.ndarray
+    is_listed: np.ndarray
+    # (rows, all levels), normalised within each factor.
+    level_log_probabilities: np.ndarray
+    # (rows, columns): the product's probability of each listed combination.
+    listed_shares: np.ndarray
+    # (rows,)
+    log_weight: np.ndarray
+
+    @classmethod
+    def of(
+        cls, grid: Grid, combinations: np.ndarray, is_listed: np.ndarray, level_logits: np.ndarray
+    ) -> "Remainder":
+        """With a weight of one."""
+        levels = np.hstack([log_softmax(level_logits[:, b].astype(float), 1) for b in grid.blocks])
+        shares = np.exp(grid.sum_over_levels(levels, combinations)) * is_listed
+        return cls(grid, combinations, is_listed, levels, shares, np.zeros(len(levels)))
+
+    @cached_property
+    def _effective_log_weight(self) -> np.ndarray:
+        has_any = 1 - self.listed_shares.sum(1) > _MIN_UNLISTED_SHARE
+        return np.where(has_any, self.log_weight, -np.inf)
+
+    @property
+    def log_mass(self) -> np.ndarray:
+        """(rows,): the log probability of all unlisted combinations together."""
+        unlisted = (1 - self.listed_shares.sum(1)).clip(min=_MIN_UNLISTED_SHARE)
+        return np.asarray(self._effective_log_weight + np.log(unlisted))
+
+    @property
+    def level_probabilities(self) -> np.ndarray:
+        """(rows, all levels): the weighted product's marginals, with `listed_probabilities`."""
+        return np.asarray(
+            np.exp(self._effective_log_weight[:, None] + self.level_log_probabilities)
+        )
+
+    @property
+    def listed_probabilities(self) -> np.ndarray:
+        """(rows, columns): what the weighted product would give to the listed combinations."""
+        return np.asarray(np.exp(self._effective_log_weight)[:, None] * self.listed_shares)
+
+    def scaled(self, log_factor: float | np.ndarray) -> "Remainder":
+        return replace(self, log_weight=self.log_weight + log_factor)
+
+    def sharing_with(
+        self, is_sharing: np.ndarray, log_total: np.ndarray
+    ) -> tuple["Remainder", np.ndarray]:
+        """Divides a probability between it and some listed columns, as the product would.
+
+        Returns the weighted remainder, and the (rows,) log share that the columns keep.
+        """
+        unlisted = np.exp(self.log_mass)
+        listed = np.maximum((self.listed_shares * is_sharing).sum(1), _MIN_LISTED_SHARE)
+        log_sum = np.log(listed + unlisted)
+        return self.scaled(log_total - log_sum), np.log(listed) - log_sum
+
+    def uniform_in(self, rows: np.ndarray) -> "Remainder":
+        """Gives every combination a weight of one, in the rows that the mask marks."""
+        logits = np.where(rows[:, None], 0, self.level_log_probabilities)
+        uniform = Remainder.of(self.grid, self.combinations, self.is_listed, logits)
+        return uniform.scaled(np.where(rows, np.log(self.grid.levels).sum(), self.log_weight))
+
+    def given(self, known: np.ndarray) -> "Remainder":
+        """What agrees with the given levels. The whole distribution must be normalised again."""
+        known, levels = self.grid.unordered.canonical(known), self.level_log_probabilities
+        columns = np.maximum(known, 0) + [block.start for block in self.grid.blocks]
+        log_share = np.take_along_axis(levels, columns, 1).sum(1, where=known >= 0)
+        agreeing = np.where(agreeing_levels(self.grid, known), levels, -np.inf)
+        restricted = Remainder.of(self.grid, self.combinations, self.is_listed, agreeing)
+        return restricted.scaled(self._effective_log_weight + log_share)
+
+    def log_probabilities_of(self, combinations: np.ndarray) -> np.ndarray:
+        """Of (rows, count, first factors) `combinations`, if they are not listed."""
+        products = self.grid.sum_over_levels(self.level_log_probabilities, combinations)
+        return np.asarray(self._effective_log_weight[:, None] + products)
+
+    def log_probabilities_within(self, leading: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+        """The unlisted probability of each listed combination of the first factors.
+
+        `firsts` is each column's first with the same `leading` levels. Only those get any.
+        """
+        rows, columns = np.indices(firsts.shape)
+        listed = np.zeros(firsts.shape)
+        np.add.at(listed, (rows, firsts), self.listed_shares)
+        total = np.exp(self.grid.sum_over_levels(self.level_log_probabilities, leading))
+        unlisted = np.where((firsts == columns) & self.is_listed, total - listed, 0)
+        is_kept = unlisted > _MIN_UNLISTED_SHARE * total
+        log_shares = np.log(unlisted, where=is_kept, out=np.full(firsts.shape, -np.inf))
+        return np.asarray(self._effective_log_weight[:, None] + log_shares)
+
+    def likeliest(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The product's best combinations of the scored factors, and their log probabilities."""
+        combinations, totals = beam_search(self.level_log_probabilities, self.grid.scored, count)
+        return combinations, self._effective_log_weight[:, None] + totals
 
 
 @dataclass(frozen=True)

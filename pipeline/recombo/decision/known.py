@@ -7,7 +7,7 @@ import numpy as np
 
 from recombo.data.grid import is_among
 from recombo.methods.grid import Grid
-from recombo.methods.shortlist import agrees_in_order
+from recombo.methods.scores import agrees_in_order
 
 NOT_GIVEN = -1
 # A level that training never had.

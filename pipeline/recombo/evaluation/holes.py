@@ -1,9 +1,11 @@
 """Lists the holes of a set of rows, and estimates the accuracy on each."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax, stdtrit
 
 from recombo.calibration import Calibration
 from recombo.core.journal import Result
@@ -12,25 +14,84 @@ from recombo.data.holes import find_holes
 from recombo.data.possible import Possible
 from recombo.data.schema import Samples
 from recombo.data.shards import Shards
-from recombo.data.splitting.folds import MIN_COMBINATION_PARTS
-from recombo.data.splitting.holdout_split import HoldoutSplit
+from recombo.data.splitting.folds import MIN_COMBINATION_PARTS, HoldoutSplit
 from recombo.decision.hole_prior import HolePrior, Plausibility
 from recombo.decision.known import keep_factors
-from recombo.evaluation.forecast import MIN_COMBINATIONS, LeftOut, forecast
 from recombo.execution.backend import Backend, Call
 from recombo.methods import get_method
 from recombo.methods.base import Options, TrainingSet
 from recombo.methods.ensemble import Ensemble, FittedMethod
 from recombo.methods.grid import Grid
-from recombo.selection.calibrating import calibrate
+from recombo.models.gaussian_process import GaussianProcess
+from recombo.selection.calibrating import calibrate, fold_predictions
 from recombo.selection.choice import Selection
 from recombo.selection.cross_validation import fit_method
 from recombo.selection.features import Features
-from recombo.selection.scores import fold_predictions
 
+COVERAGE = 0.9
+MIN_COMBINATIONS = 3
+_MAX_COMBINATIONS = 1000
+# Candidates for the variance of a level's effect, as a share of a combination's own variance.
+_LEVEL_VARIANCE_SHARES = (0.03, 0.1, 0.3, 1.0)
+# Real holes are no random draw of the grid, so this much uncertainty about their mean remains.
+_SYSTEMATIC_DEVIATION = 0.025
+# All holes share one fitted model, so their errors average out less than the process assumes. On
+# real data, the squared error of their mean is twice its predicted variance.
+_MEAN_VARIANCE_INFLATION = 2.0
 # More folds than selection has, so that each lacks little more than the real holes.
 _FOLD_MULTIPLE = 3
 _ESTIMATES = ("expected", "low", "high")
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Combinations that cross-validation left out, with their numbers of rows and accuracy."""
+
+    combinations: np.ndarray
+    rows: np.ndarray
+    accuracy: np.ndarray
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Expected accuracy, low and high: (holes, 3) for each hole, and (3,) for their mean."""
+
+    each: np.ndarray
+    overall: np.ndarray
+
+
+def forecast(left_out: LeftOut, holes: np.ndarray) -> Forecast:
+    """A Gaussian process: accuracy = mean + an effect of each level + the combination's own term.
+
+    The share of the levels is averaged over, by marginal likelihood.
+    """
+    combinations = left_out.combinations[:_MAX_COMBINATIONS]
+    rows, accuracy = left_out.rows[:_MAX_COMBINATIONS], left_out.accuracy[:_MAX_COMBINATIONS]
+    count, points = len(combinations), np.concatenate([combinations, holes])
+    shared_levels = sum(levels[:, None] == levels for levels in points.T)
+    mean = np.average(accuracy, weights=rows)
+    sampling_variance = mean * (1 - mean) / rows
+    # The second term keeps perfect scores on a few rows from giving a variance of zero.
+    variance = accuracy.var(ddof=1) + 0.25 / rows.sum()
+    variance = max(variance - sampling_variance.mean(), variance / 2)
+
+    likelihoods, means, covariances = [], [], []
+    for share in _LEVEL_VARIANCE_SHARES:
+        unit = variance / (1 + share * points.shape[1])
+        prior = 1 + unit * (share * shared_levels + np.eye(len(points)))
+        process = GaussianProcess(prior[:count, :count] + np.diag(sampling_variance))
+        likelihoods.append(process.log_marginal_likelihood(accuracy - mean))
+        means.append(mean + process.mean(prior[count:, :count], accuracy - mean))
+        covariances.append(process.covariance(prior[count:, :count], prior[count:, count:]))
+    weights = softmax(likelihoods)
+    expected = np.average(means, 0, weights).clip(0, 1)
+    covariance = np.average(covariances, 0, weights)
+
+    offsets = stdtrit(count - 1, (1 + COVERAGE) / 2) * np.array([0, -1, 1])
+    each = expected[:, None] + np.sqrt(covariance.diagonal())[:, None] * offsets
+    mean_variance = _MEAN_VARIANCE_INFLATION * (covariance.mean() + _SYSTEMATIC_DEVIATION**2)
+    overall = expected.mean() + np.sqrt(mean_variance) * offsets
+    return Forecast(each.clip(0, 1), overall.clip(0, 1))
 
 
 def assess_holes(

@@ -1,7 +1,13 @@
-"""Classification metrics and their confidence intervals. Labels have shape (rows, factors)."""
+"""Means, intervals, the seen-unseen curve, and the few figures that runs are compared by.
+
+The curve is the usual measure of compositional zero-shot learning. One bias is added to the scores
+of all holes. As it goes from −∞ to +∞, accuracy on unseen rows rises and accuracy on seen rows
+falls. No such bias can change the area under the curve.
+"""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +15,12 @@ from recombo.data.grid import is_among
 
 # The standard normal quantile for a two-sided 95% interval.
 _Z = 1.959964
+# The contents of metrics.json: each method's scores by name.
+Metrics = dict[str, dict[str, Any]]
+# The standard baselines, each with its name in the verdict.
+ORDINARY_METHODS = {"logistic": "ordinary logistic regression", "plain": "an ordinary network"}
+_SUMMARISED = ("unseen", "seen", "area", "calibration_error", "new_session", "new_level")
+_TRACKED = (*_SUMMARISED, "seen_error", "unseen_error")
 
 
 def accuracy(predicted: np.ndarray, labels: np.ndarray) -> float | None:
@@ -67,3 +79,110 @@ def calibration_error(confidence: np.ndarray, is_correct: np.ndarray, bins: int 
     bin_indices = np.minimum(confidence * bins, bins - 1).astype(int)
     gaps = np.bincount(bin_indices, weights=is_correct - confidence)
     return float(np.abs(gaps).sum() / len(bin_indices))
+
+
+def seen_unseen_area(
+    seen_margins: np.ndarray,
+    seen_correct: np.ndarray,
+    unseen_margins: np.ndarray,
+    unseen_correct: np.ndarray,
+) -> float:
+    """The exact area, from 0 to 1. Each argument has a value for each seen or each unseen row.
+
+    A row's margin is the score of its best hole minus that of its best seen combination. It is
+    correct if the best combination of its own kind is the true one. The area equals the share of
+    (seen, unseen) pairs of rows that some bias gets both right, with a tie counting half.
+    """
+    thresholds = np.sort(seen_margins[seen_correct])
+    margins = unseen_margins[unseen_correct]
+    below = thresholds.searchsorted(margins, "left") + thresholds.searchsorted(margins, "right")
+    return float(below.sum() / 2 / len(seen_margins) / len(unseen_margins))
+
+
+def seen_unseen_curve(
+    seen_margins: np.ndarray,
+    seen_correct: np.ndarray,
+    unseen_margins: np.ndarray,
+    unseen_correct: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The seen accuracies in rising order, and the best unseen accuracy that goes with each."""
+    seen, unseen = np.sort(seen_margins[seen_correct]), np.sort(unseen_margins[unseen_correct])
+    # A row is taken for a hole if its margin is above the threshold.
+    thresholds = np.concatenate([[-np.inf], seen])
+    return (
+        seen.searchsorted(thresholds, "right") / len(seen_margins),
+        (len(unseen) - unseen.searchsorted(thresholds, "right")) / len(unseen_margins),
+    )
+
+
+def curve_scores(
+    seen_margins: np.ndarray,
+    seen_correct: np.ndarray,
+    unseen_margins: np.ndarray,
+    unseen_correct: np.ndarray,
+) -> dict[str, float]:
+    """The usual metrics of compositional zero-shot learning. "best" is a maximum over biases."""
+    arguments = (seen_margins, seen_correct, unseen_margins, unseen_correct)
+    seen, unseen = seen_unseen_curve(*arguments)
+    return {
+        "best_seen": float(seen_correct.mean()),
+        "best_unseen": float(unseen_correct.mean()),
+        "best_harmonic_mean": float((2 * seen * unseen / (seen + unseen).clip(min=1e-12)).max()),
+        "area": seen_unseen_area(*arguments),
+    }
+
+
+def best_rival(metrics: Metrics, key: str = "unseen") -> str | None:
+    """The rival with the highest test score `key`. A user's own method is a rival too."""
+    rivals = [n for n, s in metrics.items() if s["role"] == "rival" and s[key] is not None]
+    return max(rivals, key=lambda name: metrics[name][key], default=None)
+
+
+def ordinary_method(metrics: Metrics) -> str:
+    """The standard baseline with the higher sum of unseen and seen test accuracy."""
+
+    def total(name: str) -> float:
+        return float(metrics[name]["unseen"] + (metrics[name]["seen"] or 0))
+
+    return max((name for name in ORDINARY_METHODS if name in metrics), key=total)
+
+
+def combined_interval(scores: dict[str, Any], name: str) -> list[float] | None:
+    """An interval that covers both the one over the test rows and the one over the seeds.
+
+    Two seeds give an interval that covers nearly everything, so that one counts from three.
+    """
+    bounds = list(scores.get(f"{name}_row_interval") or ())
+    if len(scores["unseen_by_repeat"]) > 2:
+        bounds += scores.get(f"{name}_interval") or ()
+    return [min(bounds), max(bounds)] if bounds else None
+
+
+def summary(metrics: Metrics, listed: Sequence[str] = _SUMMARISED, key: str = "unseen") -> Metrics:
+    """What `dvc metrics` shows: the model's `listed` scores, and the best rival by `key`."""
+    model = {name: metrics["model"][name] for name in listed if name in metrics["model"]}
+    model["chosen"] = ", ".join(dict.fromkeys(metrics["model"]["chosen"]))
+    if (rival := best_rival(metrics, key)) is None:
+        return {"model": model}
+    model["lead"] = metrics[rival]["model_lead"]
+    return {"model": model, "best_rival": {"name": rival, key: metrics[rival][key]}}
+
+
+def tracked_metrics(metrics: Metrics) -> dict[str, float]:
+    """The figures that MLflow gets, by its names for them."""
+    tracked = {
+        f"{method.replace(':', '/')}.{name}": scores[name]
+        for method, scores in metrics.items()
+        for name in _TRACKED
+        if scores.get(name) is not None
+    }
+    if rival := best_rival(metrics):
+        tracked["model.lead"] = metrics[rival]["model_lead"]
+        intervals = {
+            "unseen": combined_interval(metrics["model"], "unseen"),
+            "lead": combined_interval(metrics[rival], "model_lead"),
+        }
+        for name, interval in intervals.items():
+            if interval:
+                tracked[f"model.{name}_low"], tracked[f"model.{name}_high"] = interval
+    return tracked

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from recombo.data.grid import combination_ids
-from recombo.evaluation.headline import Metrics, summary
-from recombo.evaluation.metrics import mean, t_interval
+from recombo.evaluation.metrics import Metrics, mean, summary, t_interval
 from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS
 from recombo.outcomes.scores import regression_scores
 

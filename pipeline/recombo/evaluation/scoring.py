@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from recombo.data.schema import TESTS, Samples
-from recombo.evaluation.area import curve_scores
-from recombo.evaluation.headline import Metrics
 from recombo.evaluation.metrics import (
+    Metrics,
     accuracy,
     calibration_error,
+    curve_scores,
     mean,
     paired_difference_interval,
     t_interval,

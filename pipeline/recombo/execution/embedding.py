@@ -13,8 +13,7 @@ from recombo.core.import_paths import is_import_path
 from recombo.core.precision import wants_bf16
 from recombo.data.dataset import Originals
 from recombo.data.pretrained import ENCODERS, build_encoder
-from recombo.data.pretrained.base import Encoder, Features, wrap_encoder_errors
-from recombo.data.pretrained.plugin import build_network
+from recombo.data.pretrained.base import Encoder, Features, build_network, wrap_encoder_errors
 from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.data.schema import InputSpec
 from recombo.execution.backend import Backend, Call

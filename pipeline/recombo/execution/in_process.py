@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, cast
 from warnings import catch_warnings, filterwarnings, warn
 
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS now, so that its threads can be limited)
+import torch
 from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import ThreadpoolController
 
@@ -24,6 +26,20 @@ from recombo.tuning.waves import Waves
 
 # Each thread holds a fit in memory.
 _MAX_THREADS = 2
+
+
+@contextmanager
+def isolated_torch_state(threads: int) -> Iterator[None]:
+    """Set the thread count and enable gradients. On exit, restore both and the random state."""
+    previous_threads = torch.get_num_threads()
+    # Reading a GPU's random state would create a CUDA context on it.
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    torch.set_num_threads(threads)
+    try:
+        with torch.random.fork_rng(gpus), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(previous_threads)
 
 
 class InProcessBackend:

@@ -1,7 +1,9 @@
-"""Runs a backbone without gradients: for the features of rows, or to fill a `RowFile`."""
+"""Runs a fine-tuned encoder in micro-batches, and stores it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
@@ -11,12 +13,87 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from recombo.core.errors import RecomboError
+from recombo.core.journal import Result, digest_of
 from recombo.core.precision import Fp32Attention, without_tf32
 from recombo.data.dataset import Originals
 from recombo.data.pretrained.base import wrap_encoder_errors
 from recombo.data.pretrained.store import to_float16
-from recombo.finetuning.backbone import Backbone
-from recombo.finetuning.micro_batches import MicroBatcher
+from recombo.data.pretrained.weights import EncoderSpec
+from recombo.finetuning.backbones import Backbone, load_backbone
+from recombo.finetuning.plan import RowFile
+from recombo.models.network import Weights
+
+_CPU_TOKENS = 2048
+_GPU_TOKENS_PER_GIB = 640
+# On a CPU, padding costs as much as real tokens. So a row that is shorter than this share of the
+# longest starts a new micro-batch, once the current one has enough tokens for efficient matmuls.
+_MIN_LENGTH_SHARE = 0.8
+_MIN_CPU_TOKENS = 192
+# The name of the one layer in a `FeatureStore` of fine-tuned features.
+FEATURE_LAYER = "finetuned"
+
+
+def split_among_workers(lengths: np.ndarray, workers: int) -> list[np.ndarray]:
+    """Each worker's indices into `lengths`: rows of similar length, with about the same total.
+
+    Every worker gets at least one row, because DDP waits for a gradient from each.
+    """
+    remaining, shares = np.argsort(-lengths, kind="stable"), []
+    for workers_left in range(workers, 0, -1):
+        totals = np.cumsum(lengths[remaining])
+        # The rows are sorted, so stopping nearest to an equal share leaves rows for the others.
+        count = np.abs(totals * workers_left - totals[-1]).argmin() + 1
+        shares.append(remaining[:count])
+        remaining = remaining[count:]
+    return shares
+
+
+@dataclass(frozen=True)
+class MicroBatcher:
+    """Groups rows for a forward and backward pass each. No grouping changes the gradient."""
+
+    device: torch.device
+    # Maps a row's length to its number of tokens.
+    token_count: Callable[[int], int]
+    can_pad: bool
+    # None lets the number of tokens decide.
+    max_rows: int | None = None
+
+    def split(self, lengths: Sequence[int] | np.ndarray) -> list[list[int]]:
+        """Lists of indices into `lengths`, the longest rows first."""
+        max_tokens = _CPU_TOKENS
+        if self.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(self.device).total_memory
+            max_tokens = _GPU_TOKENS_PER_GIB * memory >> 30
+        groups: list[list[int]] = []
+        for index in np.argsort(-np.asarray(lengths), kind="stable").tolist():
+            if groups and self._may_join(
+                len(groups[-1]), lengths[groups[-1][0]], lengths[index], max_tokens
+            ):
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        return groups
+
+    def _may_join(self, rows: int, longest: int, length: int, max_tokens: int) -> bool:
+        tokens = self.token_count(int(longest))
+        if rows >= (self.max_rows or max_tokens // tokens):
+            return False
+        if not self.can_pad:
+            return length == longest
+        is_wasteful = length < _MIN_LENGTH_SHARE * longest and rows * tokens >= _MIN_CPU_TOKENS
+        return self.device.type != "cpu" or not is_wasteful
+
+    def pad(self, arrays: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+        """Stacks arrays, with zeros after each one's end. Returns the batch and its mask."""
+        lengths = torch.tensor(list(map(len, arrays)))
+        shape = (len(arrays), int(lengths.max()), *arrays[0].shape[1:])
+        dtype = torch.from_numpy(np.zeros(0, arrays[0].dtype)).dtype
+        values = torch.empty(shape, dtype=dtype, pin_memory=self.device.type == "cuda")
+        for row, array in zip(values.numpy(), arrays, strict=True):
+            row[: len(array)] = array
+            row[len(array) :] = 0
+        return values, torch.arange(shape[1]) < lengths[:, None]
 
 
 class BackboneRunner:
@@ -112,3 +189,57 @@ def explain_out_of_memory(rows: int) -> Iterator[None]:
             "finetune.micro_batch_size, which does not change the result, or set model.finetune "
             "to a smaller number of layers. Then run again: a study keeps its finished work."
         ) from error
+
+
+@dataclass(frozen=True)
+class FinetunedEncoder:
+    """A pretrained encoder, and the weights that replace those of its top `layers`."""
+
+    spec: EncoderSpec
+    layers: int
+    weights: Weights = field(repr=False)
+
+    def stored(self) -> Result:
+        return Result(self.weights, {"encoder": asdict(self.spec), "layers": self.layers})
+
+    @classmethod
+    def from_stored(cls, stored: Result) -> "FinetunedEncoder":
+        return cls(EncoderSpec(**stored.notes["encoder"]), stored.notes["layers"], stored.arrays)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(Result(self.weights))
+
+    def runner(
+        self, device: str, is_cached: bool = False, max_rows: int | None = None
+    ) -> BackboneRunner:
+        """Loads the network, which computes in the precision of the frozen encoder."""
+        backbone = load_backbone(self.spec, self.layers, device, self.weights)
+        bf16 = self.spec.options["precision"] == "bf16"
+        return BackboneRunner(backbone, bf16, is_cached, max_rows)
+
+
+def make_row_converter(
+    encoder: FinetunedEncoder, is_cached: bool, max_rows: int | None, device: str
+) -> Callable[[Originals], list[np.ndarray]]:
+    """The function from inputs to what a `RowFile` holds of them."""
+    runner = encoder.runner(device, max_rows=max_rows)
+
+    def convert(originals: Originals) -> list[np.ndarray]:
+        arrays = runner.to_arrays(originals)
+        return runner.frozen_states(arrays) if is_cached else arrays
+
+    return convert
+
+
+def make_feature_function(
+    encoder: FinetunedEncoder, file: RowFile, is_cached: bool, max_rows: int | None, device: str
+) -> Callable[[np.ndarray], np.ndarray]:
+    """The function from indices of rows in `file` to their features."""
+    runner = encoder.runner(device, is_cached, max_rows)
+
+    def compute(indices: np.ndarray) -> np.ndarray:
+        with file.open() as read:
+            return runner.features(read(indices))
+
+    return compute

@@ -13,17 +13,14 @@ from recombo.core.errors import RecomboError
 from recombo.core.precision import wants_bf16, without_tf32
 from recombo.data.grid import count_combinations
 from recombo.finetuning.backbones import load_backbone
-from recombo.finetuning.features import BackboneRunner, explain_out_of_memory
-from recombo.finetuning.micro_batches import split_among_workers
-from recombo.finetuning.plan import FinetunePlan, LabelledRows
-from recombo.finetuning.row_file import ReadRows
+from recombo.finetuning.features import BackboneRunner, explain_out_of_memory, split_among_workers
+from recombo.finetuning.plan import FinetunePlan, LabelledRows, ReadRows
 from recombo.models.network import Weights
 from recombo.models.optimizer import AdamW, one_cycle
 from recombo.models.slot_model import SlotModel
 from recombo.training.examples import BatchStream, Examples
-from recombo.training.history import LossHistory
+from recombo.training.loop import LossHistory, seeded_cpu
 from recombo.training.losses import TrainingLoss
-from recombo.training.random_state import seeded_cpu
 
 _LOSS_CHECK_INTERVAL = 20
 _ENCODER_PREFIX = "encoder."

@@ -8,27 +8,144 @@ from warnings import warn
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
 from recombo.bundle import Bundle
 from recombo.core.arguments import check_integer
 from recombo.core.errors import RecomboError
-from recombo.core.journal import Result
+from recombo.core.journal import Arrays, Result
 from recombo.data.columns import Column, feature_names
+from recombo.data.duplicates import secret_generator
 from recombo.data.kinds import KINDS
-from recombo.data.kinds.rescaling import Rescaling
-from recombo.data.lazy import AnyRows
+from recombo.data.kinds.table import Rescaling
+from recombo.data.lazy import AnyRows, blocks
 from recombo.data.levels import level_index, normalize_text
 from recombo.data.schema import InputSpec, Samples, Schema
-from recombo.imagining.decoder import DecoderSampler, encode_examples
-from recombo.imagining.effects import ObservedMeans
+from recombo.imagining.column_means import ObservedMeans
 from recombo.imagining.tabular import TabularSampler
+from recombo.models.compositions import swap_slots
+from recombo.models.optimizer import AdamW
 from recombo.models.slot_model import SlotModel
 from recombo.models.targets import TARGETS
 
+_MAX_EXAMPLES = 1000
+_BATCH_SIZE = 64
+_SLOT_STEPS = 40
+_SLOT_LEARNING_RATE = 0.02
 _MAX_VALUES_PER_CALL = 1 << 26
 _MAX_NUISANCE_SETTINGS = 50
 # The note "by" of a model whose sampler was removed.
 NO_SAMPLER = "nothing"
+
+
+def encode_examples(model: SlotModel, inputs: AnyRows, labels: np.ndarray) -> Arrays:
+    """The `slots` and `labels` of some rows, with at least one of every level.
+
+    Each factor's column is shuffled on its own, so that no row can be decoded.
+    """
+    order = np.random.default_rng(0).permutation(len(labels))
+    one_per_level = [order[np.unique(column, return_index=True)[1]] for column in labels[order].T]
+    rows = np.unique(np.concatenate([order[:_MAX_EXAMPLES], *one_per_level]))
+    inputs, labels = np.asarray(inputs[rows]), labels[rows]
+    slots = _encode(model, inputs)
+    if KINDS[model.spec.kind].accepts_text:
+        slots = _fit_level_slots(model, slots, labels, inputs)
+    donors = secret_generator(inputs).permuted(np.indices(labels.shape)[0], axis=0)
+    shuffled = swap_slots(_by_slot(model, donors), slots)
+    return {"slots": shuffled.numpy(), "labels": np.take_along_axis(labels, donors, 0)}
+
+
+def _encode(model: SlotModel, inputs: np.ndarray) -> Tensor:
+    return torch.cat([model.g(model.preprocess(batch)) for batch in blocks(inputs, _BATCH_SIZE)])
+
+
+def _by_slot(model: SlotModel, by_factor: np.ndarray) -> Tensor:
+    """Reorders (rows, factors) columns. Without labels, a factor may have ended up in any slot."""
+    slot_of_factor = getattr(model.f, "slot_of", torch.arange(model.spec.slots))
+    return torch.from_numpy(by_factor)[:, slot_of_factor.argsort()]
+
+
+def _fit_level_slots(
+    model: SlotModel, slots: Tensor, labels: np.ndarray, inputs: np.ndarray | None
+) -> Tensor:
+    """The slots, tied within each level and optimised for h, because a word has one spelling."""
+    slot_labels, embeddings = _by_slot(model, labels).T, []
+    for slot, levels in enumerate(slot_labels):
+        membership = one_hot(levels).float()
+        counts = membership.sum(0).clamp(min=1)
+        embeddings.append(nn.Parameter(membership.T @ slots[:, slot] / counts[:, None]))
+
+    def tied_slots() -> Tensor:
+        pairs = zip(embeddings, slot_labels, strict=True)
+        return torch.stack([embedding[levels] for embedding, levels in pairs], 1)
+
+    if inputs is not None and model.h is not None:
+        optimizer, scaled = AdamW(embeddings, weight_decay=0.0), model.preprocess(inputs)
+        for _ in range(_SLOT_STEPS):
+            for embedding in embeddings:
+                embedding.grad = None
+            with torch.enable_grad():
+                model.h.error(tied_slots(), scaled).mean().backward()
+            optimizer.step(_SLOT_LEARNING_RATE)
+    return tied_slots().detach()
+
+
+class DecoderSampler:
+    """Decodes slots that come from different rows. `stored` is what `encode_examples` gave."""
+
+    def __init__(self, model: SlotModel, stored: Arrays) -> None:
+        assert model.h is not None
+        self._model, self._decoder = model, model.h
+        self._is_text = KINDS[model.spec.kind].accepts_text
+        # Formats 3 and 4 hold the examples themselves, and earlier ones only the memory.
+        if "examples" in stored:
+            stored = encode_examples(model, stored["examples"], stored["labels"])
+        if stored:
+            self._slots, self._labels = torch.tensor(stored["slots"]), stored["labels"]
+        else:
+            self._slots, self._labels = model.memory, model.predict(model.memory)[0].numpy()
+            if self._is_text:
+                self._slots = _fit_level_slots(model, self._slots, self._labels, None)
+
+    def can_draw(self, combination: np.ndarray) -> bool:
+        """Whether every level of the combination has a slot."""
+        return bool((self._labels == combination).any(0).all())
+
+    def __call__(self, combination: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+        """Draw (count, *input shape) rows of the combination, in the input's original units."""
+        slots = self._draw_slots(combination, count, rng)
+        return self._unscale(torch.cat(list(map(self._decoder, slots.split(_BATCH_SIZE)))))
+
+    def change(
+        self, rows: np.ndarray, source: np.ndarray, target: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Swap those slots of (rows, *input shape) in which the two combinations differ."""
+        if self._is_text:
+            return self(target, len(rows), rng)
+        model, changed = self._model, []
+        is_swapped = _by_slot(model, (source != target)[None])
+        for batch in blocks(rows, _BATCH_SIZE):
+            inputs, drawn = model.preprocess(batch), self._draw_slots(target, len(batch), rng)
+            # `recombine` swaps within a batch, so the drawn rows follow the given ones.
+            slots = torch.cat([model.g(inputs), drawn])
+            inputs = torch.cat([inputs, self._decoder(drawn)])
+            donors = torch.arange(len(slots))[:, None] % len(batch) + len(batch) * is_swapped
+            changed.append(self._decoder.recombine(inputs, slots, donors)[: len(batch)])
+        return self._unscale(torch.cat(changed))
+
+    def _draw_slots(self, combination: np.ndarray, count: int, rng: np.random.Generator) -> Tensor:
+        """(count, slots, slot size), each of which has its factor's level."""
+        matches = self._labels == combination
+        donors = np.stack([rng.choice(np.flatnonzero(mask), count) for mask in matches.T], 1)
+        return swap_slots(_by_slot(self._model, donors), self._slots)
+
+    def _unscale(self, decoded: Tensor) -> np.ndarray:
+        scaler = self._model.scaler
+        if KINDS[self._model.spec.kind].full_scale:
+            decoded = decoded.clamp(0, 1)
+        return (decoded * scaler.scale + scaler.offset).numpy()
 
 
 def fit_sampler(bundle: Bundle, rows: Samples, layer_widths: dict[str, int]) -> Result:

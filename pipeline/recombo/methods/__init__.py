@@ -7,8 +7,7 @@ from recombo.methods.additive import Additive
 from recombo.methods.base import Method, StagedMethod
 from recombo.methods.estimator import Estimator
 from recombo.methods.finetuned import FINETUNED, Finetuned, OnFinetunedFeatures
-from recombo.methods.linear import Linear
-from recombo.methods.logistic import Logistic
+from recombo.methods.linear import Linear, Logistic
 from recombo.methods.mixed_effects import MixedEffects
 from recombo.methods.plain import Plain
 from recombo.methods.seen_softmax import SeenSoftmax

@@ -8,9 +8,8 @@ import numpy as np
 
 from recombo.core.journal import Result
 from recombo.methods.base import Method, Options, Scorer, Scores, TrainingSet
-from recombo.methods.grid import Grid
+from recombo.methods.grid import Grid, sort_positions
 from recombo.methods.scores import Distances
-from recombo.methods.unordered_scores import sort_positions
 from recombo.models.additive import (
     Moments,
     design_matrix,

@@ -12,7 +12,7 @@ from recombo.core.record import Progress
 from recombo.core.settings import Settings
 from recombo.data.projection import Projection
 from recombo.data.schema import Samples
-from recombo.data.splitting.holdout_split import HoldoutSplit, Rows
+from recombo.data.splitting.folds import HoldoutSplit, Rows
 from recombo.execution.backend import Backend
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores as Scores

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from recombo.core.journal import Result
-from recombo.core.results import pack_results, unpack_results
+from recombo.core.journal import Result, pack_results, unpack_results
 from recombo.data.projection import Projection, View
 from recombo.methods.base import Method, Options, Scorer, TrainingSet
 from recombo.methods.grid import Grid

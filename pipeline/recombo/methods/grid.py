@@ -1,7 +1,7 @@
 """The grid of combinations that a method scores.
 
 A grid of moderate size is enumerated, and a row gets one score for each combination. On a larger
-grid a row gets one score for each level, and exact scores for a shortlist (see `shortlist`).
+grid a row gets one score for each level, and exact scores for a shortlist (see `scores`).
 """
 
 import math
@@ -12,9 +12,8 @@ import numpy as np
 
 from recombo.data.grid import combinations_of, find_among, is_among, trained_combinations
 from recombo.data.schema import Schema, crossed_count
-from recombo.data.splitting.holdout_split import Rows
+from recombo.data.splitting.folds import Rows
 from recombo.data.unordered import Unordered
-from recombo.methods.unordered_scores import assign_positions
 from recombo.models.additive import design_matrix
 
 MAX_ENUMERATED = 2000
@@ -164,3 +163,33 @@ def _gather(scores: np.ndarray, columns: np.ndarray) -> np.ndarray:
     if len(columns) == 1:
         return scores.take(columns[0], axis=1)
     return np.take_along_axis(scores, columns, axis=1)
+
+
+def assign_positions(shared_logits: np.ndarray, unordered: Unordered) -> list[np.ndarray]:
+    """Each unordered factor's (rows, levels) scores, from logits that ignore the order.
+
+    The top-k levels are assigned to the k positions in sorted order. A repeatable level can be
+    chosen again, with its probability divided by its count (the D'Hondt method). Each position's
+    scores then mask the levels of the other positions.
+    """
+    rows, remaining = np.arange(len(shared_logits)), shared_logits.copy()
+    counts, chosen = np.zeros(shared_logits.shape), []
+    for _ in unordered.factors:
+        best = remaining.argmax(1)
+        counts[rows, best] += 1
+        divided = shared_logits[rows, best] - np.log(counts[rows, best] + 1)
+        remaining[rows, best] = np.where(np.isin(best, unordered.repeatable), divided, -np.inf)
+        chosen.append(best)
+    scores = []
+    for level in np.sort(chosen, axis=0):
+        masked = np.where(counts > 0, shared_logits.min(1, keepdims=True), shared_logits)
+        masked[rows, level] = shared_logits[rows, level]
+        scores.append(masked)
+    return scores
+
+
+def sort_positions(scores: list[np.ndarray]) -> list[np.ndarray]:
+    """Reorders each row's (rows, levels) scores, so that its best levels are in canonical order."""
+    stacked = np.stack(scores)
+    order = stacked.argmax(2).argsort(0, kind="stable")
+    return list(np.take_along_axis(stacked, order[:, :, None], axis=0))

@@ -24,8 +24,7 @@ from recombo.data.grid import combination_ids
 from recombo.methods.additive import large_grid_scores
 from recombo.methods.base import Method, Options, Scorer, Scores, TrainingSet
 from recombo.methods.grid import Grid
-from recombo.methods.scores import Distances
-from recombo.methods.shortlist import best_holes, row_blocks
+from recombo.methods.scores import Distances, best_holes, row_blocks
 from recombo.models.additive import Moments, design_matrix, squared_distances, whitening
 from recombo.models.kriging import AdditiveKriging, Kriging
 

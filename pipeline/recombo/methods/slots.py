@@ -7,11 +7,10 @@ from typing import cast
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.core.journal import Result
+from recombo.core.journal import Result, digest_of
 from recombo.core.record import Progress
-from recombo.core.results import digest_of
 from recombo.core.settings import Search
-from recombo.data.splitting.holdout_split import Rows
+from recombo.data.splitting.folds import Rows
 from recombo.execution.backend import Backend
 from recombo.methods.base import FitContext, InferenceChoice, Options, Scorer, StagedMethod, Tuning
 from recombo.methods.grid import Grid

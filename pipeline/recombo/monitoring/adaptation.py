@@ -12,11 +12,12 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 from scipy.special import entr, log_softmax, logsumexp, softmax
 
 from recombo.core.journal import Result
+from recombo.decision.known import NEW_LEVEL, NOT_GIVEN, agrees_with
 from recombo.methods.grid import Grid
-from recombo.monitoring.likelihoods import log_likelihoods, squared_mahalanobis
 
 _EM_PASSES = 5
 # A hole with fewer expected rows than this is not adapted.
@@ -27,6 +28,24 @@ MIN_COMBINATIONS = 5
 # The pseudo-count that smooths the batch's class prior.
 _PRIOR_ROWS = 50
 _IMPOSSIBLE = -1e12
+
+
+def squared_mahalanobis(rows: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """The (rows, means) squared distances, where each mean has a diagonal covariance."""
+    variances = np.broadcast_to(variances, means.shape)
+    distances = np.square(rows) @ (1 / variances).T - 2 * rows @ (means / variances).T
+    return (distances + (np.square(means) / variances).sum(1)).clip(min=1e-6)
+
+
+def log_likelihoods(rows: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """(rows, means), up to a constant. Each row has a noise level of its own, as in Student's t."""
+    log_distances = np.log(squared_mahalanobis(rows, means, variances))
+    return np.asarray(-(rows.shape[1] * log_distances + np.log(variances).sum(-1)) / 2)
+
+
+def log_of(probabilities: np.ndarray) -> np.ndarray:
+    """Stays finite, so that conditioning on given levels always leaves some combination."""
+    return np.log(probabilities.clip(min=1e-300))
 
 
 @dataclass(frozen=True)
@@ -211,3 +230,48 @@ def adapt(
             totals=initial.totals + statistics.totals * is_detected[:, None],
         )
     return state, statistics
+
+
+@dataclass(frozen=True)
+class Subgrid:
+    """Gaussians in the basis of an `Adaptation`. A new level gets the mean over the levels."""
+
+    # (candidates, features)
+    means: np.ndarray
+    # (candidates, features): the variance of the interaction, or 0 if the mean was measured.
+    variances: np.ndarray
+    # (features, features): the covariance between the levels of the given and the new factors.
+    level_covariance: np.ndarray
+    # (candidates, columns of the grid): spreads each candidate's probability over its columns.
+    to_columns: sparse.csr_array
+    # (candidates,): whether training had the candidate with any level of the new factors.
+    is_seen: np.ndarray
+
+    @classmethod
+    def of(cls, model: Adaptation, grid: Grid, levels: np.ndarray) -> "Subgrid":
+        """`levels` is one row of `known`."""
+        columns = np.flatnonzero(agrees_with(grid, levels[None])[0])
+        old_levels = np.where(levels == NEW_LEVEL, 0, grid.combinations[columns])
+        candidates = np.unique(old_levels, axis=0, return_inverse=True)[1].ravel()
+
+        def averaging(weights: np.ndarray) -> sparse.csr_array:
+            shares = weights / np.bincount(candidates, weights)[candidates]
+            shape = (candidates.max() + 1, len(grid.combinations))
+            return sparse.csr_array((shares, (candidates, columns)), shape)
+
+        is_seen = np.bincount(candidates, grid.is_seen[columns]) > 0
+        is_measured = is_seen & (levels != NEW_LEVEL).all()
+        covariance = np.zeros((model.means.shape[1],) * 2)
+        for factor in np.flatnonzero(levels != NOT_GIVEN):
+            by_level = np.moveaxis(model.means.reshape(*grid.levels, -1), factor, 0)
+            effects = by_level.reshape(len(by_level), -1, len(covariance)).mean(1)
+            effects -= effects.mean(0)
+            covariance += effects.T @ effects / max(len(effects) - 1, 1)
+        return cls(
+            means=averaging(np.ones(len(columns))) @ model.means,
+            variances=np.outer(~is_measured, model.variances),
+            level_covariance=covariance,
+            # Seen columns come first, so that the share of unseen rows says nothing of a new level.
+            to_columns=averaging((grid.is_seen[columns] | ~is_seen[candidates]).astype(float)),
+            is_seen=is_seen,
+        )

@@ -14,8 +14,7 @@ import numpy as np
 from recombo.core.journal import Result
 from recombo.decision.known import agrees_with, factor_set_name, keep_factors, validated_factor_sets
 from recombo.methods.grid import Grid
-from recombo.monitoring.adaptation import Adaptation
-from recombo.monitoring.likelihoods import squared_mahalanobis
+from recombo.monitoring.adaptation import Adaptation, squared_mahalanobis
 
 MIN_DRIFT_ROWS = 30
 _QUANTILES = np.linspace(0.005, 0.995, 100)

@@ -12,9 +12,7 @@ from scipy.special import expit, softmax
 from recombo.decision.known import NEW_LEVEL, NOT_GIVEN, agrees_with
 from recombo.methods.grid import Grid
 from recombo.models.additive import whitening
-from recombo.monitoring.adaptation import Adaptation
-from recombo.monitoring.likelihoods import log_likelihoods, log_of
-from recombo.monitoring.subgrid import Subgrid
+from recombo.monitoring.adaptation import Adaptation, Subgrid, log_likelihoods, log_of
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,11 @@ import numpy as np
 from scipy.special import softmax
 from scipy.stats import gmean
 
-from recombo.core.journal import Result
-from recombo.core.results import pack_results, unpack_results
+from recombo.core.journal import Result, pack_results, unpack_results
 from recombo.decision.known import NOT_GIVEN, agrees_with
 from recombo.methods.grid import Grid
 from recombo.models.additive import squared_distances
-from recombo.monitoring.adaptation import Adaptation
-from recombo.monitoring.likelihoods import log_likelihoods, log_of
-from recombo.monitoring.subgrid import Subgrid
+from recombo.monitoring.adaptation import Adaptation, Subgrid, log_likelihoods, log_of
 
 # A session needs so many rows, and so many for each combination that they may be of.
 _MIN_ROWS, _MIN_ROWS_PER_COMBINATION = 10, 5
@@ -35,10 +32,9 @@ _EM_PASSES = 10
 _OFFSET_PASSES = 2
 _OFFSET_TEMPERATURE = 3.0
 # A cluster's mean errs in fewer directions than it has features, so the matching trusts it less.
-_MATCHING_TEMPERATURE = 3.3
+_MATCHING_TEMPERATURE = 6.6
 _SINKHORN_STEPS = 50
 # The matching weighs the log of the model's mean probability, which drift can take to zero.
-_VOTE_WEIGHT = 2.0
 _MIN_VOTE = 0.02
 # The log odds that a row is like the training rows, and not of an adapted session.
 _TRAINING_LOG_ODDS = 3.0
@@ -133,13 +129,7 @@ def fit_session(
     centres = (responsibilities.T @ whitened + 1e-3 * means) / (counts[:, None] + 1e-3)
     votes = responsibilities.T @ (unadapted @ (subgrid.to_columns > 0).T) / (counts[:, None] + 1e-3)
 
-    matching = _match(
-        centres,
-        counts,
-        prior_means + offset,
-        moves,
-        _VOTE_WEIGHT * np.log(votes + _MIN_VOTE),
-    )
+    matching = _match(centres, counts, prior_means + offset, moves, np.log(votes + _MIN_VOTE))
     return Session(levels, *(array.astype(np.float32) for array in (means, variances, matching)))
 
 

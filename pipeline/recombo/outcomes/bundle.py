@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from recombo.core.journal import Arrays, Result
-from recombo.core.results import pack_results, unpack_results
+from recombo.core.journal import Arrays, Result, pack_results, unpack_results
 from recombo.data.design import Design
 from recombo.data.possible import Possible
 from recombo.data.schema import Schema

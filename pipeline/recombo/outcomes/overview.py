@@ -9,8 +9,8 @@ from recombo.core.journal import Result
 from recombo.data.design import Design
 from recombo.data.grid import is_among
 from recombo.data.possible import Possible
-from recombo.outcomes.candidates import is_possible
 from recombo.outcomes.model import OutcomeModel
+from recombo.outcomes.suggest import is_possible
 
 # A grid of more combinations than this is shown by its two largest factors.
 _MAX_CELLS = 15_000

@@ -13,7 +13,7 @@ from recombo.evaluation.metrics import wilson_interval
 from recombo.evaluation.scoring import Tests
 from recombo.report.charts import grid_chart, summary_charts
 from recombo.report.grid import GridLayout, GridView
-from recombo.report.tables import percent
+from recombo.report.verdict import percent
 
 _MAX_WORST_ROWS = 8
 _MAX_LENGTH_BINS = 8

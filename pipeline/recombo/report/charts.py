@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib as mpl
@@ -13,6 +14,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
 
+from recombo.data.schema import TESTS, evenly_spaced
+from recombo.evaluation.metrics import Metrics, best_rival, ordinary_method, seen_unseen_curve
+from recombo.evaluation.scoring import TestSplit, curve_arguments
 from recombo.report.grid import GridSummary, GridView
 
 BLUE = "#2563a8"
@@ -30,6 +34,17 @@ CHART_STYLE: Any = {
     "font.family": "sans-serif",
     "svg.hashsalt": "recombo",
 }
+_MAX_POINTS = 500
+_GREY = "#6b7480"
+_LABELS = {
+    "real": "real, never trained on",
+    "imagined": "imagined",
+    "nearest": "nearest seen combination",
+}
+_COLORS = {"real": BLUE, "imagined": ORANGE, "nearest": "#9aa3af"}
+_TITLE_COLORS = _COLORS | {"nearest": "#556070"}
+_MARKERS = {"real": "o", "imagined": "^", "nearest": "s"}
+_MAX_NAME_LENGTH = 26
 
 
 @contextmanager
@@ -172,3 +187,112 @@ def attention_chart(attention: np.ndarray, words: list[str], symbols: list[str])
         axes.xaxis.tick_top()
         axes.spines[:].set_visible(True)
         return to_data_uri(axes)
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One method's test accuracies, in per cent."""
+
+    label: str
+    color: str
+    seen: np.ndarray
+    unseen: np.ndarray
+    # The (seen, unseen) accuracy of its actual predictions.
+    point: tuple[float, float]
+
+
+def compared_curves(metrics: Metrics, splits: dict[str, TestSplit]) -> list[Curve]:
+    """The curves on one repeat's test `splits`. Empty if the study has no such curve."""
+    is_closed = bool(metrics["model"].get("told_possible"))
+    if not curve_arguments("model", splits, is_closed):
+        return []
+    styles = {"model": ("selected model", BLUE)}
+    ordinary, rival = ordinary_method(metrics), best_rival(metrics)
+    styles[ordinary] = (f"ordinary practice ({ordinary})", ORANGE)
+    if rival and rival not in (ordinary, metrics["model"]["chosen"][0]):
+        styles[rival] = (f"strongest rival ({rival})", _GREY)
+    curves = []
+    for method, (label, color) in styles.items():
+        seen, unseen = seen_unseen_curve(*curve_arguments(method, splits, is_closed))
+        kept = evenly_spaced(len(seen), _MAX_POINTS)
+        accuracy = {split: 100 * splits[split].is_correct(method).mean() for split in TESTS}
+        curves.append(
+            Curve(
+                label,
+                color,
+                seen=100 * np.append(seen[kept], seen[-1]),
+                unseen=100 * np.append(unseen[kept], 0),
+                point=(accuracy["test_seen"], accuracy["test_unseen"]),
+            )
+        )
+    return curves
+
+
+def trade_off_chart(curves: list[Curve]) -> str:
+    """Draws each curve, with a dot at the method's actual predictions."""
+    with styled_axes(width=3.9, height=4) as axes:
+        for curve in reversed(curves):
+            style = {"color": curve.color, "clip_on": False}
+            axes.step(curve.seen, curve.unseen, where="pre", label=curve.label, **style)
+            axes.plot(*curve.point, "o", markersize=8, markeredgecolor="white", zorder=3, **style)
+        top = max(5, *(max(curve.seen[-1], curve.unseen[0]) for curve in curves))
+        limits = (0, min(1.1 * top, 102))
+        axes.set(xlim=limits, ylim=limits)
+        axes.set(xlabel="accuracy on seen combinations, %")
+        axes.set(ylabel="accuracy on unseen combinations, %")
+        axes.figure.legend(loc="outside upper left", reverse=True)
+        return to_data_uri(axes)
+
+
+def imagined_examples(exhibits: dict[str, Any]) -> dict[str, Any] | None:
+    """The template's context. None if the study held out no combination, or cannot imagine."""
+    stored = exhibits.get("imagined")
+    if not stored:
+        return None
+    with mpl.rc_context(CHART_STYLE):
+        examples = [example | {"chart": _chart(example)} for example in stored["shown"]]
+    return stored | {"shown": examples, "labels": _LABELS}
+
+
+def _chart(example: dict[str, Any]) -> str | None:
+    """The chart as a data URL. None for pictures and words, which the template shows itself."""
+    if "points" in example:
+        return _table_chart(example)
+    return _spectrogram_chart(example["spectra"]) if "spectra" in example else None
+
+
+def _table_chart(example: dict[str, Any]) -> str:
+    """A PCA scatter plot of the rows, next to the mean and range of some columns."""
+    figure = Figure((9, 3.1), layout="constrained")
+    pca_axes, range_axes = figure.subplots(1, 2)
+    ticks = np.arange(len(example["columns"]))
+    for index, (name, label) in enumerate(_LABELS.items()):
+        style = {"color": _COLORS[name], "marker": _MARKERS[name]}
+        x, y = np.array(example["points"][name]).T
+        pca_axes.scatter(x, y, s=16, alpha=0.7, lw=0, label=label, zorder=-index, **style)
+        mean, low, high = example["ranges"][name]
+        positions = ticks + 0.24 * (index - 1)
+        range_axes.hlines(positions, low, high, _COLORS[name])
+        range_axes.plot(mean, positions, linestyle="none", markersize=4, **style)
+    pca_axes.set(xlabel="first principal component", ylabel="second principal component")
+    range_axes.set_yticks(ticks, [name[:_MAX_NAME_LENGTH] for name in example["columns"]])
+    range_axes.set(xlabel="standard deviations from the training mean", ylabel="column")
+    range_axes.invert_yaxis()
+    figure.legend(loc="outside upper left", ncols=len(_LABELS), markerscale=1.5)
+    return to_data_uri(pca_axes)
+
+
+def _spectrogram_chart(series: dict[str, Any]) -> str:
+    """The spectrograms of every series in one row, on a shared color scale."""
+    spectrograms = np.concatenate(list(series.values()))
+    names = [name for name, rows in series.items() for _ in rows]
+    limits = {"vmin": spectrograms.min(), "vmax": spectrograms.max()}
+    figure = Figure((9, 2.1), layout="constrained")
+    panels = figure.subplots(1, len(spectrograms), sharey=True, squeeze=False)[0]
+    for axes, name, spectrogram in zip(panels, names, spectrograms, strict=True):
+        image = axes.imshow(spectrogram, cmap="magma", origin="lower", aspect="auto", **limits)
+        axes.set_title(name, color=_TITLE_COLORS[name])
+        axes.set(xlabel="time, frame")
+    panels[0].set(ylabel="pitch, mel band")
+    figure.colorbar(image, label="loudness, log scale")
+    return to_data_uri(panels[0])

@@ -1,23 +1,32 @@
 """Fills the template of an outcome study's report.html from stored results."""
 
+import math
+from itertools import product
 from typing import Any
 
+import matplotlib as mpl
 import numpy as np
 import pandas as pd
 
 from recombo.core.journal import Result
 from recombo.data.design import Design
-from recombo.evaluation.headline import Metrics
-from recombo.evaluation.outcomes import OutcomeTest
-from recombo.report import outcome_charts as charts
-from recombo.report.outcome_verdict import result_table, verdict
+from recombo.data.schema import Schema, evenly_spaced
+from recombo.evaluation.metrics import Metrics, best_rival
+from recombo.evaluation.outcomes import ORDINARY_METHOD, OutcomeTest
+from recombo.report.charts import BLUE, ORANGE, styled_axes, to_data_uri
 from recombo.report.page import render_page
-from recombo.report.tables import Table
+from recombo.report.verdict import Table, percent, without_empty_columns
 from recombo.study import Study
 
 # Further outcomes get a table of scores, and no charts.
 _MAX_CHARTED_OUTCOMES = 6
 _EXTREME_HOLES = 5
+# Below this R², the model explains too little to be of use.
+_USEFUL_R2 = 0.1
+_MAX_POINTS = 1500
+_MAX_TICKS = 45
+_MAX_BARS = 24
+_MAX_LABEL_LENGTH = 34
 
 
 def render_outcome_report(
@@ -69,12 +78,12 @@ def _charts(design: Design, name: str, test: OutcomeTest, overview: Result) -> d
     shown = [*overview.notes["rows"], *overview.notes["columns"]]
     return {
         "is_tested": mask.any(),
-        "scatter": charts.scatter_chart(*points, name),
-        "grid": charts.grid_chart(overview, design.schema, name),
+        "scatter": scatter_chart(*points, name),
+        "grid": grid_chart(overview, design.schema, name),
         "averaged": [factor for index, factor in enumerate(factors) if index not in shown],
         "is_cut": overview.notes["counts"] != [design.level_counts[index] for index in shown],
         "effects": [
-            charts.effects_chart(
+            effects_chart(
                 values,
                 levels[indices[0]],
                 " or ".join(factors[index] for index in indices),
@@ -105,3 +114,129 @@ def _extreme_holes(holes: pd.DataFrame, name: str, factor_count: int) -> dict[st
         "The highest": as_table(holes.nlargest(_EXTREME_HOLES, columns[0])),
         "The lowest": as_table(holes.nsmallest(_EXTREME_HOLES, columns[0])),
     }
+
+
+def verdict(metrics: Metrics) -> list[str]:
+    """Paragraphs that compare the model with a random forest, and then with the strongest rival."""
+    model = metrics["model"]
+    is_tested = model["r2"] is not None
+    key = "r2" if is_tested else "validation_r2"
+    if model[key] is None:
+        return ["The outcome does not vary among the validation rows, so there is no score."]
+    names = list(model["outcomes"])
+    subject = names[0] if len(names) == 1 else f"{len(names)} outcomes, on average,"
+    where = "on combinations that were held out of training" if is_tested else "in cross-validation"
+    headline = f"The model predicts {subject} with an R² of {model[key]:z.2f} {where}."
+    sentences = []
+    if model[key] < _USEFUL_R2:
+        sentences.append("That is too little to be of use: always predicting the mean gives 0.")
+    sentences.append(_comparison("An ordinary random forest", metrics[ORDINARY_METHOD], key))
+    rival = best_rival(metrics, key)
+    if rival and rival != ORDINARY_METHOD:
+        sentences.append(_comparison(f"The strongest rival, {rival},", metrics[rival], key))
+    if is_tested:
+        sentences.append(
+            f"The 90% intervals held {model['coverage']:.0%} of the test measurements."
+        )
+    if (r2 := model.get("validation_new_level_r2")) is not None:
+        sentences.append(f"For levels that were never measured, expect an R² of about {r2:z.2f}.")
+    assumption = "These figures assume that new combinations are like the measured ones."
+    return [headline, " ".join(sentences), assumption]
+
+
+def _comparison(title: str, scores: dict[str, Any], key: str) -> str:
+    sentence = f"{title} gets {scores[key]:z.2f}"
+    interval = scores.get("model_lead_interval")
+    if interval and interval[1] < 0:
+        return f"{sentence}, which is better than the model."
+    if interval and interval[0] <= 0:
+        return f"{sentence}, and the difference could be chance."
+    return f"{sentence}."
+
+
+def result_table(metrics: Metrics, outcome: str | None = None) -> Table:
+    """A header and a row for each method, for one outcome or for the study as a whole."""
+    header = ("method", "R²", "model's lead", "95% interval", "rank correlation", "RMSE", "MAE")
+    rows: Table = [(*header, "90% interval holds %", "validation R²", "on new levels")]
+    for method, all_scores in metrics.items():
+        scores = all_scores["outcomes"][outcome] if outcome else all_scores
+        rows.append(
+            (
+                method,
+                _number(scores["r2"]),
+                _number(scores.get("model_lead"), "+z.3f"),
+                " to ".join(_number(b, "+z.3f") for b in scores.get("model_lead_interval") or ()),
+                _number(scores["spearman"]),
+                *(_number(scores.get(key), ".3g") for key in ("rmse", "mae")),
+                percent(scores.get("coverage")),
+                _number(scores["validation_r2"]),
+                _number(scores.get("validation_new_level_r2")),
+            )
+        )
+    return without_empty_columns(rows)
+
+
+def _number(value: float | None, specification: str = "z.3f") -> str:
+    return "" if value is None else format(value, specification)
+
+
+def scatter_chart(truth: np.ndarray, predictions: np.ndarray, name: str) -> str:
+    """Predicted against measured, with the diagonal on which they agree."""
+    shown = evenly_spaced(len(truth), _MAX_POINTS)
+    with styled_axes(width=4.2, height=4) as axes:
+        axes.scatter(truth[shown], predictions[shown], s=9, color=BLUE, alpha=0.45, linewidths=0)
+        axes.axline((truth[0], truth[0]), slope=1, color="black", linewidth=0.8)
+        low, high = min(truth.min(), predictions.min()), max(truth.max(), predictions.max())
+        margin = 0.04 * (high - low) or 1
+        limits = (low - margin, high + margin)
+        axes.set(xlim=limits, ylim=limits)
+        axes.set(xlabel=f"measured {_short(name)}", ylabel=f"predicted {_short(name)}")
+        return to_data_uri(axes)
+
+
+def grid_chart(overview: Result, schema: Schema, name: str) -> str:
+    """The predictions of `outcome_overview` as a heat map, with a dot on each measured cell."""
+    values, notes = overview.arrays["values"], overview.notes
+    counts = dict(zip([*notes["rows"], *notes["columns"]], notes["counts"], strict=True))
+    names, levels = list(schema.factors), list(schema.factors.values())
+    with styled_axes(width=9, height=min(8.5, 3 + 0.14 * len(values))) as axes:
+        colors = mpl.colormaps["viridis"].with_extremes(bad="#d9d9d9")
+        image = axes.imshow(values, colors, aspect="auto", interpolation="none")
+        y, x = np.nonzero(overview.arrays["is_measured"])
+        size = min(5, 200 / max(values.shape))
+        axes.plot(
+            x, y, "o", ms=size, mfc="white", mec="black", mew=size / 8, rasterized=len(x) > 2000
+        )
+        for axis, factors in ((axes.yaxis, notes["rows"]), (axes.xaxis, notes["columns"])):
+            cells = product(*(levels[factor][: counts[factor]] for factor in factors))
+            limit = _MAX_LABEL_LENGTH // max(1, len(factors)) + 4
+            titles = [" / ".join(_short(level, limit) for level in cell) for cell in cells]
+            step = math.ceil(len(titles) / _MAX_TICKS)
+            axis.set_ticks(range(0, len(titles), step), titles[::step], fontsize=7)
+            axis.set_label_text(" / ".join(_short(names[factor]) for factor in factors))
+        axes.tick_params("x", labelrotation=90)
+        axes.figure.colorbar(image, label=f"predicted {_short(name)}", shrink=0.6)
+        return to_data_uri(axes)
+
+
+def effects_chart(
+    effects: np.ndarray, levels: tuple[str, ...], title: str, is_ordered: bool, limit: float
+) -> str:
+    """A bar for each level, on an axis from -`limit` to `limit`. Numeric levels stay in order."""
+    order = np.arange(len(levels)) if is_ordered else np.argsort(-effects, kind="stable")
+    if len(order) > _MAX_BARS:
+        extremes = np.r_[: _MAX_BARS // 2, -_MAX_BARS // 2 : 0]
+        order = order[evenly_spaced(len(order), _MAX_BARS) if is_ordered else extremes]
+        title = f"{title} ({_MAX_BARS} of {len(levels):,} levels)"
+    with styled_axes(width=4.4, height=0.9 + 0.17 * len(order)) as axes:
+        positions = np.arange(len(order))
+        axes.barh(positions, effects[order], color=np.where(effects[order] >= 0, BLUE, ORANGE))
+        axes.set_yticks(positions, [_short(levels[level]) for level in order], fontsize=7)
+        axes.set(xlim=(-limit, limit), ylim=(len(order) - 0.4, -0.6))
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.set_title(title, loc="right", fontsize=9)
+        return to_data_uri(axes)
+
+
+def _short(text: str, limit: int = _MAX_LABEL_LENGTH) -> str:
+    return text if len(text) <= limit else f"{text[: limit - 1]}…"

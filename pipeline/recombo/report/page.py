@@ -1,21 +1,30 @@
 """Fills the templates of report.html and examples.html from stored results."""
 
+import json
+import platform
+import re
+import shlex
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from recombo import __version__
 from recombo.core.files import read_json
-from recombo.core.params import dump_yaml
+from recombo.core.params import dump_yaml, flatten_params, settings_from
 from recombo.data.pretrained.store import FeatureStore
-from recombo.evaluation.headline import Metrics, best_rival
+from recombo.evaluation.metrics import Metrics, best_rival
 from recombo.evaluation.scoring import Tests
-from recombo.report import breakdown, charts, provenance
-from recombo.report.imagined import imagined_examples
-from recombo.report.tables import factor_table, percent, result_table, world_table
-from recombo.report.trade_off import compared_curves, trade_off_chart
-from recombo.report.verdict import verdict
+from recombo.report import breakdown, charts
+from recombo.report.charts import compared_curves, imagined_examples, trade_off_chart
+from recombo.report.verdict import factor_table, percent, result_table, verdict, world_table
 from recombo.study import Study
+
+_PACKAGES = ("torch", "numpy", "pyarrow", "ray", "dvc", "mlflow")
+# A string that needs no JSON quotes, because it cannot be parsed as another type.
+_PLAIN_STRING = re.compile(r"(?!null|true|false)[a-z/][\w./-]*")
 
 
 def render_page(template: str, study: Study, tracked_run: str | None, **values: Any) -> str:
@@ -28,8 +37,8 @@ def render_page(template: str, study: Study, tracked_run: str | None, **values: 
         final_model="deploy" if (study.outputs / "deploy/model.json").exists() else "model",
         seed=study.settings.seed,
         facts=study.splits.facts(),
-        command=provenance.reproduction_commands(study),
-        versions=provenance.versions(),
+        command=reproduction_commands(study),
+        versions=versions(),
         tracked_run=tracked_run,
         settings=dump_yaml(study.settings.to_params()),
         **values,
@@ -93,3 +102,31 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
         tuning_chart=charts.tuning_chart(details["trials"]) if len(details["trials"]) > 1 else None,
         **details,
     )
+
+
+def versions() -> dict[str, str]:
+    """Return the versions of recombo, Python and the main dependencies that are installed."""
+    installed = {"recombo": __version__, "Python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            installed[name] = version(name)
+    return installed
+
+
+def reproduction_commands(study: Study) -> str:
+    """Return the shell commands that reproduce the study when run in its folder.
+
+    Cluster and tracking settings are omitted, because they do not affect the results.
+    """
+    defaults = flatten_params(settings_from({}).to_params())
+    init_command = ["recombo init again"]
+    for key, value in flatten_params(study.settings.to_params()).items():
+        if value != defaults[key] and not key.startswith(("cluster.", "tracking.")):
+            is_plain = isinstance(value, str) and _PLAIN_STRING.fullmatch(value)
+            text = value if is_plain else json.dumps(value)
+            init_command.append("-S " + shlex.quote(f"{key}={text}"))
+    commands = [" \\\n    ".join(init_command)]
+    plugins = [path.name for path in study.plugin_sources() if path.parent == study.folder]
+    if plugins:
+        commands.append(f"cp -r {shlex.join(plugins)} again")
+    return "\n".join([*commands, "cd again && recombo run"])

@@ -17,9 +17,8 @@ from recombo.models.network import Weights
 from recombo.models.sequence import SequenceModel
 from recombo.models.spec import ModelSpec
 from recombo.search.kernels import kernel_for
-from recombo.search.latent import latent_search
+from recombo.search.latent import latent_search, static_descents_for
 from recombo.search.objective import SearchSpec
-from recombo.search.static import static_descents_for
 
 # Chunks have a fixed size, so that rounding, and hence predictions, do not depend on the number of
 # actors. On a CPU a chunk fits the cache. On a GPU it is as large as memory comfortably allows.

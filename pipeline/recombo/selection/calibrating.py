@@ -3,17 +3,19 @@
 The rows of seen and of unseen combinations weigh the same.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, log_expit
 
 from recombo.calibration import Calibration, gate_inputs
-from recombo.data.schema import evenly_spaced
+from recombo.core.journal import Result, unpack_results
+from recombo.data.schema import Schema, evenly_spaced
+from recombo.decision.distribution import Distribution
 from recombo.methods.grid import Grid
-from recombo.methods.member_scores import MemberScores
-from recombo.methods.scores import Scores
-from recombo.selection.calibration_weights import fit_gate, fit_member_weights
+from recombo.methods.scores import MemberScores, Scores
 
 # The gate needs so many rows of seen combinations, and as many of unseen ones.
 MIN_ROWS_FOR_GATE = 10
@@ -27,6 +29,13 @@ _MIN_ROWS = 500
 _EFFECTIVE_ROWS_PER_COMBINATION = 10
 # A softmax regression: (rows, columns, members) values, (rows, blocks) targets, allowed columns.
 _Problem = tuple[np.ndarray, np.ndarray, np.ndarray]
+# Added to a probability in the loss, so that a mislabelled row has a bounded cost.
+_PROBABILITY_FLOOR = 2e-3
+# Below this, exp is slow and its result negligible.
+_MIN_LOGIT = -100.0
+_GATE_PENALTY = 0.2
+# The accuracy on "unseen" and on "seen" combinations. None where there are no such rows.
+Accuracies = dict[str, float | None]
 
 
 @dataclass(frozen=True)
@@ -171,3 +180,118 @@ def _gather(
         padded.append((np.pad(values, (*padding, (0, 0)), "edge"), targets, is_allowed))
     values, targets, is_allowed = map(np.concatenate, zip(*padded, strict=True))
     return values, targets, is_allowed
+
+
+def fit_member_weights(
+    values: np.ndarray,
+    targets: np.ndarray,
+    is_allowed: np.ndarray,
+    row_weights: np.ndarray,
+    blocks: list[slice],
+) -> np.ndarray:
+    """The members' positive weights that maximise the likelihood of the true combinations.
+
+    `values` is (rows, columns, members), and `targets` (rows, blocks). The softmax of a row runs
+    over the columns that `is_allowed` marks.
+    """
+    row_weights = row_weights / row_weights.sum()
+    rows, members = np.arange(len(values)), values.shape[2]
+    by_member = np.ascontiguousarray(np.moveaxis(values, 2, 0), float).reshape(members, -1)
+    mask = np.where(is_allowed, 0, -np.inf)
+    # This keeps the weights finite where validation makes no mistake.
+    penalty = 0.05 / len(values)
+
+    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        loss = penalty * weights @ weights
+        # The logits become their own gradient, in place.
+        logits = np.dot(weights, by_member).reshape(mask.shape)
+        logits += mask
+        for block, target in zip(blocks, targets.T, strict=True):
+            part, true_column = logits[:, block], (rows, target - block.start)
+            part -= part.max(1, keepdims=True)
+            np.exp(part.clip(min=_MIN_LOGIT, out=part), out=part)
+            totals = part.sum(1)
+            true_probability = part[true_column] / totals
+            floored = true_probability + _PROBABILITY_FLOOR
+            loss -= row_weights @ np.log(floored)
+            part[true_column] -= totals
+            part *= (row_weights * true_probability / floored / totals)[:, None]
+        return loss, 2 * penalty * weights + by_member @ logits.ravel()
+
+    start, bounds = np.full(members, 0.5 / members), [(1e-3, None)] * members
+    return minimize(loss_and_gradient, start, jac=True, bounds=bounds, options={"maxiter": 30}).x
+
+
+def fit_gate(inputs: np.ndarray, is_seen: np.ndarray, row_weights: np.ndarray) -> list[float]:
+    """L2-penalised logistic regression. No slope is negative, so odd folds cannot flip a sign."""
+    mean, deviation = inputs.mean(0), inputs.std(0) + 1e-9
+    design = np.column_stack([(inputs - mean) / deviation, np.ones(len(inputs))])
+    signs = np.where(is_seen, 1, -1)
+
+    def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        margins = signs * (design @ weights)
+        loss = _GATE_PENALTY / 2 * weights @ weights - row_weights @ log_expit(margins)
+        return loss, _GATE_PENALTY * weights - (row_weights * signs * expit(-margins)) @ design
+
+    bounds = [*[(0, None)] * len(mean), (None, None)]
+    weights = minimize(loss_and_gradient, np.zeros(len(bounds)), jac=True, bounds=bounds).x
+    slopes = weights[:-1] / deviation
+    return [*slopes.tolist(), float(weights[-1] - mean @ slopes)]
+
+
+def fold_predictions(schema: Schema, results: Sequence[Sequence[Result]]) -> list[FoldPredictions]:
+    """Joins `results[method][fold]`, as `score_fold` returns them, into one object a fold."""
+    folds = []
+    for fold_results in zip(*results, strict=True):
+        parts = {
+            name: part for result in fold_results for name, part in unpack_results(result).items()
+        }
+        rows = parts.pop("rows").arrays
+        scores = {name: Scores.from_stored(part) for name, part in parts.items()}
+        grid = Grid.of_schema(schema, rows["trained"])
+        folds.append(FoldPredictions(grid, rows["labels"], scores, rows["groups"]))
+    return folds
+
+
+def validation_scores(
+    members: list[str], folds: Sequence[FoldPredictions], is_gated: bool
+) -> Accuracies:
+    """The accuracy of these members together, on rows that had no part in their calibration."""
+    return accuracies(cross_fitted(members, folds, is_gated))
+
+
+def accuracies(folds: Iterable[tuple[np.ndarray, Distribution]]) -> Accuracies:
+    correct: dict[str, list[bool]] = {"unseen": [], "seen": []}
+    for labels, distribution in folds:
+        grid, predicted = distribution.grid, distribution.given_labels(labels).most_probable()
+        is_correct, is_seen = grid.is_correct(predicted, labels), grid.has_seen(labels)
+        correct["unseen"] += is_correct[~is_seen].tolist()
+        correct["seen"] += is_correct[is_seen].tolist()
+    return {name: float(np.mean(rows)) if rows else None for name, rows in correct.items()}
+
+
+def cross_fitted(
+    members: list[str], folds: Sequence[FoldPredictions], is_gated: bool
+) -> Iterator[tuple[np.ndarray, Distribution]]:
+    """Each fold's labels and probabilities, calibrated on the other folds alone."""
+    return cross_fit(members, [fold.of_members(members) for fold in folds], is_gated)
+
+
+def cross_fit(
+    members: list[str], folds: Sequence[CalibrationRows], is_gated: bool
+) -> Iterator[tuple[np.ndarray, Distribution]]:
+    for fold, others in _leave_one_out(folds):
+        yield fold.labels, fit_calibration(members, others, is_gated).apply(fold.scores)
+
+
+def _leave_one_out(
+    folds: Sequence[CalibrationRows],
+) -> Iterator[tuple[CalibrationRows, list[CalibrationRows]]]:
+    """Each fold with the others, less the rows of its own groups. A single fold is cut in two."""
+    if len(folds) == 1:
+        folds = [folds[0].take(folds[0].groups % 2 == half) for half in (0, 1)]
+    for fold in folds:
+        # A row can be unseen in one fold, and set aside as a seen row in another.
+        others = [other.take(~np.isin(other.groups, fold.groups)) for other in folds]
+        if len(fold.labels):
+            yield fold, [other for other in others if len(other.labels)]

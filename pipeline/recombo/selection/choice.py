@@ -13,7 +13,7 @@ from recombo.calibration import Calibration
 from recombo.core.errors import RecomboError
 from recombo.core.journal import Result
 from recombo.data.schema import Schema
-from recombo.data.splitting.holdout_split import HoldoutSplit
+from recombo.data.splitting.folds import HoldoutSplit
 from recombo.decision.distribution import Distribution
 from recombo.decision.hole_prior import HolePrior, Plausibility
 from recombo.decision.prediction_sets import Conformal
@@ -21,20 +21,26 @@ from recombo.methods import get_method, staged_methods
 from recombo.methods.base import FitContext
 from recombo.methods.grid import MAX_ENUMERATED
 from recombo.monitoring.adaptation import AdaptationConfig
-from recombo.selection.adaptation import best_config, drift_reference, validation_batches
-from recombo.selection.calibrating import MIN_ROWS_FOR_GATE, FoldPredictions, fit_calibration
-from recombo.selection.cross_validation import FittedCandidate
-from recombo.selection.features import is_cross_validated
-from recombo.selection.new_levels import tune_new_levels
-from recombo.selection.plausibility import NameVectors, fit_plausibility, is_sparse
-from recombo.selection.scores import (
+from recombo.selection.adaptation import (
+    best_config,
+    drift_reference,
+    tune_new_levels,
+    validation_batches,
+)
+from recombo.selection.calibrating import (
+    MIN_ROWS_FOR_GATE,
     Accuracies,
+    FoldPredictions,
     accuracies,
     cross_fit,
     cross_fitted,
+    fit_calibration,
     fold_predictions,
 )
-from recombo.tuning.criterion import balanced_accuracy
+from recombo.selection.cross_validation import FittedCandidate
+from recombo.selection.features import is_cross_validated
+from recombo.selection.plausibility import NameVectors, fit_plausibility, is_sparse
+from recombo.tuning.jobs import balanced_accuracy
 
 # The name of the ensemble, and where that has fine-tuned members, of the ensemble of the others.
 JOINED = "joined"

@@ -16,28 +16,31 @@ from recombo.bundle import (
 )
 from recombo.core.journal import Result
 from recombo.core.record import no_progress
+from recombo.data.grid import is_among
 from recombo.data.kinds import KINDS
+from recombo.data.lazy import blocks
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import Samples, Schema
 from recombo.execution.backend import Backend
-from recombo.finetuning.encoder import FinetunedEncoder
+from recombo.finetuning.features import FinetunedEncoder
 from recombo.imagining.sampler import fit_sampler
-from recombo.methods import staged_methods
-from recombo.methods.base import TrainingSet
-from recombo.methods.ensemble import FittedMethod
+from recombo.methods import get_method, staged_methods
+from recombo.methods.base import TrainingSet, row_limit
+from recombo.methods.ensemble import Ensemble, FittedMethod
+from recombo.methods.grid import Grid
 from recombo.monitoring.adaptation import Adaptation
 from recombo.monitoring.empty_cells import fit_empty_cells
 from recombo.monitoring.novelty import fit_novelty
 from recombo.selection.choice import Selection
-from recombo.selection.cross_validation import FitRequest
+from recombo.selection.cross_validation import FitRequest, fit_method
 from recombo.selection.features import Features, subsample, view_inputs
-from recombo.selection.pseudo_labels import refit_with_pseudo_labels
 
 # The values that each part is fitted on, and the fewest and the most rows.
 IMAGINING_SAMPLE = (1 << 24, 2000, 20_000)
 _NOVELTY_SAMPLE = (1 << 22, 1000, 4000)
 # Imagining holds many arrays with a row for each combination, so with more it takes fewer rows.
 _MANY_COMBINATIONS = 8000
+_CHUNK_ROWS = 1000
 
 
 def required_fits(selection: Selection) -> dict[str, FittedMethod]:
@@ -136,3 +139,37 @@ def unprojected_sample(
     rows = replace(raw, inputs=view_inputs(raw, bundle.projection.view, store))
     count = int(np.clip(values // math.prod(rows.inputs.shape[1:]), min_rows, max_rows))
     return rows.take(subsample(rows.labels, count)).sample()
+
+
+def refit_with_pseudo_labels(
+    selection: Selection,
+    fits: Mapping[str, FittedMethod],
+    training: TrainingSet,
+    partly_labelled: Samples,
+) -> dict[str, FittedMethod]:
+    """`fits`, with those that need no network fitted again on these rows too.
+
+    A row that seems to be of a hole is left out, so that a guess never makes a hole count as seen.
+    """
+    selection = selection.frozen
+    if selection.calibration is None:
+        return dict(fits)
+    grid = Grid.of(training.rows)
+    rows = partly_labelled.subsample(row_limit(grid.levels))
+    ensemble = Ensemble({name: fits[name] for name in selection.members}, grid, training.projection)
+    completed = []
+    chunks = zip(blocks(rows.inputs, _CHUNK_ROWS), blocks(rows.labels, _CHUNK_ROWS), strict=True)
+    for inputs, known in chunks:
+        # A missing label is −1, as a level that is not given is.
+        distribution = selection.calibration.distribution(ensemble.scores(inputs), grid, known)
+        completed.append(distribution.most_probable(len(grid.levels)))
+    labels = np.concatenate(completed)
+    rows = replace(rows, labels=labels).take(is_among(labels, grid.trained))
+    enlarged = TrainingSet(Samples.concatenate([training.sample(), rows]), training.projection)
+    refitted = dict(fits)
+    for name, fit in fits.items():
+        method = get_method(fit.method)
+        if not (method.is_network or method.reads_finetuned):
+            options = selection.candidates[name].options
+            refitted[name] = replace(fit, result=fit_method(fit.method, options, enlarged, "cpu"))
+    return refitted

@@ -12,8 +12,7 @@ from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection, View
 from recombo.data.schema import InputSpec, Samples, evenly_spaced
 from recombo.data.shards import Shards
-from recombo.data.splitting.folds import make_folds
-from recombo.data.splitting.holdout_split import HoldoutSplit, Rows, Subset
+from recombo.data.splitting.folds import HoldoutSplit, Rows, Subset, make_folds
 from recombo.methods.base import TrainingSet, row_limit
 
 # The names of a `HoldoutSplit`'s parts, which are also those of the tuning split's files.

@@ -14,7 +14,7 @@ import numpy as np
 
 from recombo.bundle import Bundle
 from recombo.core.files import write_json
-from recombo.core.progress_bars import NO_BARS, ProgressBars
+from recombo.core.record import NO_BARS, ProgressBars
 from recombo.core.settings import Settings, Split
 from recombo.core.storage import Storage
 from recombo.data.dataset import Dataset
@@ -40,12 +40,17 @@ from recombo.selection.cross_validation import (
     FittedCandidate,
     cross_validate,
     tune_methods,
+    validate_staged,
 )
 from recombo.selection.export import add_imagining_and_novelty, build_bundle, required_fits
-from recombo.selection.finetuning import FinetunedModel, finetune
-from recombo.selection.finetuning_inputs import decide_finetuning, may_finetune, prepare_inputs
+from recombo.selection.finetuning import (
+    FinetunedModel,
+    decide_finetuning,
+    finetune,
+    may_finetune,
+    prepare_inputs,
+)
 from recombo.selection.plausibility import level_name_vectors
-from recombo.selection.staged import validate_staged
 from recombo.selection.views import select_features
 
 

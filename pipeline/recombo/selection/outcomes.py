@@ -3,32 +3,208 @@
 `fit_outcomes` runs every step, for `Regressor`. A study's stages call the same steps.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
+from scipy.optimize import nnls
 from scipy.stats import skew
 
 from recombo.core.errors import RecomboError
-from recombo.core.journal import Result
+from recombo.core.journal import Result, pack_results, unpack_results
 from recombo.core.record import Progress, no_progress, phase_progress
 from recombo.core.settings import Data, Settings
 from recombo.data.design import Design
+from recombo.data.grid import combination_ids
 from recombo.data.schema import Samples
 from recombo.data.splitting.outcomes import OutcomeFold, combination_folds, level_folds
 from recombo.execution.backend import Backend, Call
 from recombo.methods.regressors import GAUSSIAN_PROCESS, get_regressor
 from recombo.methods.regressors.base import CombinationMeans, PredictFunction
 from recombo.methods.regressors.gaussian_process import Posterior
-from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS, OutcomeFit, to_model_scale
+from recombo.outcomes.bundle import (
+    MEASURED_LEVELS,
+    NEW_LEVELS,
+    CalibratedAverage,
+    OutcomeFit,
+    to_model_scale,
+    to_user_scale,
+)
+from recombo.outcomes.intervals import Intervals, error_features
 from recombo.outcomes.model import in_blocks
+from recombo.outcomes.scores import regression_scores
 from recombo.selection.checks import regressor_names
-from recombo.selection.outcome_choice import OutcomeSelection, OutOfFold, select_outcome_model
+from recombo.selection.choice import JOINED
 
+_RESAMPLES = 50
+_CROSS_FIT_PARTS = 5
+# A member with less weight is dropped, so that it is neither stored nor run.
+_MIN_WEIGHT = 0.02
+# A single method replaces the ensemble only if it is better by this many standard errors.
+_REQUIRED_LEAD = 2.0
 # A log scale is tried, with these methods, from this ratio of the largest value to the smallest.
 _MIN_LOG_RANGE = 100
 _SCALE_METHODS = (GAUSSIAN_PROCESS, "additive")
+
+
+def stacking_weights(errors: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """Non-negative weights that sum to 1 and minimise the squared out-of-fold error.
+
+    `errors` is (rows, members), and `units` has each row's group for resampling. Averaging over
+    a Bayesian bootstrap keeps a few lucky rows from giving one member all the weight.
+    """
+    random, count = np.random.default_rng(0), errors.shape[1]
+    if not errors.any():
+        return np.full(count, 1 / count)
+    errors = errors / np.linalg.norm(errors)
+    weights = np.zeros(count)
+    for _ in range(_RESAMPLES):
+        row_weights = np.sqrt(random.exponential(size=units.max() + 1))[units, None]
+        # The last row is a soft sum-to-one constraint. Normalising afterwards makes it exact.
+        matrix = np.vstack([row_weights * errors, np.ones(count)])
+        solution = nnls(matrix, np.append(np.zeros(len(errors)), 1), maxiter=100 * count)[0]
+        weights += solution / solution.sum() / _RESAMPLES
+    weights[weights < _MIN_WEIGHT] = 0
+    return np.asarray(weights / weights.sum())
+
+
+def cross_fitted_average(
+    predictions: np.ndarray, truth: np.ndarray, units: np.ndarray
+) -> np.ndarray:
+    """The weighted average of (rows, members) `predictions`, with weights from the other rows."""
+    average, parts = np.empty(len(truth)), units % _CROSS_FIT_PARTS
+    for part in np.unique(parts):
+        others = parts != part
+        weights = stacking_weights(predictions[others] - truth[others, None], units[others])
+        average[~others] = predictions[~others] @ weights
+    return average
+
+
+@dataclass(frozen=True)
+class OutOfFold:
+    """Validation rows, with the predictions of the folds that left them out."""
+
+    labels: np.ndarray  # (rows, factors)
+    truth: np.ndarray  # (rows,)
+    std: np.ndarray  # (rows,): the Gaussian process's standard deviation
+    predictions: dict[str, np.ndarray]  # (rows,) for each method
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["OutOfFold"]) -> "OutOfFold":
+        return cls(
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.truth for part in parts]),
+            np.concatenate([part.std for part in parts]),
+            {
+                name: np.concatenate([part.predictions[name] for part in parts])
+                for name in parts[0].predictions
+            },
+        )
+
+    def matrix(self, names: Collection[str]) -> np.ndarray:
+        """The (rows, methods) predictions."""
+        return np.stack([self.predictions[name] for name in names], axis=1)
+
+    def stored(self) -> Result:
+        rows = Result({"labels": self.labels, "truth": self.truth, "std": self.std})
+        predictions = Result(self.predictions, list(self.predictions))
+        return pack_results({"rows": rows, "predictions": predictions})
+
+    @classmethod
+    def from_stored(cls, stored: Result) -> "OutOfFold":
+        parts = unpack_results(stored)
+        by_name = parts["predictions"]
+        predictions = {name: by_name.arrays[name] for name in by_name.notes}
+        return cls(**parts["rows"].arrays, predictions=predictions)
+
+
+@dataclass(frozen=True)
+class OutcomeSelection:
+    """The selected method, and the validation scores of all."""
+
+    method: str
+    # The method for rows that have a level that was never measured.
+    method_for_new_levels: str
+    # For the selected method and for `joined`, keyed by MEASURED_LEVELS or NEW_LEVELS.
+    averages: dict[str, CalibratedAverage]
+    joined_averages: dict[str, CalibratedAverage]
+    # Scores by those two keys, and then by method.
+    validation: dict[str, dict[str, dict[str, float | None]]]
+    # The selected method's out-of-fold predictions for rows of measured levels.
+    predictions: np.ndarray
+
+    @property
+    def required(self) -> list[str]:
+        """The methods that the stored model must hold."""
+        members = (name for average in self.averages.values() for name in average.weights)
+        return list(dict.fromkeys([GAUSSIAN_PROCESS, *members]))
+
+
+def select_outcome_model(
+    out_of_fold: dict[str, OutOfFold],
+    choose: str,
+    excluded: Collection[str],
+    minimum: float,
+    knee: float = 0.0,
+) -> OutcomeSelection:
+    """Selects a method by its out-of-fold error, and calibrates its intervals.
+
+    `choose` is `auto` or a method. `minimum` is the lowest mean of a measured combination. The
+    rows are on the model's scale, which `knee` gives, and the scores are in the user's units.
+    """
+    joined_averages, predictions = {}, {}
+    for kind, rows in out_of_fold.items():
+        members = [name for name in rows.predictions if get_regressor(name).in_ensemble]
+        matrix, units = rows.matrix(members), combination_ids(rows.labels)
+        predictions[kind] = dict(rows.predictions)
+        joined = predictions[kind][JOINED] = cross_fitted_average(matrix, rows.truth, units)
+        weights = stacking_weights(matrix - rows.truth[:, None], units)
+        by_name = {name: float(w) for name, w in zip(members, weights, strict=True) if w}
+        joined_averages[kind] = _calibrate(rows, by_name, joined, minimum)
+    # With `auto`, new levels use the ensemble: the best method may differ for them.
+    chosen = {MEASURED_LEVELS: choose, NEW_LEVELS: JOINED if choose == "auto" else choose}
+    if choose == "auto":
+        candidates = {k: v for k, v in predictions[MEASURED_LEVELS].items() if k not in excluded}
+        chosen[MEASURED_LEVELS] = _best_method(out_of_fold[MEASURED_LEVELS], candidates)
+    averages = dict(joined_averages)
+    for kind, rows in out_of_fold.items():
+        if (name := chosen[kind]) != JOINED:
+            averages[kind] = _calibrate(rows, {name: 1.0}, rows.predictions[name], minimum)
+    validation = {
+        kind: {
+            name: regression_scores(to_user_scale(rows.truth, knee), to_user_scale(p, knee))
+            for name, p in predictions[kind].items()
+        }
+        for kind, rows in out_of_fold.items()
+    }
+    return OutcomeSelection(
+        method=chosen[MEASURED_LEVELS],
+        method_for_new_levels=chosen[NEW_LEVELS],
+        averages=averages,
+        joined_averages=joined_averages,
+        validation=validation,
+        predictions=predictions[MEASURED_LEVELS][chosen[MEASURED_LEVELS]],
+    )
+
+
+def _calibrate(
+    rows: OutOfFold, weights: dict[str, float], prediction: np.ndarray, minimum: float
+) -> CalibratedAverage:
+    members = rows.matrix({GAUSSIAN_PROCESS: 0.0} | weights)
+    features = error_features(rows.std, members, prediction, minimum)
+    return CalibratedAverage(weights, Intervals.fit(features, np.abs(rows.truth - prediction)))
+
+
+def _best_method(rows: OutOfFold, predictions: dict[str, np.ndarray]) -> str:
+    """The ensemble, unless a paired test over the combinations shows that one method is better."""
+    units = combination_ids(rows.labels)
+    errors = {
+        name: np.bincount(units, np.square(p - rows.truth)) for name, p in predictions.items()
+    }
+    best = min(errors, key=lambda name: errors[name].sum())
+    lead = (errors[JOINED] - errors[best]) / (errors[JOINED].max() or 1)
+    return best if lead.mean() > _REQUIRED_LEAD * lead.std() / np.sqrt(len(lead)) else JOINED
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,11 @@ import numpy as np
 from scipy.optimize import minimize, minimize_scalar
 from scipy.special import log_expit
 
-from recombo.data.fill_pattern import FillPattern
 from recombo.data.grid import combination_ids, combination_keys, find_among
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.schema import Schema
 from recombo.decision.distribution import Distribution, log_sum_exp
-from recombo.decision.hole_prior import Plausibility
+from recombo.decision.hole_prior import FillPattern, Plausibility
 from recombo.execution.backend import Backend
 from recombo.execution.embedding import embed_texts
 from recombo.methods.grid import Grid

@@ -10,6 +10,7 @@ from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection, View, candidate_views
 from recombo.data.schema import Samples
 from recombo.models.targets import TARGETS
+from recombo.selection.calibrating import fold_predictions, validation_scores
 from recombo.selection.cross_validation import score_fold
 from recombo.selection.features import (
     Features,
@@ -18,8 +19,7 @@ from recombo.selection.features import (
     networks_read_features,
     subsample,
 )
-from recombo.selection.scores import fold_predictions, validation_scores
-from recombo.tuning.criterion import balanced_accuracy
+from recombo.tuning.jobs import balanced_accuracy
 
 _METHOD = "mixed_effects"
 _MAX_ROWS = 8000

@@ -30,8 +30,7 @@ from recombo.monitoring.sessions import (
     store_sessions,
 )
 from recombo.serving.assumptions import why_not_validated
-from recombo.serving.batch import Batch, chunks_of
-from recombo.serving.inference import Inference
+from recombo.serving.inference import Batch, Inference, chunks_of
 
 # The passes before the last need no more rows than this to find the holes.
 EARLY_PASS_ROWS = 40_000

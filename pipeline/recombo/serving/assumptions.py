@@ -13,12 +13,11 @@ from recombo.bundle import Bundle
 from recombo.core.errors import RecomboError, nfkc_casefold, similarity
 from recombo.data.dataset import Inputs
 from recombo.data.levels import find_level, level_index
-from recombo.data.readers.frames import column_texts
 from recombo.data.readers.labels import factor_name
-from recombo.data.readers.table import format_names
+from recombo.data.readers.table import column_texts, format_names
 from recombo.data.schema import Schema
+from recombo.decision.distribution import AUTO
 from recombo.decision.known import NEW_LEVEL, NOT_GIVEN
-from recombo.decision.unseen_share import AUTO
 
 # An unknown level that is so similar to a known one, and has its digits, is taken for a typo.
 _TYPO_SIMILARITY = 0.75

@@ -19,18 +19,17 @@ from recombo.core.arguments import ArgumentError, check_names, check_overrides, 
 from recombo.core.errors import RecomboError
 from recombo.core.params import settings_from
 from recombo.core.plugins import is_plugin
-from recombo.core.progress_bars import ProgressBars
+from recombo.core.record import ProgressBars
 from recombo.core.settings import Settings
 from recombo.data.columns import has_named_columns
 from recombo.data.dataset import Dataset
 from recombo.data.loading.in_memory import dataset_from_memory, split_label_columns
 from recombo.data.loading.possible import read_possible
 from recombo.data.possible import Possible
-from recombo.data.readers.frames import column_texts
+from recombo.data.readers.table import column_texts
 from recombo.data.schema import Schema
-from recombo.decision.unseen_share import AUTO, CALIBRATED_SHARE
-from recombo.execution.in_process import InProcessBackend
-from recombo.execution.torch_state import isolated_torch_state
+from recombo.decision.distribution import AUTO, CALIBRATED_SHARE
+from recombo.execution.in_process import InProcessBackend, isolated_torch_state
 from recombo.selection.checks import check_methods
 from recombo.selection.fit import fit_model
 from recombo.serving.assumptions import check_unseen_share

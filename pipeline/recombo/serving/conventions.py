@@ -12,7 +12,7 @@ from sklearn.utils import check_array
 
 from recombo.core.arguments import ArgumentError
 from recombo.core.errors import RecomboError
-from recombo.data.readers.frames import column_texts
+from recombo.data.readers.table import column_texts
 
 # A float column with up to this many distinct values always counts as categorical.
 _MAX_FLOAT_LEVELS = 30

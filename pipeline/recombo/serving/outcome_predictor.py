@@ -13,18 +13,15 @@ from recombo.core.arguments import check_integer
 from recombo.core.errors import RecomboError, did_you_mean
 from recombo.data.design import Design
 from recombo.data.grid import is_among
-from recombo.data.loading.new_combinations import read_combinations
-from recombo.data.loading.possible import read_possible_for_outcomes
+from recombo.data.loading.possible import read_combinations, read_possible_for_outcomes
 from recombo.data.readers.combinations import open_table
 from recombo.data.readers.media import paths_forbidden_error
-from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
-from recombo.data.readers.table import format_names, normalize_name
+from recombo.data.readers.table import Request, format_names, normalize_name
 from recombo.model_files import check_model_destination
 from recombo.outcomes.bundle import OutcomeBundle, save_outcome_bundle
-from recombo.outcomes.candidates import unmeasured_combinations
 from recombo.outcomes.model import DEFAULT_COVERAGE, OutcomeModel
-from recombo.outcomes.suggest import MAX_SUGGESTIONS, choose_batch
+from recombo.outcomes.suggest import MAX_SUGGESTIONS, choose_batch, unmeasured_combinations
 from recombo.serving.assumptions import check_coverage
 from recombo.serving.export import combination_frame
 from recombo.serving.summary import Summary, SummaryRepr, summarise_regressor

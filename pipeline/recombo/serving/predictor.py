@@ -20,7 +20,7 @@ from recombo.data.dataset import Inputs
 from recombo.data.lazy import AnyRows, LazyRows
 from recombo.data.loading.possible import read_possible
 from recombo.data.possible import Possible
-from recombo.decision.unseen_share import AUTO
+from recombo.decision.distribution import AUTO
 from recombo.imagining.sampler import RowSampler, parse_levels
 from recombo.model_files import check_model_destination
 from recombo.models.targets import TARGETS
@@ -35,10 +35,8 @@ from recombo.serving.assumptions import (
     read_known,
     read_sessions,
 )
-from recombo.serving.batch import Batch, chunks_of
-from recombo.serving.batch_predictor import BatchPredictor
 from recombo.serving.export import combination_frame
-from recombo.serving.inference import Inference
+from recombo.serving.inference import Batch, BatchPredictor, Inference, chunks_of
 from recombo.serving.rows import RowReader
 from recombo.serving.summary import Summary, SummaryRepr, summarise_classifier
 from recombo.serving.training_rows import without_training_rows

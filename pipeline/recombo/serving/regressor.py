@@ -19,18 +19,22 @@ from sklearn.utils.validation import check_is_fitted
 from recombo.core.arguments import ArgumentError, check_names, check_overrides
 from recombo.core.params import settings_from
 from recombo.core.plugins import is_plugin
-from recombo.core.progress_bars import ProgressBars
+from recombo.core.record import ProgressBars
 from recombo.core.settings import Data, Settings
 from recombo.data.design import Design
-from recombo.data.loading.outcomes import build_outcome_dataset, open_descriptors
-from recombo.data.loading.outcomes_in_memory import OutcomeTable, named_frame, outcome_table
+from recombo.data.loading.outcomes import (
+    OutcomeTable,
+    build_outcome_dataset,
+    named_frame,
+    open_descriptors,
+    outcome_table,
+)
 from recombo.data.loading.possible import read_possible_for_outcomes
 from recombo.data.readers.combinations import as_frame, has_column_names
-from recombo.data.readers.frames import column_texts
 from recombo.data.readers.labels import factor_name
 from recombo.data.readers.outcomes import read_outcome
-from recombo.execution.in_process import InProcessBackend
-from recombo.execution.torch_state import isolated_torch_state
+from recombo.data.readers.table import column_texts
+from recombo.execution.in_process import InProcessBackend, isolated_torch_state
 from recombo.outcomes.bundle import OutcomeBundle
 from recombo.outcomes.model import DEFAULT_COVERAGE
 from recombo.selection.checks import check_methods

@@ -22,8 +22,7 @@ from recombo.data.pretrained.base import Encoder
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, to_float16
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.execution.embedding import load_encoder, split_into_chunks
-from recombo.finetuning.encoder import FEATURE_LAYER, FinetunedEncoder
-from recombo.finetuning.features import BackboneRunner
+from recombo.finetuning.features import FEATURE_LAYER, BackboneRunner, FinetunedEncoder
 from recombo.imagining.sampler import imagined_feature_spec
 
 

@@ -20,7 +20,7 @@ from recombo.selection.cross_validation import (
 from recombo.selection.features import is_cross_validated
 from recombo.steps.study_data import load_context, save_candidates, training_set
 from recombo.study import Study
-from recombo.tuning.ablations import active_ablations
+from recombo.tuning.planner import active_ablations
 
 _SHOWN_PLAN_KEYS = ("steps", "learning_rate", "weight_decay", "augment")
 

@@ -24,7 +24,6 @@ from recombo.study import Study
 # All the code that lies between a file's bytes and its features.
 _CODE = (
     "core/precision.py",
-    "data/color_histogram.py",
     "data/readers",
     "data/kinds",
     "data/pretrained",

@@ -9,13 +9,12 @@ import pyarrow as pa
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json, write_text
+from recombo.core.journal import read_result
 from recombo.core.record import Record
-from recombo.core.results import read_result
 from recombo.data.parquet import read_samples
 from recombo.data.schema import TESTS, Samples
-from recombo.decision.unseen_share import CALIBRATED_SHARE
-from recombo.evaluation.headline import Metrics, summary, tracked_metrics
-from recombo.evaluation.metrics import mean
+from recombo.decision.distribution import CALIBRATED_SHARE
+from recombo.evaluation.metrics import Metrics, mean, summary, tracked_metrics
 from recombo.evaluation.scoring import Tests, TestSplit, score_methods
 from recombo.report.page import render_examples, render_report
 from recombo.serving.export import factor_titles, write_predictions

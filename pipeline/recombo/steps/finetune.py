@@ -6,19 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from recombo.core.files import PACKAGE, code_hash, content_hash, replacing, write_json
+from recombo.core.journal import write_result
 from recombo.core.record import Progress, Record, phase_progress, span_progress
-from recombo.core.results import write_result
 from recombo.data.loading.files import load_dataset
 from recombo.data.parquet import read_samples
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
 from recombo.data.schema import Samples
 from recombo.execution.backend import Backend
-from recombo.finetuning.encoder import FEATURE_LAYER
+from recombo.finetuning.features import FEATURE_LAYER
 from recombo.methods.finetuned import FINETUNED
 from recombo.search.objective import SearchSpec
 from recombo.selection import finetuning
-from recombo.selection.finetuning import FinetunedModel, Finetuning
-from recombo.selection.finetuning_inputs import (
+from recombo.selection.finetuning import (
+    FinetunedModel,
+    Finetuning,
     FinetuningInputs,
     decide_finetuning,
     may_finetune,

@@ -8,7 +8,7 @@ from recombo.core.files import remove, write_json
 from recombo.core.record import Progress, Record
 from recombo.data.generation import generate_repeats
 from recombo.data.schema import SPLITS
-from recombo.data.store import SplitStore
+from recombo.data.shards import SplitStore
 from recombo.study import Study
 
 

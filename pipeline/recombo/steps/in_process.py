@@ -1,36 +1,40 @@
 """`recombo.run`: every stage in one process, published only once all have finished."""
 
-from collections.abc import Callable, Mapping
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 from warnings import warn
 
 from recombo.core.errors import RecomboError
-from recombo.core.files import read_json
+from recombo.core.files import read_json, remove, replacing
 from recombo.core.journal import Journal
 from recombo.core.params import load_settings, save_settings, settings_from
 from recombo.core.plugins import importable_from
-from recombo.core.record import Progress, Record
+from recombo.core.record import Progress, ProgressBars, Record, in_notebook
 from recombo.core.settings import Settings
 from recombo.core.storage import Storage
-from recombo.data.loading.outcomes_in_memory import save_outcomes_to_study
-from recombo.data.loading.saving import (
+from recombo.data.loading.in_memory import (
     OPENING_SETTINGS,
     SAVED_DATA_FOLDER,
     SAVED_FILES,
     save_data_to_study,
 )
+from recombo.data.loading.outcomes import save_outcomes_to_study
 from recombo.data.readers.czsl import czsl_settings
-from recombo.execution.in_process import InProcessBackend
-from recombo.execution.torch_state import isolated_torch_state
+from recombo.data.shards import SplitStore
+from recombo.execution.in_process import InProcessBackend, isolated_torch_state
 from recombo.selection.checks import check_methods
-from recombo.steps.draft import DraftStudy, draft_folder
 from recombo.steps.registry import load_step, stage_names
-from recombo.steps.stage_progress import StageProgress
 from recombo.steps.study_data import load_possible
 from recombo.study import Study
 
+_FEATURES = "outputs/embed"
 _NO_OTHER_DATA = dict.fromkeys(["data.task", "data.source", "data.train", "data.test"])
 # Lets the other settings be validated before the factors are known and X is written.
 _PLACEHOLDER_DATA = {
@@ -41,6 +45,105 @@ _PLACEHOLDER_DATA = {
 }
 _KEYS_THAT_NAME_FACTORS = ("data.bins", "data.unordered")
 InMemoryData = tuple[Any, Any, Any]
+
+
+class StageProgress:
+    """Shows a status line per stage in a notebook, or a progress bar in a terminal."""
+
+    def __init__(self, stage_count: int) -> None:
+        self._cell: Any = sys.modules["IPython"].display.DisplayHandle() if in_notebook() else None
+        self._bars = ProgressBars(shows_short_steps=not self._cell and sys.stderr.isatty())
+        self._stage_count = stage_count
+        self._finished: list[str] = []
+        self._text = ""
+
+    def run(self, name: str, stage: Callable[[Progress], Record]) -> Record:
+        title = f"{len(self._finished) + 1}/{self._stage_count} {name}"
+        started = time.monotonic()
+        self._show(f"{title} …")
+        outcome = "did not finish"
+        try:
+            with self._bars.step(title) as bar:
+
+                def report(done: float, total: float) -> None:
+                    bar(done, total)
+                    self._show(f"{title} … {done / total:.0%}")
+
+                record = stage(report)
+            outcome = record.summary
+            return record
+        finally:
+            self._finished.append(f"{title} ({time.monotonic() - started:.0f} s): {outcome}")
+            self._show()
+
+    def _show(self, *current: str) -> None:
+        text = "\n".join([*self._finished, *current])
+        if self._cell and text != self._text:
+            show = self._cell.update if self._text else self._cell.display
+            show({"text/plain": text}, raw=True)
+            self._text = text
+
+
+@dataclass(frozen=True)
+class DraftStudy(Study):
+    """A study whose stages write under `workspace` instead of the study's folder."""
+
+    workspace: Path
+
+    @property
+    def outputs(self) -> Path:
+        return self.workspace / "outputs"
+
+    @property
+    def splits(self) -> SplitStore:
+        return SplitStore(self.workspace / "data")
+
+    @property
+    def data_root(self) -> Path:
+        return self.workspace if (self.workspace / SAVED_DATA_FOLDER).exists() else self.folder
+
+    def publish(self) -> None:
+        """Moves the finished results into the study's folder. Other files there stay."""
+        # metrics.json marks a finished study, so it leaves first and arrives last.
+        metrics = self.outputs / "metrics.json"
+        remove(self.folder / "outputs" / metrics.name)
+        results = [
+            *self.workspace.glob(SAVED_DATA_FOLDER),
+            *self.splits.folder.iterdir(),
+            *(path for path in self.outputs.iterdir() if path != metrics),
+            metrics,
+        ]
+        for path in results:
+            # A link stands for the study's own features, which were still up to date.
+            if not path.is_symlink():
+                with replacing(self.folder / path.relative_to(self.workspace)) as partial:
+                    shutil.move(path, partial)
+
+
+@contextmanager
+def draft_folder(study: Study) -> Iterator[Path]:
+    """Yields a workspace that holds only the newest features, which `embed` reuses if it can."""
+    workspace = study.scratch / "draft"
+    _clear(workspace)
+    features = workspace / _FEATURES
+    features.parent.mkdir(parents=True, exist_ok=True)
+    if not features.exists() and (study.folder / _FEATURES).is_dir():
+        features.symlink_to((study.folder / _FEATURES).absolute())
+    try:
+        yield workspace
+    finally:
+        _clear(workspace)
+
+
+def _clear(workspace: Path) -> None:
+    """Removes all but the features that a failed run computed, since those took minutes."""
+    features = workspace / _FEATURES
+    if features.is_symlink() or not any(features.glob("*.npy")):
+        remove(workspace)
+        return
+    for path in [*workspace.iterdir(), *features.parent.iterdir()]:
+        if not features.is_relative_to(path):
+            remove(path)
 
 
 def run_in_process(

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from recombo.core.files import file_hash, replacing, write_json
+from recombo.core.journal import write_result
 from recombo.core.record import Progress, Record
-from recombo.core.results import write_result
 from recombo.data.parquet import group_sizes, read_samples, write_parts
 from recombo.data.pretrained.store import FeatureStore
-from recombo.data.store import SplitStore
+from recombo.data.shards import SplitStore
 from recombo.execution.backend import Backend
 from recombo.selection.features import PARTS, is_cross_validated, project_rows
 from recombo.selection.views import select_features

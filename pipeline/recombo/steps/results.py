@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from recombo.core.files import replacing, write_json, write_text
 from recombo.core.record import Record
-from recombo.evaluation.headline import Metrics
+from recombo.evaluation.metrics import Metrics
 
 
 def write_test_predictions(outputs: Path, tables: dict[str, pa.Table]) -> None:

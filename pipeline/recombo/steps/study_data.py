@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from recombo.core.journal import Result
-from recombo.core.results import pack_results, read_result, unpack_results, write_result
+from recombo.core.journal import Result, pack_results, read_result, unpack_results, write_result
 from recombo.core.settings import Settings
 from recombo.data.loading.possible import read_possible
 from recombo.data.parquet import write_samples
@@ -16,9 +15,8 @@ from recombo.data.possible import Possible
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection
 from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples, Schema
-from recombo.data.shards import Shards
-from recombo.data.splitting.holdout_split import HoldoutSplit, Rows, Subset
-from recombo.data.store import SplitStore
+from recombo.data.shards import Shards, SplitStore
+from recombo.data.splitting.folds import HoldoutSplit, Rows, Subset
 from recombo.methods.base import FitContext, TrainingSet
 from recombo.selection.cross_validation import FittedCandidate
 from recombo.selection.features import PARTS, Features, is_cross_validated

@@ -16,8 +16,7 @@ from recombo.methods.slots import Slots
 from recombo.steps.study_data import all_splits, final_splits, has_refit, load_context, network_rows
 from recombo.study import Study
 from recombo.training.plan import FitPlan
-from recombo.tuning.ablations import TRAINED_ABLATIONS, ablated_plan, active_ablations
-from recombo.tuning.planner import Variant
+from recombo.tuning.planner import TRAINED_ABLATIONS, Variant, ablated_plan, active_ablations
 from recombo.tuning.trials import TrainJob, fit_weights
 
 

@@ -10,11 +10,9 @@ from mlflow.models import set_model
 from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 from mlflow.pyfunc.model import PythonModel
 
-from recombo.bundle import Bundle
 from recombo.core.errors import RecomboError
 from recombo.data.kinds import KINDS
 from recombo.data.schema import Schema
-from recombo.decision.unseen_share import AUTO, CALIBRATED_SHARE
 from recombo.serving.loading import load_model
 from recombo.serving.outcome_predictor import OutcomePredictor
 
@@ -36,7 +34,9 @@ class RecomboModel(PythonModel):
             if isinstance(self._model, OutcomePredictor):
                 return self._model.predict(model_input, coverage=(params or {}).get("coverage"))
             inputs = _decode(model_input, self._model._bundle.schema)
-            return self._model.predict(inputs, **_arguments(params, self._model._bundle))
+            return self._model.predict(
+                inputs, **_arguments(params, self._model._bundle.unseen_share)
+            )
         except RecomboError as error:
             raise InvalidInputError(str(error), INVALID_PARAMETER_VALUE) from error
 
@@ -61,14 +61,14 @@ def _decode(model_input: Any, schema: Schema) -> Any:
     return model_input.assign(base64=[{"bytes": file} for file in files])
 
 
-def _arguments(params: dict[str, Any] | None, bundle: Bundle) -> dict[str, Any]:
+def _arguments(params: dict[str, Any] | None, stored_share: float | str) -> dict[str, Any]:
     """The arguments of `Predictor.predict`, from the parameters of the model's signature."""
     if not params:
         return {}
     share = params["unseen_share"]
     if share == -1:
-        stored = CALIBRATED_SHARE if bundle.unseen_share == AUTO else bundle.unseen_share
-        share = AUTO if params["estimate_unseen_share"] else stored
+        number = 0.5 if stored_share == "auto" else stored_share
+        share = "auto" if params["estimate_unseen_share"] else number
     return {
         "known": list(params["known"]),
         "unseen_share": share,

@@ -1,4 +1,8 @@
-"""Batch loaders. Random numbers come from NumPy on a CPU, and are drawn on the device on a GPU."""
+"""Batch loaders. Random numbers come from NumPy on a CPU, and are drawn on the device on a GPU.
+
+Every draw is a function of the seed and the step alone, and a worker takes its slice of the global
+batch. So any number of workers, and a resumed run, see the same rows, noise and replay pairs.
+"""
 
 import math
 from dataclasses import dataclass
@@ -7,19 +11,86 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import grid_sample, interpolate
 
 from recombo.data.tokens import PAD
 from recombo.models.optimizer import one_cycle
 from recombo.models.sequence import Spans, decoding_spans
 from recombo.models.targets import TARGETS
-from recombo.training.augment import jitter_size
-from recombo.training.batches import draw, worker_slice
-from recombo.training.examples import BatchStream
+from recombo.training.examples import BatchStream, Examples
 from recombo.training.plan import FitPlan
 
+# The warps and the equaliser are random piecewise linear curves, with these numbers of knots.
+_KNOTS = {"time": 4, "frequency": 2, "equaliser": 5}
+# Standard deviations of the warps, in units of half an axis.
+_TIME_WARP_STD = 0.15
+_FREQUENCY_WARP_STD = 0.04
+# Standard deviations of what is added to the standardised frames.
+_EQUALISER_STD = 0.25
+_NOISE_STD = 0.2
 # Limits on a block: the consecutive steps whose batches go to the device together.
 _MAX_BLOCK_VALUES = 1 << 23
 _MAX_BLOCK_STEPS = 128
+
+
+def jitter_size(shape: tuple[int, ...]) -> int:
+    """How many random numbers `augment_frames` needs for one row of this shape."""
+    return sum(_KNOTS.values()) + math.prod(shape)
+
+
+def augment_frames(frames: Tensor, jitter: Tensor) -> Tensor:
+    """Augments `frames` (rows, bands, length) with standard normal `jitter` (rows, jitter_size)."""
+    _, bands, length = frames.shape
+    time, frequency, equaliser, noise = jitter.split([*_KNOTS.values(), bands * length], 1)
+
+    def curve(knots: Tensor, points: int) -> Tensor:
+        return interpolate(knots[:, None], points, mode="linear", align_corners=True)
+
+    def coordinates(points: int) -> Tensor:
+        return torch.linspace(-1, 1, points, device=frames.device)
+
+    x = coordinates(length) + _TIME_WARP_STD * curve(time, length)
+    y = coordinates(bands) + _FREQUENCY_WARP_STD * curve(frequency, bands)
+    grid = torch.stack(torch.broadcast_tensors(x, y.mT), -1)
+    warped = grid_sample(frames[:, None], grid, padding_mode="border", align_corners=True)[:, 0]
+    return warped + _EQUALISER_STD * curve(equaliser, bands).mT + _NOISE_STD * noise.view_as(frames)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One worker's rows and random numbers for one step."""
+
+    examples: Examples
+    # (rows, *noise_shape): standard normal noise for entropy regularization.
+    noise: np.ndarray
+    # (rows, slots): in replay, row i takes its slot k from row donors[i, k].
+    donors: np.ndarray
+    # (rows, jitter_size): standard normal numbers for augmentation. No columns if that is off.
+    jitter: np.ndarray
+
+
+def worker_slice(batch_size: int, rank: int, workers: int) -> slice:
+    """A worker's rows of the global batch. It never splits a pair, whose slots replay swaps."""
+    pairs = batch_size // 2
+    return slice(2 * (pairs * rank // workers), 2 * (pairs * (rank + 1) // workers))
+
+
+def draw(plan: FitPlan, stream: BatchStream, step: int, rank: int = 0, workers: int = 1) -> Draw:
+    """Samples the global batch of `step` with NumPy, and returns this worker's slice."""
+    size = plan.batch_size
+    slots = plan.model.slots
+    rng = np.random.default_rng([plan.seed, 0, step])
+    noise = rng.standard_normal((size, *plan.model.noise_shape), np.float32)
+    # Each pair of rows swaps a random subset of its slots: at least one, and never all.
+    permutations = rng.random((size // 2, slots)).argsort(1)
+    swap_counts = rng.integers(1, slots, (size // 2, 1))
+    is_swapped = (permutations < swap_counts).repeat(2, 0)
+    # The other row of row i's pair is i ^ 1.
+    donors = np.arange(size)[:, None] ^ is_swapped
+    jitter_columns = jitter_size(plan.model.shape) if plan.augment else 0
+    jitter = rng.standard_normal((size, jitter_columns), np.float32)
+    rows = worker_slice(size, rank, workers)
+    return Draw(stream.batch(step, rows), noise[rows], donors[rows] - rows.start, jitter[rows])
 
 
 @dataclass(frozen=True)

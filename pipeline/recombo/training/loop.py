@@ -1,7 +1,8 @@
 """The training loop. Tune, Ray Train and the baselines all drive this one class."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import zip_longest
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from recombo.core.errors import RecomboError
 from recombo.core.precision import wants_bf16, without_tf32
 from recombo.data.shards import Shards
 from recombo.models.build import Model, build_model, frozen
@@ -17,22 +19,122 @@ from recombo.models.network import Weights
 from recombo.models.optimizer import AdamW
 from recombo.models.slot_model import SlotModel
 from recombo.models.warm_start import warm_start
-from recombo.training.augment import augment_frames
 from recombo.training.examples import BatchStream, Examples
-from recombo.training.feeds import Batch, build_feed
-from recombo.training.history import DivergedError as DivergedError
-from recombo.training.history import LossHistory
-from recombo.training.losses import TrainingLoss
+from recombo.training.feeds import Batch, augment_frames, build_feed
+from recombo.training.losses import SequenceLoss, TrainingLoss
 from recombo.training.plan import FitPlan
-from recombo.training.random_state import StepRandomState, seeded_cpu
-from recombo.training.sequence_losses import SequenceLoss
 
+# A loss can blow up for good and still stay finite, so it is compared with the first loss.
+_MAX_LOSS_GROWTH = 1e6
 # The fraction of training after which the replay loss is added.
 REPLAY_START = 0.3
 # Losses are read from the device at least this often, so that a diverged fit soon ends.
 _LOSS_CHECK_INTERVAL = 200
 # How many fits may share a GPU. PyTorch has only 32 streams per device, and reuses them in turn.
 MAX_FITS_PER_GPU = 16
+
+
+class DivergedError(RecomboError):
+    """The training loss became NaN or grew without bound."""
+
+
+class LossHistory:
+    """Running totals of each loss term, with a check for divergence."""
+
+    def __init__(self, batch_size: int, workers: int, advice: str) -> None:
+        """`advice` says which setting to change if the loss diverges."""
+        self._batch_size = batch_size
+        self._advice = advice
+        self._workers = workers
+        self.first_loss = 0.0
+        self._pending: list[tuple[int, tuple[str, ...], Tensor]] = []
+        self._totals: dict[str, float] = defaultdict(float)
+        self._steps = 0
+
+    def add(self, step: int, names: tuple[str, ...], terms: Tensor) -> None:
+        """Queues one step's loss terms, a value for each name, without reading them."""
+        self._pending.append((step, names, terms.clone()))
+
+    def flush(self) -> None:
+        """Adds the queued losses of all workers to the totals. This waits for the device."""
+        if not self._pending:
+            return
+        pending, self._pending = self._pending, []
+        all_terms = torch.cat([terms for _, _, terms in pending])
+        if self._workers > 1:
+            torch.distributed.all_reduce(all_terms)
+        values = iter(all_terms.tolist())
+        for step, names, _ in pending:
+            terms = {name: next(values) for name in names}
+            self._check_divergence(step, sum(terms.values()))
+            for name, term in terms.items():
+                self._totals[name] += term
+        self._steps += len(pending)
+
+    def pop_means(self) -> dict[str, float]:
+        """Returns each term's mean per row since the last call, and their sum as `loss`."""
+        self.flush()
+        rows = self._steps * self._batch_size
+        means = {name: total / rows for name, total in self._totals.items()}
+        self._totals.clear()
+        self._steps = 0
+        return {"loss": sum(means.values()), **means}
+
+    def _check_divergence(self, step: int, loss: float) -> None:
+        if step == 0:
+            self.first_loss = abs(loss)
+        if not abs(loss) <= _MAX_LOSS_GROWTH * (self.first_loss + 1):  # Also true of NaN.
+            raise DivergedError(
+                f"Training diverged at step {step + 1}: the loss is {loss:.3g}. {self._advice}."
+            )
+
+
+@contextmanager
+def seeded_cpu(seed: int) -> Iterator[None]:
+    """Seeds the CPU's default generator for the block, then restores the caller's state."""
+    generator = torch.default_generator
+    caller_state = generator.get_state()
+    # Not `torch.manual_seed`, which also reseeds every GPU.
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(caller_state)
+
+
+class StepRandomState:
+    """Makes a step's random numbers depend only on the seed, the step and the worker's rank.
+
+    Fits can then take turns, or resume from a checkpoint, and end as they would have alone.
+    """
+
+    def __init__(self, seed: int, rank: int, device: torch.device) -> None:
+        self._first_seed = int(np.random.default_rng([seed, 8, rank]).integers(1 << 62))
+        self._cuda_generator = None
+        if device.type == "cuda":
+            index = torch.cuda.current_device() if device.index is None else device.index
+            self._cuda_generator = torch.Generator(torch.device("cuda", index))
+
+    @contextmanager
+    def at_step(self, step: int) -> Iterator[None]:
+        """Within the block, PyTorch's default generators give this step's random numbers."""
+        with seeded_cpu(self._first_seed + step), self._seeded_gpu(self._first_seed + step):
+            yield
+
+    @contextmanager
+    def _seeded_gpu(self, seed: int) -> Iterator[None]:
+        if self._cuda_generator is None:
+            yield
+            return
+        default = torch.cuda.default_generators[self._cuda_generator.device.index]
+        caller_state = default.graphsafe_get_state()
+        # A CUDA graph keeps the generator state that it was captured with, so each fit swaps in
+        # its own. Graphs on different streams would race for a shared one.
+        default.graphsafe_set_state(self._cuda_generator.manual_seed(seed))
+        try:
+            yield
+        finally:
+            default.graphsafe_set_state(caller_state)
 
 
 class Fit:

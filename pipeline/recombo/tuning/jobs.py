@@ -80,3 +80,9 @@ class SearchJob(Protocol):
 
     def job_factory(self) -> Callable[[Any], Job]:
         """A function from a trial's plan to its job, which can be sent to a worker."""
+
+
+def balanced_accuracy(unseen: float | None, seen: float | None) -> float:
+    """The criterion of every choice: the mean of both accuracies. None means no such rows."""
+    scores = [score for score in (unseen, seen) if score is not None]
+    return sum(scores) / len(scores) if scores else 0.0

@@ -8,16 +8,16 @@ import numpy as np
 
 from recombo.core.settings import Search
 from recombo.data.lazy import AnyRows
-from recombo.data.splitting.holdout_split import HoldoutSplit, Rows
+from recombo.data.splitting.folds import HoldoutSplit, Rows
 from recombo.models.build import Model
 from recombo.models.targets import TARGETS
 from recombo.search.answers import NO_SEARCH, LocalSearcher, Searcher, SearchPredictions
-from recombo.search.descent import LEARNING_RATES
+from recombo.search.latent import LEARNING_RATES
 from recombo.search.objective import SearchSpec
 from recombo.training.examples import Examples
 from recombo.training.plan import FitPlan
-from recombo.tuning.criterion import balanced_accuracy
 from recombo.tuning.early_stopping import StoppingRule, choose_stopping
+from recombo.tuning.jobs import balanced_accuracy
 from recombo.tuning.planner import resolve_auto
 
 STEPS: tuple[int, ...] = (2, 5, 10, 25)

@@ -11,7 +11,7 @@ import torch
 from recombo.core.journal import Result
 from recombo.core.settings import Tune
 from recombo.data.shards import Shards
-from recombo.data.splitting.holdout_split import HoldoutSplit, Rows
+from recombo.data.splitting.folds import HoldoutSplit, Rows
 from recombo.models.network import Weights
 from recombo.training.examples import Examples
 from recombo.training.loop import DivergedError, Fit, fit_model, run_interleaved

@@ -4,12 +4,25 @@ from typing import Any, Literal, get_args
 
 from pydantic import Field, field_validator, model_validator
 
-from recombo.core.settings.data import Data
-from recombo.core.settings.fields import Count, Section, as_list
-from recombo.core.settings.model import Embed, Finetune, Methods, Model, Search
-from recombo.core.settings.outputs import Predict, Serving, Tracking
-from recombo.core.settings.running import Cluster, Infer, Train, Tune
-from recombo.core.settings.split import Split
+from recombo.core.settings.sections import (
+    Cluster,
+    Count,
+    Data,
+    Embed,
+    Finetune,
+    Infer,
+    Methods,
+    Model,
+    Predict,
+    Search,
+    Section,
+    Serving,
+    Split,
+    Tracking,
+    Train,
+    Tune,
+    as_list,
+)
 
 # The values of methods.choose that exist only if the encoder is trained.
 _FINETUNING_CHOICES = ("finetuned", "finetuned_mixed_effects", "joined_frozen")

@@ -3,11 +3,9 @@
 from recombo.data.kinds.audio import AudioKind
 from recombo.data.kinds.base import Kind
 from recombo.data.kinds.document import DocumentKind
-from recombo.data.kinds.features import FeatureKind
 from recombo.data.kinds.image import ImageKind
-from recombo.data.kinds.letters import LetterKind
-from recombo.data.kinds.sequence import SequenceKind
-from recombo.data.kinds.table import TableKind
+from recombo.data.kinds.sequence import LetterKind, SequenceKind
+from recombo.data.kinds.table import FeatureKind, TableKind
 
 KINDS: dict[str, Kind] = {
     "image": ImageKind(),

@@ -9,8 +9,8 @@ import numpy as np
 from recombo.core.errors import RecomboError
 from recombo.data.lazy import AnyRows, LazyItems
 from recombo.data.png import data_uri
-from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
+from recombo.data.readers.table import Request
 from recombo.data.schema import InputSpec
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Kind:
     pooled_axes: tuple[int, ...] = (0,)
     # What the `conv` networks convolve over: "pixels" (2-D), "frames" (1-D) or None.
     conv_domain: str | None = None
-    # Name of the data augmentation in training/augment.py.
+    # Name of the data augmentation in training/feeds.py.
     augmentation: str | None = None
     # Whether columns can have different units, as in a table.
     has_units = False

@@ -12,11 +12,11 @@ from recombo.data.kinds.base import Kind, Preset
 from recombo.data.lazy import AnyRows, LazyItems, collect
 from recombo.data.levels import normalize_text
 from recombo.data.limits import MAX_CHARACTERS
-from recombo.data.readers.request import Request
+from recombo.data.readers.media import open_lines, with_texts
 from recombo.data.readers.source import Source
+from recombo.data.readers.table import Request
 from recombo.data.readers.table_files import read_table
 from recombo.data.readers.text_files import suffix_of
-from recombo.data.readers.texts import open_lines, with_texts
 from recombo.data.schema import InputSpec
 
 if TYPE_CHECKING:

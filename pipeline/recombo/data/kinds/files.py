@@ -12,8 +12,8 @@ from recombo.data.kinds.base import Kind
 from recombo.data.lazy import AnyRows, LazyItems, collect
 from recombo.data.limits import check_disk_space
 from recombo.data.readers import media
-from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
+from recombo.data.readers.table import Request
 from recombo.data.schema import InputSpec
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from recombo.data.kinds.base import Preset, report_image
 from recombo.data.kinds.files import FileKind
 from recombo.data.lazy import AnyRows, LazyItems, blocks, collect
 from recombo.data.readers import image_sets, images
-from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
+from recombo.data.readers.table import Request
 from recombo.data.schema import InputSpec
 
 if TYPE_CHECKING:

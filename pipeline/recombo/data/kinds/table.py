@@ -1,36 +1,179 @@
-"""Tabular inputs."""
+"""Tabular inputs: their columns, the matching of new ones, and the rescaling for float32."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.data.columns import UNNAMED_COLUMN, Column, columns_of, feature_names
+from recombo.data.columns import (
+    UNNAMED_COLUMN,
+    Column,
+    columns_of,
+    feature_names,
+    has_named_columns,
+)
 from recombo.data.kinds.base import Kind, Preset
-from recombo.data.kinds.matching import match_array, match_table
-from recombo.data.kinds.rescaling import Rescaling, fit_rescaling
 from recombo.data.lazy import AnyRows, blocks, collect
 from recombo.data.leaks import determines_a_factor, find_label_codes
 from recombo.data.limits import check_disk_space, check_width
 from recombo.data.readers.arrays import require_numbers
 from recombo.data.readers.features import FLOAT32_MAX, feature_blocks, select_features
 from recombo.data.readers.numeric import MARK_NAMES, decimal_mark
-from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
-from recombo.data.readers.table import format_names
+from recombo.data.readers.table import Request, Table, deduplicate_names, format_names
 from recombo.data.schema import InputSpec, evenly_spaced
 from recombo.data.summary_rows import find_summary_rows
 
 if TYPE_CHECKING:
     from recombo.core.settings import Data
 
+# An array that has less than this share of a model's features is other data, not filtered data.
+_MIN_SHARE_PRESENT = 0.5
+# float32 has seven digits. If a feature's magnitude exceeds its range by this factor, too few
+# are left to resolve the range, so its minimum is subtracted first.
+_MAX_MAGNITUDE_TO_RANGE = 1e4
+# Beyond this magnitude, or below its inverse, sums of squares may overflow or underflow.
+_MAX_MAGNITUDE = 2.0**40
 # Codes of the labels are sought in a sample of so many values, or rows if that is more.
 _CHECKED_VALUES = 1 << 20
 _MIN_CHECKED_ROWS = 500
+
+
+def match_table(table: Table, spec: InputSpec, notes: list[str]) -> list[Column]:
+    """Return the model's columns, in training order, under the names that they have in `table`.
+
+    Only a column of categories may be absent. It keeps its name, and counts as empty.
+    """
+    columns = columns_of(spec)
+    present = set(table.names) - set(table.repeated)
+    if not has_named_columns(spec) and table.names == list(map(str, range(spec.shape[0]))):
+        return list(map(Column, table.names))
+    if not present.issuperset(column.name for column in columns):
+        for names in _name_lists(feature_names(spec), spec.options.get("reading", {})):
+            if present.issuperset(names):
+                return list(map(Column, names))
+    absent = [
+        column.name for column in columns if column.categories and not table.find(column.name)
+    ]
+    if len(absent) == len(columns):
+        absent = []
+    _note_absent(table.name, absent, notes)
+    return [
+        column
+        if column.name in present or column.name in absent
+        else replace(column, name=table.require(column.name, "a feature of the model"))
+        for column in columns
+    ]
+
+
+def match_array(source: Source, spec: InputSpec) -> np.ndarray | None:
+    """Return the array's column for each feature, or -1 if it is absent. None keeps their order."""
+    expected = feature_names(spec)
+    if source.array_names and has_named_columns(spec):
+        indices = _best_match(
+            _name_lists(expected, spec.options.get("reading", {})),
+            _name_lists(source.array_names, source.reading),
+        )
+    else:
+        columns = columns_of(spec)
+        is_number = np.repeat([not c.categories for c in columns], [c.width for c in columns])
+        if is_number.all() or source.array.shape[1:] != (is_number.sum(),):
+            return None
+        # An array of numbers cannot hold the categories.
+        indices = np.where(is_number, is_number.cumsum() - 1, -1)
+    absent = [expected[index] for index in np.flatnonzero(indices < 0)]
+    if source.array_names and len(absent) > (1 - _MIN_SHARE_PRESENT) * len(expected):
+        raise RecomboError(
+            f"{source.name} lacks the model's features {format_names(absent, 5)}, and has "
+            f"{format_names(source.array_names, 5)}. Name them as in training."
+        )
+    _note_absent(source.name, absent, source.notes)
+    return None if np.array_equal(indices, np.arange(source.array.shape[1])) else indices
+
+
+def _name_lists(names: Sequence[str], reading: dict[str, list[list[str]]]) -> list[Sequence[str]]:
+    """Return the features' names, and then their other names, such as gene ids."""
+    return [names, *(deduplicate_names(aliases)[0] for aliases in reading.get("aliases", ()))]
+
+
+def _best_match(
+    expected_lists: list[Sequence[str]], given_lists: list[Sequence[str]]
+) -> np.ndarray:
+    """Match by the pair of name lists that agree most. The first pair wins a tie."""
+    best = np.full(len(expected_lists[0]), -1)
+    best_score = 0
+    for given in given_lists:
+        positions = {name: index for index, name in enumerate(given)}
+        for expected in expected_lists:
+            indices = np.array([positions.get(name, -1) for name in expected])
+            # A repeated name, "a" and "a (2)", matches only by its order, so unique ids are better.
+            score = (indices >= 0).sum() - sum(name.endswith(" (2)") for name in given) / len(given)
+            if score > best_score:
+                best, best_score = indices, score
+    return best
+
+
+def _note_absent(name: str, absent: list[str], notes: list[str]) -> None:
+    if absent:
+        notes.append(
+            f"{name} lacks {len(absent)} of the model's features, which count as empty: "
+            f"{format_names(absent, 10)}."
+        )
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """A stored feature is (value - offset) / scale. Both arrays are (features,)."""
+
+    offsets: np.ndarray
+    scales: np.ndarray
+
+    @classmethod
+    def of(cls, spec: InputSpec) -> "Rescaling":
+        rescaling = cls(np.zeros(spec.shape), np.ones(spec.shape))
+        for key, values in vars(rescaling).items():
+            for index, value in spec.options.get(key, ()):
+                values[index] = value
+        return rescaling
+
+    @property
+    def is_changed(self) -> np.ndarray:
+        return np.asarray((self.offsets != 0) | (self.scales != 1))
+
+    def apply(self, values: np.ndarray) -> np.ndarray:
+        if self.is_changed.any():
+            values = ((values - self.offsets) / self.scales).clip(-FLOAT32_MAX, FLOAT32_MAX)
+        return values.astype(np.float32, "C")
+
+    def invert(self, stored: np.ndarray) -> np.ndarray:
+        """Return float64 values in the user's units."""
+        return np.asarray(stored * self.scales + self.offsets)
+
+
+def fit_rescaling(rows: AnyRows) -> dict[str, list[list[Any]]]:
+    """Return the options "offsets" and "scales", as [index, value] pairs, if any are needed."""
+    low = high = np.full(rows.shape[1], np.nan)
+    for block in blocks(rows):
+        low = np.fmin(low, np.fmin.reduce(block))
+        high = np.fmax(high, np.fmax.reduce(block))
+    is_large = np.abs(low) > _MAX_MAGNITUDE_TO_RANGE * (high - low)
+    # Above 2**24, even different integers can round to the same float32 and look constant.
+    is_shifted = is_large & ((high > low) | (np.abs(low) > 2**24))
+    magnitudes = np.where(is_shifted, high - low, np.maximum(np.abs(low), np.abs(high)))
+    is_scaled = (magnitudes > _MAX_MAGNITUDE) | (
+        (magnitudes > 0) & (magnitudes < 1 / _MAX_MAGNITUDE)
+    )
+    # Dividing by a power of two loses no digit.
+    scales = np.ldexp(1.0, np.frexp(np.nan_to_num(magnitudes))[1])
+    options = {
+        "offsets": [[int(index), float(low[index])] for index in np.flatnonzero(is_shifted)],
+        "scales": [[int(index), float(scales[index])] for index in np.flatnonzero(is_scaled)],
+    }
+    return {key: pairs for key, pairs in options.items() if pairs}
 
 
 class TableKind(Kind):
@@ -259,3 +402,25 @@ def _array_blocks(source: Source, spec: InputSpec) -> Iterator[np.ndarray]:
                 )
         start += len(block)
         yield values
+
+
+class FeatureKind(Kind):
+    """Principal components of any other kind of input, stored as float32 (components,)."""
+
+    caption = "Each stripe is one principal component of the features."
+    # The components are already scaled.
+    full_scale = 1.0
+
+    def compositions(self, shape: tuple[int, ...], slots: int) -> list[str]:
+        return ["interacting", "sum"]
+
+    def preset(self, shape: tuple[int, ...], is_paper: bool) -> Preset:
+        return Preset(
+            encoder="linear",
+            hidden=64,
+            slot_size=24,
+            batch_size=128,
+            steps=400,
+            trial_steps=400,
+            reconstruction_scale=8,
+        )

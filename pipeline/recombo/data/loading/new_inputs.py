@@ -14,11 +14,10 @@ from recombo.data.dataset import Inputs
 from recombo.data.kinds import KINDS, Kind
 from recombo.data.loading.non_data import flag_non_data
 from recombo.data.readers.arrays import ARRAY_SUFFIXES
+from recombo.data.readers.folders import open_path
 from recombo.data.readers.media import paths_forbidden_error
 from recombo.data.readers.objects import open_object
-from recombo.data.readers.paths import open_path
-from recombo.data.readers.request import Request
-from recombo.data.readers.table import Table
+from recombo.data.readers.table import Request, Table
 from recombo.data.readers.table_files import TABLE_READERS
 from recombo.data.readers.text_files import suffix_of
 from recombo.data.schema import InputSpec

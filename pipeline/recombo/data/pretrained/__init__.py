@@ -1,9 +1,8 @@
 """Registry of frozen pretrained encoders, keyed by input kind."""
 
 from recombo.core.import_paths import is_import_path
-from recombo.data.pretrained.base import Encoder
+from recombo.data.pretrained.base import Encoder, PluginEncoder
 from recombo.data.pretrained.language import LanguageEncoder
-from recombo.data.pretrained.plugin import PluginEncoder
 from recombo.data.pretrained.speech import SpeechEncoder
 from recombo.data.pretrained.vision import VisionEncoder
 from recombo.data.pretrained.weights import EncoderSpec

@@ -11,10 +11,11 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from recombo.data.color_histogram import COLOR_LAYER, color_histogram
 from recombo.data.dataset import Originals
 from recombo.data.pretrained.base import Encoder, select_layers, silence_transformers
+from recombo.data.projection import COLOR_LAYER
 
+_COLOR_BINS = 8
 # These models accept any multiple of their patch size, which avoids costly upscaling of small
 # images.
 _VARIABLE_SIZE_MODELS = ("dinov2", "dinov2_with_registers")
@@ -152,3 +153,15 @@ def _pool(state: Tensor) -> Tensor:
     if state.ndim == 4:
         return state.mean((2, 3))
     return torch.cat([state[:, 0], state[:, 1:].mean(1)], 1)
+
+
+def color_histogram(pixels: np.ndarray) -> np.ndarray:
+    """The square roots of 512 RGB bins' shares, for (height, width, 3) uint8 pixels.
+
+    Pixels count more towards the centre, where the subject usually is.
+    """
+    bins = np.ravel_multi_index(
+        tuple((pixels // (256 // _COLOR_BINS)).reshape(-1, 3).T), (_COLOR_BINS,) * 3
+    )
+    weights = np.outer(*(np.hanning(side + 2)[1:-1] for side in pixels.shape[:2])).ravel()
+    return np.sqrt(np.bincount(bins, weights, _COLOR_BINS**3) / weights.sum()).astype(np.float32)

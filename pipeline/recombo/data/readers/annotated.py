@@ -14,10 +14,14 @@ from recombo.core.errors import RecomboError, wrap_parse_errors
 from recombo.core.text import decode_text
 from recombo.data.lazy import AnyRows, LazyRows, blocks
 from recombo.data.readers.arrays import to_lazy_rows
-from recombo.data.readers.frames import frame_table
-from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
-from recombo.data.readers.table import deduplicate_names, format_names, match_globs
+from recombo.data.readers.table import (
+    Request,
+    deduplicate_names,
+    format_names,
+    frame_table,
+    match_globs,
+)
 
 ZARR_SUFFIX = ".zarr"
 # A column of `var` holds other names of the variables if this share of its values are different.

@@ -18,9 +18,8 @@ from recombo.data import lazy
 from recombo.data.lazy import AnyRows, LazyRows
 from recombo.data.limits import check_disk_space
 from recombo.data.readers.cells import to_arrow
-from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
-from recombo.data.readers.table import Table, format_names, match_globs, normalize_name
+from recombo.data.readers.table import Request, Table, format_names, match_globs, normalize_name
 
 HDF5_SUFFIXES = {".h5", ".hdf5", ".hdf", ".h5ad"}
 ARRAY_SUFFIXES = {".npy", ".npz", *HDF5_SUFFIXES}

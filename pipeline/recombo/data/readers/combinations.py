@@ -13,10 +13,8 @@ from recombo.core.errors import RecomboError, did_you_mean
 from recombo.data.levels import find_level
 from recombo.data.limits import MAX_LEVELS
 from recombo.data.quantities import Quantities
-from recombo.data.readers.frames import frame_table
 from recombo.data.readers.objects import mapping_to_frame
-from recombo.data.readers.request import Request
-from recombo.data.readers.table import Table, format_names
+from recombo.data.readers.table import Request, Table, format_names, frame_table
 from recombo.data.readers.table_files import read_table
 
 

@@ -19,9 +19,8 @@ from recombo.core.errors import RecomboError
 from recombo.core.text import decode_text
 from recombo.data.limits import check_size
 from recombo.data.readers.media import path_ids
-from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
-from recombo.data.readers.table import Table
+from recombo.data.readers.table import Request, Table
 
 LAYOUT = "czsl"
 _PAIR_LISTS = "compositional-split-natural"

@@ -5,14 +5,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from recombo.core.errors import RecomboError
 from recombo.data.columns import Column
+from recombo.data.levels import note_similar_levels
 from recombo.data.readers import numeric
-from recombo.data.readers.categories import one_hot, select_category_columns
-from recombo.data.readers.cells import cell_text, map_cells
-from recombo.data.readers.dates import find_date_columns
+from recombo.data.readers.cells import MIXED, cell_text, label_text, map_cells
 from recombo.data.readers.table import Batch, Table, format_names, match_globs, normalize_name
+from recombo.data.schema import sorted_levels
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 # Common names of a saved index column, such as those that pandas and R write.
@@ -21,6 +23,19 @@ _INDEX_NAMES = re.compile(r"id|index|row_?id|rownames|level_0|unnamed: \d+(\.\d+
 _SAMPLE_ROWS = 1000
 # In a shorter table, a column of consecutive integers is not assumed to be an index.
 _MIN_ROWS_FOR_INDEX = 20
+# The most categories of a column that is chosen automatically, and of one in data.features.
+_MAX_CATEGORIES = 50
+_MAX_NAMED_CATEGORIES = 1000
+# 2024-03-10, 10/03/24, 10 Mar 2024 or March 10, 2024.
+_DATE = re.compile(
+    r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}"
+    r"|\d{1,2}\W+[^\W\d]{3,9}\W+\d{2,4}\b"
+    r"|[^\W\d]{3,9}\W+\d{1,2}\W+\d{4}\b"
+)
+_DATE_WORDS = {"date", "datetime", "datum", "day", "fecha", "time", "timestamp"}
+# The years 1990 to 2050, as serial day numbers and as YYYYMMDD.
+_SERIAL_RANGE = (32_874, 55_153)
+_DIGITS_RANGE = (19_900_101, 20_501_231)
 
 
 @dataclass
@@ -216,3 +231,96 @@ def _describe_invalid_cell(batch: Batch, name: str, row: int, width: int, mark: 
         f"is {text[:40]!r}, which is not a finite number. Correct it, empty the cell, or leave the "
         "column out of the settings."
     )
+
+
+def select_category_columns(
+    table: Table, names: Sequence[str], are_named: bool, notes: list[str]
+) -> list[Column]:
+    """Return those of the non-numeric columns `names` that are categorical features.
+
+    Unless the columns `are_named` in data.features, identifiers, remarks and dates are left out.
+    """
+    limit = _MAX_NAMED_CATEGORIES if are_named else _MAX_CATEGORIES
+    columns = []
+    for name, texts in _read_short_columns(table, names, limit).items():
+        counts = texts.value_counts()
+        if not are_named and not _looks_categorical(counts):
+            continue
+        categories = sorted_levels(counts.index)
+        note_similar_levels(name, categories, notes)
+        columns.append(Column(name, len(categories), categories))
+    return columns
+
+
+def _read_short_columns(table: Table, names: Sequence[str], limit: int) -> dict[str, pd.Series]:
+    """Read, in one pass, the text columns that have from 1 to `limit` different values."""
+    parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
+    values: dict[str, set[str | None]] = {name: {None} for name in names}
+    for _, batch in table.iter_batches(names):
+        for name in list(parts):
+            is_text = batch[name].type in (pa.string(), pa.null(), MIXED)
+            if is_text:
+                parts[name].append(map_cells(batch[name], label_text))
+                values[name].update(parts[name][-1])
+            if not is_text or len(values[name]) - 1 > limit:
+                del parts[name]
+    return {
+        name: pd.Series(np.concatenate(column), dtype=object)
+        for name, column in parts.items()
+        if len(values[name]) > 1
+    }
+
+
+def _looks_categorical(counts: pd.Series) -> bool:
+    """Whether values with these `counts` repeat as categories do, and are not dates."""
+    repeats = (counts > 1).sum() >= 2 and counts.sum() >= 2 * len(counts)
+    return bool(repeats) and not all(map(_DATE.match, counts.index))
+
+
+def one_hot(cells: pa.Array, column: Column, unknown: set[str]) -> np.ndarray:
+    """Encode cells as (n_rows, n_categories). A missing or new category is a row of NaN.
+
+    New categories are added to `unknown`.
+    """
+    texts = map_cells(cells, label_text, column.name)
+    codes = pd.Index(column.categories, dtype=object).get_indexer(texts)
+    unknown.update(f"{column.name}={text}" for text in texts[codes < 0] if text is not None)
+    return np.where(codes[:, None] < 0, np.nan, codes[:, None] == np.arange(column.width))
+
+
+def find_date_columns(
+    table: Table, ranges: dict[str, tuple[float, float]], notes: list[str]
+) -> list[str]:
+    """Return the columns that are dates by both name and values. `ranges` are (minimum, maximum).
+
+    A column that has only the values of one, as incomes may, gets a note and is not returned.
+    """
+    candidates = [
+        name
+        for name, (low, high) in ranges.items()
+        if any(start <= low <= high <= end for start, end in (_SERIAL_RANGE, _DIGITS_RANGE))
+    ]
+    dates = [name for name in candidates if not _DATE_WORDS.isdisjoint(_words(name))]
+    if dates:
+        notes.append(
+            f"Dates, so not features: {format_names(dates)}. To use one, name it in data.features."
+        )
+    if doubtful := _whole_number_columns(table, [name for name in candidates if name not in dates]):
+        notes.append(
+            f"These features have values like dates: {format_names(doubtful)}. If one is a date, "
+            "leave it out of data.features."
+        )
+    return dates
+
+
+def _words(name: str) -> list[str]:
+    """Split a name such as sample_date or SampleDate into lowercase words."""
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def _whole_number_columns(table: Table, names: list[str]) -> list[str]:
+    has_fraction = np.zeros(len(names), bool)
+    for _, batch in table.iter_batches(names):
+        values = numeric.parse_columns(list(batch.values()), numeric.BOTH_MARKS)
+        has_fraction |= (values > np.floor(values)).any(axis=0)
+    return [name for name, is_excluded in zip(names, has_fraction, strict=True) if not is_excluded]

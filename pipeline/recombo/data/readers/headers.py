@@ -9,8 +9,13 @@ import pyarrow as pa
 from recombo.core.errors import RecomboError
 from recombo.data.readers import table
 from recombo.data.readers.cells import to_arrow
-from recombo.data.readers.request import Request
-from recombo.data.readers.table import NumberedBatch, Table, deduplicate_names, normalize_name
+from recombo.data.readers.table import (
+    NumberedBatch,
+    Request,
+    Table,
+    deduplicate_names,
+    normalize_name,
+)
 
 # A row's number in its file, from 1, and its cells.
 NumberedRow = tuple[int, Sequence[Any]]

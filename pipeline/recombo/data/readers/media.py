@@ -1,4 +1,4 @@
-"""Finds the images or recordings that a table embeds or names, and resolves their paths."""
+"""Finds the files or the texts that are a source's inputs."""
 
 import io
 import os
@@ -12,11 +12,12 @@ import pyarrow as pa
 from PIL import Image
 
 from recombo.core.errors import RecomboError
+from recombo.core.text import decode_text
 from recombo.data.lazy import collect_contents
 from recombo.data.readers.cells import MIXED, cell_text, is_binary, map_cells
-from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
-from recombo.data.readers.table import Table, match_globs, normalize_name
+from recombo.data.readers.table import Request, Table, match_globs, normalize_name
+from recombo.data.readers.text_files import TextFile
 
 # Conventional names of a column of file names, in order of preference.
 FILE_COLUMNS = ("file_name", "file name", "filename", "file", "path", "image", "audio")
@@ -225,3 +226,33 @@ def with_files_if_present(source: Source, request: Request) -> Source:
         raise RecomboError(f"{errors[0]} If columns hold the inputs, name them in data.features.")
     note = f"The files in {columns[0]} are not beside {table.name}, so its columns are the inputs."
     return replace(source, notes=[*source.notes, note])
+
+
+def with_texts(source: Source, column: str, purpose: str) -> Source:
+    """Return a source whose items are strings, from `column` or from the existing items.
+
+    A table with a single column is used whatever that column's name. `purpose` is for messages.
+    """
+    if table := source.feature_table:
+        column = table.names[0] if len(table.names) == 1 else table.require(column, purpose)
+        texts = [text or "" for text in table.texts(column, cell_text)]
+        return replace(source, items=texts, reading={**source.reading, "column": column})
+    if source.items is None:
+        raise RecomboError(f"{source.name} holds numbers, and {purpose} should be text.")
+    texts = []
+    for row, item in enumerate(source.items):
+        if isinstance(item, bytes):
+            item = decode_text(item, source.where(row))
+        if not isinstance(item, str | int | float | None):
+            raise RecomboError(f"{source.where(row)} is a {type(item).__name__}, and not a text.")
+        texts.append(cell_text(item) or "")
+    return replace(source, items=texts)
+
+
+def open_lines(path: Path, request: Request) -> Source:
+    """Read one text per line, skipping empty lines. Each id holds the text's line number."""
+    lines = enumerate(TextFile(path, request), 1)
+    texts = {f"row-{number}": line.rstrip("\n") for number, line in lines if line.strip()}
+    if not texts:
+        raise RecomboError(f"{path} is empty.")
+    return Source(str(path), items=list(texts.values()), ids=list(texts))

@@ -13,10 +13,8 @@ from PIL import Image
 from recombo.core.errors import RecomboError
 from recombo.data.readers.annotated import open_anndata
 from recombo.data.readers.arrays import require_numbers, to_lazy_rows
-from recombo.data.readers.frames import frame_table
-from recombo.data.readers.request import Request
 from recombo.data.readers.source import Source
-from recombo.data.readers.table import normalize_name
+from recombo.data.readers.table import Request, frame_table, normalize_name
 
 # Types whose instances are one input each.
 _ITEM_TYPES = (str, bytes, os.PathLike, Image.Image)

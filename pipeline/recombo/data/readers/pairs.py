@@ -7,7 +7,7 @@ from pathlib import Path
 
 from recombo.core.errors import RecomboError
 from recombo.data.limits import MAX_WORDS
-from recombo.data.readers.request import Request
+from recombo.data.readers.table import Request
 from recombo.data.readers.text_files import TextFile
 
 _IN_OUT_LINE = re.compile(r"IN\s*:(.*?)(?:(?<!\S)OUT\s*:(.*))?", re.IGNORECASE)

@@ -18,8 +18,14 @@ from recombo.data.limits import check_disk_space
 from recombo.data.parquet import open_parquet
 from recombo.data.readers import table
 from recombo.data.readers.cells import simplify_array
-from recombo.data.readers.request import Request
-from recombo.data.readers.table import Batch, Table, deduplicate_names, format_names, normalize_name
+from recombo.data.readers.table import (
+    Batch,
+    Request,
+    Table,
+    deduplicate_names,
+    format_names,
+    normalize_name,
+)
 
 PARQUET_SUFFIXES = {".parquet", ".pq"}
 _BATCH_BYTES = 8 << 20

@@ -1,4 +1,4 @@
-"""Raw inputs from a file or from memory, before they are converted for a model."""
+"""The raw inputs that a reader returns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

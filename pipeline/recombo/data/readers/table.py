@@ -3,6 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -10,11 +11,11 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from recombo.core.errors import RecomboError
-from recombo.data.readers.cells import cell_text, label_text, map_cells
-from recombo.data.readers.request import Request
+from recombo.data.readers.cells import cell_text, label_text, map_cells, simplify_array, to_arrow
 
 # Consecutive rows of some columns. A column's type may differ from batch to batch.
 Batch = dict[str, pa.Array]
@@ -27,6 +28,28 @@ _MIN_BATCH_ROWS = 512
 # A larger table is not cached, and is read again when its features are needed.
 MAX_CACHED_BYTES = 48 << 20
 _ARRAY_OVERHEAD_BYTES = 200
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a reader should look for in a file, and how it should read it."""
+
+    # Expected column names, used to find the header row and to choose a workbook's sheet.
+    columns: Sequence[str] = ()
+    # Glob patterns for the columns or the array that hold the inputs.
+    features: Sequence[str] | None = None
+    sheet: str | None = None
+    encoding: str | None = None
+    # Suffixes of files that hold one input each, such as .png or .wav.
+    suffixes: frozenset[str] = frozenset()
+    # Tests whether some bytes are the contents of such a file.
+    recognises: Callable[[bytes], bool] = bool
+    # True at prediction time. `features`, `sheet` and `encoding` then come from the training
+    # data, and are only preferences.
+    for_prediction: bool = False
+    keeps_blank_rows: bool = False
+    # Whether to read only the first batch of a table's rows.
+    first_batch_only: bool = False
 
 
 def normalize_name(name: str) -> str:
@@ -236,3 +259,24 @@ def _select_columns(batch: Batch, normalized_names: set[str]) -> Batch:
     return {
         name: cells for name, cells in batch.items() if normalize_name(name) in normalized_names
     }
+
+
+def frame_table(frame: pd.DataFrame, name: str) -> Table:
+    """Convert a DataFrame to a Table, which messages will call `name`."""
+    if not frame.size:
+        raise RecomboError(f"{name} needs at least one row and one column.")
+    names, repeated = deduplicate_names(str(title).strip() for title in frame.columns)
+    arrays = [series_to_arrow(column) for _, column in frame.items()]
+    return Table.from_columns(name, dict(zip(names, arrays, strict=True)), repeated=repeated)
+
+
+def column_texts(column: Any, name: str) -> np.ndarray:
+    """Convert labels to strings as the table readers do. A missing label becomes None."""
+    return frame_table(pd.DataFrame({"values": column}), name).texts("values")
+
+
+def series_to_arrow(column: pd.Series) -> pa.Array:
+    if column.dtype != object:
+        with suppress(pa.ArrowException, TypeError, ValueError):
+            return simplify_array(pa.array(column))
+    return to_arrow(column.astype(object).where(column.notna(), None).tolist())

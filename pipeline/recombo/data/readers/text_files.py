@@ -11,7 +11,7 @@ from typing import Any
 from recombo.core.errors import RecomboError, wrap_parse_errors
 from recombo.core.text import DETECTION_BYTES, decoding_error, detect_encoding, legacy_encoding_note
 from recombo.data.limits import MAX_LINE, check_size
-from recombo.data.readers.request import Request
+from recombo.data.readers.table import Request
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 

@@ -18,8 +18,11 @@ from recombo.data.dataset import Dataset
 from recombo.data.duplicates import first_occurrence
 from recombo.data.grid import combination_ids, combinations_of, is_among, missing_levels
 from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples
-from recombo.data.splitting.holdout import check_no_level_lost, held_out_combinations
-from recombo.data.splitting.validation_combinations import validation_combinations
+from recombo.data.splitting.holdout import (
+    check_no_level_lost,
+    held_out_combinations,
+    validation_combinations,
+)
 
 # The role of a combination.
 _FITTED = 0

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from recombo.data.duplicates import first_occurrence
 from recombo.data.lazy import LazyRows, blocks, collect
 from recombo.data.schema import InputSpec, Samples, Schema
-from recombo.data.splitting.validation_combinations import (
+from recombo.data.splitting.holdout import (
     combinations_by_split,
     validation_combinations,
 )

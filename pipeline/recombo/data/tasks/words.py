@@ -5,9 +5,9 @@ from itertools import product
 
 import numpy as np
 
-from recombo.data.letters import one_hot
+from recombo.data.kinds.sequence import one_hot
 from recombo.data.schema import InputSpec, Samples, Schema
-from recombo.data.splitting.validation_combinations import (
+from recombo.data.splitting.holdout import (
     combinations_by_split,
     validation_combinations,
 )

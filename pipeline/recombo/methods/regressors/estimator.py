@@ -6,7 +6,7 @@ import numpy as np
 
 from recombo.core.journal import Result
 from recombo.data.design import Design
-from recombo.methods.estimator_plugin import EstimatorPlugin
+from recombo.methods.estimator import EstimatorPlugin
 from recombo.methods.regressors.base import CombinationMeans, PredictFunction, RegressionMethod
 
 

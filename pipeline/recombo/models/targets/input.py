@@ -8,8 +8,7 @@ from torch import nn
 
 from recombo.data.kinds.base import Preset
 from recombo.data.schema import InputSpec, Samples
-from recombo.models.predictors import Probes
-from recombo.models.probes import fit_probes
+from recombo.models.predictors import Probes, fit_probes
 from recombo.models.scaler import total_variance
 from recombo.models.spec import ModelSpec
 from recombo.models.targets.base import SEARCH_ABLATIONS, Target

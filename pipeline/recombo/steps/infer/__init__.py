@@ -3,19 +3,22 @@
 from typing import Any
 
 from recombo.core.files import replacing, write_json
+from recombo.core.journal import write_result
 from recombo.core.record import Progress, Record, phase_progress
-from recombo.core.results import write_result
 from recombo.data.holes import held_out_notes
 from recombo.data.possible import Possible
 from recombo.decision.hole_prior import possible_hole_count
 from recombo.evaluation.holes import assess_holes
 from recombo.execution.backend import Backend
 from recombo.methods.grid import Grid
-from recombo.steps.infer.catalogue import describe_methods
-from recombo.steps.infer.export import export_models
 from recombo.steps.infer.predictions import predict_tests
 from recombo.steps.infer.report_examples import report_examples
-from recombo.steps.infer.selection import SelectedRepeat, select_repeat
+from recombo.steps.infer.selection import (
+    SelectedRepeat,
+    describe_methods,
+    export_models,
+    select_repeat,
+)
 from recombo.steps.study_data import (
     all_splits,
     load_features,

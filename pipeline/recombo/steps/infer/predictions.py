@@ -12,7 +12,7 @@ A split's predictions are arrays named `<method>/<key>`, with a row for each tes
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -21,20 +21,21 @@ import numpy as np
 
 from recombo.bundle import Bundle
 from recombo.calibration import Calibration
-from recombo.core.journal import Result
+from recombo.core.journal import Arrays, Result, digest_of, pack_results
 from recombo.core.record import Progress
-from recombo.core.results import digest_of, pack_results
+from recombo.data.possible import Possible
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection
 from recombo.data.schema import TESTS
 from recombo.data.shards import InputShard
-from recombo.decision.hole_prior import HolePrior
+from recombo.decision.distribution import Distribution
+from recombo.decision.hole_prior import HolePrior, Plausibility
 from recombo.decision.known import keep_factors
 from recombo.execution.backend import Backend, Call
-from recombo.finetuning.encoder import FEATURE_LAYER
+from recombo.finetuning.features import FEATURE_LAYER
 from recombo.methods.ensemble import Ensemble, FittedMethod
 from recombo.methods.grid import Grid
-from recombo.methods.shortlist import with_shortlist
+from recombo.methods.scores import with_shortlist
 from recombo.serving.adapting import (
     EARLY_PASS_ROWS,
     adapt_to_holes,
@@ -42,16 +43,55 @@ from recombo.serving.adapting import (
     apply_changes,
     make_sums_function,
 )
-from recombo.serving.batch import Batch
-from recombo.serving.inference import Inference
-from recombo.steps.infer.assumptions import Assumptions, prediction_arrays, study_assumptions
-from recombo.steps.infer.export import tested_model
-from recombo.steps.infer.selection import SelectedRepeat
-from recombo.steps.study_data import finetuned_features, network_rows
+from recombo.serving.inference import Batch, Inference
+from recombo.steps.infer.selection import SelectedRepeat, tested_model
+from recombo.steps.study_data import finetuned_features, load_possible, network_rows
 from recombo.study import Study
 
-Arrays = dict[str, np.ndarray]
 TestShards = Mapping[str, list[InputShard]]
+
+
+@dataclass(frozen=True)
+class Assumptions:
+    """What a method is told about the test rows, beside that half are of holes."""
+
+    # The combinations of the closed world, or None if that is the whole grid.
+    listed: Possible | None
+    # Whether the predictions are restricted to those, and not only the closed world's scores.
+    is_told: bool
+    plausibility: Plausibility | None = None
+
+    def digest(self) -> tuple[Any, ...]:
+        parts = [part and digest_of(part.stored()) for part in (self.listed, self.plausibility)]
+        return self.is_told, *parts
+
+
+def study_assumptions(study: Study, selected: SelectedRepeat, grid: Grid) -> Assumptions:
+    possible, plausibility = load_possible(study), selected.selection.plausibility
+    if possible:
+        return Assumptions(possible.including(grid.trained), True, plausibility)
+    cells = [cell["levels"] for cell in study.splits.facts()[selected.repeat].get("cells", [])]
+    listed = None
+    if cells and len(cells) < grid.unordered.grid_size(grid.crossed.levels):
+        listed = Possible(tuple(range(len(cells[0]))), np.array(cells)).including(grid.trained)
+    return Assumptions(listed, False, plausibility)
+
+
+def prediction_arrays(
+    name: str, evidence: list[Distribution], prior: HolePrior, assumed: Assumptions
+) -> Arrays:
+    """The first of `evidence` is for the open world, and the last for the closed one."""
+    open_world = closed_world = prior.apply(evidence[0])
+    if assumed.listed:
+        closed_world = prior.apply(evidence[-1], assumed.listed)
+    distribution = closed_world if assumed.is_told else open_world
+    prediction = distribution.predict()
+    arrays = {"predicted": prediction.levels, "confidence": prediction.confidence}
+    if distribution.grid.crossed.hole_count:
+        for prefix, world in (("", open_world), ("closed_", closed_world)):
+            keys = [prefix + key for key in ("best_seen", "best_hole", "margin")]
+            arrays |= zip(keys, world.best_seen_and_hole(), strict=True)
+    return {f"{name}/{key}": array for key, array in arrays.items()}
 
 
 def predict_tests(

@@ -8,7 +8,7 @@ from recombo.bundle import Bundle, load_bundle
 from recombo.core.files import read_json
 from recombo.data.kinds import KINDS
 from recombo.data.schema import Samples
-from recombo.data.store import SplitStore
+from recombo.data.shards import SplitStore
 from recombo.evaluation import claims, pictures
 from recombo.evaluation.imagined import evaluate_imagined_rows
 from recombo.imagining.sampler import RowSampler

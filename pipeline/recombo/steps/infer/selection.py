@@ -1,27 +1,61 @@
-"""Loads what the earlier stages fitted for one repeat, and selects its model."""
+"""Selects one repeat's model, describes its results, and writes the models to take away."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from recombo.bundle import load_bundle
-from recombo.core.journal import Result
+from recombo.bundle import Bundle, load_bundle, save_bundle
+from recombo.core.files import replacing, write_text
+from recombo.core.journal import Result, read_result
+from recombo.core.plugins import copy_plugins
 from recombo.core.record import Progress
-from recombo.core.settings import Search
+from recombo.core.settings import Search, Settings
 from recombo.data.pretrained.store import FeatureStore
+from recombo.data.schema import PARTLY_LABELLED
 from recombo.execution.backend import Backend
 from recombo.execution.embedding import find_name_encoder
+from recombo.finetuning.features import FinetunedEncoder
+from recombo.methods import get_method
 from recombo.methods.base import FitContext
 from recombo.methods.ensemble import FittedMethod
-from recombo.methods.slots import SLOTS, Slots
+from recombo.methods.slots import ENCODER_ONLY, SLOTS, Slots
 from recombo.search.objective import SearchSpec
-from recombo.selection.choice import Selection, select_model
-from recombo.selection.cross_validation import FittedCandidate
+from recombo.selection.choice import JOINED, JOINED_FROZEN, Selection, select_model
+from recombo.selection.cross_validation import FittedCandidate, validate_staged
+from recombo.selection.export import add_imagining_and_novelty, build_bundle, refit, required_fits
 from recombo.selection.plausibility import level_name_vectors
-from recombo.selection.staged import validate_staged
-from recombo.steps.study_data import finetuned_folder, load_candidates, load_context, trial_folder
+from recombo.steps.study_data import (
+    all_splits,
+    final_splits,
+    finetuned_folder,
+    has_refit,
+    load_candidates,
+    load_context,
+    load_features,
+    load_possible,
+    raw_rows,
+    training_set,
+    trial_folder,
+)
 from recombo.study import Study
-from recombo.tuning.ablations import TRAINED_ABLATIONS, active_ablations
+from recombo.tuning.planner import TRAINED_ABLATIONS, active_ablations
+
+_ABLATION = "An ablation of slots: no_… removes a part, and only_… adds one to the paper's recipe."
+# The role and the description of the results that are not a method of the registry.
+_DERIVED = {
+    ENCODER_ONLY: ("method", "g and f of slots, without the search."),
+    "plain_seen_softmax": ("rival", "The ordinary network, trained as seen_softmax is."),
+    "ceiling": (
+        "reference",
+        "The ordinary network, also trained on other rows of the held-out combinations. It shows "
+        "what collecting those rows would give an ordinary network, and is not an upper bound.",
+    ),
+}
+_ADAPTED = (
+    "The model after it has read all the test inputs, but no label. It is not comparable with the "
+    "others."
+)
 
 
 @dataclass(frozen=True)
@@ -92,3 +126,92 @@ def _load_fits(study: Study, repeat: int, name: str) -> tuple[Result, Result | N
 def _describe(search: dict[str, Any], fit: Result) -> dict[str, Any]:
     chosen = fit.notes["search"]
     return {**search, "chosen": chosen, "described": str(SearchSpec(**chosen))}
+
+
+def describe_methods(
+    settings: Settings, selected: SelectedRepeat, is_adapted: bool
+) -> dict[str, dict[str, Any]]:
+    """Each result's role, description and source of predictions, in the order of the report."""
+    selection = selected.selection
+    rows = {"model": ("selected", f"The selected model: {selection.name}.")}
+    for name, candidate in selection.candidates.items():
+        method = get_method(candidate.method)
+        described = ("rival" if method.is_rival else "method", method.description)
+        for variant in candidate.fitted.with_variants(name):
+            rows[variant] = _DERIVED.get(variant, described)
+    for name in (JOINED, JOINED_FROZEN):
+        if name in selection.calibrations:
+            members = ", ".join(selection.calibrations[name].members)
+            rows[name] = ("method", f"An ensemble of {members}, weighted by cross-validation.")
+    for name in active_ablations(settings):
+        rows.setdefault(name, ("ablation", _ABLATION))
+    if is_adapted:
+        rows["adapted"] = ("reference", _ADAPTED)
+    roles = ["selected", "method", "rival", "reference", "ablation"]
+    aliases = {"model": selection.name, "no_search": ENCODER_ONLY}
+    return {
+        name: {"role": role, "description": description, "source": aliases.get(name, name)}
+        for name, (role, description) in sorted(
+            rows.items(), key=lambda row: roles.index(row[1][0])
+        )
+    }
+
+
+def tested_model(study: Study, selected: SelectedRepeat) -> Bundle:
+    """The model of the training rows, without what imagining and novelty need."""
+    fits = required_fits(selected.selection)
+    # Rows that lack a label could be of any combination, so no model that is tested may see them.
+    is_untested = study.settings.split.holdout == "none"
+    return _build(study, selected, "model", fits, final_splits(study), is_untested)
+
+
+def export_models(study: Study, selected: SelectedRepeat, backend: Backend) -> None:
+    _save(study, "model", tested_model(study, selected), final_splits(study))
+    if has_refit(study):
+        _save(study, "deploy", _refitted_model(study, selected, backend), all_splits(study))
+    else:
+        with replacing(study.outputs / "deploy") as folder:
+            advice = "Set train.refit: true to fit a model on all the data.\n"
+            write_text(folder / "README.txt", advice)
+
+
+def _refitted_model(study: Study, selected: SelectedRepeat, backend: Backend) -> Bundle:
+    """The same choices, fitted on every row."""
+    training = training_set(study, 0, all_splits(study))
+    fits = refit(selected.selection, deploy_fits(study, selected), training, backend)
+    return _build(study, selected, "deploy", fits, all_splits(study), with_partly_labelled=True)
+
+
+def _build(
+    study: Study,
+    selected: SelectedRepeat,
+    name: str,
+    fits: Mapping[str, FittedMethod],
+    splits: Sequence[str],
+    with_partly_labelled: bool,
+) -> Bundle:
+    repeat, partly_labelled = selected.repeat, None
+    if with_partly_labelled and study.splits.path(repeat, PARTLY_LABELLED).exists():
+        partly_labelled = study.splits.read(repeat, [PARTLY_LABELLED])
+    finetuned_encoder = None
+    if selected.selection.frozen_name:
+        stored = read_result(finetuned_folder(study, repeat, name) / "encoder")
+        finetuned_encoder = FinetunedEncoder.from_stored(stored)
+    return build_bundle(
+        selected.selection,
+        fits,
+        training_set(study, repeat, splits),
+        load_features(study, repeat),
+        study.splits.schema(),
+        partly_labelled,
+        finetuned_encoder,
+    )
+
+
+def _save(study: Study, name: str, bundle: Bundle, splits: Sequence[str]) -> None:
+    rows = raw_rows(study, 0, splits).sample()
+    bundle = add_imagining_and_novelty(bundle, rows, load_features(study, 0).store)
+    with replacing(study.outputs / name) as folder:
+        bundle = replace(bundle, unseen_share=study.settings.predict.unseen_share)
+        save_bundle(folder, bundle.with_possible(load_possible(study)))
+        copy_plugins(bundle.plugins, folder / "plugins")

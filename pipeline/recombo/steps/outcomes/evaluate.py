@@ -17,7 +17,7 @@ from recombo.evaluation.outcomes import (
 )
 from recombo.report.outcome_page import render_outcome_report
 from recombo.serving.export import combination_frame, write_predictions
-from recombo.steps.outcomes.study_data import read_parts, read_split
+from recombo.steps.outcomes.train import read_parts, read_split
 from recombo.steps.results import publish_results, write_plots, write_test_predictions
 from recombo.study import Study
 

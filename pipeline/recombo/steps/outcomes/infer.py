@@ -16,13 +16,18 @@ from recombo.data.splitting.outcomes import OUTCOME_SPLITS, PENDING
 from recombo.execution.backend import Backend
 from recombo.methods.regressors import get_regressor
 from recombo.outcomes.bundle import MEASURED_LEVELS, OutcomeBundle, OutcomeFit, save_outcome_bundle
-from recombo.outcomes.candidates import unmeasured_combinations
 from recombo.outcomes.model import OutcomeModel
 from recombo.outcomes.overview import outcome_overview
+from recombo.outcomes.suggest import unmeasured_combinations
 from recombo.selection.choice import JOINED
-from recombo.selection.outcome_choice import OutcomeSelection, OutOfFold
-from recombo.selection.outcomes import Measurements, build_outcome_fit, select_storable
-from recombo.steps.outcomes.study_data import (
+from recombo.selection.outcomes import (
+    Measurements,
+    OutcomeSelection,
+    OutOfFold,
+    build_outcome_fit,
+    select_storable,
+)
+from recombo.steps.outcomes.train import (
     candidates_path,
     has_refit,
     read_parts,
