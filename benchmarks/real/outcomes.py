@@ -20,8 +20,8 @@ from recombo.data.readers.table import frame_table
 from recombo.methods.regressors import REGRESSORS
 from recombo.methods.regressors.base import CombinationMeans
 from recombo.outcomes.bundle import to_model_scale, to_user_scale
+from recombo.outcomes.intervals import regression_scores
 from recombo.outcomes.model import in_blocks
-from recombo.outcomes.scores import regression_scores
 from suite import DATA, print_table
 
 # Each file's last column is the outcome, and the others are the factors.

@@ -92,6 +92,15 @@ def test_ten_orders_of_magnitude_are_modelled_on_a_log_scale(few_steps, tmp_path
     assert (found.y_pred / truth[~is_run]).between(0.3, 3).all()
 
 
+def test_yields_with_many_zeros_stay_linear(few_steps):
+    # The gap between zero and a trace explains most of the variance on a log scale.
+    runs = grid(p=list("abcdefgh"), q=list("stuvwxyz"))
+    p, q = (runs[name].factorize()[0] for name in "pq")
+    truth = np.where(p < 3, 0, 0.01 + 14 * q + np.random.default_rng(0).random(64) * (q > 0))
+    (fit,) = quick().fit(runs, truth).model_._bundle.outcomes
+    assert fit.knee == 0
+
+
 def test_a_wide_outcome_whose_effects_add_stays_linear(few_steps):
     truth = 0.01 + 3.0 ** RUNS.p.factorize()[0] + 3.0 ** RUNS.q.factorize()[0] - 2
     is_run = np.arange(36) % 5 != 3

@@ -9,7 +9,7 @@ import numpy as np
 from recombo.data.grid import combination_ids
 from recombo.evaluation.metrics import Metrics, mean, summary, t_interval
 from recombo.outcomes.bundle import MEASURED_LEVELS, NEW_LEVELS
-from recombo.outcomes.scores import regression_scores
+from recombo.outcomes.intervals import regression_scores
 
 # The baseline that stands for ordinary practice.
 ORDINARY_METHOD = "forest"

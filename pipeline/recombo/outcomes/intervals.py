@@ -1,4 +1,4 @@
-"""Prediction intervals by normalised cross-conformal prediction (Vovk 2015).
+"""A regression's scores, and its intervals by normalised cross-conformal prediction (Vovk 2015).
 
 An interval is the prediction ± a multiple of the row's expected error. The multiple is a quantile
 of the out-of-fold errors, each divided by its own expected error.
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import nnls
 from scipy.special import stdtrit
+from scipy.stats import spearmanr
 
 # With fewer validation rows, errors are normalised by the Gaussian process's std alone.
 _MIN_ROWS_TO_FIT = 50
@@ -72,3 +73,17 @@ class Intervals:
             multiple = max(self.scores[-1], quantile * np.sqrt(np.square(self.scores).mean()))
         widening = (features[:, _STD_COLUMN] / (self.max_std[0] or 1)).clip(min=1)
         return np.asarray(multiple * widening * (features @ self.coefficients))
+
+
+def regression_scores(truth: np.ndarray, predictions: np.ndarray) -> dict[str, float | None]:
+    """R², Spearman's rank correlation, and the errors. A score that is undefined is None."""
+    errors = predictions - truth
+    scores: dict[str, float | None] = dict.fromkeys(["r2", "spearman", "rmse", "mae"])
+    if len(truth):
+        scores["rmse"] = float(np.sqrt(np.square(errors).mean()))
+        scores["mae"] = float(np.abs(errors).mean())
+    if len(truth) and np.ptp(truth):
+        scores["r2"] = float(1 - np.square(errors).mean() / truth.var())
+        if np.ptp(predictions):
+            scores["spearman"] = float(spearmanr(truth, predictions).statistic)
+    return scores

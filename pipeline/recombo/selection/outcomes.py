@@ -31,9 +31,8 @@ from recombo.outcomes.bundle import (
     to_model_scale,
     to_user_scale,
 )
-from recombo.outcomes.intervals import Intervals, error_features
+from recombo.outcomes.intervals import Intervals, error_features, regression_scores
 from recombo.outcomes.model import in_blocks
-from recombo.outcomes.scores import regression_scores
 from recombo.selection.checks import regressor_names
 from recombo.selection.choice import JOINED
 
@@ -239,9 +238,10 @@ class Measurements:
 
 
 def choose_scale(data: Measurements, fold_count: int, seed: int, backend: Backend) -> Measurements:
-    """Takes a log scale if the values span orders of magnitude, and validation explains more there.
+    """Takes a log scale if the values span orders of magnitude, and it validates better.
 
-    With zeros or both signs, that scale turns linear below the smallest other magnitude.
+    The error is judged in the user's units and on the scale itself. With zeros or both signs, the
+    scale turns linear near zero. Its gap there would flatter it, so only the user's units count.
     """
     magnitudes = np.abs(data.measured[data.measured != 0])
     if not len(magnitudes) or magnitudes.max() < _MIN_LOG_RANGE * magnitudes.min():
@@ -254,8 +254,10 @@ def choose_scale(data: Measurements, fold_count: int, seed: int, backend: Backen
     def unexplained(option: Measurements) -> float:
         folds = combination_folds(option.rows, fold_count, seed)
         rows = _predict_folds(option, {"": folds}, _SCALE_METHODS, seed, backend, no_progress)[""]
-        errors = np.square(rows.matrix(_SCALE_METHODS) - rows.truth[:, None])
-        return float(errors.mean(0).min() / option.values.var())
+        own = np.column_stack([rows.truth, rows.matrix(_SCALE_METHODS)])
+        scales = [to_user_scale(own, option.knee)] + ([own] if has_one_sign else [])
+        errors = [np.square(v[:, 1:] - v[:, :1]).mean(0).min() / v[:, 0].var() for v in scales]
+        return float(np.prod(errors))
 
     return min(data, logarithmic, key=unexplained)
 
