@@ -14,15 +14,14 @@ import torch
 
 from recombo.data.schema import Samples
 from recombo.data.tasks.digits import load_source, overlapping_digits
-from recombo.models.spec import ModelSpec
-from recombo.training.plan import FitPlan, LossSpec
+from recombo.training.config import LossSpec, ModelSpec, TrainConfig
 
 RESULTS = Path("build/bench.json")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 T = TypeVar("T")
 
 # The `paper` and `full` recipes as `auto` configures them for overlapping MNIST, with fewer steps.
-PAPER = FitPlan(
+PAPER = TrainConfig(
     model=ModelSpec(
         kind="image",
         shape=(1, 28, 28),

@@ -17,17 +17,16 @@ from finetuning_speed import (
     rows_per_second,
     trainer_ratio,
 )
-from recombo.cluster.tasks import prepare_process
-from recombo.finetuning.backbones import ALL_LAYERS, load_backbone
-from recombo.finetuning.loop import FinetuneFit
-from recombo.finetuning.plan import FinetunePlan, LabelledRows
+from recombo.backends.cluster.tasks import prepare_process
+from recombo.training.finetuning.backbones import ALL_LAYERS, load_backbone
+from recombo.training.finetuning.loop import FinetuneConfig, FinetuneTrainer, LabelledRows
 from scale import measure_in_new_process
 
 IMAGE_SIDE = 112
 
 
 def worker_speed(
-    plan: FinetunePlan, rows: LabelledRows, rendezvous: Path, rank: int, workers: int
+    plan: FinetuneConfig, rows: LabelledRows, rendezvous: Path, rank: int, workers: int
 ) -> float:
     """The rows per second of the whole group, as one of its DDP workers sees it."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -35,10 +34,10 @@ def worker_speed(
     torch.distributed.init_process_group(
         "gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=workers
     )
-    return rows_per_second(FinetuneFit(plan, rows, "cpu", rank, workers))
+    return rows_per_second(FinetuneTrainer(plan, rows, "cpu", rank, workers))
 
 
-def workers_ratio(name: str, plan: FinetunePlan, rows: LabelledRows, folder: Path) -> None:
+def workers_ratio(name: str, plan: FinetuneConfig, rows: LabelledRows, folder: Path) -> None:
     speeds = []
     for workers in (1, 2):
         arguments = (plan, rows, folder / f"{name}-{workers}")
@@ -48,8 +47,8 @@ def workers_ratio(name: str, plan: FinetunePlan, rows: LabelledRows, folder: Pat
     record(name, speeds[1] / speeds[0], f"{speeds[1]:.1f} against {speeds[0]:.1f} rows/s")
 
 
-def train(plan: FinetunePlan, rows: LabelledRows) -> None:
-    rows_per_second(FinetuneFit(plan, rows))
+def train(plan: FinetuneConfig, rows: LabelledRows) -> None:
+    rows_per_second(FinetuneTrainer(plan, rows))
 
 
 def main(folder: Path) -> None:

@@ -20,12 +20,11 @@ from recombo.core.precision import wants_bf16
 from recombo.core.storage import Storage
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.weights import EncoderSpec, fetch
-from recombo.finetuning.backbones import ALL_LAYERS, load_backbone
-from recombo.finetuning.loop import FinetuneFit
-from recombo.finetuning.plan import FinetunePlan, LabelledRows, RowFile
-from recombo.models.spec import ModelSpec
+from recombo.training.config import LossSpec, ModelSpec, TrainConfig
+from recombo.training.finetuning.backbones import ALL_LAYERS, load_backbone
+from recombo.training.finetuning.features import RowFile
+from recombo.training.finetuning.loop import FinetuneConfig, FinetuneTrainer, LabelledRows
 from recombo.training.loop import run_interleaved
-from recombo.training.plan import FitPlan, LossSpec
 
 LEVELS = (4, 4)
 WARM_UP_STEPS = 3
@@ -47,15 +46,15 @@ def labelled_rows(folder: Path, arrays: Iterable[np.ndarray]) -> LabelledRows:
     return LabelledRows(file, False, np.arange(len(labels)), labels)
 
 
-def plan_for(spec: EncoderSpec, width: int, batch_size: int, steps: int) -> FinetunePlan:
+def plan_for(spec: EncoderSpec, width: int, batch_size: int, steps: int) -> FinetuneConfig:
     """All layers are trained, with slots, noise, the norm penalty and h."""
     model = ModelSpec("features", (width,), LEVELS, "linear", hidden=64)
     loss = LossSpec(0.1, 0.002, 0.1 / width, seen_softmax=True)
-    head = FitPlan(model, loss, 0, steps, batch_size, 1e-3, clip=1.0, precision="auto")
-    return FinetunePlan(spec, ALL_LAYERS, 1e-4, head)
+    head = TrainConfig(model, loss, 0, steps, batch_size, 1e-3, clip=1.0, precision="auto")
+    return FinetuneConfig(spec, ALL_LAYERS, 1e-4, head)
 
 
-def rows_per_second(fit: FinetuneFit) -> float:
+def rows_per_second(fit: FinetuneTrainer) -> float:
     timed(lambda: run_interleaved([fit.steps_until(WARM_UP_STEPS)]))
     seconds, _ = timed(lambda: run_interleaved([fit.steps_until(fit.plan.steps)]))
     return (fit.plan.steps - WARM_UP_STEPS) * fit.plan.head.batch_size / seconds
@@ -64,7 +63,7 @@ def rows_per_second(fit: FinetuneFit) -> float:
 class _Classifier(nn.Module):
     """The same network with the same trainable weights and no dropout, under a linear head."""
 
-    def __init__(self, plan: FinetunePlan) -> None:
+    def __init__(self, plan: FinetuneConfig) -> None:
         super().__init__()
         self.backbone = load_backbone(plan.encoder, plan.layers, DEVICE)
         for weight in self.backbone.trainable.values():
@@ -76,7 +75,7 @@ class _Classifier(nn.Module):
         return {"loss": sum(map(nn.functional.cross_entropy, logits, labels.T))}
 
 
-def trainer_rows_per_second(plan: FinetunePlan, rows: LabelledRows, folder: Path) -> float:
+def trainer_rows_per_second(plan: FinetuneConfig, rows: LabelledRows, folder: Path) -> float:
     """`Trainer` gets the rows in memory and converted, and pads each batch to its longest row."""
     with rows.file.open() as read:
         arrays = list(map(torch.tensor, read(rows.indices)))
@@ -110,9 +109,9 @@ def trainer_rows_per_second(plan: FinetunePlan, rows: LabelledRows, folder: Path
     return (plan.steps - WARM_UP_STEPS) * plan.head.batch_size / seconds
 
 
-def trainer_ratio(name: str, plan: FinetunePlan, rows: LabelledRows, folder: Path) -> float:
+def trainer_ratio(name: str, plan: FinetuneConfig, rows: LabelledRows, folder: Path) -> float:
     """Records the speedup over `Trainer`, and returns recombo's rows per second."""
-    ours = rows_per_second(FinetuneFit(plan, rows, DEVICE))
+    ours = rows_per_second(FinetuneTrainer(plan, rows, DEVICE))
     theirs = trainer_rows_per_second(plan, rows, folder)
     record(name, ours / theirs, f"{ours:.1f} rows/s against {theirs:.1f} for Trainer")
     return ours
@@ -137,5 +136,5 @@ def vit_base_ratios(folder: Path) -> None:
     record("gpu_finetune_peak", rate * flops / peak, summary)
 
     small = replace(plan, head=replace(plan.head, batch_size=32, steps=103))
-    rate = rows_per_second(FinetuneFit(small, rows, DEVICE))
+    rate = rows_per_second(FinetuneTrainer(small, rows, DEVICE))
     record("gpu_finetune_peak_32", rate * flops / peak, f"{rate:.0f} rows/s in batches of 32")

@@ -14,7 +14,7 @@ from common import DEVICE, FULL, record, timed
 from finetuning_speed import vit_base_ratios
 from one_core import examples, search_ratios, train_ratio
 from plain_loops import eager_fit
-from recombo.training.loop import MAX_FITS_PER_GPU, Fit, run_interleaved
+from recombo.training.loop import MAX_FITS_PER_GPU, Trainer, run_interleaved
 
 # The number of training steps in the default study.
 STEPS = 1200
@@ -29,7 +29,7 @@ def sweep_ratio(steps: int) -> None:
     plans = [replace(FULL, seed=seed, steps=steps) for seed in range(MAX_FITS_PER_GPU)]
 
     def fit_interleaved() -> list[dict[str, float]]:
-        fits = [Fit(replace(plan, precision="auto"), training, DEVICE) for plan in plans]
+        fits = [Trainer(replace(plan, precision="auto"), training, DEVICE) for plan in plans]
         run_interleaved(fit.steps_until(steps) for fit in fits)
         return [fit.losses() for fit in fits]
 

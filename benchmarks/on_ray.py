@@ -11,21 +11,21 @@ from unittest.mock import patch
 import numpy as np
 
 from common import FULL, PAPER, mnist_splits, record, timed
-from recombo.cluster.actors import Pool, make_pool_searcher
-from recombo.cluster.on_ray import ray_backend
-from recombo.cluster.runtime import Cluster
-from recombo.cluster.tasks import prepare_process
-from recombo.cluster.training import WorkerGroup, fit_on_ray
+from recombo.backends.cluster.actors import Pool, make_pool_searcher
+from recombo.backends.cluster.backend import ray_backend
+from recombo.backends.cluster.runtime import Cluster
+from recombo.backends.cluster.tasks import prepare_process
+from recombo.backends.cluster.training import WorkerGroup, fit_on_ray
+from recombo.backends.resources import Resources
 from recombo.core.params import settings_from
-from recombo.core.record import no_progress
+from recombo.core.progress import no_progress
 from recombo.data.splitting.folds import HoldoutSplit
-from recombo.execution.resources import Resources
-from recombo.search.objective import SearchSpec
-from recombo.selection.features import PARTS, is_cross_validated
-from recombo.study import Study
-from recombo.training.loop import fit_model
-from recombo.tuning.planner import Planner
-from recombo.tuning.trials import TrainJob, TuneJob, score_plan
+from recombo.data.study import Study
+from recombo.steps.features import PARTS, is_cross_validated
+from recombo.training.config import SearchSpec
+from recombo.training.jobs import TrainJob, TuneJob, score_plan
+from recombo.training.loop import train_network
+from recombo.training.planner import Planner
 
 # Both lengths are 30% of the defaults, to keep the baseline to minutes.
 SETTINGS = {"train.steps": 900, "tune.steps": 120, "train.gpus": 0}
@@ -39,7 +39,7 @@ def tune_job(study: Study, seed: int, trials: int) -> TuneJob:
 
 
 def actors_ratio(study: Study) -> None:
-    weights = fit_model(replace(PAPER, steps=20), study.splits.shards(0, ["train"])).weights()
+    weights = train_network(replace(PAPER, steps=20), study.splits.shards(0, ["train"])).weights()
     inputs, specs, seconds = np.asarray(mnist_splits()["test_unseen"].inputs), [SearchSpec(25)], []
     for actors in (1, 2):
         pool = Pool(actors, 0, 60)

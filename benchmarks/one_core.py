@@ -14,15 +14,21 @@ from common import DEVICE, FULL, PAPER, matmul_peak, mnist_splits, record, timed
 from plain_loops import autograd_search, eager_fit
 from recombo.core.precision import wants_bf16
 from recombo.data.lazy import blocks
-from recombo.evaluation.metrics import accuracy
-from recombo.models.slot_model import SlotModel
-from recombo.search.answers import CHUNK_ROWS, LocalSearcher, chunks_of
-from recombo.search.kernels import kernel_for
-from recombo.search.latent import LEARNING_RATES, latent_search, static_descents_for
-from recombo.search.objective import SearchSpec
-from recombo.training.examples import Examples
-from recombo.training.loop import fit_model
-from recombo.tuning.early_stopping import choose_stopping
+from recombo.report.metrics import accuracy
+from recombo.training.batches import Examples
+from recombo.training.config import SearchSpec
+from recombo.training.kernels import kernel_for
+from recombo.training.loop import train_network
+from recombo.training.networks import SlotNetwork
+from recombo.training.search import (
+    CHUNK_ROWS,
+    LEARNING_RATES,
+    LocalSearcher,
+    run_searches,
+    search_chunks,
+    static_descents_for,
+)
+from recombo.training.search_tuning import choose_stopping
 
 BF16 = wants_bf16("auto", torch.device(DEVICE))
 # How far below the baseline's accuracy a search may be, and still count as matching it.
@@ -76,7 +82,7 @@ def search_ratios(headline: str, prefix: str, max_rows: int, batch_sizes: tuple[
     are of unseen combinations. `headline` names the speedup over the baseline at the fewest steps
     that keep its accuracy. The names of the other results start with `prefix`.
     """
-    model = fit_model(replace(PAPER, precision="auto"), examples("train"), DEVICE)
+    model = train_network(replace(PAPER, precision="auto"), examples("train"), DEVICE)
     searcher = LocalSearcher(model, BF16)
     val_unseen, val_seen = examples("val_unseen"), examples("val_seen")
     validation = [val_unseen, val_seen]
@@ -137,10 +143,12 @@ def search_ratios(headline: str, prefix: str, max_rows: int, batch_sizes: tuple[
         f"{len(inputs) / seconds:.0f} against {len(inputs) / min_steps_seconds:.0f} rows/s for "
         f"autograd at {min_steps} steps and {batch_size} rows",
     )
-    peak_ratio(f"{prefix}_peak", model, next(chunks_of(inputs, DEVICE == "cuda")), shortest_spec)
+    peak_ratio(
+        f"{prefix}_peak", model, next(search_chunks(inputs, DEVICE == "cuda")), shortest_spec
+    )
 
 
-def peak_ratio(name: str, model: SlotModel, raw_inputs: np.ndarray, spec: SearchSpec) -> None:
+def peak_ratio(name: str, model: SlotNetwork, raw_inputs: np.ndarray, spec: SearchSpec) -> None:
     """Record the search's FLOP/s as a fraction of the best that a square matmul achieves.
 
     Only matmuls are counted: the decoder's forward and backward passes, and the distances to the
@@ -152,7 +160,7 @@ def peak_ratio(name: str, model: SlotModel, raw_inputs: np.ndarray, spec: Search
 
     def time_search(steps: int) -> float:
         specs = [replace(spec, steps=steps)]
-        return timed(lambda: latent_search(kernel, inputs, specs, static), times=7)[0]
+        return timed(lambda: run_searches(kernel, inputs, specs, static), times=7)[0]
 
     steps = 30
     seconds = time_search(steps) - time_search(0)
@@ -170,9 +178,9 @@ def train_ratio(name: str, steps: int) -> None:
     plan = replace(FULL, steps=steps)
     auto_precision_plan = replace(plan, precision="auto")
     # Warm up both loops.
-    fit_model(replace(auto_precision_plan, steps=5), training, DEVICE)
+    train_network(replace(auto_precision_plan, steps=5), training, DEVICE)
     eager_fit(replace(plan, steps=5), training, DEVICE)
-    seconds, model = timed(lambda: fit_model(auto_precision_plan, training, DEVICE))
+    seconds, model = timed(lambda: train_network(auto_precision_plan, training, DEVICE))
     eager_seconds, eager_model = timed(lambda: eager_fit(plan, training, DEVICE))
     score, eager_score = (
         accuracy(LocalSearcher(fitted)(validation.inputs).outputs[0], validation.targets)

@@ -10,16 +10,17 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from recombo.data.grid import count_combinations
-from recombo.models.optimizer import one_cycle
-from recombo.models.slot_model import SlotModel
-from recombo.search.objective import SearchSpec, search_objective
-from recombo.training.examples import Examples
+from recombo.training.batches import Examples
+from recombo.training.config import SearchSpec, TrainConfig
 from recombo.training.loop import REPLAY_START
 from recombo.training.losses import TrainingLoss
-from recombo.training.plan import FitPlan
+from recombo.training.networks import SlotNetwork
+from recombo.training.optimizer import one_cycle
 
 
-def autograd_search(model: SlotModel, raw_inputs: np.ndarray, spec: SearchSpec) -> Iterator[Tensor]:
+def autograd_search(
+    model: SlotNetwork, raw_inputs: np.ndarray, spec: SearchSpec
+) -> Iterator[Tensor]:
     """Optimize one batch's slots with Adam, with the weights frozen. Yield them after each step."""
     inputs = model.preprocess(raw_inputs)
     start = model.g(inputs)
@@ -32,10 +33,10 @@ def autograd_search(model: SlotModel, raw_inputs: np.ndarray, spec: SearchSpec) 
         yield start.lerp(slots.detach(), spec.stride)
 
 
-def eager_fit(plan: FitPlan, examples: Examples, device: str) -> SlotModel:
+def eager_fit(plan: TrainConfig, examples: Examples, device: str) -> SlotNetwork:
     """Train a model in eager mode, with a DataLoader, AdamW and a one-cycle schedule."""
     torch.manual_seed(plan.seed)
-    model = SlotModel(plan.model)
+    model = SlotNetwork(plan.model)
     model.scaler.fit(examples.inputs)
     loss = TrainingLoss(model, plan.loss, count_combinations([examples.targets])).to(device)
     dataset = TensorDataset(torch.tensor(examples.inputs), torch.tensor(examples.targets))

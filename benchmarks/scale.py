@@ -9,17 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from common import record, timed
-from recombo.cluster.tasks import prepare_process
+from recombo.backends.cluster.tasks import prepare_process
 from recombo.core.params import settings_from
-from recombo.core.record import no_progress
+from recombo.core.progress import no_progress
 from recombo.data.schema import FINAL_FIT, TESTS
-from recombo.search.answers import LocalSearcher
-from recombo.search.objective import SearchSpec
-from recombo.steps.generate import generate
-from recombo.study import Study
-from recombo.training.loop import fit_model
-from recombo.training.plan import FitPlan
-from recombo.tuning.planner import Planner
+from recombo.data.study import Study
+from recombo.steps.prepare import generate
+from recombo.training.config import SearchSpec, TrainConfig
+from recombo.training.loop import train_network
+from recombo.training.planner import Planner
+from recombo.training.search import LocalSearcher
 
 ROW_COUNTS = (200_000, 2_000_000)
 N_FEATURES = 64
@@ -40,7 +39,7 @@ def make_study(folder: Path, n_rows: int) -> Study:
     return Study(folder, settings)
 
 
-def make_plan(study: Study, steps: int) -> FitPlan:
+def make_plan(study: Study, steps: int) -> TrainConfig:
     """Return the study's default training plan, with this number of steps."""
     train_settings = study.settings.train.model_copy(update={"steps": steps})
     settings = study.settings.model_copy(update={"train": train_settings})
@@ -51,12 +50,12 @@ def split(study: Study) -> None:
     generate(study, no_progress)
 
 
-def train(study: Study, plan: FitPlan) -> None:
-    fit_model(plan, study.splits.shards(0, FINAL_FIT, study.settings.train.memory_mib))
+def train(study: Study, plan: TrainConfig) -> None:
+    train_network(plan, study.splits.shards(0, FINAL_FIT, study.settings.train.memory_mib))
 
 
-def search(study: Study, plan: FitPlan) -> None:
-    searcher = LocalSearcher(fit_model(plan, study.splits.shards(0, ["val_seen"], 8)))
+def search(study: Study, plan: TrainConfig) -> None:
+    searcher = LocalSearcher(train_network(plan, study.splits.shards(0, ["val_seen"], 8)))
     for shard in study.splits.shards(0, TESTS).input_shards():
         searcher(shard.read(), [SearchSpec(steps=5)])
 

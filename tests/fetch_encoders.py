@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from recombo.data.pretrained import ENCODERS
-from recombo.execution.embedding import find_encoder
+from recombo.training.embedding import find_encoder
 
 if __name__ == "__main__":
     for kind, encoder in ENCODERS.items():

@@ -6,13 +6,11 @@ import torch
 from recombo.core.storage import Storage
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.weights import EncoderSpec, fetch
-from recombo.finetuning.backbones import load_backbone
-from recombo.finetuning.features import BackboneRunner
-from recombo.finetuning.loop import FinetuneFit
-from recombo.finetuning.plan import FinetunePlan, LabelledRows, RowFile
-from recombo.models.spec import ModelSpec
+from recombo.training.config import LossSpec, ModelSpec, TrainConfig
+from recombo.training.finetuning.backbones import load_backbone
+from recombo.training.finetuning.features import BackboneRunner, RowFile
+from recombo.training.finetuning.loop import FinetuneConfig, FinetuneTrainer, LabelledRows
 from recombo.training.loop import run_interleaved
-from recombo.training.plan import FitPlan, LossSpec
 from tiny_encoders import write_encoder
 
 
@@ -33,13 +31,13 @@ def text_task(folder, layers=2, is_cached=False, steps=12):
     arrays = runner.frozen_states(arrays) if is_cached else arrays
     file = RowFile.write(Storage(str(folder / "rows")), arrays)
     model = ModelSpec("features", (32,), (3, 3), "linear", hidden=16)
-    head = FitPlan(model, LossSpec(0.1, 0.002, 0.003, 1, True), 0, steps, 15, 3e-3, clip=1.0)
+    head = TrainConfig(model, LossSpec(0.1, 0.002, 0.003, 1, True), 0, steps, 15, 3e-3, clip=1.0)
     rows = LabelledRows(file, is_cached, np.arange(len(labels)), labels)
-    return FinetunePlan(spec, layers, 3e-3, head), rows
+    return FinetuneConfig(spec, layers, 3e-3, head), rows
 
 
 def trained(plan, rows, **options):
-    fit = FinetuneFit(plan, rows, **options)
+    fit = FinetuneTrainer(plan, rows, **options)
     run_interleaved([fit.steps_until(plan.steps)])
     return fit
 

@@ -22,10 +22,10 @@ from recombo.data.loading.files import load_dataset
 from recombo.data.parquet import write_samples
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.shards import Shards
-from recombo.study import Study
-from recombo.training.examples import Examples
-from recombo.training.loop import fit_model
-from recombo.tuning.planner import Planner
+from recombo.data.study import Study
+from recombo.training.batches import Examples
+from recombo.training.loop import train_network
+from recombo.training.planner import Planner
 from tiny_encoders import write_encoder as write_encoder
 
 CHECKOUT = Path(__file__).parent.parent
@@ -115,7 +115,7 @@ def study_in(folder, overrides=None):
 
 
 def fitted(plan, samples):
-    return fit_model(plan, Examples.from_samples(samples, plan.model.target))
+    return train_network(plan, Examples.from_samples(samples, plan.model.target))
 
 
 def as_shards(path, samples, memory_mib=256):

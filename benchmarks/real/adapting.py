@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 
 import recombo
-from recombo.bundle import Bundle, load_bundle
 from recombo.data.grid import combination_ids
-from recombo.monitoring.novelty import novelty
-from recombo.serving.adapting import Groups, adapt_to_batch
-from recombo.serving.inference import Inference
-from recombo.study import Study
+from recombo.data.study import Study
+from recombo.model.adapting import Groups, adapt_to_batch
+from recombo.model.files import read_model
+from recombo.model.inference import Inference
 from stored_rows import accuracy, as_batch, test_rows
 from suite import print_table, studies
 
@@ -57,7 +56,7 @@ def adapted(model: Bundle, rows: np.ndarray) -> Bundle:
 
 def changes(study: Study) -> dict[str, np.ndarray]:
     """For each kind of batch, the change in accuracy on unseen and on seen test rows."""
-    model = load_bundle(study.outputs / "model")
+    model = read_model(study.outputs / "model")
     tests = test_rows(study, model)
 
     def accuracies(bundle: Bundle) -> np.ndarray:
@@ -73,7 +72,7 @@ def changes(study: Study) -> dict[str, np.ndarray]:
 
 def own_changes(study: Study) -> Iterator[dict]:
     """The change in accuracy on each narrow batch itself, with the default share."""
-    model = load_bundle(study.outputs / "model")
+    model = read_model(study.outputs / "model")
     unseen, seen = test_rows(study, model)
     rows, labels = (
         np.concatenate([vars(r)[k] for r in (unseen, seen)]) for k in ("unprojected", "labels")

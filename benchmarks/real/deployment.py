@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 import recombo
-from recombo.bundle import CONFORMAL_PART, load_bundle
 from recombo.data.columns import feature_names
-from recombo.decision.prediction_sets import Conformal
+from recombo.data.study import Study
+from recombo.model.files import read_model
+from recombo.model.inference import Inference
+from recombo.model.prediction_sets import Conformal
 from recombo.report.verdict import percent
-from recombo.serving.inference import Inference
-from recombo.study import Study
 from stored_rows import LabelledBatch, accuracy, as_batch, test_rows
 from suite import print_table, studies
 
@@ -37,7 +37,7 @@ def draw(tests: list[LabelledBatch], share: float, size: int, seed: int) -> list
 
 
 def gains_of_auto(study: Study) -> dict[str, float]:
-    model = load_bundle(study.outputs / "model")
+    model = read_model(study.outputs / "model")
     inference, tests, gains = Inference(model), test_rows(study, model), {}
     for size in BATCH_ROWS:
         for share in SHARES:
@@ -51,7 +51,7 @@ def gains_of_auto(study: Study) -> dict[str, float]:
 
 
 def sets_and_warnings(study: Study) -> dict[str, float]:
-    model = load_bundle(study.outputs / "model")
+    model = read_model(study.outputs / "model")
     inference, tests = Inference(model), test_rows(study, model)
     batches = [draw(tests, DRIFT_SHARE, DRIFT_ROWS, seed)[0] for seed in range(DRIFT_BATCHES)]
     figures = {
@@ -69,7 +69,7 @@ def sets_and_warnings(study: Study) -> dict[str, float]:
 
 def empty_cells(study: Study) -> dict[str, float]:
     """Accuracy and confidence with some columns empty, and with their training means instead."""
-    bundle, figures = load_bundle(study.outputs / "model"), {}
+    bundle, figures = read_model(study.outputs / "model"), {}
     if bundle.schema.input.kind != "table":
         return {}
     model, (rows, labels) = (

@@ -8,24 +8,22 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 from finetuning import FOLDER
-from recombo.calibration import softmax_of
-from recombo.cluster.tasks import prepare_process
-from recombo.core.journal import Result
+from recombo.backends.cluster.tasks import prepare_process
+from recombo.backends.local import InProcessBackend
 from recombo.core.params import load_settings
-from recombo.core.record import no_progress
+from recombo.core.progress import no_progress
 from recombo.core.storage import Storage
 from recombo.data.loading.files import load_dataset
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import FINAL_FIT, TESTS, Samples
-from recombo.evaluation.metrics import seen_unseen_area
-from recombo.execution.in_process import InProcessBackend
-from recombo.finetuning.jobs import SLOTS, SOFTMAX, FinetuneJob
-from recombo.methods.finetuned import FINETUNED, Finetuned
+from recombo.data.study import Study
 from recombo.methods.grid import Grid
+from recombo.methods.networks import FINETUNED, SLOTS, Finetuned
+from recombo.model.calibration import softmax_of
+from recombo.report.metrics import seen_unseen_area
 from recombo.report.verdict import percent
-from recombo.selection import finetuning as steps
-from recombo.selection.finetuning import FinetuningInputs, decide_finetuning, prepare_inputs
-from recombo.study import Study
+from recombo.steps.finetune import FinetuningInputs, decide_finetuning, prepare_inputs
+from recombo.training.finetuning.jobs import SOFTMAX, FinetuneJob
 from suite import print_table
 
 STUDY = Study(FOLDER / "cebab-0", load_settings(FOLDER / "cebab-0/params.yaml"))

@@ -14,28 +14,27 @@ import numpy as np
 from scipy.stats import spearmanr
 from threadpoolctl import threadpool_limits
 
-from recombo.bundle import load_bundle
-from recombo.core.journal import read_result, unpack_results
-from recombo.core.record import no_progress
+from recombo.backends.local import InProcessBackend
+from recombo.core.progress import no_progress
 from recombo.data.grid import is_among
 from recombo.data.schema import FINAL_FIT
-from recombo.evaluation.holes import assess_holes
-from recombo.execution.in_process import InProcessBackend
-from recombo.methods.slots import SLOTS
-from recombo.selection.choice import Selection
-from recombo.selection.cross_validation import FittedCandidate
-from recombo.serving.inference import Batch, Inference
-from recombo.steps.study_data import load_features, network_rows, raw_rows
-from recombo.study import Study
+from recombo.data.study import Study
+from recombo.methods.networks import SLOTS
+from recombo.model.files import read_model
+from recombo.model.inference import Batch, Inference
+from recombo.steps.context import load_features, network_rows, raw_rows
+from recombo.steps.holes import assess_holes
+from recombo.steps.selection import Selection
+from recombo.steps.validation import Candidate
 from suite import print_table, studies
 
 
 def simulate(study: Study) -> list[float]:
     """Whether the interval holds, the estimate's error, the width, and the rank correlation."""
-    model = load_bundle(study.outputs / "model")
+    model = read_model(study.outputs / "model")
     stored = unpack_results(read_result(study.outputs / "baselines/candidates-0"))
-    candidates = {name: FittedCandidate.from_stored(result) for name, result in stored.items()}
-    candidates[SLOTS] = FittedCandidate(SLOTS, model.network_fit.notes, model.network_fit)
+    candidates = {name: Candidate.from_stored(result) for name, result in stored.items()}
+    candidates[SLOTS] = Candidate(SLOTS, model.network_fit.notes, model.network_fit)
     selection = Selection(model.method, candidates, {model.method: model.calibration}, {})
     rows, features = raw_rows(study, 0, FINAL_FIT), load_features(study, 0)
     backend, folds = InProcessBackend(study.settings), study.settings.methods.folds

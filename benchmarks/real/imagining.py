@@ -9,10 +9,10 @@ from scipy import stats
 
 from recombo.core.params import settings_from
 from recombo.data.loading.files import load_dataset
-from recombo.evaluation.imagined import explained
-from recombo.imagining.column_means import CombinationGroups
-from recombo.imagining.tabular import TabularSampler
-from recombo.models.additive import design_matrix
+from recombo.model.imagining.column_means import CombinationGroups
+from recombo.model.imagining.tabular import TabularSampler
+from recombo.steps.imagined import explained
+from recombo.training.gaussians import design_matrix
 from suite import print_table
 
 _DRAWN = 4000

@@ -17,11 +17,9 @@ import pandas as pd
 from recombo import Regressor
 from recombo.data.loading.possible import read_combinations
 from recombo.data.readers.table import frame_table
-from recombo.methods.regressors import REGRESSORS
-from recombo.methods.regressors.base import CombinationMeans
-from recombo.outcomes.bundle import to_model_scale, to_user_scale
-from recombo.outcomes.intervals import regression_scores
-from recombo.outcomes.model import in_blocks
+from recombo.methods import REGRESSORS
+from recombo.methods.outcomes.base import CombinationMeans
+from recombo.model.outcomes import in_blocks, regression_scores, to_model_scale, to_user_scale
 from suite import DATA, print_table
 
 # Each file's last column is the outcome, and the others are the factors.
@@ -78,7 +76,7 @@ def run_draw(name: str, share: float, by_pairs: bool, seed: int) -> dict[str, fl
     scores["coverage"] = np.mean((predicted[:, 1] <= truth) & (truth <= predicted[:, 2]))
 
     # Each method alone, on the same rows, features and scale.
-    bundle = regressor.model_._bundle
+    bundle = regressor.model_.stored
     design, labels = read_combinations(frame_table(X, name), bundle.design)
     labels, (fit,) = design.schema.unordered.canonical(labels), bundle.outcomes
     values = to_model_scale(y.to_numpy()[train], fit.knee)

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recombo.bundle import Bundle
 from recombo.data.pretrained.store import FeatureStore
-from recombo.selection.features import view_inputs
-from recombo.serving.inference import Batch, BatchPredictor, Inference
-from recombo.study import Study
+from recombo.data.study import Study
+from recombo.model.inference import Batch, BatchPredictor, Inference
+from recombo.steps.features import view_inputs
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import numpy as np
 
 import recombo
 from recombo.core.params import load_settings
+from recombo.data.study import Study
 from recombo.report.verdict import percent
-from recombo.study import Study
 
 DATA = Path(os.environ.get("RECOMBO_DATA", ".")).absolute()
 FOLDER = Path(os.environ.get("RECOMBO_RESULTS", "build/results")).absolute() / "suite"

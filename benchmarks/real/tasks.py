@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 from recombo.core.params import parse_assignments
-from recombo.evaluation.metrics import best_rival
+from recombo.report.metrics import best_rival
 from recombo.report.verdict import percent
 from suite import FOLDER, print_table, run_once
 

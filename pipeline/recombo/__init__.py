@@ -1,6 +1,6 @@
 """recombo: models for the combinations of factors that your data lacks.
 
-The public API is what this module exports. Everything else may change.
+The public API is what this module and `recombo.nn` export. Everything else may change.
 """
 
 import importlib
@@ -8,27 +8,39 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from recombo.core.arguments import check_overrides, check_path
-from recombo.core.errors import RecomboError
+from recombo.core.errors import RecomboError, check_path
 
 if TYPE_CHECKING:
-    from recombo.serving.classifier import Classifier
-    from recombo.serving.kfold import CombinationKFold
-    from recombo.serving.outcome_predictor import OutcomePredictor
-    from recombo.serving.predictor import Predictor
-    from recombo.serving.regressor import Regressor
+    from recombo.estimators.classifier import Classifier
+    from recombo.estimators.kfold import CombinationKFold
+    from recombo.estimators.regressor import Regressor
+    from recombo.model.outcome_predictor import OutcomePredictor
+    from recombo.model.predictor import Predictor
 
 __version__ = "0.1.0"
-__all__ = ["Classifier", "CombinationKFold", "RecomboError", "Regressor", "load", "run"]
+__all__ = [
+    "Classifier",
+    "CombinationKFold",
+    "OutcomePredictor",
+    "Predictor",
+    "RecomboError",
+    "Regressor",
+    "load",
+    "run",
+]
 # Imported on first use, because scikit-learn and PyTorch take seconds.
 _LATE = {
-    "Classifier": "recombo.serving.classifier",
-    "CombinationKFold": "recombo.serving.kfold",
-    "Regressor": "recombo.serving.regressor",
+    "Classifier": "recombo.estimators.classifier",
+    "CombinationKFold": "recombo.estimators.kfold",
+    "OutcomePredictor": "recombo.model.outcome_predictor",
+    "Predictor": "recombo.model.predictor",
+    "Regressor": "recombo.estimators.regressor",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module("recombo.nn")
     if name not in _LATE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(_LATE[name]), name)
@@ -61,9 +73,9 @@ def load(path: str | os.PathLike[str]) -> "Predictor | OutcomePredictor":
     >>> recombo.load("model").factors
     {'y': ['high', 'low']}
     """
-    from recombo.serving.loading import load_model
+    from recombo.model.predictor import load_predictor
 
-    return load_model(check_path(path, "The model's folder"))
+    return load_predictor(check_path(path, "The model's folder"))
 
 
 def run(
@@ -86,6 +98,7 @@ def run(
         The study's folder, which is created if it does not exist.
     settings : dict, default=None
         Keys of params.yaml, such as `{"train.steps": 500}`. They override that file, and are saved.
+        A plug-in may be a class, of a module that other processes can import.
     X : DataFrame, array, AnnData or list, default=None
         Inputs, as for `Classifier.fit`. They are saved in the folder's `given/` as the study's
         data, and the `data` settings apply to them as to a file.
@@ -109,7 +122,8 @@ def run(
     >>> metrics["model"]["unseen"] > 0.9
     True
     """
-    from recombo.steps.in_process import run_in_process
+    from recombo.core.params import check_overrides
+    from recombo.estimators.in_process import run_in_process
 
     arrays = None if X is None and y is None and groups is None else (X, y, groups)
     return run_in_process(

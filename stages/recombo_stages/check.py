@@ -8,41 +8,40 @@ from typing import Any
 import numpy as np
 from rich.console import Console
 
+from recombo.backends.resources import Resources, cluster_address
 from recombo.core.errors import RecomboError, error_message
 from recombo.core.params import load_settings, save_settings
 from recombo.core.plugins import importable_from
 from recombo.data.design import Design
-from recombo.data.generation import GeneratedSplits, generate_repeats
+from recombo.data.generation import GeneratedSplits
 from recombo.data.holes import MAX_LISTED_HOLES, find_holes, held_out_notes
 from recombo.data.kinds import KINDS
-from recombo.data.loading.files import load_dataset
 from recombo.data.loading.possible import read_possible, read_possible_for_outcomes
 from recombo.data.possible import Possible
-from recombo.data.pretrained import ENCODERS
+from recombo.data.pretrained import ENCODERS, build_encoder
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import View, candidate_views
 from recombo.data.readers.table import format_names
 from recombo.data.schema import SPLITS, InputSpec, Samples, Schema
 from recombo.data.splitting.outcomes import OUTCOME_SPLITS, combination_folds
-from recombo.decision.hole_prior import FillPattern
-from recombo.execution.embedding import configure_encoder, find_study_encoder, validate_encoder
-from recombo.execution.resources import Resources, cluster_address
-from recombo.methods import FINETUNED_METHODS, get_method, staged_methods
-from recombo.outcomes.suggest import unmeasured_combinations
+from recombo.data.study import Study
+from recombo.methods import FINETUNED_METHODS, JOINED, JOINED_FROZEN, check_methods, study_methods
+from recombo.methods.networks import SLOTS
+from recombo.model.hole_prior import FillPattern
+from recombo.model.suggest import unmeasured_combinations
 from recombo.report.grid import GridLayout, GridView
-from recombo.selection.checks import check_methods, method_names, regressor_names
-from recombo.selection.choice import JOINED, JOINED_FROZEN
-from recombo.selection.features import (
+from recombo.steps.context import final_splits, needs_refit
+from recombo.steps.features import (
     fit_projection,
     needs_raw_inputs,
     networks_read_features,
     project_rows,
 )
-from recombo.selection.finetuning import decide_finetuning, may_finetune
-from recombo.selection.outcomes import Measurements
-from recombo.steps.study_data import final_splits, needs_refit
-from recombo.study import Study
-from recombo.tuning.planner import Planner
+from recombo.steps.finetune import decide_finetuning, may_finetune
+from recombo.steps.outcome_selection import Measurements
+from recombo.training.embedding import configure_encoder, find_input_encoder
+from recombo.training.planner import Planner
+from recombo.training.targets import TARGETS
 from recombo_stages.console import format_table, preserve_terminal, redirect_output
 from recombo_stages.graph import refresh_graph
 
@@ -61,7 +60,7 @@ def check_study(study: Study, console: Console) -> None:
     resources, resources_summary = describe_resources(study)
     # Generating a repeat's splits also checks them for leaks.
     leaks = "none"
-    for repeat, generated in enumerate(generate_repeats(study.settings, study.folder)):
+    for repeat, generated in enumerate(study.generate()):
         if generated.facts.get("has_mirrors"):
             leaks = "held-out combinations are in training in another order (see data.unordered)"
         if repeat == 0 and study.settings.data.outcome:
@@ -227,7 +226,7 @@ def describe_outcomes(study: Study, generated: GeneratedSplits, console: Console
     )
     with importable_from(study.plugin_folders):
         check_methods(settings)
-    console.print(f"Methods: {', '.join(regressor_names(settings))}, and their weighted average.")
+    console.print(f"Methods: {', '.join(study_methods(settings))}, and their weighted average.")
     for note in facts["notes"]:
         console.print(f"Note: {note}")
 
@@ -256,7 +255,7 @@ def describe_resources(study: Study) -> tuple[Resources, str]:
         resources.check(study.settings)
         summary = f"{resources.cpus} CPU core(s) and {resources.gpus} GPU(s), which is enough."
     else:
-        from recombo.cluster.runtime import Cluster
+        from recombo.backends.cluster.runtime import Cluster
 
         with preserve_terminal():
             redirect_output(study.scratch / "logs/check.log")
@@ -285,21 +284,18 @@ def describe_plan(
         console.print(f"Network variants to try on {inputs} (recipe, composition): {variants}.")
     if len(planners) > 1:
         console.print("Validation chooses between the two kinds of input.")
-    names = _applicable_methods(study, rows.schema.level_counts, is_finetuned)
+    names = _applicable_methods(study, is_finetuned)
     console.print(f"Methods: {', '.join(names)}.")
 
 
-def _applicable_methods(
-    study: Study, level_counts: tuple[int, ...], is_finetuned: bool
-) -> list[str]:
+def _applicable_methods(study: Study, is_finetuned: bool) -> list[str]:
     """Refuses a `methods.choose` that is not among them."""
-    names = [*method_names(study.settings), *(FINETUNED_METHODS if is_finetuned else ())]
-    names = [name for name in names if get_method(name).applies_to(study.target, level_counts)]
+    names = [*study_methods(study.settings), *(FINETUNED_METHODS if is_finetuned else ())]
     ensembles = [JOINED, JOINED_FROZEN] if is_finetuned else [JOINED]
     allowed = (
         ["auto", *names, *ensembles]
-        if study.target.predicts_levels
-        else ["auto", *staged_methods()]
+        if TARGETS[study.settings.target].predicts_levels
+        else ["auto", SLOTS]
     )
     if study.settings.methods.choose not in allowed:
         raise RecomboError(
@@ -310,9 +306,9 @@ def _applicable_methods(
 
 
 def _describe_encoder(study: Study, kind: str, console: Console) -> EncoderSpec | None:
-    spec, notes = find_study_encoder(study, kind)
+    spec, notes = find_input_encoder(study.settings, kind, study.folder)
     if spec:
-        validate_encoder(spec)
+        build_encoder(spec)
         console.print(
             f"Encoder: {spec}, which reads the original inputs. Its weights are on this machine, "
             "so a run needs no network."
@@ -338,7 +334,7 @@ def _describe_finetuning(
     if not may_finetune(settings, encoder):
         return False
     assert encoder is not None
-    dataset = load_dataset(settings.data, None, study.folder)
+    dataset = study.dataset()
     assert dataset.originals is not None
     encoder = configure_encoder(encoder, dataset.samples.schema.input, dataset.originals, "fp32")
     ids = np.concatenate([generated.splits[name].ids for name in final_splits(study)])

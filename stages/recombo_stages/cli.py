@@ -11,12 +11,12 @@ from typer.core import TyperCommand
 
 from recombo import RecomboError, __version__
 from recombo.core.errors import error_message, refuse_password
-from recombo.steps.registry import STAGES
+from recombo.steps import STAGES
 from recombo_stages.console import plain_console
 from recombo_stages.model_commands import COMMANDS
 
 if TYPE_CHECKING:
-    from recombo.study import Study
+    from recombo.data.study import Study
 
 app = typer.Typer(
     help="Train and use models for the combinations of factors that your data lacks.",
@@ -176,7 +176,7 @@ def init(
 def _load_study(assignments: list[str] | None) -> "Study":
     """Load the study in the working directory, with the -S overrides applied."""
     from recombo.core.params import load_settings, parse_assignments
-    from recombo.study import Study
+    from recombo.data.study import Study
 
     settings = load_settings(Path("params.yaml"), parse_assignments(assignments or []))
     return Study(Path.cwd(), settings)

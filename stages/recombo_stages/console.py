@@ -22,7 +22,7 @@ from rich.progress import (
 from rich.progress import Progress as ProgressBar
 from rich.text import Text
 
-from recombo.core.record import STATUS, Progress
+from recombo.core.progress import STATUS, Progress
 
 _SECONDS_BETWEEN_LINES = 20
 

@@ -10,13 +10,13 @@ from ruamel.yaml.comments import CommentedSeq
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import PACKAGE, remove, write_text
-from recombo.core.import_paths import is_import_path
 from recombo.core.params import dump_yaml
+from recombo.core.plugins import is_import_path
+from recombo.core.sections import ModelSettings
 from recombo.core.settings import Settings
-from recombo.core.settings.sections import Model
 from recombo.data.loading.files import extra_dependencies
-from recombo.steps.registry import STAGES, step_module
-from recombo.study import Study
+from recombo.data.study import Study
+from recombo.steps import STAGES
 
 _CHECKOUT_CODE = "pipeline/recombo"
 # A link to the installed package: an upgrade reruns what it affects, and dvc.lock holds no
@@ -32,15 +32,22 @@ _RESULTS = [
 ]
 
 # Code, by its path in the package. Each list adds the layers above the one before.
-_READING_CODE = ["core", "data", "study.py"]
-_BACKEND_CODE = [*_READING_CODE, "models", "training", "search", "tuning", "execution", "cluster"]
-_FITTING_CODE = [
-    *_BACKEND_CODE,
-    *("methods", "calibration.py", "bundle.py", "imagining", "monitoring", "selection"),
-    *("decision", "finetuning", "outcomes", "model_files.py"),
-    "steps/study_data.py",
+_READING_CODE = ["core", "data", "steps/prepare.py"]
+_EMBEDDING_CODE = [
+    *_READING_CODE,
+    "nn",
+    "training",
+    "backends/cluster",
+    "backends/local.py",
+    "backends/resources.py",
 ]
-_SCORING_CODE = [*_FITTING_CODE, "serving", "evaluation"]
+_FITTING_CODE = [
+    *(path for path in _EMBEDDING_CODE if "steps" not in path),
+    "methods",
+    "model",
+    "steps",
+]
+_REPORTING_CODE = [*_FITTING_CODE, "report"]
 
 _SEEDS = ["seed", "repeats"]
 # What decides which rows are fitted on, and how they are validated.
@@ -58,7 +65,7 @@ _PLAN = [
     *_ROWS,
     *(
         f"model.{key}"
-        for key in Model.model_fields
+        for key in ModelSettings.model_fields
         if key not in ("alpha", "norm_weight", "inputs", "finetune")
     ),
     *(f"train.{key}" for key in ("steps", "batch_size", "learning_rate", "weight_decay")),
@@ -94,9 +101,7 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
     def add(
         name: str, params: list[str], inputs: list[str], code: list[str], outs: list[Any]
     ) -> None:
-        step = step_module(name, study.settings).replace(".", "/")
-        step += "" if (PACKAGE / step).is_dir() else ".py"
-        deps = [*inputs, *(f"{code_folder}/{path}" for path in (step, *code))]
+        deps = [*inputs, *(f"{code_folder}/{path}" for path in code)]
         if name in ("tune", "train", "baselines", "infer"):
             deps += plugins
         # A whole section covers its keys.
@@ -125,26 +130,25 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
 
 def _add_outcome_stages(add: Callable[..., None], study: Study) -> None:
     rows = [*_SEEDS, "data.outcome", "data.bounds", "split.holdout", "train.refit"]
-    code = [*_FITTING_CODE, "steps/outcomes/train.py"]
     add(
         "train",
         params=[*rows, "methods.compare", "methods.folds"],
-        inputs=_SPLITS,
-        code=code,
+        inputs=[*_SPLITS, "data/audit.json"],
+        code=_FITTING_CODE,
         outs=["outputs/train"],
     )
     add(
         "infer",
         params=[*rows, "methods", "predict"],
-        inputs=[*_SPLITS, "outputs/train", *possible_dependencies(study)],
-        code=[*code, "serving"],
+        inputs=[*_SPLITS, "data/audit.json", "outputs/train", *possible_dependencies(study)],
+        code=_FITTING_CODE,
         outs=["outputs/infer", _persistent("model"), _persistent("deploy")],
     )
     add(
         "evaluate",
         params=_REPORTED_SETTINGS,
         inputs=[*_SPLITS, "data/audit.json", "outputs/infer", "outputs/model", "outputs/deploy"],
-        code=[*code, "serving", "evaluation", "report", "steps/results.py"],
+        code=_REPORTING_CODE,
         outs=list(map(_persistent, _RESULTS)),
     )
 
@@ -155,7 +159,7 @@ def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: l
         "embed",
         params=["data", "embed.model", "embed.precision"],
         inputs=[*raw_inputs, "outputs/inputs.json"],
-        code=_BACKEND_CODE,
+        code=_EMBEDDING_CODE,
         outs=["outputs/embed"],
     )
     add(
@@ -212,14 +216,14 @@ def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: l
             "embed.level_names",
         ],
         inputs=[*fitted, "outputs/baselines", "outputs/finetune", *possible_dependencies(study)],
-        code=_SCORING_CODE,
+        code=_FITTING_CODE,
         outs=["outputs/infer", _persistent("model"), _persistent("deploy")],
     )
     add(
         "evaluate",
         params=_REPORTED_SETTINGS,
         inputs=[*fitted, "outputs/infer", "outputs/model", "outputs/deploy"],
-        code=[*_SCORING_CODE, "report", "steps/results.py"],
+        code=_REPORTING_CODE,
         outs=list(map(_persistent, [*_RESULTS, "examples.html"])),
     )
 

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from recombo import RecomboError
 
 if TYPE_CHECKING:
-    from recombo.serving.predictor import Predictor
+    from recombo.model.predictor import Predictor
 
 Model = Annotated[Path, Argument(help="A model folder, such as outputs/model.")]
 Inputs = Annotated[Path, Argument(metavar="INPUT", help="A file or folder of new inputs.")]
@@ -49,7 +49,7 @@ def predict(
 ) -> None:
     """Apply a trained model to new inputs."""
     import recombo
-    from recombo.serving.export import check_destination, write_predictions
+    from recombo.data.writers import check_destination, write_predictions
 
     check_destination(output, inputs)
     if possible:
@@ -131,7 +131,7 @@ def imagine(
     """Generate synthetic rows of any combination, seen or not."""
     import pandas as pd
 
-    from recombo.serving.export import check_not_source, write_imagined
+    from recombo.data.writers import check_not_source, write_imagined
 
     if like and rows is not None:
         raise RecomboError("With --like, each row gives one changed row. Leave out -n.")
@@ -140,11 +140,11 @@ def imagine(
     with _printed_warnings():
         if like:
             check_not_source(output, like)
-            samples, labels = loaded._imagine_like(combination, like, seed)
+            samples, labels = loaded.imagine_like(combination, like, seed)
         else:
             samples = loaded.imagine(combination, _IMAGINED_ROWS if rows is None else rows, seed)
             labels = pd.DataFrame(loaded.level_names(combination), range(len(samples)))
-    write_imagined(samples, labels, output, loaded._bundle.schema.input)
+    write_imagined(samples, labels, output, loaded.stored.schema.input)
     print(
         f"Wrote {len(samples)} imagined row(s) to {output}. They are synthetic, and come from one "
         "estimate, so a statistical test on them means nothing."
@@ -170,8 +170,8 @@ def suggest(
 ) -> None:
     """Propose the next combinations to measure."""
     import recombo
-    from recombo.serving.export import check_destination, write_predictions
-    from recombo.serving.outcome_predictor import OutcomePredictor
+    from recombo.data.writers import check_destination, write_predictions
+    from recombo.model.outcome_predictor import OutcomePredictor
 
     if output:
         check_destination(output, possible or model)
@@ -195,7 +195,7 @@ def suggest(
 def _load_predictor(folder: Path, purpose: str) -> "Predictor":
     """Load a model that predicts from inputs. `purpose` names what needs one."""
     import recombo
-    from recombo.serving.predictor import Predictor
+    from recombo.model.predictor import Predictor
 
     model = recombo.load(folder)
     if not isinstance(model, Predictor):

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from rich.console import Console
 
+from recombo.backends.resources import Resources, cluster_address
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
 from recombo.core.params import save_settings
 from recombo.core.plugins import importable_from
-from recombo.execution.resources import Resources, cluster_address
-from recombo.report import outcome_page
+from recombo.data.study import Study
+from recombo.methods import check_methods
+from recombo.report.outcome_page import outcome_result_table, outcome_verdict
 from recombo.report.verdict import result_table, verdict
-from recombo.selection.checks import check_methods
-from recombo.study import Study
 from recombo_stages.console import format_table
 from recombo_stages.relay import serve
 from recombo_stages.runner import stage_runner
@@ -54,7 +54,7 @@ def summarise(study: Study, console: Console) -> None:
     """Print the result table, the verdict, and where to find the outputs."""
     metrics = read_json(study.outputs / "metrics.json")
     if study.settings.data.outcome:
-        table, paragraphs = outcome_page.result_table(metrics), outcome_page.verdict(metrics)
+        table, paragraphs = outcome_result_table(metrics), outcome_verdict(metrics)
     else:
         table, paragraphs = result_table(metrics), verdict(metrics)
     console.print("", *(f"{text}\n" for text in (format_table(table), *paragraphs)), sep="\n")

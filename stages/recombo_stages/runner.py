@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,12 +14,13 @@ from rich.console import Console
 
 from recombo.core.errors import RecomboError, error_message
 from recombo.core.params import load_settings
-from recombo.core.record import Progress, Record
-from recombo.study import Study
+from recombo.core.progress import Progress, Record
+from recombo.data.study import Study
+from recombo.steps import load_step
 from recombo_stages.console import preserve_terminal, redirect_output, show_progress
 
 if TYPE_CHECKING:
-    from recombo.cluster.runtime import Cluster
+    from recombo.backends.cluster.runtime import Cluster
 
 _EXIT_USER_ERROR = 2
 _EXIT_INTERRUPTED = 130
@@ -65,9 +67,9 @@ class Runner:
         return 0
 
     def _run_with_tracking(self, name: str, progress: Progress) -> Record:
-        from recombo.cluster.runtime import Cluster
-        from recombo.tracking.runs import StageRun
-        from recombo_stages.dispatch import run_step
+        from recombo.backends.cluster.backend import ray_backend
+        from recombo.backends.cluster.runtime import Cluster
+        from recombo.backends.tracking.runs import StageRun
 
         study = Study(self._folder, load_settings(self._folder / "params.yaml"))
         if self._cluster is None:
@@ -75,7 +77,9 @@ class Runner:
             self._cluster = self._stack.enter_context(Cluster(study))
         run = StageRun(study, name)
         try:
-            record = run_step(name, study, self._cluster, progress)
+            step, study = load_step(name, study.settings), replace(study, tracked_run=run.parent)
+            with ray_backend(study, self._cluster, name) as backend:
+                record = step(study, backend, progress)
             run.finish(record)
         except BaseException as error:
             run.fail("FAILED" if isinstance(error, Exception) else "KILLED")

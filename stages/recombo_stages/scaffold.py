@@ -10,7 +10,7 @@ from typing import Any
 from recombo.core.errors import RecomboError
 from recombo.core.files import write_text
 from recombo.core.params import save_settings, settings_from
-from recombo.study import Study
+from recombo.data.study import Study
 from recombo_stages.graph import (
     LINKED_CODE,
     data_paths,

@@ -7,11 +7,11 @@ import json
 import secrets
 import shutil
 
+import mlflow
 import pytest
 
 from processes import free_port
-from recombo.steps.registry import STAGES
-from recombo.tracking.runs import mlflow
+from recombo.steps import STAGES
 from servers import Site
 from support import CHECKOUT, QUICK, command, set_options, write_table
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from processes import running
-from recombo.cluster.tasks import prepare_process
+from recombo.backends.cluster.tasks import prepare_process
+from recombo.backends.resources import Resources, gpu_share
 from recombo.core.params import settings_from
-from recombo.execution.resources import Resources, gpu_share
 from recombo_stages.relay import serve
 from support import refused
 

@@ -7,13 +7,13 @@ import signal
 import subprocess
 from collections import Counter
 
+import mlflow
 import pandas as pd
 import pytest
 
 import recombo
 from processes import running, wait_for
-from recombo.steps.registry import STAGES
-from recombo.tracking.runs import mlflow
+from recombo.steps import STAGES
 from support import QUICK, command, set_options, write_table
 
 pytestmark = pytest.mark.slow

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from recombo.core.settings import Split
+from recombo.core.sections import Split
 from recombo.data.dataset import Dataset
 from recombo.data.grid import atom_divergence, compound_divergence, count_components
 from recombo.data.splitting.audit import audit

@@ -12,7 +12,7 @@ from PIL import Image
 from recombo.data import lazy
 from recombo.data.loading.new_inputs import convert_inputs
 from recombo.data.readers import table as tables
-from recombo.training.examples import BatchStream
+from recombo.training.batches import BatchStream
 from support import (
     additive_samples,
     as_shards,

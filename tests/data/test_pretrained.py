@@ -19,13 +19,8 @@ from recombo.core.params import settings_from
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.vision import color_histogram
 from recombo.data.schema import InputSpec
-from recombo.execution.embedding import (
-    configure_encoder,
-    find_encoder,
-    find_study_encoder,
-    load_encoder,
-)
-from recombo.study import Study
+from recombo.data.study import Study
+from recombo.training.embedding import configure_encoder, find_encoder, load_encoder
 from support import chord, refused, write_encoder, write_images
 
 COMMIT = "c0ffee" + "0" * 34

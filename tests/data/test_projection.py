@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from recombo.core.files import write_json
-from recombo.core.journal import read_result, write_result
 from recombo.core.params import settings_from
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
 from recombo.data.projection import Projection, View, candidate_views
 from recombo.data.schema import InputSpec
-from recombo.selection.views import select_features
+from recombo.steps.project import choose_features
 from support import additive_samples
 
 ROWS = np.random.default_rng(0).normal(size=(600, 3)).astype(np.float32)
@@ -77,7 +76,7 @@ def test_validation_chooses_the_view_that_predicts_the_factors(tmp_path, informa
     write_json(tmp_path / DESCRIPTION_FILE, {"encoder": None, "layers": names})
 
     settings = settings_from({"data.path": "rows.csv", "data.factors": "a,b", "methods.folds": 3})
-    features, tried = select_features(settings, samples, FeatureStore(tmp_path), 0)
+    features, tried = choose_features(settings, samples, FeatureStore(tmp_path), 0)
     assert features.projection.view == View(informative)
     scores = {entry["view"]: (entry["seen"] + entry["unseen"]) / 2 for entry in tried}
     assert len(scores) == 5 and scores[str(View(informative))] > 0.9

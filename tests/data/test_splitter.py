@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from random_grids import combinations, ragged_data
 from recombo import RecomboError
-from recombo.core.settings import Split
+from recombo.core.sections import Split
 from recombo.data.dataset import Dataset
 from recombo.data.grid import combinations_of, count_components
 from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS

@@ -3,13 +3,18 @@
 import numpy as np
 import pytest
 
-from recombo.calibration import softmax_of
-from recombo.decision.distribution import Distribution, estimate_share
-from recombo.decision.known import NEW_LEVEL, NOT_GIVEN, is_seen_combination
-from recombo.decision.prediction_sets import Conformal
 from recombo.methods import grid as grid_module
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores
+from recombo.model.calibration import softmax_of
+from recombo.model.distribution import (
+    NEW_LEVEL,
+    NOT_GIVEN,
+    Distribution,
+    estimate_share,
+    is_seen_combination,
+)
+from recombo.model.prediction_sets import Conformal
 
 LEVELS = (4, 3, 5)
 COMBINATIONS = np.indices(LEVELS).reshape(3, -1).T

@@ -5,6 +5,7 @@ import pickle
 import warnings
 from functools import partial
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,9 +13,9 @@ from sklearn.base import clone
 
 import recombo
 from gestures import FACTORS, GESTURES, features, is_right, training_rows
-from recombo.core.settings.sections import Serving
+from recombo.backends.tracking.runs import pyfunc_arguments
+from recombo.core.sections import Serving
 from recombo.data.levels import bin_values, find_level
-from recombo.tracking.runs import mlflow, pyfunc_arguments
 from support import CHECKOUT, refused
 
 pytestmark = [

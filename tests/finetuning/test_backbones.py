@@ -9,9 +9,9 @@ import transformers
 from PIL import Image
 
 from recombo.data.schema import InputSpec
-from recombo.execution.embedding import configure_encoder, find_encoder
-from recombo.finetuning.backbones import SPLITTABLE_MODELS, load_backbone
-from recombo.finetuning.features import BackboneRunner, MicroBatcher, split_among_workers
+from recombo.training.embedding import configure_encoder, find_encoder
+from recombo.training.finetuning.backbones import SPLITTABLE_MODELS, load_backbone
+from recombo.training.finetuning.features import BackboneRunner, MicroBatcher, split_among_workers
 from support import chord, write_encoder
 
 RANDOM = np.random.default_rng(0)

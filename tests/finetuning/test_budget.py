@@ -4,7 +4,7 @@ import pytest
 
 from finetuning_task import text_task
 from recombo.core.params import settings_from
-from recombo.finetuning.jobs import Budget, EncoderProfile, profile_encoder, training_steps
+from recombo.training.finetuning.jobs import Budget, EncoderProfile, profile_encoder, training_steps
 from support import refused
 
 # About BERT-base on 30 tokens.

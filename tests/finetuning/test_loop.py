@@ -6,9 +6,9 @@ import torch
 
 from finetuning_task import assert_same_weights, text_task, trained, training_accuracy
 from recombo.core.storage import Storage
-from recombo.finetuning.backbones import load_backbone
-from recombo.finetuning.loop import FinetuneFit, split_weights
-from recombo.finetuning.plan import RowFile
+from recombo.training.finetuning.backbones import load_backbone
+from recombo.training.finetuning.features import RowFile
+from recombo.training.finetuning.loop import FinetuneTrainer, split_weights
 from recombo.training.loop import run_interleaved
 from support import refused
 
@@ -51,7 +51,7 @@ def test_micro_batches_do_not_change_the_result(task):
 
 
 def test_a_restored_fit_ends_as_an_uninterrupted_one(task):
-    stopped, resumed = FinetuneFit(*task), FinetuneFit(*task)
+    stopped, resumed = FinetuneTrainer(*task), FinetuneTrainer(*task)
     run_interleaved([stopped.steps_until(5)])
     resumed.restore(stopped.state())
     run_interleaved([resumed.steps_until(task[0].steps)])
@@ -59,7 +59,7 @@ def test_a_restored_fit_ends_as_an_uninterrupted_one(task):
 
 
 def test_the_reconstruction_has_no_gradient_through_its_target(task):
-    fit = FinetuneFit(*task)
+    fit = FinetuneTrainer(*task)
     torch.nn.init.zeros_(fit.head.encoders[0][1].weight)
     torch.nn.init.zeros_(fit.head.encoders[1][1].weight)
     features = torch.randn(4, 32, requires_grad=True)
@@ -74,7 +74,7 @@ def test_a_diverged_loss_names_the_encoders_learning_rate(task):
 
 
 def test_a_failed_allocation_names_the_settings_to_lower(task):
-    fit = FinetuneFit(*task)
+    fit = FinetuneTrainer(*task)
     fit.head.f.register_forward_hook(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     with refused("out of memory", "finetune.micro_batch_size", "model.finetune"):
         run_interleaved([fit.steps_until(1)])
@@ -82,7 +82,7 @@ def test_a_failed_allocation_names_the_settings_to_lower(task):
 
 def test_a_batch_too_small_for_the_workers_is_refused(task):
     with refused("finetune.batch_size is 15", "16 workers"):
-        FinetuneFit(*task, workers=16)
+        FinetuneTrainer(*task, workers=16)
 
 
 def test_a_row_file_is_found_only_once_it_is_complete(tmp_path):
@@ -98,7 +98,7 @@ def test_a_row_file_is_found_only_once_it_is_complete(tmp_path):
 
 def test_bf16_on_a_cpu_leaves_attention_in_fp32_and_trains_alike(task):
     plan, rows = task
-    fit = FinetuneFit(replace(plan, head=replace(plan.head, precision="bf16")), rows)
+    fit = FinetuneTrainer(replace(plan, head=replace(plan.head, precision="bf16")), rows)
     with torch.profiler.profile(record_shapes=True) as profile:
         run_interleaved([fit.steps_until(1)])
 

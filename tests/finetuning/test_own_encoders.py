@@ -11,13 +11,13 @@ import torch
 
 import recombo
 from finetuning_task import text_task
-from recombo.bundle import FINETUNED_PART, load_bundle
 from recombo.core.plugins import importable_from
 from recombo.data.schema import InputSpec
-from recombo.execution.embedding import configure_encoder, find_encoder, load_encoder
-from recombo.finetuning.backbones import ALL_LAYERS, load_backbone
-from recombo.finetuning.features import BackboneRunner
-from recombo.finetuning.loop import FinetuneFit
+from recombo.model.files import read_model
+from recombo.training.embedding import configure_encoder, find_encoder, load_encoder
+from recombo.training.finetuning.backbones import ALL_LAYERS, load_backbone
+from recombo.training.finetuning.features import BackboneRunner
+from recombo.training.finetuning.loop import FinetuneTrainer
 from recombo.training.loop import run_interleaved
 from support import QUICK, chord, refused, write_images
 
@@ -89,7 +89,7 @@ def test_a_plug_in_is_one_shared_body_that_is_trained_and_stored(plugins, tmp_pa
     assert metrics["finetuned"]["seen"] > 0.8 and "bodies" not in sys.modules
     folder = Path(shutil.move(plugins.parent / "outputs/model", tmp_path))
     shutil.rmtree(plugins.parent)
-    weights = load_bundle(folder).parts[FINETUNED_PART].arrays
+    weights = read_model(folder).parts[FINETUNED_PART].arrays
     assert set(weights) == {"0.weight", "0.bias", "3.weight", "3.bias"}
     predicted = recombo.load(folder).predict(tmp_path / "files")
     assert (predicted.color_pred == predicted.id.str[2]).mean() > 0.7
@@ -129,7 +129,7 @@ def test_ddp_does_not_update_a_weight_that_a_step_skips(plugins, process_group, 
     plan, rows = text_task(tmp_path / "task")
     with importable_from([plugins]):
         spec = configured("bodies:OptionalOffset", "document", ["a cat"])[0]
-        fit = FinetuneFit(replace(plan, encoder=spec), rows, workers=2)
+        fit = FinetuneTrainer(replace(plan, encoder=spec), rows, workers=2)
     run_interleaved([fit.steps_until(3)])
     before = fit.weights()
     fit.runner.backbone.network.adds_offset = False

@@ -10,14 +10,12 @@ import pytest
 import torch
 
 import recombo
-from recombo.bundle import FINETUNED_PART, load_bundle
-from recombo.core.journal import read_result
+from recombo.backends.local import InProcessBackend
 from recombo.core.params import settings_from
-from recombo.execution.in_process import InProcessBackend
-from recombo.finetuning.jobs import FinetuneJob
-from recombo.methods import FINETUNED_METHODS
-from recombo.selection.choice import JOINED_FROZEN
-from recombo.steps.study_data import load_context
+from recombo.methods import FINETUNED_METHODS, JOINED_FROZEN
+from recombo.model.files import read_model
+from recombo.steps.context import load_context
+from recombo.training.finetuning.jobs import FinetuneJob
 from support import QUICK, refused, study_in, write_encoder, write_images, write_recordings
 
 SHORT = QUICK | {"tune.trials": 0, "tune.steps": 4, "train.steps": 10, "embed.precision": "fp32"}
@@ -71,7 +69,7 @@ def test_fine_tuning_is_a_candidate_and_a_member_of_the_ensemble(study):
     assert {"finetuned", "finetuned_mixed_effects", "joined_frozen"} < set(metrics)
     assert metrics["finetuned"]["seen"] > 0.8 and metrics["finetuned"]["validation_seen"] > 0.5
     assert metrics["model"]["area"] > 0.9
-    members = load_bundle(study[0] / "outputs/model").calibration.members
+    members = read_model(study[0] / "outputs/model").calibration.members
     assert {"finetuned", "mixed_effects"} < set(members)
     assert "finetuned" in (study[0] / "outputs/report.html").read_text()
 
@@ -110,7 +108,7 @@ def test_raw_texts_and_a_split_give_the_studys_own_predictions(study):
 
 def test_the_refit_has_an_encoder_of_its_own(study):
     model, deploy = (
-        load_bundle(study[0] / "outputs" / name).parts[FINETUNED_PART].arrays
+        read_model(study[0] / "outputs" / name).parts[FINETUNED_PART].arrays
         for name in ("model", "deploy")
     )
     np.testing.assert_equal(

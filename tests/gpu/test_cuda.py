@@ -11,15 +11,13 @@ from finetuning_task import assert_same_weights, text_task, trained, training_ac
 from recombo.core.errors import RecomboError
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.weights import EncoderSpec, fetch
-from recombo.finetuning.loop import FinetuneFit
-from recombo.models.build import frozen
-from recombo.models.graphs import WARM_UP_CALLS, CudaGraphs, GraphedStep
-from recombo.models.spec import ModelSpec
-from recombo.search.answers import LocalSearcher
-from recombo.search.objective import SearchSpec
-from recombo.training.examples import Examples
-from recombo.training.loop import Fit, fit_model, run_interleaved
-from recombo.training.plan import FitPlan, LossSpec
+from recombo.training.batches import Examples
+from recombo.training.config import LossSpec, ModelSpec, SearchSpec, TrainConfig
+from recombo.training.cuda_graphs import WARM_UP_CALLS, CudaGraphs, GraphedStep
+from recombo.training.finetuning.loop import FinetuneTrainer
+from recombo.training.loop import Trainer, run_interleaved, train_network
+from recombo.training.networks import frozen
+from recombo.training.search import LocalSearcher
 from tiny_encoders import write_encoder
 
 pytestmark = [
@@ -37,7 +35,7 @@ def task(kind):
     parts = sum(random.uniform(0, 120, (4, *shape))[column] for column in labels.T)
     inputs = parts.astype(np.uint8 if kind == "image" else np.float32)
     spec = ModelSpec(kind, shape, (4, 4), encoder, hidden=32, prior_scale=0.5)
-    plan = FitPlan(spec, LossSpec(0.3, 0.5, 1, 10, True, True), 0, 300, augment=kind == "audio")
+    plan = TrainConfig(spec, LossSpec(0.3, 0.5, 1, 10, True, True), 0, 300, augment=kind == "audio")
     return plan, Examples(inputs, labels)
 
 
@@ -46,16 +44,16 @@ def task(kind):
 def test_a_graph_trains_as_the_eager_step_does(monkeypatch, kind, precision):
     plan, examples = task(kind)
     plan = replace(plan, steps=30, precision=precision)
-    graphed = Fit(plan, examples, "cuda")
+    graphed = Trainer(plan, examples, "cuda")
     monkeypatch.setattr("recombo.training.loop.graphs_for", lambda model: None)
-    eager = Fit(plan, examples, "cuda")
+    eager = Trainer(plan, examples, "cuda")
     # Atomic additions round in no fixed order.
     assert graphed.run_until(30) == pytest.approx(eager.run_until(30), rel=0.02)
     assert all(step.is_captured for step in graphed.graphed_steps)
 
 
 def test_no_step_makes_the_host_wait():
-    fit = Fit(*task("image"), "cuda")
+    fit = Trainer(*task("image"), "cuda")
     fit.run_until(100)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -70,15 +68,15 @@ def test_fits_side_by_side_and_a_resumed_one_end_as_they_would_alone(encoder):
     plan, examples = task("table")
     plan = replace(plan, model=replace(plan.model, encoder=encoder))
     plans = [replace(plan, seed=seed, steps=40) for seed in range(4)]
-    fits = [Fit(seeded_plan, examples, "cuda") for seeded_plan in plans]
+    fits = [Trainer(seeded_plan, examples, "cuda") for seeded_plan in plans]
     run_interleaved(fit.steps_until(17) for fit in fits)
     fits[0].losses()
-    state, fits[0] = fits[0].state(), Fit(plans[0], examples, "cuda")
+    state, fits[0] = fits[0].state(), Trainer(plans[0], examples, "cuda")
     fits[0].restore(state)
     run_interleaved(fit.steps_until(40) for fit in fits)
     for seeded_plan, fit in zip(plans, fits, strict=True):
         fit.losses()
-        alone = fit_model(seeded_plan, examples, "cuda")
+        alone = train_network(seeded_plan, examples, "cuda")
         torch.testing.assert_close(fit.snapshot().memory, alone.memory, atol=1e-2, rtol=0)
 
 
@@ -88,7 +86,7 @@ def test_training_leaves_the_callers_random_state_alone():
     torch.cuda.manual_seed(123)
     expected = torch.rand(4, device="cuda")
     torch.cuda.manual_seed(123)
-    fit_model(replace(plan, model=model, steps=20), examples, "cuda")
+    train_network(replace(plan, model=model, steps=20), examples, "cuda")
     assert torch.equal(torch.rand(4, device="cuda"), expected)
 
 
@@ -112,7 +110,7 @@ def test_deleted_graphs_give_their_memory_back():
     plan, examples = task("image")
     reserved = []
     for _ in range(12):
-        fit_model(replace(plan, steps=12), examples, "cuda")
+        train_network(replace(plan, steps=12), examples, "cuda")
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] <= 1.1 * reserved[1]
 
@@ -123,7 +121,7 @@ def test_a_plug_in_that_breaks_its_capture_trains_eagerly(caplog):
     losses = []
     for name in ("Synchronizing", "WithDropout"):
         model = replace(plan.model, encoder=f"plugin_encoders:{name}")
-        fit = Fit(replace(plan, model=model), examples, "cuda")
+        fit = Trainer(replace(plan, model=model), examples, "cuda")
         losses.append(fit.run_until(plan.steps))
         assert fit.graphed_steps[1].is_captured == (name == "WithDropout")
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
@@ -165,7 +163,7 @@ def test_fine_tuning_in_bf16_learns(tmp_path):
 
 
 def test_a_gpu_out_of_memory_names_the_settings_to_lower(tmp_path):
-    fit = FinetuneFit(*text_task(tmp_path), "cuda")
+    fit = FinetuneTrainer(*text_task(tmp_path), "cuda")
     fit.head.f.register_forward_hook(lambda *_: torch.empty(1 << 40, device="cuda"))
     with pytest.raises(RecomboError, match=r"finetune\.micro_batch_size"):
         run_interleaved([fit.steps_until(1)])
@@ -173,7 +171,7 @@ def test_a_gpu_out_of_memory_names_the_settings_to_lower(tmp_path):
 
 def test_fp32_rounds_as_on_the_cpu():
     plan, examples = task("image")
-    model = fit_model(plan, examples)
+    model = train_network(plan, examples)
     found = [
         LocalSearcher(frozen(plan.model, model.weights()).to(device))(examples.inputs).slots
         for device in ("cpu", "cuda")
@@ -187,7 +185,7 @@ def test_fp32_rounds_as_on_the_cpu():
 def test_a_gpu_learns_and_searches_as_the_cpu_does(kind, precision):
     plan, examples = task(kind)
     spec, inputs, labels = plan.model, examples.inputs, examples.targets
-    model = fit_model(replace(plan, precision=precision), examples, "cuda")
+    model = train_network(replace(plan, precision=precision), examples, "cuda")
     specs = [
         SearchSpec(5),
         SearchSpec(5, "prior", tolerance=0.01, confidence=0.9, optimizer="newton"),
@@ -210,8 +208,8 @@ def test_a_gpu_learns_to_copy_a_sequence(structure):
         "sequence", (4,), (8, 8), "lstm", composition=None, hidden=32, target="sequence"
     )
     spec = replace(spec, target_shape=(4,), structure=structure)
-    plan = FitPlan(spec, LossSpec(0.3, 0.05, alignment=True), 0, 300, 64, 0.01, clip=1.0)
-    fit = Fit(plan, Examples(tokens, tokens), "cuda")
+    plan = TrainConfig(spec, LossSpec(0.3, 0.05, alignment=True), 0, 300, 64, 0.01, clip=1.0)
+    fit = Trainer(plan, Examples(tokens, tokens), "cuda")
     fit.run_until(plan.steps)
     assert (LocalSearcher(fit.snapshot())(tokens).outputs == tokens).mean() > 0.95
     assert fit.graphed_steps[0].is_captured

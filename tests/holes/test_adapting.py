@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 
 import recombo
-from recombo.bundle import load_bundle
 from recombo.methods.base import TrainingSet
 from recombo.methods.grid import Grid
-from recombo.monitoring.adaptation import Adaptation, AdaptationConfig
-from recombo.selection.adaptation import ValidationBatch, best_config
-from recombo.selection.calibrating import FoldPredictions
-from recombo.selection.cross_validation import fit_method
+from recombo.model.files import read_model
+from recombo.model.shifts.adaptation import Adaptation, AdaptationConfig
+from recombo.steps.calibrating import FoldPredictions
+from recombo.steps.shifts import ValidationBatch, best_config
+from recombo.steps.validation import fit_method
 from recombo_stages.model_commands import adapt
 from support import CHECKOUT, additive_samples, refused
 
@@ -61,7 +61,7 @@ def test_a_batch_with_nothing_to_teach_does_no_harm(model, later_rows, is_right,
 
 def test_sums_do_not_depend_on_how_the_rows_are_cut(holed_study):
     start = Adaptation.from_stored(
-        load_bundle(holed_study[0] / "outputs/deploy").parts["adaptation"]
+        read_model(holed_study[0] / "outputs/deploy").parts["adaptation"]
     )
     start, random = replace(start, config=AdaptationConfig()), np.random.default_rng(0)
     rows, log_probabilities, shift = (

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from recombo.evaluation.metrics import calibration_error
-from recombo.methods.base import Scores
 from recombo.methods.grid import Grid
-from recombo.selection.calibrating import FoldPredictions, calibrate, validation_scores
+from recombo.methods.scores import Scores
+from recombo.report.metrics import calibration_error
+from recombo.steps.calibrating import FoldPredictions, validation_scores
 
 COMBINATIONS = np.indices((3, 3)).reshape(2, -1).T
 GRID = Grid((3, 3), COMBINATIONS[COMBINATIONS[:, 0] != COMBINATIONS[:, 1]])

@@ -7,8 +7,8 @@ import pytest
 
 import recombo
 from recombo.data.holes import MAX_LISTED_HOLES, find_holes
-from recombo.evaluation.holes import LeftOut, forecast
 from recombo.report.verdict import verdict
+from recombo.steps.holes import LeftOut, forecast
 from recombo_stages.check import describe_holes
 from support import QUICK, additive_samples, generated, write_table
 

@@ -5,16 +5,15 @@ import pytest
 
 import recombo
 from catalogues import BRIEF, clustered_cells, random_cells, rows_of
-from recombo.calibration import softmax_of
 from recombo.core.params import settings_from
 from recombo.data.projection import View
-from recombo.decision.hole_prior import HolePrior
 from recombo.methods import METHODS
-from recombo.methods.base import FitContext
+from recombo.methods.base import TrainingContext
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores
-from recombo.selection.features import Features, fit_projection
-from recombo.selection.plausibility import fit_plausibility
+from recombo.model.calibration import softmax_of
+from recombo.model.hole_prior import HolePrior, fit_plausibility
+from recombo.steps.features import FeatureSpace, fit_projection
 from support import samples_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The grid has")
@@ -39,10 +38,10 @@ def test_the_networks_grow_with_the_levels():
     levels, options = (60, 120), {"width": 96, "noise": 2.6}
     cells = random_cells(levels, 800)
     rows = samples_of(*rows_of(cells[:600], levels, each=6, **options)[::-1], levels)
-    features = Features(fit_projection(rows, View(), None), is_projected=True)
+    features = FeatureSpace(fit_projection(rows, View(), None), is_projected=True)
     training, (fold, _) = features.training_set(rows), features.folds(rows, 2, 0)
     settings = settings_from({"data.path": "X", "data.factors": "f0,f1"})
-    context, grid = FitContext(settings, 0, training, fold, [], training.rows), Grid.of(rows)
+    context, grid = TrainingContext(settings, 0, training, fold, [], training.rows), Grid.of(rows)
     inputs, labels = rows_of(cells[600:], levels, each=3, seed=1, **options)
     accuracy = {}
     for name in ("additive", "slots", "seen_softmax", "logistic", "plain"):

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 from catalogues import random_cells, rows_of
-from recombo.calibration import Calibration, softmax_of
 from recombo.data.grid import combination_ids, find_among, first_occurrences
 from recombo.data.possible import Possible
 from recombo.data.unordered import Unordered
-from recombo.decision.hole_prior import HolePrior
-from recombo.decision.known import NOT_GIVEN
 from recombo.methods import METHODS
 from recombo.methods import grid as grid_module
 from recombo.methods.base import TrainingSet
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores
-from recombo.models.additive import Moments, design_matrix, whitening
-from recombo.models.kriging import _NUGGETS, AdditiveKriging, _sampling_variances
+from recombo.model.calibration import Calibration, softmax_of
+from recombo.model.distribution import NOT_GIVEN
+from recombo.model.hole_prior import HolePrior
+from recombo.training.gaussians import Moments, design_matrix, whitening
+from recombo.training.kriging import _NUGGETS, AdditiveKriging, _sampling_variances
 from support import samples_of
 
 LEVELS = (9, 8, 7)

@@ -6,15 +6,10 @@ import pytest
 import torch
 
 from ranks import resume_as_rank
-from recombo.core.journal import Journal, Result, save_result
-from recombo.core.storage import Storage
-from recombo.execution.checkpoints import (
-    await_fit,
-    load_finished_fit,
-    train_with_checkpoints,
-)
-from recombo.training.loop import fit_model, run_interleaved
-from recombo.tuning.trials import TrainJob
+from recombo.core.storage import Journal, Storage
+from recombo.training.checkpoints import await_fit, load_finished_fit, train_with_checkpoints
+from recombo.training.jobs import TrainJob
+from recombo.training.loop import run_interleaved, train_network
 from support import additive_samples, as_shards, plan_for, refused
 
 SAMPLES = additive_samples()
@@ -28,7 +23,7 @@ def job(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def uninterrupted_weights(job):
-    return fit_model(PLAN, job.rows).weights()
+    return train_network(PLAN, job.rows).weights()
 
 
 @pytest.mark.parametrize(("damaged", "resumes_after"), [(0, 30), (1, 20), (2, 0)])

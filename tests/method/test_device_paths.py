@@ -11,17 +11,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from recombo.models.graphs import WARM_UP_CALLS, GraphedStep, may_capture
-from recombo.models.slot_model import SlotModel
-from recombo.models.spec import ModelSpec
-from recombo.search import latent
-from recombo.search.answers import LocalSearcher, chunks_of
-from recombo.search.objective import SearchSpec
 from recombo.training import loop
-from recombo.training.examples import BatchStream, Examples
-from recombo.training.feeds import DeviceFeed, learning_rate
-from recombo.training.loop import Fit, fit_model, run_interleaved
-from recombo.training.plan import FitPlan, LossSpec
+from recombo.training.batches import BatchStream, DeviceFeed, Examples, learning_rate
+from recombo.training.config import LossSpec, ModelSpec, SearchSpec, TrainConfig
+from recombo.training.cuda_graphs import WARM_UP_CALLS, GraphedStep, may_capture
+from recombo.training.loop import Trainer, run_interleaved, train_network
+from recombo.training.networks import SlotNetwork
+from recombo.training.search import LocalSearcher, search_chunks
 from support import CHECKOUT, additive_samples, as_shards, fitted, plan_for
 
 CPU = torch.device("cpu")
@@ -38,13 +34,15 @@ def task(kind):
         structure = None if kind == "seq2seq" else kind
         spec = ModelSpec("sequence", (16,), (8, 8), "lstm", "mlp", None, 4, 8, None, "sequence")
         spec = replace(spec, target_shape=(16,), structure=structure)
-        plan = FitPlan(spec, LossSpec(0.3, 0.05, alignment=True), 0, 16, 16, clip=1.0)
+        plan = TrainConfig(spec, LossSpec(0.3, 0.05, alignment=True), 0, 16, 16, clip=1.0)
         return plan, Examples(tokens, tokens)
     shape = {"table": (12,), "audio": (8, 8), "image": (1, 8, 8)}[kind]
     inputs = random.uniform(0, 255, (64, *shape)).astype(np.uint8 if kind == "image" else "f")
     encoder = "mlp" if kind == "table" else "conv"
     spec = ModelSpec(kind, shape, (4, 4), encoder, hidden=16, prior_scale=0.5)
-    plan = FitPlan(spec, LossSpec(0.3, 0.5, 1, 10, True, True), 0, 16, 16, augment=kind == "audio")
+    plan = TrainConfig(
+        spec, LossSpec(0.3, 0.5, 1, 10, True, True), 0, 16, 16, augment=kind == "audio"
+    )
     return plan, Examples(inputs, random.integers(0, 4, (64, 2)))
 
 
@@ -147,16 +145,16 @@ def test_the_counter_sees_each_kind_of_read():
 def test_a_training_step_reads_no_value(request, kind, on_device):
     if on_device:
         request.getfixturevalue("device_feed")
-    fit = Fit(*task(kind))
+    fit = Trainer(*task(kind))
     assert host_reads(lambda: run_interleaved([fit.steps_until(8)])) == []
     assert len(host_reads(fit.losses)) == 1
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_replayed_fit_ends_as_an_eager_one(device_feed, monkeypatch, kind):
-    eager = Fit(*task(kind))
+    eager = Trainer(*task(kind))
     monkeypatch.setattr(loop, "graphs_for", lambda model: RecordedGraphs())
-    replayed = Fit(*task(kind))
+    replayed = Trainer(*task(kind))
     assert replayed.run_until(16) == pytest.approx(eager.run_until(16), rel=1e-5)
     assert [step.is_captured for step in replayed.graphed_steps] == [
         True,
@@ -166,18 +164,18 @@ def test_a_replayed_fit_ends_as_an_eager_one(device_feed, monkeypatch, kind):
 
 
 def test_the_recording_shows_up_a_step_that_keeps_state_on_the_host(monkeypatch):
-    eager = Fit(*task("table")).run_until(16)
+    eager = Trainer(*task("table")).run_until(16)
     monkeypatch.setattr(loop, "graphs_for", lambda model: RecordedGraphs())
-    assert Fit(*task("table")).run_until(16) != pytest.approx(eager, rel=1e-3)
+    assert Trainer(*task("table")).run_until(16) != pytest.approx(eager, rel=1e-3)
 
 
 @pytest.mark.parametrize("kind", KINDS[3:])
 def test_sequences_of_fixed_shape_have_the_loss_of_trimmed_ones(request, kind):
     plan, examples = task(kind)
     plan = replace(plan, loss=replace(plan.loss, alpha=0))
-    trimmed = Fit(plan, examples).run_until(3)
+    trimmed = Trainer(plan, examples).run_until(3)
     request.getfixturevalue("device_feed")
-    assert Fit(plan, examples).run_until(3) == pytest.approx(trimmed, rel=1e-4)
+    assert Trainer(plan, examples).run_until(3) == pytest.approx(trimmed, rel=1e-4)
 
 
 @pytest.mark.parametrize("memory_mib", [256, 1], ids=["resident", "streamed"])
@@ -210,11 +208,11 @@ def test_device_draws_depend_on_the_seed_and_the_step_alone(device_feed, tmp_pat
 def test_fits_that_take_turns_end_as_they_would_alone(device_feed):
     plan, examples = task("table")
     plans = [replace(plan, seed=seed, steps=8 + seed) for seed in range(3)]
-    fits = [Fit(seeded_plan, examples) for seeded_plan in plans]
+    fits = [Trainer(seeded_plan, examples) for seeded_plan in plans]
     run_interleaved(fit.steps_until(fit.plan.steps) for fit in fits)
     for seeded_plan, fit in zip(plans, fits, strict=True):
         np.testing.assert_equal(
-            fit.snapshot().weights(), fit_model(seeded_plan, examples).weights()
+            fit.snapshot().weights(), train_network(seeded_plan, examples).weights()
         )
 
 
@@ -238,7 +236,7 @@ def test_a_step_that_cannot_be_captured_runs_eagerly(caplog, fault):
 def test_a_plug_in_is_captured_only_if_it_says_so(monkeypatch, part):
     monkeypatch.syspath_prepend(CHECKOUT / "examples")
     ((key, name),) = part.items()
-    model = SlotModel(ModelSpec("table", (4,), (2, 2), **{key: f"gain_decoder:{name}"}))
+    model = SlotNetwork(ModelSpec("table", (4,), (2, 2), **{key: f"gain_decoder:{name}"}))
     for says in (False, True):
         monkeypatch.setattr(f"gain_decoder.{name}.capturable", says, raising=False)
         assert may_capture(model) == says
@@ -274,7 +272,7 @@ def test_a_search_step_on_a_device_without_values_runs():
 
 def test_a_gpu_takes_larger_chunks_unless_rows_are_large():
     def first(shape, on_gpu):
-        return len(next(chunks_of(np.broadcast_to(np.uint8(0), (20_000, *shape)), on_gpu)))
+        return len(next(search_chunks(np.broadcast_to(np.uint8(0), (20_000, *shape)), on_gpu)))
 
     assert first((1, 28, 28), False) == first((3, 224, 224), True) == 250
     assert first((1, 28, 28), True) == 16_384
@@ -303,7 +301,7 @@ assert uses() == before and any(before)
 
 def test_training_and_search_run_without_tf32():
     seen = set()
-    fit = Fit(*task("image"))
+    fit = Trainer(*task("image"))
     with torch.nn.modules.module.register_module_forward_hook(
         lambda *_: seen.add(torch.backends.cudnn.allow_tf32)
     ):

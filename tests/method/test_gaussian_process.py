@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF
 
-from recombo.models.gaussian_process import GaussianProcess
+from recombo.training.gaussians import GaussianProcess
 
 KERNEL = 2.0 * RBF(length_scale=1.5)
 N_POINTS = 20

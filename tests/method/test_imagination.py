@@ -3,8 +3,8 @@ from itertools import product
 import numpy as np
 import pytest
 
-from recombo.evaluation.imagined import Comparison, score_comparisons
-from recombo.imagining.tabular import TabularSampler
+from recombo.model.imagining.tabular import TabularSampler
+from recombo.steps.imagined import Comparison, score_comparisons
 from support import additive_samples
 
 

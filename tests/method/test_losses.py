@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from recombo.data.grid import count_combinations
-from recombo.models.slot_model import SlotModel
-from recombo.models.targets.labels import factor_cross_entropy
+from recombo.nn.model import factor_cross_entropy
+from recombo.training.config import LossSpec
 from recombo.training.losses import TrainingLoss, seen_combination_softmax
-from recombo.training.plan import LossSpec
-from recombo.tuning.planner import ablated_plan
+from recombo.training.networks import SlotNetwork
+from recombo.training.planner import ablated_plan
 from support import additive_samples, plan_for
 
 SAMPLES = additive_samples((3, 2, 2), rows_each=2)
@@ -23,7 +23,7 @@ def _seeded():
 
 def test_the_paper_recipe_is_the_papers_three_terms():
     plan = plan_for(SAMPLES, {"model.recipe": "paper"})
-    model, spec, inputs = SlotModel(plan.model), plan.loss, torch.tensor(SAMPLES.inputs)
+    model, spec, inputs = SlotNetwork(plan.model), plan.loss, torch.tensor(SAMPLES.inputs)
     assert (spec.seen_softmax, spec.replay, plan.model.prior_scale) == (False, False, None)
     noise = torch.randn(len(inputs), 3, plan.model.slot_size)
     slots = model.g(inputs)
@@ -58,7 +58,7 @@ def test_seen_softmax_ignores_combinations_outside_training():
 
 def test_replay_trains_g_and_leaves_h_alone():
     plan = plan_for(SAMPLES)
-    model, rows = SlotModel(plan.model), torch.arange(len(LABELS))
+    model, rows = SlotNetwork(plan.model), torch.arange(len(LABELS))
     donors = torch.stack([rows, rows.flip(0), rows], 1)
     noise = torch.zeros(len(rows), 3, plan.model.slot_size)
     loss = TrainingLoss(model, plan.loss, count_combinations([SAMPLES.labels]))
@@ -88,5 +88,5 @@ def test_an_ablation_removes_its_part_alone():
         full, loss=replace(full.loss, norm_weight=0)
     )
     without_h = ablated_plan("no_h", full, full)
-    assert SlotModel(without_h.model).h is None
+    assert SlotNetwork(without_h.model).h is None
     assert without_h.loss == LossSpec(full.loss.alpha, full.loss.norm_weight, 0, 10, True, False)

@@ -5,18 +5,16 @@ from functools import cache
 import numpy as np
 import pytest
 
-from recombo.calibration import softmax_of
-from recombo.core.journal import read_result, write_result
 from recombo.core.params import settings_from
 from recombo.data.grid import is_among
 from recombo.data.projection import View
-from recombo.methods import METHODS, get_method
-from recombo.methods.base import FitContext
+from recombo.methods import METHODS
+from recombo.methods.base import TrainingContext
 from recombo.methods.grid import Grid
-from recombo.models.targets import TARGETS
-from recombo.selection.calibrating import calibrate, fold_predictions
-from recombo.selection.cross_validation import score_fold
-from recombo.selection.features import Features, fit_projection
+from recombo.model.calibration import softmax_of
+from recombo.steps.features import FeatureSpace, fit_projection
+from recombo.steps.validation import score_fold
+from recombo.training.targets import TARGETS
 from support import QUICK, additive_samples, samples_of
 
 NAMES = [*METHODS, "sklearn.linear_model:LogisticRegression"]
@@ -31,9 +29,9 @@ SETTINGS = settings_from(
 def context_and_tests(rows, is_tested, fold_count=2):
     """What a method may read of the training rows, and the test rows in the same features."""
     training = rows.take(~is_tested)
-    features = Features(fit_projection(training, View(), None), is_projected=True)
+    features = FeatureSpace(fit_projection(training, View(), None), is_projected=True)
     folds = features.folds(training, fold_count, 0)
-    context = FitContext(
+    context = TrainingContext(
         SETTINGS,
         seed=0,
         training=features.training_set(training),

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from recombo.models.compositions import swap_slots
-from recombo.models.scaler import Scaler
-from recombo.models.slot_model import SlotModel
-from recombo.models.spec import ModelSpec
+from recombo.nn.compositions import swap_slots
+from recombo.training.architectures import Scaler
+from recombo.training.config import ModelSpec
+from recombo.training.networks import SlotNetwork
 from support import refused
 
 SPECS = [
@@ -21,7 +21,7 @@ SPECS = [
 @pytest.fixture(params=SPECS, ids=lambda spec: f"{spec.kind}-{spec.composition}")
 def model(request):
     torch.manual_seed(0)
-    return SlotModel(request.param)
+    return SlotNetwork(request.param)
 
 
 def test_a_factor_is_reachable_from_its_own_slot_alone(model):
@@ -41,14 +41,14 @@ def test_recombining_an_exact_input_gives_h_of_the_swapped_slots(model):
 
 
 def test_a_part_of_a_bounded_sum_is_shown_at_full_brightness():
-    h, slots = SlotModel(SPECS[1]).h, torch.randn(2, 2, SPECS[1].slot_size)
+    h, slots = SlotNetwork(SPECS[1]).h, torch.randn(2, 2, SPECS[1].slot_size)
     shown = torch.stack(h.decode_each_slot(slots, slots.mean(0)))
     torch.testing.assert_close(shown.mean(0), h(slots))
 
 
 def test_a_composition_that_cannot_make_the_input_is_refused():
     with refused("mask_color", "one of: sum"):
-        SlotModel(ModelSpec("table", (5,), (2, 2), composition="mask_color"))
+        SlotNetwork(ModelSpec("table", (5,), (2, 2), composition="mask_color"))
 
 
 def test_gaps_take_the_mean_of_the_training_rows():

@@ -3,7 +3,7 @@ import pytest
 
 from recombo.data.projection import Projection, View
 from recombo.methods.grid import Grid
-from recombo.monitoring.novelty import MEDIAN_NOVELTY, fit_novelty, novelty
+from recombo.model.shifts.novelty import MEDIAN_NOVELTY, fit_novelty
 from support import additive_samples
 
 

@@ -3,15 +3,14 @@ import pytest
 from scipy.stats import binomtest, ttest_rel
 
 from recombo.data.schema import TESTS
-from recombo.evaluation import scoring
-from recombo.evaluation.metrics import (
+from recombo.report.metrics import (
     accuracy,
     paired_difference_interval,
     transfer_error_rate,
     wilson_interval,
 )
-from recombo.models.targets.base import ScorablePredictions
 from recombo.report.verdict import verdict
+from recombo.training.targets import ScorablePredictions
 from support import samples_of
 
 

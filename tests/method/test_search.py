@@ -4,16 +4,20 @@ import numpy as np
 import pytest
 import torch
 
-from recombo.models.compositions import Composition
-from recombo.models.slot_model import SlotModel
-from recombo.models.spec import ModelSpec
-from recombo.search.answers import LocalSearcher
-from recombo.search.kernels import Kernel, NearestMemory, StackedKernel, kernel_for
-from recombo.search.latent import latent_search
-from recombo.search.objective import SearchSpec, memory_term, search_objective
-from recombo.training.examples import Examples
-from recombo.tuning.early_stopping import MAX_ACCURACY_DROP, choose_stopping
-from recombo.tuning.search import DIVERGED_SCORE, SearchScore, _score_searches, best_search
+from recombo.nn.compositions import Composition
+from recombo.training.batches import Examples
+from recombo.training.config import ModelSpec, SearchSpec
+from recombo.training.kernels import Kernel, NearestMemory, StackedKernel, kernel_for
+from recombo.training.networks import SlotNetwork
+from recombo.training.search import LocalSearcher, run_searches
+from recombo.training.search_tuning import (
+    DIVERGED_SCORE,
+    MAX_ACCURACY_DROP,
+    SearchScore,
+    _score_searches,
+    best_search,
+    choose_stopping,
+)
 from support import additive_samples, fitted, plan_for, refused
 
 SAMPLES = additive_samples()
@@ -31,7 +35,7 @@ def model():
 
 
 def ends_of(model, inputs, specs):
-    return [end.slots for end in latent_search(kernel_for(model), inputs, specs)]
+    return [end.slots for end in run_searches(kernel_for(model), inputs, specs)]
 
 
 def test_each_slot_finds_its_own_neighbour():
@@ -73,7 +77,9 @@ def test_the_search_is_adam_on_the_slots_alone(model, objective):
 
 def test_on_a_linear_h_one_gauss_newton_step_reaches_the_minimum():
     torch.manual_seed(0)
-    model = SlotModel(ModelSpec("table", (9,), (2, 2), slot_size=2, hidden=8)).requires_grad_(False)
+    model = SlotNetwork(ModelSpec("table", (9,), (2, 2), slot_size=2, hidden=8)).requires_grad_(
+        False
+    )
     model.h, mixing = Composition(), torch.randn(4, 9)
     model.h.forward = lambda slots: slots.flatten(1) @ mixing
     model.memory = torch.stack([torch.zeros(2, 2), torch.full((2, 2), 50.0)])
@@ -85,7 +91,7 @@ def test_on_a_linear_h_one_gauss_newton_step_reaches_the_minimum():
 
 def test_the_curvature_is_that_of_the_true_jacobian():
     torch.manual_seed(0)
-    model = SlotModel(ModelSpec("table", (9,), (2, 2), slot_size=2, hidden=64)).requires_grad_(
+    model = SlotNetwork(ModelSpec("table", (9,), (2, 2), slot_size=2, hidden=64)).requires_grad_(
         False
     )
     model.memory = 5 * torch.randn(1, 2, 2)
@@ -117,7 +123,7 @@ def test_searches_that_share_a_path_end_as_they_would_alone(model):
 def test_each_kernel_gives_the_plain_gradient(objective, composition, decoder, slots, kind):
     torch.manual_seed(0)
     spec = ModelSpec("image", (3, 6, 5), (4,) * slots, "mlp", decoder, composition, 5, 8, 0.4)
-    model = SlotModel(spec).requires_grad_(False)
+    model = SlotNetwork(spec).requires_grad_(False)
     for weight in model.parameters():
         weight += 0.3 * torch.randn_like(weight)
     model.memory, search = torch.randn(20, slots, 5), SearchSpec(1, objective, 0.7, 1.9)

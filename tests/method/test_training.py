@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from recombo.models.optimizer import AdamW
-from recombo.training.examples import BatchStream, Examples
-from recombo.training.feeds import draw
-from recombo.training.loop import Fit, StepRandomState, run_interleaved
+from recombo.training.batches import BatchStream, Examples, draw
+from recombo.training.loop import StepRandomState, Trainer, run_interleaved
+from recombo.training.optimizer import AdamW
 from support import additive_samples, fitted, plan_for, refused
 
 SAMPLES = additive_samples()
@@ -23,7 +22,7 @@ def test_the_seed_fixes_the_weights():
 
 
 def test_a_restored_fit_ends_as_an_uninterrupted_one():
-    stopped, resumed = (Fit(PLAN, Examples.from_samples(SAMPLES, "labels")) for _ in range(2))
+    stopped, resumed = (Trainer(PLAN, Examples.from_samples(SAMPLES, "labels")) for _ in range(2))
     stopped.run_until(17)
     resumed.restore(stopped.state())
     resumed.run_until(PLAN.steps)
@@ -39,8 +38,8 @@ def test_training_leaves_the_callers_random_state_alone():
 
 def test_dropout_does_not_depend_on_other_fits_or_on_a_restart():
     examples = Examples.from_samples(SAMPLES, "labels")
-    stopped, resumed = (Fit(DROPOUT_PLAN, examples) for _ in range(2))
-    other = Fit(replace(DROPOUT_PLAN, seed=1), examples)
+    stopped, resumed = (Trainer(DROPOUT_PLAN, examples) for _ in range(2))
+    other = Trainer(replace(DROPOUT_PLAN, seed=1), examples)
     run_interleaved(fit.steps_until(17) for fit in (stopped, other))
     resumed.restore(stopped.state())
     resumed.run_until(PLAN.steps)
@@ -82,7 +81,7 @@ def test_a_diverged_loss_stops_with_advice():
 
 def test_mixed_precision_rounds_differently_and_learns_the_same():
     full, mixed = (
-        Fit(replace(PLAN, precision=p), Examples.from_samples(SAMPLES, "labels"))
+        Trainer(replace(PLAN, precision=p), Examples.from_samples(SAMPLES, "labels"))
         for p in ("fp32", "bf16")
     )
     losses = [fit.run_until(PLAN.steps)["loss"] for fit in (full, mixed)]

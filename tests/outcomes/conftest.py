@@ -2,8 +2,7 @@ import pytest
 
 import recombo
 from reactions import FACTORS, reactions
-from recombo.methods.regressors import network
-from recombo.models import product_kernel
+from recombo.methods.outcomes import network
 
 
 @pytest.fixture(scope="session")

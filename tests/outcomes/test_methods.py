@@ -10,12 +10,10 @@ from sklearn.ensemble import RandomForestRegressor
 from recombo.data.design import Design, outcome_spec
 from recombo.data.schema import Schema
 from recombo.data.unordered import Unordered
-from recombo.methods.regressors import REGRESSORS
-from recombo.methods.regressors.base import CombinationMeans
-from recombo.models import product_kernel
-from recombo.outcomes.bundle import MEASURED_LEVELS
-from recombo.outcomes.intervals import Intervals, error_features
-from recombo.selection.outcomes import (
+from recombo.methods import REGRESSORS
+from recombo.methods.outcomes.base import CombinationMeans
+from recombo.model.outcomes import MEASURED_LEVELS, Intervals, error_features
+from recombo.steps.outcome_selection import (
     OutOfFold,
     cross_fitted_average,
     select_outcome_model,

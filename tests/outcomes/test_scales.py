@@ -97,7 +97,7 @@ def test_yields_with_many_zeros_stay_linear(few_steps):
     runs = grid(p=list("abcdefgh"), q=list("stuvwxyz"))
     p, q = (runs[name].factorize()[0] for name in "pq")
     truth = np.where(p < 3, 0, 0.01 + 14 * q + np.random.default_rng(0).random(64) * (q > 0))
-    (fit,) = quick().fit(runs, truth).model_._bundle.outcomes
+    (fit,) = quick().fit(runs, truth).model_.stored.outcomes
     assert fit.knee == 0
 
 

@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,12 +11,11 @@ from ruamel.yaml import YAML
 
 import recombo
 from reactions import FACTORS, reactions, write_reactions
+from recombo.backends.local import InProcessBackend
 from recombo.core.files import file_hash
-from recombo.core.record import no_progress
+from recombo.core.progress import no_progress
 from recombo.data.parquet import read_samples, write_samples
-from recombo.execution.in_process import InProcessBackend
-from recombo.steps.registry import STAGES, load_step
-from recombo.tracking.runs import mlflow
+from recombo.steps import STAGES, load_step
 from recombo_stages.graph import refresh_graph
 from support import command, study_in
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import recombo
-from recombo.execution.resources import Resources
+from recombo.backends.resources import Resources
 from support import CHECKOUT, QUICK, command, set_options, write_images
 
 # A private network with a second interface and a default route that lead nowhere. Whatever

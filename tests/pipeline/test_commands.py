@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from recombo.core.params import settings_from
-from recombo.steps.in_process import run_in_process
-from recombo.study import Study
+from recombo.data.study import Study
+from recombo.estimators.in_process import run_in_process
 from recombo_stages.console import plain_console
 from recombo_stages.reproduce import summarise
 from recombo_stages.scaffold import prepare_repository

@@ -5,6 +5,7 @@ import json
 import shutil
 from itertools import product
 
+import mlflow
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,19 +13,17 @@ import torch
 from PIL import Image
 
 import recombo
+from recombo.backends.local import InProcessBackend
 from recombo.core.params import settings_from
-from recombo.core.record import Record, no_progress
+from recombo.core.progress import Record, no_progress
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import View
-from recombo.execution.embedding import find_encoder
-from recombo.execution.in_process import InProcessBackend
-from recombo.selection import views
-from recombo.steps.embed import embed
-from recombo.steps.generate import generate
+from recombo.data.study import Study
+from recombo.steps.context import load_features, network_splits
+from recombo.steps.prepare import embed, generate
 from recombo.steps.project import project
-from recombo.steps.study_data import load_features, network_splits
-from recombo.study import Study
+from recombo.training.embedding import find_encoder
 from support import QUICK, refused, study_in, write_encoder, write_images, write_recordings
 
 SHORT = {**QUICK, "tune.trials": 0, "tune.steps": 4, "train.steps": 30, "embed.precision": "fp32"}
@@ -188,7 +187,7 @@ def test_validation_weighs_the_encoders_layers_against_the_raw_input(studies, tm
 
 @pytest.mark.slow
 def test_the_mlflow_model_reads_raw_files(studies, tmp_path):
-    from recombo.tracking.runs import StageRun, mlflow
+    from recombo.backends.tracking.runs import StageRun
 
     folder = shutil.copytree(studies("image"), tmp_path / "study")
     StageRun(study_in(folder), "evaluate").finish(

@@ -12,17 +12,15 @@ import pytest
 from PIL import Image
 
 import recombo
-from recombo.bundle import load_bundle
-from recombo.core.record import no_progress
+from recombo.backends.local import InProcessBackend
+from recombo.core.progress import no_progress
 from recombo.data.parquet import read_samples, write_samples
 from recombo.data.schema import FINAL_FIT
 from recombo.data.tokens import encode
-from recombo.execution.in_process import InProcessBackend
-from recombo.models.predictors import fit_probes
-from recombo.search.answers import LocalSearcher
+from recombo.model.files import read_model
 from recombo.steps.infer import infer
-from recombo.steps.train import train
-from recombo.steps.tune import tune
+from recombo.steps.slots import tune
+from recombo.training.search import LocalSearcher
 from support import QUICK, additive_samples, fitted, plan_for, refused, study_in
 
 SHORT = {"tune.trials": 2, "tune.steps": 20, "model.hidden": 64}
@@ -63,7 +61,7 @@ def test_no_label_reaches_training_or_any_choice(request, tmp_path, study_name):
         for step in (tune, train, infer):
             step(study, InProcessBackend(study.settings), no_progress)
         files = [study.outputs / name for name in ("tune/choices.json", "infer/searches.json")]
-        return load_bundle(study.outputs / "model").weights, [f.read_text() for f in files]
+        return read_model(study.outputs / "model").weights, [f.read_text() for f in files]
 
     weights, choices = learnt()
     for split in FINAL_FIT:
@@ -110,13 +108,13 @@ def test_a_word_seen_alone_is_used_in_company(sequence_study):
     rows = rows[rows.split == "test_unseen"]
     assert (rows.target == rows.target_pred).mean() == metrics["model"]["unseen"]
     assert not any(
-        name.startswith("h.") for name in load_bundle(sequence_study / "outputs/model").weights
+        name.startswith("h.") for name in read_model(sequence_study / "outputs/model").weights
     )
 
 
 def test_entropy_regularization_merges_like_functions_and_erases_an_unused_one(sequence_study):
     def functions(name):
-        bundle = load_bundle(sequence_study / "outputs/train/0" / name)
+        bundle = read_model(sequence_study / "outputs/train/0" / name)
         model, verbs = bundle.model(), encode(["hop sit nod clap dax"], bundle.schema.input)
         return model.split_vectors(model.g(model.preprocess(verbs)))[1][0, :5]
 

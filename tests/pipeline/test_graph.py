@@ -15,16 +15,16 @@ import pytest
 from ruamel.yaml import YAML
 
 from reactions import write_reactions
+from recombo.backends.local import InProcessBackend
 from recombo.core.files import PACKAGE
 from recombo.core.params import flatten_params, settings_from
-from recombo.core.record import no_progress
+from recombo.core.progress import no_progress
+from recombo.core.sections import Section
 from recombo.core.settings import Settings
-from recombo.core.settings.sections import Section
 from recombo.data import shards
-from recombo.execution.in_process import InProcessBackend
-from recombo.steps.in_process import run_in_process
-from recombo.steps.registry import STAGES, load_step
-from recombo.study import Study
+from recombo.data.study import Study
+from recombo.estimators.in_process import run_in_process
+from recombo.steps import STAGES, load_step
 from recombo_stages.graph import stage_definitions
 from support import CHECKOUT, QUICK, write_encoder, write_images, write_pairs, write_table
 
@@ -294,7 +294,7 @@ def test_the_reports_code_reruns_evaluate_alone(default_stages):
 
 def test_an_edit_of_any_code_but_the_reports_renames_finished_work(tmp_path, monkeypatch):
     package = shutil.copytree(PACKAGE, tmp_path / "recombo")
-    monkeypatch.setattr("recombo.study.PACKAGE", package)
+    monkeypatch.setattr("recombo.data.study.PACKAGE", package)
     study = Study(tmp_path, settings_from({}))
     for module in [*package.glob("*/__init__.py"), *package.glob("*.py")]:
         before = study.code_hash()

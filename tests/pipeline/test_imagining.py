@@ -11,12 +11,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 import recombo
-from recombo.bundle import Bundle
-from recombo.core.journal import Result
-from recombo.imagining.sampler import fit_sampler
-from recombo.methods.network import network_options
+from recombo.model.imagining.sampler import fit_sampler
+from recombo.model.predictor import Predictor
 from recombo.report.charts import imagined_examples
-from recombo.serving.predictor import Predictor
 from recombo_stages.model_commands import imagine
 from support import (
     CHECKOUT,

@@ -15,21 +15,20 @@ from threadpoolctl import threadpool_info
 from finetuning_task import assert_same_weights, text_task, trained
 from processes import wait_for
 from recombo import RecomboError
-from recombo.bundle import load_bundle
-from recombo.cluster.on_ray import ray_backend
-from recombo.cluster.runtime import Cluster
-from recombo.core.journal import Result
-from recombo.core.record import STATUS, no_progress
+from recombo.backends.cluster.backend import ray_backend
+from recombo.backends.cluster.runtime import Cluster
+from recombo.backends.local import InProcessBackend
+from recombo.backends.resources import Resources
+from recombo.core.progress import STATUS, no_progress
 from recombo.data.shards import Shards
-from recombo.execution.backend import Call
-from recombo.execution.in_process import InProcessBackend
-from recombo.execution.resources import Resources
-from recombo.finetuning.jobs import FinetuneJob, FinetunePlanner, FinetuneSearch, TrialData
-from recombo.search.answers import LocalSearcher
-from recombo.search.objective import SearchSpec
-from recombo.steps.study_data import load_context
-from recombo.training.loop import fit_model
-from recombo.tuning.trials import TrainJob, TuneJob
+from recombo.model.files import read_model
+from recombo.steps.context import load_context
+from recombo.training.backend import Call
+from recombo.training.config import SearchSpec
+from recombo.training.finetuning.jobs import FinetuneJob, FinetunePlanner, FinetuneSearch, TrialData
+from recombo.training.jobs import TrainJob, TuneJob
+from recombo.training.loop import train_network
+from recombo.training.search import LocalSearcher
 from support import additive_samples, as_shards, plan_for, refused, study_in
 
 SAMPLES = additive_samples()
@@ -115,7 +114,7 @@ def test_fits_run_side_by_side_and_outlive_a_killed_worker(backend_with, study, 
         results = backend.train(jobs, no_progress)
     assert killed
     for job, result in zip(jobs, results, strict=True):
-        np.testing.assert_equal(result.arrays, fit_model(job.plan, rows).weights())
+        np.testing.assert_equal(result.arrays, train_network(job.plan, rows).weights())
         assert len({point["step"] for point in result.notes}) == len(result.notes)
 
 
@@ -209,7 +208,7 @@ def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
 
 @pytest.mark.parametrize("actors", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_actors_answer_each_row_once_though_one_is_killed(backend_with, table_study, actors):
-    bundle, specs = load_bundle(table_study / "outputs/model"), [SearchSpec(150)]
+    bundle, specs = read_model(table_study / "outputs/model"), [SearchSpec(150)]
     inputs = np.random.default_rng(0).normal(size=(2900, 12)).astype(np.float32)
     killed = kill_when(lambda: True, "Actor.apply")
     with backend_with({"infer.actors": actors, "infer.precision": "fp32"}) as backend:

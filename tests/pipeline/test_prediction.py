@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 import recombo
-from recombo.serving.export import write_predictions
+from recombo.data.writers import write_predictions
 from support import CHECKOUT, QUICK, command, refused, write_recordings, write_table
 
 TABLE_DATA = {"data.path": "rows.csv", "data.factors": "shape,color"}

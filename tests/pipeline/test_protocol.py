@@ -9,23 +9,21 @@ import pandas as pd
 import pytest
 
 import recombo
-from recombo.bundle import load_bundle
+from recombo.backends.local import InProcessBackend
 from recombo.core.params import load_settings
-from recombo.core.record import no_progress
+from recombo.core.progress import no_progress
 from recombo.data.parquet import write_samples
 from recombo.data.schema import FINAL_FIT, TESTS
-from recombo.execution.in_process import InProcessBackend
 from recombo.methods import METHODS
-from recombo.search.answers import LocalSearcher
-from recombo.steps.baselines import baselines
-from recombo.steps.evaluate import evaluate
+from recombo.model.files import read_model
+from recombo.report.evaluate import evaluate
+from recombo.steps.context import network_splits
 from recombo.steps.infer import infer
 from recombo.steps.project import project
-from recombo.steps.study_data import network_splits
-from recombo.steps.train import train
-from recombo.steps.tune import tune
-from recombo.tuning import search as search_tuning
-from recombo.tuning.early_stopping import StoppingRule
+from recombo.steps.slots import tune
+from recombo.steps.validation import baselines
+from recombo.training.search import LocalSearcher
+from recombo.training.search_tuning import StoppingRule
 from support import QUICK, SHAPES, study_in, write_table
 
 BRIEF = {"train.steps": 30, "tune.steps": 8}
@@ -106,7 +104,7 @@ def refitted_study(table_study, tmp_path_factory):
 
 def test_the_scaler_and_the_memory_come_from_training_rows(refitted_study):
     training = study_in(refitted_study).splits.read(0, FINAL_FIT)
-    model = load_bundle(refitted_study / "outputs/model").model()
+    model = read_model(refitted_study / "outputs/model").model()
     np.testing.assert_allclose(model.scaler.offset, training.inputs.mean(0), atol=1e-5)
     slots = model.g(model.preprocess(training.inputs))
     np.testing.assert_allclose(np.sort(model.memory, 0), np.sort(slots, 0), atol=1e-5)
@@ -130,7 +128,7 @@ def test_repeats_ablations_and_a_refit(tmp_path):
         set(zip(group["shape"], group.color, strict=True)) for _, group in rows.groupby("repeat")
     )
     assert first != second
-    model, deploy = (load_bundle(tmp_path / "outputs" / name) for name in ("model", "deploy"))
+    model, deploy = (read_model(tmp_path / "outputs" / name) for name in ("model", "deploy"))
     assert (len(model.training_combinations), len(deploy.training_combinations)) == (12, 16)
     assert len(deploy.weights["memory"]) == 320
 
@@ -149,13 +147,13 @@ def test_a_small_grid_falls_back_to_the_given_settings(tmp_path):
     settings = {**QUICK, "data.path": "rows.csv", "data.factors": "shape,color", "model.alpha": 0.7}
     with pytest.warns(UserWarning, match="too small for validation"):
         recombo.run(tmp_path, settings | BRIEF)
-    bundle = load_bundle(tmp_path / "outputs/model")
+    bundle = read_model(tmp_path / "outputs/model")
     assert (bundle.plan.loss.alpha, bundle.search.steps) == (0.7, 0)
 
 
 def test_the_refitted_model_skips_by_its_own_errors(refitted_study):
     seen_inputs = network_splits(study_in(refitted_study), 0).read(0, ["val_seen"]).inputs
-    bundles = [load_bundle(refitted_study / "outputs" / name) for name in ("model", "deploy")]
+    bundles = [read_model(refitted_study / "outputs" / name) for name in ("model", "deploy")]
     for bundle in bundles:
         errors = LocalSearcher(bundle.model())(seen_inputs, with_errors=True).errors[0]
         assert bundle.search.skip_below == pytest.approx(np.median(errors), rel=1e-4)
@@ -167,5 +165,5 @@ def test_with_nothing_held_out_the_model_is_fitted_on_every_row(table_study, tmp
     metrics = recombo.run(folder, {**BRIEF, "split.holdout": "none"})
     assert metrics["model"]["unseen"] is metrics["model"]["seen"] is None
     assert metrics["model"]["validation_unseen"] > 0.9
-    assert len(load_bundle(folder / "outputs/model").weights["memory"]) == 320
+    assert len(read_model(folder / "outputs/model").weights["memory"]) == 320
     assert "Nothing was held out" in (folder / "outputs/report.html").read_text()

@@ -13,9 +13,9 @@ import pandas as pd
 import pytest
 
 import recombo
-from recombo.evaluation.metrics import ordinary_method
 from recombo.report import page as report_page
 from recombo.report.charts import trade_off_chart, tuning_chart
+from recombo.report.metrics import ordinary_method
 from support import QUICK, additive_samples, command, study_in
 
 MEASURE = """<script>

@@ -4,13 +4,14 @@ import base64
 import json
 import re
 
+import mlflow
 import pandas as pd
 import pytest
 
 import recombo
+from recombo.backends.tracking.runs import pyfunc_arguments
 from recombo.core.params import load_settings
-from recombo.core.settings.sections import Serving
-from recombo.tracking.runs import mlflow, pyfunc_arguments
+from recombo.core.sections import Serving
 from support import CHECKOUT
 
 

@@ -8,17 +8,18 @@ import time
 import urllib.request
 from dataclasses import replace
 
+import mlflow
 import pandas as pd
 import psutil
 import pytest
 from PIL import Image
 
 import recombo
+from recombo.backends.tracking.runs import StageRun
 from recombo.core.files import file_hash
-from recombo.core.record import Record
+from recombo.core.progress import Record
 from recombo.data.parquet import read_inputs
-from recombo.steps.registry import STAGES
-from recombo.tracking.runs import StageRun, mlflow
+from recombo.steps import STAGES
 from support import SCRIPTS, study_in
 
 

@@ -7,9 +7,9 @@ from importlib.metadata import packages_distributions
 import grimp
 import pytest
 
+from recombo.backends.tracking.runs import MODEL_REQUIREMENTS, Store
 from recombo.core.params import settings_from
-from recombo.study import Study
-from recombo.tracking.runs import MODEL_REQUIREMENTS, Store
+from recombo.data.study import Study
 from support import command, write_table
 
 

@@ -8,7 +8,7 @@ from ruamel.yaml import YAML
 
 import recombo
 from recombo.core.params import flatten_params, settings_from
-from recombo.steps.registry import STAGES
+from recombo.steps import STAGES
 from recombo_stages.scaffold import prepare_repository
 from support import CHECKOUT, command, study_in, write_images
 

@@ -10,7 +10,7 @@ import pytest
 import recombo
 from recombo.core.params import flatten_params, load_settings, save_settings
 from recombo.data.schema import SPLITS
-from recombo.steps.registry import STAGES
+from recombo.steps import STAGES
 
 
 @contextmanager

@@ -7,8 +7,8 @@ import re
 import pytest
 
 import recombo
-from recombo.serving.outcome_predictor import OutcomePredictor
-from recombo.serving.predictor import Predictor
+from recombo.model.outcome_predictor import OutcomePredictor
+from recombo.model.predictor import Predictor
 
 # Users get these from `recombo.load`, and do not construct them.
 LOADED = [Predictor, OutcomePredictor]

@@ -11,14 +11,12 @@ import pytest
 import skops.io
 
 import recombo
-from recombo.bundle import load_bundle, save_bundle
-from recombo.calibration import softmax_of
-from recombo.core.journal import Result
 from recombo.core.plugins import importable_from
+from recombo.estimators.base import Estimator
 from recombo.methods.base import TrainingSet
-from recombo.methods.ensemble import FittedMethod
-from recombo.methods.estimator import Estimator
 from recombo.methods.grid import Grid
+from recombo.model.calibration import softmax_of
+from recombo.model.files import read_model
 from support import CHECKOUT, QUICK, additive_samples, command, refused, set_options, write_table
 
 MINE = """
@@ -181,7 +179,7 @@ class Marker:
     [("pickle", "holds a pickle"), ("skops", "cannot be loaded"), ("other", "holds a pickle")],
 )
 def test_a_stored_model_is_never_unpickled(study, tmp_path, form, words):
-    bundle, content = load_bundle(study / "outputs/model"), pickle.dumps(Marker(tmp_path / "made"))
+    bundle, content = read_model(study / "outputs/model"), pickle.dumps(Marker(tmp_path / "made"))
     fit = Result({form: np.frombuffer(content, np.uint8)}, bundle.fits[LOGISTIC].result.notes)
     save_bundle(tmp_path / "model", replace(bundle, fits={LOGISTIC: FittedMethod(LOGISTIC, fit)}))
     with refused(words):
@@ -194,7 +192,7 @@ def test_a_stored_model_imports_no_class_that_it_names(study, tmp_path):
     with importable_from([tmp_path]):
         content = skops.io.dumps([__import__("named").Own()])
     (tmp_path / "named.py.ran").unlink()
-    bundle = load_bundle(study / "outputs/model")
+    bundle = read_model(study / "outputs/model")
     fit = Result({"skops": np.frombuffer(content, np.uint8)}, bundle.fits[LOGISTIC].result.notes)
     save_bundle(
         tmp_path / "model", replace(bundle, fits={LOGISTIC: FittedMethod("named:Own", fit)})

@@ -12,8 +12,8 @@ from PIL import Image
 from scipy.spatial.distance import cdist
 
 import recombo
-from recombo.bundle import load_bundle
 from recombo.data.schema import FINAL_FIT
+from recombo.model.files import read_model
 from support import CHECKOUT, QUICK, additive_samples, refused, study_in, write_images
 
 
@@ -23,13 +23,13 @@ def test_no_stored_array_has_a_row_or_its_residual():
     X, y = samples.inputs[:-9], samples.labels[:-9]
     model = recombo.Classifier("additive", settings={"train.steps": 5}).fit(X, y).model_
     residuals = X - pd.DataFrame(X).groupby(4 * y[:, 0] + y[:, 1]).transform("mean").to_numpy()
-    stored = model._bundle.parts["imagination"].arrays
+    stored = model.stored.parts["imagination"].arrays
     assert cdist(stored["observed_means"], X, "chebyshev").min() > 0.3
     assert cdist(stored["scatter"], residuals[:-1], "cosine").min() > 0.25
 
 
 def test_the_memory_keeps_no_rows_slots_together(table_study):
-    bundle = load_bundle(table_study / "outputs/model")
+    bundle = read_model(table_study / "outputs/model")
     model, rows = bundle.model(), study_in(table_study).splits.read(0, FINAL_FIT)
     slots = model.g(model.preprocess(bundle.projection(rows.inputs)))
     first, second = (cdist(model.memory[:, k], slots[:, k]).argmin(1) for k in range(2))
@@ -81,8 +81,8 @@ def test_the_rows_in_a_projection_of_format_3_are_removed(tmp_path):
     model = recombo.load(folder / "model")
     model.save(tmp_path / "model", training_rows=False)
     reduced = recombo.load(tmp_path / "model")
-    assert "own" in model._bundle.projection.arrays
-    assert set(reduced._bundle.projection.arrays) <= {"mean", "scale", "basis", "knee"}
+    assert "own" in model.stored.projection.arrays
+    assert set(reduced.stored.projection.arrays) <= {"mean", "scale", "basis", "knee"}
     assert np.isfinite(reduced.predict(folder / "input.csv").confidence).all()
 
 

@@ -49,7 +49,7 @@ def test_one_call_gives_the_fields_figures_on_the_published_split(tmp_path):
     closed, open_world = metrics["model"]["closed_world"], metrics["model"]["open_world"]
     assert set(closed) == {"best_seen", "best_unseen", "best_harmonic_mean", "area"}
     assert closed["best_unseen"] >= open_world["best_unseen"] > 0.8
-    trained = recombo.load(tmp_path / "study/outputs/model")._bundle
+    trained = recombo.load(tmp_path / "study/outputs/model").stored
     assert {tuple(trained.schema.names_of(c)) for c in trained.training_combinations} == set(
         TRAINING
     )

@@ -10,7 +10,7 @@ from recombo.data.kinds import KINDS
 from recombo.data.loading.files import load_dataset
 from recombo.data.loading.in_memory import dataset_from_memory, save_data_to_study
 from recombo.data.loading.new_inputs import convert_inputs
-from recombo.serving.export import write_imagined
+from recombo.data.writers import write_imagined
 from support import label_names, refused
 
 Y = pd.DataFrame({"shape": list("aabb"), "color": [1, 2, 1, 2]}, [9, 8, 7, 6])

@@ -12,7 +12,7 @@ from PIL import Image
 from recombo.core.params import settings_from
 from recombo.data.kinds import KINDS
 from recombo.data.loading.new_inputs import convert_inputs
-from recombo.study import Study
+from recombo.data.study import Study
 from recombo_stages.graph import data_dependencies
 from support import chord, label_names, loaded, refused, write_images
 

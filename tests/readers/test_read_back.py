@@ -16,8 +16,7 @@ from recombo.data.kinds import KINDS
 from recombo.data.loading.files import build_dataset
 from recombo.data.loading.in_memory import dataset_from_memory, parse_arguments
 from recombo.data.loading.new_inputs import convert_inputs
-from recombo.serving.export import write_imagined
-from recombo.steps.evaluate import _write_holes
+from recombo.data.writers import write_imagined
 from support import label_names, loaded, write_recordings
 
 Y = pd.DataFrame({"shape": list("aabb"), "color": list("xyxy")})
@@ -94,7 +93,7 @@ def test_the_hashed_counts_of_a_text_model_are_read_back(tmp_path, suffix):
         model.imagine(levels, 3),
         pd.DataFrame(levels, range(3)),
         path := tmp_path / f"rows{suffix}",
-        model._bundle.schema.input,
+        model.stored.schema.input,
     )
     assert model.predict(path)[["y0_pred", "y1_pred"]].to_numpy().tolist() == [["owl", "eats"]] * 3
 

@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pytest
 
-from recombo.calibration import softmax_of
-from recombo.decision.distribution import Distribution
-from recombo.evaluation.metrics import curve_scores, seen_unseen_area
 from recombo.methods import grid as grid_module
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores
+from recombo.model.calibration import softmax_of
+from recombo.model.distribution import Distribution
+from recombo.report.metrics import curve_scores, seen_unseen_area
 
 
 def area_of(grid, log_probabilities, labels):

@@ -3,7 +3,6 @@
 import numpy as np
 
 import recombo
-from recombo.core.journal import Result
 from recombo.methods import METHODS
 from recombo.methods.base import Method
 from recombo.methods.scores import Scores

@@ -10,15 +10,15 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 import recombo
-from recombo.calibration import softmax_of
-from recombo.core.journal import Result
 from recombo.data.projection import View
 from recombo.data.splitting.folds import HoldoutSplit, make_folds
 from recombo.methods import METHODS
-from recombo.methods.base import Method, Scores, TrainingSet
+from recombo.methods.base import Method, TrainingSet
 from recombo.methods.grid import Grid
-from recombo.selection.features import Features, fit_projection
-from recombo.tuning.search import score_trial
+from recombo.methods.scores import Scores
+from recombo.model.calibration import softmax_of
+from recombo.steps.features import FeatureSpace, fit_projection
+from recombo.training.search_tuning import score_trial
 from support import QUICK, additive_samples, fitted, plan_for
 
 BRIEF = {"tune.steps": 8, "train.steps": 20, "model.hidden": 16}
@@ -51,7 +51,7 @@ def test_a_study_and_a_classifier_are_the_same_model(tmp_path, features, method,
 
 def test_a_folds_features_owe_nothing_to_its_validation_rows():
     rows = additive_samples(rows_each=10, features=300, noise=2)
-    features = Features(fit_projection(rows, View(), None), is_projected=True)
+    features = FeatureSpace(fit_projection(rows, View(), None), is_projected=True)
     fold, changed = make_folds(rows, 8, 0)[0], rows.inputs.copy()
     changed[np.concatenate([fold.val_unseen, fold.val_seen])] *= 3
     before, after = (

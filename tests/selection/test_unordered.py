@@ -11,7 +11,7 @@ import recombo
 from recombo.core.params import save_settings, settings_from
 from recombo.data.holes import find_holes
 from recombo.data.unordered import Unordered
-from recombo.models.gaussian_process import GaussianProcess
+from recombo.training.gaussians import GaussianProcess
 from support import QUICK, refused
 
 NAMES = ["first", "second"]

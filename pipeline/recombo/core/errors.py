@@ -1,11 +1,15 @@
-"""The exception for errors that the user can fix, and helpers that word its messages."""
+"""The exception for errors that the user can fix, their wording, and checks of arguments."""
 
 import errno
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import SequenceMatcher
+from numbers import Integral
+from pathlib import Path
+from typing import Any
 
 _DISK_FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MIN_SIMILARITY = 0.5
@@ -91,3 +95,38 @@ def wrap_parse_errors(name: object, file_type: str) -> Iterator[None]:
         raise RecomboError(
             f"{name} is not a readable {file_type} ({cause}). Fix it, or save it again."
         ) from error
+
+
+class ArgumentError(RecomboError, ValueError):
+    """An invalid argument. Also a ValueError, which code written for scikit-learn catches."""
+
+
+def check_path(value: Any, argument_name: str) -> Path:
+    """Validate a path argument and make it absolute, expanding `~`."""
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str) or "\0" in text:
+        raise ArgumentError(f"{argument_name} should be a path, and is {describe_value(value)}.")
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def check_integer(name: str, value: Any, minimum: int, maximum: int) -> None:
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_integer or not minimum <= int(value) <= maximum:
+        raise ArgumentError(
+            f"{name} must be a whole number from {minimum} to {maximum:,}, not {value!r}."
+        )
+
+
+def check_names(value: Any, argument_name: str) -> list[str]:
+    """Validate an argument that is None, a name or a list of names."""
+    names = [] if value is None else [value] if isinstance(value, str) else value
+    names = names.tolist() if hasattr(names, "tolist") else names
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise ArgumentError(
+            f"{argument_name} should be a list of names, and is {describe_value(value)}."
+        )
+    return list(dict.fromkeys(names))
+
+
+def describe_value(value: Any) -> str:
+    return "None" if value is None else f"of type {type(value).__name__} ({value!r:.60})"

@@ -2,16 +2,19 @@
 
 import difflib
 import io
+import os
 from collections.abc import Mapping
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedMap, CommentedSeq
 
-from recombo.core.errors import RecomboError, refuse_password
+from recombo.core.errors import ArgumentError, RecomboError, describe_value, refuse_password
 from recombo.core.files import write_text
+from recombo.core.plugins import path_of
 from recombo.core.settings import Settings
 from recombo.core.text import decode_text
 
@@ -235,3 +238,27 @@ def _suggest_key(key: str) -> str:
     same_name = [valid_key for valid_key in valid_keys if valid_key.split(".")[-1] == name]
     matches = same_name or difflib.get_close_matches(key.lower(), valid_keys, n=1)
     return f"Use {' or '.join(matches)}" if matches else "Remove it"
+
+
+def check_overrides(settings: Any) -> dict[str, Any]:
+    """Validate the `settings` argument and return it as a dict of built-in types."""
+    settings = {} if settings is None else settings
+    if not isinstance(settings, Mapping) or not all(isinstance(key, str) for key in settings):
+        raise ArgumentError(
+            'settings should be a dict such as {"train.steps": 500}, '
+            f"and is {describe_value(settings)}."
+        )
+    return dict(_to_builtin(settings))
+
+
+def _to_builtin(value: Any) -> Any:
+    """Convert to types that YAML can hold. A hyperparameter search passes NumPy numbers."""
+    if isinstance(value, Mapping):
+        return {key: _to_builtin(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_to_builtin, value))
+    if isinstance(value, type | FunctionType):
+        return path_of(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value

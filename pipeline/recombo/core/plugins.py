@@ -1,7 +1,8 @@
-"""Builds a user's own encoder or decoder from its import path, and copies its code."""
+"""Imports, builds and copies a user's own code, which settings name as `module:attribute`."""
 
 import ast
 import importlib
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
@@ -11,10 +12,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from recombo.core.errors import RecomboError
-from recombo.core.import_paths import top_module
+
+# Classes that were defined inside a function, by the path that `path_of` gave them.
+_UNIMPORTABLE: dict[str, Any] = {}
 
 
 def is_plugin(name: str | None) -> bool:
@@ -43,7 +44,18 @@ def importable_from(folders: list[Path]) -> Iterator[None]:
                 del sys.modules[name]
 
 
+def path_of(plugin: Any) -> str:
+    """The import path of a class or a function. One that has none counts as the script's own."""
+    path = f"{plugin.__module__}:{plugin.__name__}"
+    if getattr(sys.modules.get(plugin.__module__), plugin.__name__, None) is not plugin:
+        path = f"__main__:{re.sub(r'[^0-9A-Za-z]', '_', plugin.__name__)}_{id(plugin)}"
+        _UNIMPORTABLE[path] = plugin
+    return path
+
+
 def import_plugin(path: str) -> Any:
+    if path in _UNIMPORTABLE:
+        return _UNIMPORTABLE[path]
     module_name, _, attribute = path.partition(":")
     try:
         return getattr(importlib.import_module(module_name), attribute)
@@ -54,8 +66,11 @@ def import_plugin(path: str) -> Any:
         ) from error
 
 
-def build_plugin(path: str, **arguments: Any) -> nn.Module:
+def build_plugin(path: str, **arguments: Any) -> Any:
     """Imports the class or function at `path`, and calls it to get an `nn.Module`."""
+    # Late, because the settings import this module.
+    from torch import nn
+
     factory = import_plugin(path)
     try:
         network = factory(**arguments)
@@ -110,3 +125,21 @@ def _imported_modules(source: Path) -> Iterator[str]:
                 yield from (top_module(alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 yield top_module(node.module)
+
+
+def is_import_path(name: str) -> bool:
+    return re.fullmatch(r"\w+(\.\w+)*:\w+", name) is not None
+
+
+def top_module(path: str) -> str:
+    return path.partition(":")[0].partition(".")[0]
+
+
+def refuse_script_classes(paths: Iterable[str]) -> None:
+    """Raises for a network that only the running script or notebook can import."""
+    for path in paths:
+        if top_module(path) == "__main__":
+            raise RecomboError(
+                f"{path} is defined in a function, a script or a notebook, so no other process "
+                "could load the model. Move it to a module, and name it as module:Class."
+            )

@@ -1,7 +1,8 @@
-"""Storage shared by the driver and all workers: a path, or a URI such as s3://bucket/runs."""
+"""Storage that the driver and all workers share, and the journal that lets a stage resume."""
 
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,8 +14,13 @@ import pyarrow as pa
 from pyarrow import fs
 
 from recombo.core.errors import RecomboError
+from recombo.core.files import content_hash
+from recombo.core.progress import status
+from recombo.core.serialization import from_bytes, to_bytes
 
 _COPY_BUFFER_BYTES = 8 << 20
+# Seconds to wait for another machine's file. NFS caches a folder listing for up to a minute.
+MAX_WAIT_SECONDS = 90.0
 
 
 @cache
@@ -86,6 +92,13 @@ class Storage:
             if is_local:
                 filesystem.move(temp_path, path)
 
+    def save(self, value: Any) -> None:
+        self.write(to_bytes(value))
+
+    def load(self) -> Any:
+        """Return what `save` wrote, or None if it is missing or damaged."""
+        return from_bytes(self.read() or b"")
+
     def names(self) -> list[str]:
         """List the entries of this folder, sorted. A missing folder has none."""
         with self.open_filesystem() as (filesystem, path):
@@ -110,3 +123,40 @@ class Storage:
         """Delete every entry of this folder that is not in `names`."""
         for name in set(self.names()) - names:
             (self / name).remove()
+
+
+def await_result(location: Storage, load: Callable[[Storage], Any]) -> Any:
+    """Poll until the result that another machine saved in the folder `location` is visible."""
+    deadline = time.monotonic() + MAX_WAIT_SECONDS
+    while (result := load(location)) is None:
+        if time.monotonic() > deadline:
+            raise RecomboError(
+                f"A worker saved {location}, but it is missing or damaged here. Check that "
+                "cluster.storage is the same for every node."
+            )
+        with status(f"waiting for {location} to appear"):
+            time.sleep(0.2)
+            location.refresh_listing()
+    return result
+
+
+class Journal:
+    """A result cache keyed by a hash of the code and all inputs, so that no entry is stale."""
+
+    def __init__(self, storage: Storage, code_hash: str) -> None:
+        self.storage = storage
+        self._code_hash = code_hash
+        self._used_names: set[str] = set()
+
+    def entry_location(self, kind: str, *inputs: object) -> Storage:
+        """Return the location of the entry for `inputs`, and mark it as used.
+
+        The key hashes `repr(inputs)`, so pass only plain values and frozen dataclasses.
+        """
+        name = f"{kind}-{content_hash(self._code_hash, repr(inputs))}"
+        self._used_names.add(name)
+        return self.storage / name
+
+    def remove_unused(self) -> None:
+        """Delete every entry that this instance has not used."""
+        self.storage.keep_only(self._used_names)

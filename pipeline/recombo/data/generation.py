@@ -1,13 +1,13 @@
 """Makes and audits the splits of each repeat, for a built-in task or a user's data."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from recombo.core.settings import Settings, Split
+from recombo.core.sections import Split
+from recombo.core.settings import Settings
 from recombo.data.dataset import Dataset
 from recombo.data.loading.files import load_dataset
 from recombo.data.loading.outcomes import load_outcomes
@@ -31,8 +31,7 @@ from recombo.data.tasks.words import compound_words
 _DIGIT_TASKS = {"overlapping-digits": overlapping_digits, "colored-digits": colored_digits}
 
 
-@dataclass(frozen=True)
-class GeneratedSplits:
+class GeneratedSplits(NamedTuple):
     """The splits of one repeat, and their statistics and notes for audit.json."""
 
     splits: dict[str, Samples]
@@ -63,30 +62,35 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[GeneratedSplit
         source = load_source(data.source, study)
         for random in generators:
             yield _audit_and_describe(_DIGIT_TASKS[data.task](source, data.rows, random))
-    elif data.outcome:
-        dataset = load_outcomes(data, settings.split.column, study)
-        for random in generators:
-            yield _split_outcomes(dataset, settings.split, random)
     else:
-        dataset = load_dataset(data, settings.split.column, study)
-        notes = dataset.notes + data_warnings(dataset.samples)
-        duplicates = duplicate_count(dataset.samples)
-        for random in generators:
-            result = split_dataset(dataset, settings.split, random)
-            repeat_notes = list(notes)
-            if len(result.unused):
-                repeat_notes.append(
-                    f"{len(result.unused)} row(s) are in no split: their group or duplicate "
-                    "belongs to a split that may not hold their combination. They are in "
-                    "unused.parquet."
-                )
-            generated = _audit_and_describe(result.splits, repeat_notes)
-            generated.splits["unused"] = result.unused
-            if dataset.partly_labelled:
-                generated.splits[PARTLY_LABELLED] = dataset.partly_labelled
-            generated.facts["duplicates"] = duplicates
-            _note_mirrors(generated, dataset.samples, FINAL_FIT)
-            yield generated
+        load = load_outcomes if data.outcome else load_dataset
+        yield from split_repeats(load(data, settings.split.column, study), settings)
+
+
+def split_repeats(dataset: Dataset, settings: Settings) -> Iterator[GeneratedSplits]:
+    """Splits the user's data with each repeat's seed."""
+    generators = (np.random.default_rng(settings.seed + r) for r in range(settings.repeats))
+    if settings.data.outcome:
+        yield from (_split_outcomes(dataset, settings.split, random) for random in generators)
+        return
+    notes = dataset.notes + data_warnings(dataset.samples)
+    duplicates = duplicate_count(dataset.samples)
+    for random in generators:
+        result = split_dataset(dataset, settings.split, random)
+        repeat_notes = list(notes)
+        if len(result.unused):
+            repeat_notes.append(
+                f"{len(result.unused)} row(s) are in no split: their group or duplicate "
+                "belongs to a split that may not hold their combination. They are in "
+                "unused.parquet."
+            )
+        generated = _audit_and_describe(result.splits, repeat_notes)
+        generated.splits["unused"] = result.unused
+        if dataset.partly_labelled:
+            generated.splits[PARTLY_LABELLED] = dataset.partly_labelled
+        generated.facts["duplicates"] = duplicates
+        _note_mirrors(generated, dataset.samples, FINAL_FIT)
+        yield generated
 
 
 def _split_sequences(

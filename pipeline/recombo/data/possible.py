@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from recombo.core.journal import Result
+from recombo.core.serialization import Storable
 from recombo.data.grid import combination_ids, find_among
 from recombo.data.unordered import Unordered
 
 
 @dataclass(frozen=True)
-class Possible:
+class Possible(Storable):
     """The allowed combinations of some of the factors. Any level of the others goes with them."""
 
     factors: tuple[int, ...]
@@ -40,13 +40,6 @@ class Possible:
             labels[:, self.factors] = self.combinations
             return int(unordered.is_valid(labels).sum()) * math.prod(free)
         return len(self.combinations) * unordered.grid_size(free)
-
-    def stored(self) -> Result:
-        return Result({"combinations": self.combinations}, list(self.factors))
-
-    @classmethod
-    def from_stored(cls, stored: Result) -> "Possible":
-        return cls(tuple(stored.notes), stored.arrays["combinations"])
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:

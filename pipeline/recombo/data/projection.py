@@ -5,11 +5,10 @@ import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.spatial.distance import cdist
 
-from recombo.core.journal import Result
+from recombo.core.serialization import Storable
 from recombo.data.kinds import KINDS
-from recombo.data.lazy import AnyRows, blocks
+from recombo.data.lazy import AnyRows, LazyRows, blocks
 from recombo.data.schema import InputSpec
 
 # Pretrained encoders learn to ignore colour jitter, and so tell close colours apart poorly. A
@@ -26,7 +25,7 @@ _KNEE = 0.3
 
 
 @dataclass(frozen=True)
-class View:
+class View(Storable):
     """What the features are computed from."""
 
     # Layers of the pretrained encoder. With none, it is the stored input.
@@ -54,7 +53,7 @@ def candidate_views(spec: InputSpec, layers: list[str]) -> list[View]:
 
 
 @dataclass(frozen=True)
-class Projection:
+class Projection(Storable):
     """Standardisation, clipping and PCA. It never sees a label."""
 
     view: View
@@ -119,11 +118,13 @@ class Projection:
             flat = block.reshape(len(block), -1).astype(np.float32)
             if self.view.is_squashed:
                 flat = np.arcsinh(flat / self.arrays["knee"])
-            features = _standardise(flat, self.arrays) @ self.arrays["basis"]
-            if "as_new" in self.arrays:
-                self._substitute_training_rows(features)
-            parts.append(features)
+            parts.append(_standardise(flat, self.arrays) @ self.arrays["basis"])
         return np.concatenate(parts)
+
+    def lazily(self, rows: AnyRows) -> LazyRows:
+        """The features of the rows, computed as they are read."""
+        indices, dtype = np.arange(len(rows)), np.dtype(np.float32)
+        return LazyRows(lambda taken: self(rows[taken]), indices, (self.width,), dtype)
 
     def invert(self, features: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """Those `columns` of the flat inputs that have these features."""
@@ -131,19 +132,6 @@ class Projection:
         standardised = features @ basis[columns].T / np.square(basis[:, 0]).sum()
         rows = mean[columns] + scale[columns] * standardised
         return np.sinh(rows) * self.arrays["knee"][columns] if self.view.is_squashed else rows
-
-    def _substitute_training_rows(self, features: np.ndarray) -> None:
-        """Some models of format 3 store other features for their own training rows."""
-        distances = cdist(features, self.arrays["own"])
-        is_known = distances.min(1) < self.arrays["reach"]
-        features[is_known] = self.arrays["as_new"][distances[is_known].argmin(1)]
-
-    def stored(self) -> Result:
-        return Result(self.arrays, vars(self.view))
-
-    @classmethod
-    def from_stored(cls, stored: Result) -> "Projection":
-        return cls(View(tuple(stored.notes["layers"]), stored.notes["is_squashed"]), stored.arrays)
 
 
 def _standardise(rows: np.ndarray, arrays: dict[str, np.ndarray]) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from recombo.core.serialization import Storable
 from recombo.data.lazy import AnyRows
 from recombo.data.unordered import Unordered
 
@@ -51,7 +52,7 @@ class InputSpec:
 
 
 @dataclass(frozen=True)
-class Schema:
+class Schema(Storable):
     """Describes a data set: each factor's level names, the input, and any target."""
 
     factors: dict[str, tuple[str, ...]]
@@ -66,7 +67,7 @@ class Schema:
     known: int = 0
     # The name of the column that held the training rows' sessions.
     session: str | None = None
-    unordered: Unordered = Unordered()  # noqa: RUF009 (frozen)
+    unordered: Unordered = Unordered()
 
     @property
     def scored(self) -> "Schema":

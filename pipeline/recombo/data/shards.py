@@ -1,21 +1,23 @@
 """The splits on disk, and how they are read a shard at a time."""
 
 import math
+import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from recombo.core.files import file_hash, read_json
+from recombo.core.files import file_hash, read_json, remove, write_json
 from recombo.data import parquet
-from recombo.data.parquet import read_schema, write_samples
+from recombo.data.parquet import read_schema, write_parts
 from recombo.data.schema import SPLITS, Samples, Schema
 
 MEMORY_MIB = 256
+UNLIMITED_MIB = 1 << 30
 # Bytes for a row's id, sources and labels, in addition to its values.
 _ROW_OVERHEAD = 128
 # A window takes only this share of the memory, because decoding and concatenating copy it.
@@ -132,7 +134,7 @@ def _cached_hash(path: Path, *_cache_key: int) -> str:
     return file_hash(path)
 
 
-@dataclass(frozen=True)
+@dataclass
 class SplitStore:
     """Reads and writes the splits of every repeat under `folder`."""
 
@@ -146,19 +148,47 @@ class SplitStore:
     def audit_path(self) -> Path:
         return self.folder / "audit.json"
 
-    def write(self, repeat: int, splits: dict[str, Samples]) -> dict[str, str]:
-        """Writes the splits, and returns each file's hash."""
-        for split, samples in splits.items():
-            write_samples(self.path(repeat, split), samples)
-        return {split: file_hash(self.path(repeat, split)) for split in splits}
+    def has(self, repeat: int, split: str) -> bool:
+        return self.path(repeat, split).exists()
 
-    def shards(self, repeat: int, splits: Sequence[str], memory_mib: int = MEMORY_MIB) -> Shards:
+    def write(self, repeat: int, split: str, parts: Iterator[Samples]) -> None:
+        write_parts(self.path(repeat, split), parts)
+
+    def write_all(self, repeats: Iterable[tuple[dict[str, Samples], dict[str, Any]]]) -> None:
+        """Replaces all the splits with each repeat's. Its facts get the files' hashes."""
+        self.folder.mkdir(exist_ok=True)
+        for leftover in self.folder.glob(".partial-*"):
+            remove(leftover)
+        with tempfile.TemporaryDirectory(dir=self.folder, prefix=".partial-") as partial:
+            draft, all_facts = SplitStore(Path(partial)), []
+            for repeat, (splits, facts) in enumerate(repeats):
+                for split, rows in splits.items():
+                    draft.write(repeat, split, iter([rows]))
+                hashes = {split: file_hash(draft.path(repeat, split)) for split in splits}
+                all_facts.append({**facts, "hashes": hashes})
+            write_json(draft.audit_path, {"repeats": all_facts})
+            # The audit is removed first and replaced last, so that it never describes other files.
+            remove(self.audit_path)
+            for name in ("splits", "repeats", self.audit_path.name):
+                remove(self.folder / name)
+                (draft.folder / name).rename(self.folder / name)
+
+    def parts(self, repeat: int, split: str) -> Iterator[Samples]:
+        """A split, a row group at a time, since it may not fit in memory."""
+        path = self.path(repeat, split)
+        return (parquet.read_samples(path, [n]) for n in range(len(parquet.group_sizes(path))))
+
+    def labelled(self, repeat: int, split: str) -> Samples:
+        """Every row of a split, of which the inputs need not be read."""
+        return parquet.read_samples(self.path(repeat, split), with_inputs=False)
+
+    def shards(self, repeat: int, splits: Sequence[str], memory_mib: int = MEMORY_MIB) -> Any:
         paths = tuple(self.path(repeat, split) for split in splits)
         return Shards(paths, tuple(map(_checked_hash, paths)), memory_mib)
 
-    def read(self, repeat: int, splits: Sequence[str]) -> Samples:
+    def read(self, repeat: int, splits: Sequence[str], memory_mib: int = MEMORY_MIB) -> Samples:
         """Reads all rows, or one window of them if they do not fit in memory."""
-        return self.shards(repeat, splits).sample()
+        return cast(Samples, self.shards(repeat, splits, memory_mib).sample())
 
     def schema(self) -> Schema:
         return read_schema(self.path(0, "train"))
@@ -166,3 +196,39 @@ class SplitStore:
     def facts(self) -> list[dict[str, Any]]:
         """The statistics and notes of each repeat, from audit.json."""
         return list(read_json(self.audit_path)["repeats"])
+
+
+class MemorySplits(SplitStore):
+    """A `SplitStore` that writes no file. Its `shards` are `Samples`."""
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[Any, ...], Samples] = {}
+        self._facts: list[dict[str, Any]] = []
+
+    def has(self, repeat: int, split: str) -> bool:
+        return (repeat, split) in self._rows
+
+    def write(self, repeat: int, split: str, parts: Iterator[Samples]) -> None:
+        self._rows[repeat, split] = Samples.concatenate([part.sample() for part in parts])
+
+    def write_all(self, repeats: Iterable[tuple[dict[str, Samples], dict[str, Any]]]) -> None:
+        for repeat, (splits, facts) in enumerate(repeats):
+            self._rows |= {(repeat, split): rows for split, rows in splits.items()}
+            self._facts.append(facts)
+
+    def parts(self, repeat: int, split: str) -> Iterator[Samples]:
+        return iter([self._rows[repeat, split]])
+
+    def labelled(self, repeat: int, split: str) -> Samples:
+        return self._rows[repeat, split]
+
+    def shards(self, repeat: int, splits: Sequence[str], memory_mib: int = MEMORY_MIB) -> Any:
+        if (key := (repeat, *splits)) not in self._rows:
+            self._rows[key] = Samples.concatenate([self._rows[repeat, split] for split in splits])
+        return self._rows[key]
+
+    def schema(self) -> Schema:
+        return self._rows[0, "train"].schema
+
+    def facts(self) -> list[dict[str, Any]]:
+        return self._facts

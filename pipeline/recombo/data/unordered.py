@@ -11,9 +11,11 @@ from itertools import permutations
 
 import numpy as np
 
+from recombo.core.serialization import Storable
+
 
 @dataclass(frozen=True)
-class Unordered:
+class Unordered(Storable):
     """Factors whose order does not matter, as in a pair of drugs: A + B equals B + A.
 
     With no `factors`, every method leaves labels as they are. Labels are (rows, all factors).

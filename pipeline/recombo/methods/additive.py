@@ -4,13 +4,15 @@ Scores are Mahalanobis distances under the covariance of the noise plus that of 
 which discounts the directions in which factors interact.
 """
 
+from dataclasses import dataclass, replace
+from typing import Self
+
 import numpy as np
 
-from recombo.core.journal import Result
-from recombo.methods.base import Method, Options, Scorer, Scores, TrainingSet
+from recombo.methods.base import ClassificationMethod, Scorer, TrainingSet, learnt
 from recombo.methods.grid import Grid, sort_positions
-from recombo.methods.scores import Distances
-from recombo.models.additive import (
+from recombo.methods.scores import Distances, Scores
+from recombo.training.gaussians import (
     Moments,
     design_matrix,
     fit_effects,
@@ -21,28 +23,31 @@ from recombo.models.additive import (
 _SWEEPS = 4
 
 
-class Additive(Method):
+@dataclass(frozen=True)
+class Additive(ClassificationMethod):
     """Nearest-mean classifier whose means are sums of one effect for each level."""
 
     description = "A Gaussian classifier in which each level adds its own effect to the input."
-    is_fallback = True
 
-    def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
+    # (features, features), and the whitened (all levels, features).
+    whitener: np.ndarray = learnt()
+    effects: np.ndarray = learnt()
+
+    def fit(self, training: TrainingSet, device: str) -> Self:
         moments = Moments.of(*training.features())
         effects, interaction = fit_effects(moments, training.rows.schema.level_counts)
-        metric = whitening(moments.noise + interaction)
-        arrays = {"metric": metric, "effects": effects @ metric}
-        return Result({name: array.astype(np.float32) for name, array in arrays.items()})
+        whitener = whitening(moments.noise + interaction)
+        effects = (effects @ whitener).astype(np.float32)
+        return replace(self, whitener=whitener.astype(np.float32), effects=effects)
 
-    def scorer(self, fitted: Result, grid: Grid, device: str, precision: str) -> Scorer:
-        metric = fitted.arrays["metric"].astype(float)
-        effects = fitted.arrays["effects"].astype(float)
+    def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
+        whitener = self.whitener.astype(float)
         if not grid.is_enumerated:
             return lambda rows: large_grid_scores(
-                Distances((rows @ metric).astype(np.float32), fitted.arrays["effects"]), grid
+                Distances((rows @ whitener).astype(np.float32), self.effects), grid
             )
-        means = design_matrix(grid.combinations, grid.levels) @ effects
-        return lambda rows: Scores(-squared_distances(rows @ metric, means) / 2)
+        means = design_matrix(grid.combinations, grid.levels) @ self.effects.astype(float)
+        return lambda rows: Scores(-squared_distances(rows @ whitener, means) / 2)
 
 
 def large_grid_scores(distances: Distances, grid: Grid) -> Scores:

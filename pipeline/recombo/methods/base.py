@@ -1,29 +1,29 @@
-"""The interface that every method implements, so that all are tuned, scored and stored alike."""
+"""The interface of every method, so that all are tuned, validated, selected and stored alike.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+As in scikit-learn, a method holds its hyperparameters and what it has learnt. It is a frozen
+dataclass, so `fit` returns a fitted copy.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from recombo.core.journal import Result
-from recombo.core.record import Progress
+from recombo.core.progress import Progress
+from recombo.core.serialization import Storable
 from recombo.core.settings import Settings
 from recombo.data.projection import Projection
 from recombo.data.schema import Samples
 from recombo.data.splitting.folds import HoldoutSplit, Rows
-from recombo.execution.backend import Backend
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores as Scores
-from recombo.models.targets import Target
-from recombo.tuning.planner import Planner
-from recombo.tuning.trials import Trial
+from recombo.training.backend import Backend, Call
+from recombo.training.jobs import Trial
+from recombo.training.planner import Planner
+from recombo.training.targets import Target
 
-# A method's hyperparameters, as plain values that JSON can hold.
-Options = dict[str, Any]
-# What `StagedMethod.tune_inference` tried and chose, as plain values too.
-InferenceChoice = dict[str, Any]
 # The logit of a level that had no training row.
 ABSENT_LOGIT = -1e3
 _MAX_ROWS = 20_000
@@ -59,7 +59,7 @@ class TrainingSet:
 
 
 @dataclass(frozen=True)
-class FitContext:
+class TrainingContext:
     """Everything that choosing and fitting one model may read. It holds no test row."""
 
     settings: Settings
@@ -81,102 +81,109 @@ class FitContext:
         return len(self.tuning_split.val_unseen) > 0
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """What tuning leaves: the options that cross-validation compares, and the trials so far."""
-
-    candidates: list[Options]
-    trials: Sequence[Trial] = ()
-    best_trial: Trial | None = None
-
-
 Scorer = Callable[[np.ndarray], Scores]
 
 
-class Method:
-    """A way to score combinations. Subclasses set `description`, and write `fit` and `scorer`."""
+def learnt() -> Any:
+    """Declares a field that `fit` sets. The repr, which names a fit in the journal, omits it."""
+    return field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Method(Storable):
+    """The base of the methods for labels and for outcomes. A stored model keeps its fields."""
 
     # One or two sentences for the report.
     description = "A further method."
     # Whether the selected model is compared with it in the verdict.
     is_rival = True
-    # Whether it reads the projected features even where the networks read raw inputs.
-    reads_features = True
-    # Whether it reads the features of the fine-tuned encoder instead.
-    reads_finetuned = False
-    # Whether a fit is slow, and may use a GPU.
-    is_network = False
-    # Whether fits may run side by side in threads of one process.
-    is_thread_safe = True
-    # Whether calibration may move probability between seen combinations and holes.
-    is_gated = True
     # Whether it is a member of the ensemble `joined`.
     in_ensemble = True
-    # Whether it stays a member where there are too few rows to validate the members.
-    is_fallback = False
+    # What a fit takes: a "thread" beside other fits, a whole "process", or also a "gpu".
+    runs_on = "thread"
 
-    def applies_to(self, target: Target, level_counts: tuple[int, ...]) -> bool:
-        return target.supervised().uses_labels
-
-    def candidates(self, context: FitContext) -> list[Options]:
-        """The options to choose among. The first is the default."""
-        return [{}]
-
-    def tune(
-        self, contexts: Sequence[FitContext], backend: Backend, progress: Progress
-    ) -> list[Tuning]:
-        """Narrows down the candidates for each repeat. By default the folds compare them all."""
-        return [Tuning(self.candidates(context)) for context in contexts]
-
-    def fold_options(self, options: Options, context: FitContext) -> Options:
-        """The options for the fit in a fold, which may be a cheaper one."""
-        return options
-
-    def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
-        """Returns arrays and JSON values, which are all that a stored model keeps of the fit."""
+    def fit(self, training: Any, device: str) -> Self:
+        """Returns a copy in which the `learnt` fields are set."""
         raise NotImplementedError
 
-    def scorer(self, fitted: Result, grid: Grid, device: str, precision: str) -> Scorer:
-        """Returns the function that scores a batch of rows with this fit."""
-        raise NotImplementedError
-
-    def variants(self, fitted: Result) -> dict[str, Result]:
-        """Other ways to predict with the same fit, by the name that results give them."""
-        return {}
-
-    def can_be_stored(self, fitted: Result) -> bool:
+    @property
+    def can_be_stored(self) -> bool:
         return True
 
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Call:
+        """Defers `function(self, *arguments, device)`, with the resources that a fit takes."""
+        return Call(function, (self, *arguments), self.runs_on == "gpu", self.runs_on == "thread")
 
-class StagedMethod(Method):
-    """A method whose fit is so long that a study gives each of its steps a stage.
 
-    `tune` runs in the tune stage, `train` in the train stage, and `tune_inference` in infer, so
-    that a change to how it predicts trains nothing again. Every stored model holds its fit.
-    """
+@dataclass(frozen=True)
+class Tuning(Storable):
+    """What tuning leaves: the candidates that cross-validation compares, and the trials so far."""
 
-    def train(
-        self, jobs: Sequence[tuple[Options, Rows]], backend: Backend, progress: Progress
-    ) -> list[Result]:
-        """Full-length fits, with checkpoints. Each has its loss `curve` among its notes."""
+    candidates: Sequence[Any]
+    trials: Sequence[Trial] = ()
+
+
+@dataclass(frozen=True)
+class ClassificationMethod(Method):
+    """A way to score combinations. Subclasses write `fit`, of a `TrainingSet`, and `scorer`."""
+
+    # The projected "features", the networks' "inputs", or the "finetuned" encoder's features.
+    reads = "features"
+    # Whether calibration may move probability between seen combinations and holes.
+    is_gated = True
+
+    def applies_to(self, target: Target) -> bool:
+        return target.supervised().uses_labels
+
+    def candidates(self, context: TrainingContext) -> list[Self]:
+        """Copies with the hyperparameters to choose among. The first is the default."""
+        return [self]
+
+    def tune(self, context: TrainingContext, backend: Backend, progress: Progress) -> Tuning:
+        """Narrows down the candidates. By default the folds compare them all."""
+        return Tuning(self.candidates(context))
+
+    def for_folds(self, context: TrainingContext) -> Self:
+        """What is fitted in a fold, which may be cheaper."""
+        return self
+
+    def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
+        """Returns the function that scores a batch of rows."""
         raise NotImplementedError
 
-    def tune_inference(
-        self, context: FitContext, fit: Result, trial_fit: Result | None, backend: Backend
-    ) -> InferenceChoice:
-        """Chooses how `fit` predicts, on the tuning split, which `trial_fit` has not seen."""
-        raise NotImplementedError
+    def with_variants(self, name: str) -> dict[str, "ClassificationMethod"]:
+        """This fit under `name`, followed by any other ways to predict with it."""
+        return {name: self}
 
-    def inference_options(self, options: Options, choice: InferenceChoice) -> Options:
-        """The options of a fit that predicts as chosen."""
-        raise NotImplementedError
 
-    def simpler_inference(
-        self, context: FitContext, choice: InferenceChoice
-    ) -> tuple[str, InferenceChoice] | None:
-        """One of its `variants` that this choice must beat on the folds, and its own choice."""
-        return None
+Fits = dict[str, ClassificationMethod]
 
-    def with_inference(self, context: FitContext, fit: Result, choice: InferenceChoice) -> Result:
-        """The fit, set to predict as chosen."""
-        return Result(fit.arrays, self.inference_options(fit.notes, choice))
+
+class Ensemble:
+    """Scores rows, as the networks read them, with each member. `Calibration` combines them."""
+
+    def __init__(
+        self,
+        fits: Mapping[str, ClassificationMethod],
+        grid: Grid,
+        projection: Projection | None,
+        device: str = "cpu",
+        precision: str = "fp32",
+    ) -> None:
+        """`projection` is None if the rows will be features already."""
+        self.grid = grid
+        self._projection = projection
+        self._reads = {name: fit.reads for name, fit in fits.items()}
+        self._scorers = {name: fit.scorer(grid, device, precision) for name, fit in fits.items()}
+
+    def features(self, rows: np.ndarray) -> np.ndarray:
+        return self._projection(rows) if self._projection else rows
+
+    def scores(self, rows: np.ndarray, finetuned: Any = None) -> dict[str, Scores]:
+        """`finetuned` has the same rows' fine-tuned features, if any member reads those."""
+        forms = {"inputs": rows}
+        if "features" in self._reads.values():
+            forms["features"] = self.features(rows)
+        if "finetuned" in self._reads.values():
+            forms["finetuned"] = finetuned.astype(np.float32)
+        return {name: score(forms[self._reads[name]]) for name, score in self._scorers.items()}

@@ -10,17 +10,18 @@ from functools import cached_property, reduce
 
 import numpy as np
 
+from recombo.core.serialization import Storable
 from recombo.data.grid import combinations_of, find_among, is_among, trained_combinations
 from recombo.data.schema import Schema, crossed_count
 from recombo.data.splitting.folds import Rows
 from recombo.data.unordered import Unordered
-from recombo.models.additive import design_matrix
+from recombo.training.gaussians import design_matrix
 
 MAX_ENUMERATED = 2000
 
 
 @dataclass(frozen=True)
-class Grid:
+class Grid(Storable):
     """The level counts of the factors, and the (combinations, factors) that training had."""
 
     levels: tuple[int, ...]
@@ -30,7 +31,7 @@ class Grid:
     # So many of those, the first ones, are given for each row.
     known: int = 0
     # `trained` has every permutation of the unordered levels. Predictions are always sorted.
-    unordered: Unordered = Unordered()  # noqa: RUF009 (frozen)
+    unordered: Unordered = Unordered()
 
     @classmethod
     def of(cls, rows: Rows) -> "Grid":

@@ -1,24 +1,26 @@
 """The linear rivals: logistic regression or shrinkage LDA, and ridge regression for an image."""
 
 import warnings
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 
-from recombo.core.journal import Result
+from recombo.core.serialization import Arrays
 from recombo.methods.base import (
     ABSENT_LOGIT,
-    FitContext,
-    Method,
-    Options,
+    ClassificationMethod,
     Scorer,
-    Scores,
+    TrainingContext,
     TrainingSet,
+    learnt,
 )
 from recombo.methods.grid import Grid
-from recombo.models.additive import ledoit_wolf_shrinkage
-from recombo.models.scaler import Scaler
-from recombo.models.targets import TARGETS, Target
+from recombo.methods.scores import Scores
+from recombo.training.architectures import Scaler
+from recombo.training.gaussians import ledoit_wolf_shrinkage
+from recombo.training.targets import TARGETS, Target
 
 _INVERSE_PENALTIES = (0.1, 1.0, 0.01)
 # A wider covariance is too slow to invert, so such inputs are reduced by PCA first.
@@ -26,17 +28,23 @@ _MAX_FEATURES = 3072
 _PCA_COMPONENTS = 512
 
 
-class Logistic(Method):
+@dataclass(frozen=True)
+class Logistic(ClassificationMethod):
     """scikit-learn's `LogisticRegression` on the shared features, with C cross-validated."""
 
     description = "An ordinary logistic regression for each factor."
     is_gated = False
     in_ensemble = False
 
-    def candidates(self, context: FitContext) -> list[Options]:
-        return [{"C": C} for C in _INVERSE_PENALTIES]
+    C: float = _INVERSE_PENALTIES[0]
+    # (features, all levels) and (all levels,).
+    weights: np.ndarray = learnt()
+    bias: np.ndarray = learnt()
 
-    def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
+    def candidates(self, context: TrainingContext) -> list[Self]:
+        return [replace(self, C=C) for C in _INVERSE_PENALTIES]
+
+    def fit(self, training: TrainingSet, device: str) -> Self:
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.linear_model import LogisticRegression
 
@@ -49,42 +57,50 @@ class Logistic(Method):
             bias[present] = 0
             if len(present) > 1:
                 with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                    model = LogisticRegression(C=options["C"]).fit(features, levels)
+                    model = LogisticRegression(C=self.C).fit(features, levels)
                 # With two levels, only the second has weights.
                 columns = present[-len(model.coef_) :]
                 weight[:, columns] = model.coef_.T
                 bias[columns] = model.intercept_
             weights.append(weight)
             biases.append(bias)
-        return Result({"weights": np.hstack(weights), "bias": np.concatenate(biases)})
+        return replace(self, weights=np.hstack(weights), bias=np.concatenate(biases))
 
-    def scorer(self, fitted: Result, grid: Grid, device: str, precision: str) -> Scorer:
-        weights, bias = fitted.arrays["weights"].astype(float), fitted.arrays["bias"]
-        return lambda rows: Scores(grid.from_level_logits(rows @ weights + bias))
+    def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
+        weights = self.weights.astype(float)
+        return lambda rows: Scores(grid.from_level_logits(rows @ weights + self.bias))
 
 
-class Linear(Method):
+@dataclass(frozen=True)
+class Linear(ClassificationMethod):
     """A linear model of the inputs that the networks read."""
 
     description = "An ordinary linear model: discriminant analysis, or ridge regression for images."
-    reads_features = False
+    reads = "inputs"
     is_gated = False
     in_ensemble = False
 
-    def applies_to(self, target: Target, level_counts: tuple[int, ...]) -> bool:
+    target: str = "labels"
+    # The kind of the inputs, and the state of their `Scaler`.
+    kind: str = learnt()
+    scaler: Arrays = learnt()
+    weights: np.ndarray = learnt()
+    bias: np.ndarray = learnt()
+
+    def applies_to(self, target: Target) -> bool:
         return target.supervised().name in _FITS
 
-    def candidates(self, context: FitContext) -> list[Options]:
-        return [{"target": context.planner.target.supervised().name}]
+    def candidates(self, context: TrainingContext) -> list[Self]:
+        return [replace(self, target=context.planner.target.supervised().name)]
 
-    def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
+    def fit(self, training: TrainingSet, device: str) -> Self:
         from sklearn.decomposition import PCA
 
         spec, rows = training.rows.schema.input, training.sample().with_mirrors()
         scaler = Scaler(spec.kind, spec.shape).fit(training.rows.sample().inputs)
         features = _scale_and_flatten(scaler, rows.inputs)
-        targets = TARGETS[options["target"]].values(rows)
-        fit = _FITS[options["target"]]
+        targets = TARGETS[self.target].values(rows)
+        fit = _FITS[self.target]
         if features.shape[1] > _MAX_FEATURES:
             pca = PCA(min(_PCA_COMPONENTS, len(rows)), random_state=0).fit(features)
             weights, bias = fit(pca.transform(features), targets, rows.schema.level_counts)
@@ -92,18 +108,16 @@ class Linear(Method):
             bias = bias - pca.mean_ @ weights
         else:
             weights, bias = fit(features, targets, rows.schema.level_counts)
-        arrays = {name: value.numpy() for name, value in scaler.state_dict().items()}
-        notes = {**options, "kind": spec.kind, "shape": spec.shape}
-        return Result({**arrays, "weights": weights, "bias": bias}, notes)
+        state = {name: value.numpy() for name, value in scaler.state_dict().items()}
+        return replace(self, kind=spec.kind, scaler=state, weights=weights, bias=bias)
 
-    def scorer(self, fitted: Result, grid: Grid, device: str, precision: str) -> Scorer:
-        arrays, notes = fitted.arrays, fitted.notes
-        scaler = Scaler(notes["kind"], tuple(notes["shape"]))
-        scaler.load_state_dict({name: torch.tensor(arrays[name]) for name in scaler.state_dict()})
+    def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
+        scaler = Scaler(self.kind, self.scaler["offset"].shape)
+        scaler.load_state_dict({name: torch.tensor(value) for name, value in self.scaler.items()})
 
         def score(rows: np.ndarray) -> Scores:
-            outputs = _scale_and_flatten(scaler, rows) @ arrays["weights"] + arrays["bias"]
-            if notes["target"] == "image":
+            outputs = _scale_and_flatten(scaler, rows) @ self.weights + self.bias
+            if self.target == "image":
                 return Scores(outputs.round().clip(0, 255).astype(np.uint8))
             return Scores(grid.from_level_logits(outputs))
 

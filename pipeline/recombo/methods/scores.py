@@ -12,11 +12,11 @@ from itertools import combinations as pairs_of
 
 import numpy as np
 
-from recombo.core.journal import Result
+from recombo.core.serialization import Storable
 from recombo.data.grid import combination_keys, first_occurrences
 from recombo.data.possible import Possible
 from recombo.methods.grid import Grid
-from recombo.models.additive import design_matrix, squared_distances
+from recombo.training.gaussians import design_matrix, squared_distances
 
 _MIN_DISTANCE = 1e-6
 # A method lists so many seen combinations for each row, and so many holes.
@@ -31,7 +31,7 @@ _MAX_LISTED_GRID = 200_000
 
 
 @dataclass(frozen=True)
-class Distances:
+class Distances(Storable):
     """Scores any combination of a large grid by the rows' distance to its mean.
 
     A mean is the sum of its levels' effects, so the means of the holes are never stored.
@@ -77,7 +77,7 @@ class Distances:
 
 
 @dataclass(frozen=True)
-class Scores:
+class Scores(Storable):
     """A method's output for a batch of rows."""
 
     # On any scale: (rows, combinations) of an enumerated grid, or (rows, all levels) of a larger
@@ -110,20 +110,10 @@ class Scores:
             return self.distances.of_seen(grid)
         return grid.sum_over_levels(self.values, grid.trained[None])
 
-    def stored(self) -> Result:
+    def compact(self) -> "Scores":
         """What calibration needs. The best score becomes zero, so that float32 keeps margins."""
         values = (self.values - self.values.max(1, keepdims=True)).astype(np.float32)
-        arrays = {"values": values, "evidence": self.evidence, "shortlist": self.shortlist}
-        arrays |= vars(self.distances) if self.distances else {}
-        return Result({name: array for name, array in arrays.items() if array is not None})
-
-    @classmethod
-    def from_stored(cls, stored: Result) -> "Scores":
-        arrays = dict(stored.arrays)
-        values = arrays.pop("values")
-        evidence, shortlist = arrays.pop("evidence", None), arrays.pop("shortlist", None)
-        distances = Distances(**arrays) if arrays else None
-        return cls(values, evidence, distances=distances, shortlist=shortlist)
+        return replace(self, values=values, confidence=None, search_steps=None)
 
 
 def row_blocks(rows: int, columns: int) -> Iterator[slice]:

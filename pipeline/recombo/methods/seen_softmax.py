@@ -4,13 +4,22 @@ After Mahajan et al., "Compositional Risk Minimization". The layer gains nothing
 combinations occur, so it carries over to those that do not.
 """
 
+from dataclasses import dataclass, replace
+from typing import Self
+
 import numpy as np
 from scipy.optimize import minimize
 
-from recombo.core.journal import Result
-from recombo.methods.base import FitContext, Method, Options, Scorer, Scores, TrainingSet
+from recombo.methods.base import (
+    ClassificationMethod,
+    Scorer,
+    TrainingContext,
+    TrainingSet,
+    learnt,
+)
 from recombo.methods.grid import Grid
-from recombo.models.additive import design_matrix
+from recombo.methods.scores import Scores
+from recombo.training.gaussians import design_matrix
 
 _PENALTIES = (3.0, 30.0, 0.3)
 # With more levels than this in all, the layer overfits more, and the penalties grow in proportion.
@@ -21,23 +30,25 @@ _LBFGS_STEPS = 40
 _MAX_GROUP_SIZE = 250
 
 
-class SeenSoftmax(Method):
+@dataclass(frozen=True)
+class SeenSoftmax(ClassificationMethod):
     """Logistic regression over seen combinations, with one weight vector for each level."""
 
     description = "A linear layer, trained with a softmax over only the seen combinations."
-    is_fallback = True
 
-    def candidates(self, context: FitContext) -> list[Options]:
+    penalty: float = _PENALTIES[0]
+    layer: np.ndarray = learnt()
+
+    def candidates(self, context: TrainingContext) -> list[Self]:
         scale = max(1, sum(context.training.rows.schema.level_counts) / _PENALTY_LEVELS)
-        return [{"penalty": scale * penalty} for penalty in _PENALTIES]
+        return [replace(self, penalty=scale * penalty) for penalty in _PENALTIES]
 
-    def fit(self, options: Options, training: TrainingSet, device: str) -> Result:
+    def fit(self, training: TrainingSet, device: str) -> Self:
         levels = training.rows.schema.level_counts
-        layer = _fit_layer(*training.features(), levels, options["penalty"])
-        return Result({"layer": layer})
+        return replace(self, layer=_fit_layer(*training.features(), levels, self.penalty))
 
-    def scorer(self, fitted: Result, grid: Grid, device: str, precision: str) -> Scorer:
-        layer = fitted.arrays["layer"].astype(float)
+    def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
+        layer = self.layer.astype(float)
         return lambda rows: Scores(grid.from_level_logits(rows @ layer[:-1] + layer[-1]))
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from recombo.data.grid import count_combinations
 from recombo.data.schema import TESTS
 from recombo.data.splitting.sequences import word_pairs
-from recombo.evaluation.metrics import wilson_interval
-from recombo.evaluation.scoring import Tests
 from recombo.report.charts import grid_chart, summary_charts
 from recombo.report.grid import GridLayout, GridView
-from recombo.report.verdict import percent
+from recombo.report.metrics import wilson_interval
+from recombo.report.scoring import Tests
+from recombo.report.verdict import Table, percent
 
 _MAX_WORST_ROWS = 8
 _MAX_LENGTH_BINS = 8
@@ -21,8 +21,6 @@ _MAX_TABLE_ROWS = 30
 _MAX_TABLE_CHARACTERS = 105
 _MAX_CHART_SIDE = 100
 _SUMMARY_BLOCKS = 20
-# Rows of text cells. The first row is the header.
-Table = list[tuple[str, ...]]
 
 
 def by_combination(

@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from recombo.data.schema import TESTS, evenly_spaced
-from recombo.evaluation.metrics import Metrics, best_rival, ordinary_method, seen_unseen_curve
-from recombo.evaluation.scoring import TestSplit, curve_arguments
 from recombo.report.grid import GridSummary, GridView
+from recombo.report.metrics import Metrics, best_rival, ordinary_method, seen_unseen_curve
+from recombo.report.scoring import TestSplit, curve_arguments
 
 BLUE = "#2563a8"
 ORANGE = "#b4500a"
@@ -190,7 +190,7 @@ def attention_chart(attention: np.ndarray, words: list[str], symbols: list[str])
 
 
 @dataclass(frozen=True)
-class Curve:
+class TradeOffCurve:
     """One method's test accuracies, in per cent."""
 
     label: str
@@ -201,7 +201,7 @@ class Curve:
     point: tuple[float, float]
 
 
-def compared_curves(metrics: Metrics, splits: dict[str, TestSplit]) -> list[Curve]:
+def compared_curves(metrics: Metrics, splits: dict[str, TestSplit]) -> list[TradeOffCurve]:
     """The curves on one repeat's test `splits`. Empty if the study has no such curve."""
     is_closed = bool(metrics["model"].get("told_possible"))
     if not curve_arguments("model", splits, is_closed):
@@ -217,7 +217,7 @@ def compared_curves(metrics: Metrics, splits: dict[str, TestSplit]) -> list[Curv
         kept = evenly_spaced(len(seen), _MAX_POINTS)
         accuracy = {split: 100 * splits[split].is_correct(method).mean() for split in TESTS}
         curves.append(
-            Curve(
+            TradeOffCurve(
                 label,
                 color,
                 seen=100 * np.append(seen[kept], seen[-1]),
@@ -228,7 +228,7 @@ def compared_curves(metrics: Metrics, splits: dict[str, TestSplit]) -> list[Curv
     return curves
 
 
-def trade_off_chart(curves: list[Curve]) -> str:
+def trade_off_chart(curves: list[TradeOffCurve]) -> str:
     """Draws each curve, with a dot at the method's actual predictions."""
     with styled_axes(width=3.9, height=4) as axes:
         for curve in reversed(curves):

@@ -8,15 +8,16 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 
-from recombo.core.journal import Result
 from recombo.data.design import Design
 from recombo.data.schema import Schema, evenly_spaced
-from recombo.evaluation.metrics import Metrics, best_rival
-from recombo.evaluation.outcomes import ORDINARY_METHOD, OutcomeTest
+from recombo.data.study import Study
 from recombo.report.charts import BLUE, ORANGE, styled_axes, to_data_uri
+from recombo.report.metrics import Metrics, best_rival
+from recombo.report.outcome_scoring import ORDINARY_METHOD
 from recombo.report.page import render_page
 from recombo.report.verdict import Table, percent, without_empty_columns
-from recombo.study import Study
+from recombo.steps.outcomes import OutcomeTest
+from recombo.steps.overview import Overview
 
 # Further outcomes get a table of scores, and no charts.
 _MAX_CHARTED_OUTCOMES = 6
@@ -35,9 +36,8 @@ def render_outcome_report(
     metrics: Metrics,
     tests: list[OutcomeTest],
     choices: list[dict[str, Any]],
-    overviews: list[Result],
+    overviews: list[Overview],
     holes: pd.DataFrame,
-    tracked_run: str | None,
 ) -> str:
     """Renders report.html.
 
@@ -48,7 +48,7 @@ def render_outcome_report(
         section = {
             "name": name,
             "choice": choices[number],
-            "results": result_table(metrics, name) if len(design.outcomes) > 1 else None,
+            "results": outcome_result_table(metrics, name) if len(design.outcomes) > 1 else None,
             "holes": _extreme_holes(holes, name, len(design.level_counts)),
             "charts": None,
         }
@@ -58,30 +58,29 @@ def render_outcome_report(
     return render_page(
         "outcomes.html.jinja",
         study,
-        tracked_run,
         title=f"{', '.join(design.outcomes[:3])} by {' × '.join(design.schema.factors)}",
-        verdict=verdict(metrics),
-        results=result_table(metrics),
+        verdict=outcome_verdict(metrics),
+        results=outcome_result_table(metrics),
         metrics=metrics,
         sections=sections,
     )
 
 
-def _charts(design: Design, name: str, test: OutcomeTest, overview: Result) -> dict[str, Any]:
+def _charts(design: Design, name: str, test: OutcomeTest, overview: Overview) -> dict[str, Any]:
     mask = np.isfinite(test.truth)
     points = (test.truth[mask], test.predictions["model"][mask])
     if not mask.any():
         points = (test.validation_truth, test.validation_predictions)
     factors, levels = list(design.schema.factors), list(design.schema.factors.values())
-    effects = [overview.arrays[f"effects.{indices[0]}"] for indices in design.level_sets]
+    effects = overview.effects
     limit = 1.05 * max(np.abs(values).max() for values in effects) or 1
-    shown = [*overview.notes["rows"], *overview.notes["columns"]]
+    shown = [*overview.rows, *overview.columns]
     return {
         "is_tested": mask.any(),
         "scatter": scatter_chart(*points, name),
-        "grid": grid_chart(overview, design.schema, name),
+        "grid": prediction_grid_chart(overview, design.schema, name),
         "averaged": [factor for index, factor in enumerate(factors) if index not in shown],
-        "is_cut": overview.notes["counts"] != [design.level_counts[index] for index in shown],
+        "is_cut": overview.counts != [design.level_counts[index] for index in shown],
         "effects": [
             effects_chart(
                 values,
@@ -116,7 +115,7 @@ def _extreme_holes(holes: pd.DataFrame, name: str, factor_count: int) -> dict[st
     }
 
 
-def verdict(metrics: Metrics) -> list[str]:
+def outcome_verdict(metrics: Metrics) -> list[str]:
     """Paragraphs that compare the model with a random forest, and then with the strongest rival."""
     model = metrics["model"]
     is_tested = model["r2"] is not None
@@ -154,7 +153,7 @@ def _comparison(title: str, scores: dict[str, Any], key: str) -> str:
     return f"{sentence}."
 
 
-def result_table(metrics: Metrics, outcome: str | None = None) -> Table:
+def outcome_result_table(metrics: Metrics, outcome: str | None = None) -> Table:
     """A header and a row for each method, for one outcome or for the study as a whole."""
     header = ("method", "R²", "model's lead", "95% interval", "rank correlation", "RMSE", "MAE")
     rows: Table = [(*header, "90% interval holds %", "validation R²", "on new levels")]
@@ -194,20 +193,20 @@ def scatter_chart(truth: np.ndarray, predictions: np.ndarray, name: str) -> str:
         return to_data_uri(axes)
 
 
-def grid_chart(overview: Result, schema: Schema, name: str) -> str:
+def prediction_grid_chart(overview: Overview, schema: Schema, name: str) -> str:
     """The predictions of `outcome_overview` as a heat map, with a dot on each measured cell."""
-    values, notes = overview.arrays["values"], overview.notes
-    counts = dict(zip([*notes["rows"], *notes["columns"]], notes["counts"], strict=True))
+    values = overview.values
+    counts = dict(zip([*overview.rows, *overview.columns], overview.counts, strict=True))
     names, levels = list(schema.factors), list(schema.factors.values())
     with styled_axes(width=9, height=min(8.5, 3 + 0.14 * len(values))) as axes:
         colors = mpl.colormaps["viridis"].with_extremes(bad="#d9d9d9")
         image = axes.imshow(values, colors, aspect="auto", interpolation="none")
-        y, x = np.nonzero(overview.arrays["is_measured"])
+        y, x = np.nonzero(overview.is_measured)
         size = min(5, 200 / max(values.shape))
         axes.plot(
             x, y, "o", ms=size, mfc="white", mec="black", mew=size / 8, rasterized=len(x) > 2000
         )
-        for axis, factors in ((axes.yaxis, notes["rows"]), (axes.xaxis, notes["columns"])):
+        for axis, factors in ((axes.yaxis, overview.rows), (axes.xaxis, overview.columns)):
             cells = product(*(levels[factor][: counts[factor]] for factor in factors))
             limit = _MAX_LABEL_LENGTH // max(1, len(factors)) + 4
             titles = [" / ".join(_short(level, limit) for level in cell) for cell in cells]

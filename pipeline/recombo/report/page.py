@@ -12,34 +12,33 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from recombo import __version__
-from recombo.core.files import read_json
 from recombo.core.params import dump_yaml, flatten_params, settings_from
 from recombo.data.pretrained.store import FeatureStore
-from recombo.evaluation.metrics import Metrics, best_rival
-from recombo.evaluation.scoring import Tests
+from recombo.data.study import Study
 from recombo.report import breakdown, charts
 from recombo.report.charts import compared_curves, imagined_examples, trade_off_chart
+from recombo.report.metrics import Metrics, best_rival
+from recombo.report.scoring import Tests
 from recombo.report.verdict import factor_table, percent, result_table, verdict, world_table
-from recombo.study import Study
 
 _PACKAGES = ("torch", "numpy", "pyarrow", "ray", "dvc", "mlflow")
 # A string that needs no JSON quotes, because it cannot be parsed as another type.
 _PLAIN_STRING = re.compile(r"(?!null|true|false)[a-z/][\w./-]*")
 
 
-def render_page(template: str, study: Study, tracked_run: str | None, **values: Any) -> str:
+def render_page(template: str, study: Study, **values: Any) -> str:
     """Fills a template with `values`, and with what the header and footer of any report need."""
     environment = Environment(
         loader=PackageLoader("recombo.report", "."), autoescape=True, undefined=StrictUndefined
     )
     environment.filters["percent"] = percent
     return environment.get_template(template).render(
-        final_model="deploy" if (study.outputs / "deploy/model.json").exists() else "model",
+        final_model="deploy" if study.has("deploy/model.json") else "model",
         seed=study.settings.seed,
         facts=study.splits.facts(),
         command=reproduction_commands(study),
         versions=versions(),
-        tracked_run=tracked_run,
+        tracked_run=study.tracked_run,
         settings=dump_yaml(study.settings.to_params()),
         **values,
     )
@@ -47,26 +46,26 @@ def render_page(template: str, study: Study, tracked_run: str | None, **values: 
 
 def render_examples(study: Study) -> str:
     """examples.html, the only page that shows the user's own rows."""
-    exhibits = read_json(study.outputs / "infer/exhibits.json")
+    exhibits = study.load("infer/exhibits.json")
     for example in exhibits.get("maps", []):
         weights, words, symbols = example["attention"]
         example["chart"] = charts.attention_chart(np.array(weights), words, symbols)
     values = exhibits | {"imagined": imagined_examples(exhibits), "target": study.settings.target}
-    return render_page("examples.html.jinja", study, None, title="Examples", **values)
+    return render_page("examples.html.jinja", study, title="Examples", **values)
 
 
-def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str | None) -> str:
+def render_report(study: Study, metrics: Metrics, tests: Tests) -> str:
     settings, facts, outputs = study.settings, study.splits.facts(), study.outputs
-    searches = [repeat["model"] for repeat in read_json(outputs / "infer/searches.json")]
-    decisions = read_json(outputs / "infer/choices.json")
+    searches = [repeat["model"] for repeat in study.load("infer/searches.json")]
+    decisions = study.load("infer/choices.json")
     descriptions = {
         name: method["description"]
         for decision in reversed(decisions)
         for name, method in decision["methods"].items()
     }
     factors = tests[0]["test_unseen"].rows.schema.factors
-    holes = read_json(outputs / "infer/holes.json")["holes"]
-    details: dict[str, Any] = read_json(outputs / "infer/exhibits.json")
+    holes = study.load("infer/holes.json")["holes"]
+    details: dict[str, Any] = study.load("infer/exhibits.json")
     details.setdefault("imagined", None)
     if factors:
         curve = searches[0]["curve"]
@@ -81,7 +80,6 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
     return render_page(
         "report.html.jinja",
         study,
-        tracked_run,
         title=settings.data.task or " × ".join(factors) or "sequence pairs",
         target=settings.target,
         verdict=verdict(metrics),
@@ -94,10 +92,10 @@ def render_report(study: Study, metrics: Metrics, tests: Tests, tracked_run: str
         factor_names=list(factors),
         holes=holes,
         decisions=decisions,
-        views=read_json(outputs / "project/choices.json"),
+        views=study.load("project/choices.json"),
         encoder=FeatureStore(outputs / "embed").description,
         compared=list(filter(None, ("model", "slots", best_rival(metrics)))),
-        choices=read_json(outputs / "tune/choices.json"),
+        choices=study.load("tune/choices.json"),
         searches=searches,
         tuning_chart=charts.tuning_chart(details["trials"]) if len(details["trials"]) > 1 else None,
         **details,

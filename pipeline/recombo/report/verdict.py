@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from recombo.evaluation.metrics import (
+from recombo.report.metrics import (
     ORDINARY_METHODS,
     Metrics,
     best_rival,
@@ -10,15 +10,16 @@ from recombo.evaluation.metrics import (
     ordinary_method,
 )
 
+# Rows of text cells. The first row is the header.
 Table = list[tuple[str, ...]]
-Scores = dict[str, Any]
-Comparison = Literal["ahead", "behind", "unclear", "few rows", "few repeats"]
+MethodMetrics = dict[str, Any]
+Standing = Literal["ahead", "behind", "unclear", "few rows", "few repeats"]
 
 # A test that cannot place the lead within an interval of this width has too few rows.
 _MAX_USEFUL_WIDTH = 0.2
 # The headline mentions a difference in seen accuracy only if it is at least this large.
 _NOTABLE_DIFFERENCE = 0.01
-_HEADLINES: dict[Comparison, str] = {
+_HEADLINES: dict[Standing, str] = {
     "ahead": "Better than ordinary practice on unseen combinations",
     "behind": "Worse than ordinary practice on unseen combinations",
     "unclear": "No clear difference from ordinary practice on unseen combinations",
@@ -111,7 +112,7 @@ def verdict(metrics: Metrics) -> list[str]:
     return [" ".join(sentences) for sentences in paragraphs if sentences]
 
 
-def _compare(model: Scores, other: Scores) -> Comparison:
+def _compare(model: MethodMetrics, other: MethodMetrics) -> Standing:
     """Compares the model with another method on unseen rows, using the 95% intervals."""
     over_rows = other["model_lead_row_interval"]
     over_seeds = other["model_lead_interval"] or over_rows
@@ -200,7 +201,7 @@ def _validation_result(metrics: Metrics) -> list[str]:
     return [f"{title} gets {result}." for title, result in results.items() if result]
 
 
-def _accuracies(scores: Scores, prefix: str = "") -> str:
+def _accuracies(scores: MethodMetrics, prefix: str = "") -> str:
     parts = [
         f"{scores[prefix + kind]:.1%} on {kind}"
         for kind in ("unseen", "seen")
@@ -217,7 +218,7 @@ def _difference(lead: float) -> str:
     return f"a {'gain' if lead > 0 else 'loss'} of {percent(abs(lead))} points"
 
 
-def _selected(model: Scores) -> str:
+def _selected(model: MethodMetrics) -> str:
     first, *others = dict.fromkeys(model["chosen"])
     count = len(model["members"])
     name = f"an ensemble of {count} methods ({first})" if count > 1 else first
@@ -226,7 +227,7 @@ def _selected(model: Scores) -> str:
     return f"The selected model is {name}."
 
 
-def _assumptions(model: Scores) -> list[str]:
+def _assumptions(model: MethodMetrics) -> list[str]:
     sentences = ["These figures assume that new rows are recorded as the training rows were."]
     if "unseen_share" in model:
         sentences.append(
@@ -252,12 +253,11 @@ def _holes(holes: dict[str, Any]) -> list[str]:
     if holes["expected"] is None:
         sentences.append("Too few combinations can be left out to estimate any accuracy on them.")
     else:
-        model = "a model without fine-tuning" if holes.get("without_finetuning") else "the model"
         which = "the others" if holes["unreachable"] else "them"
         if holes.get("prior") == "learnt":
-            which = f"the likeliest of {which}"
+            which = f"those of {which} that occur"
         sentences.append(
-            f"Fitted on all the data, {model} should get {holes['expected']:.0%} of "
+            f"Judged by cross-validation, the model should get {holes['expected']:.0%} of "
             f"{which} right "
             f"(90% interval {100 * holes['low']:.0f} to {100 * holes['high']:.0f})."
         )

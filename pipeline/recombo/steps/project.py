@@ -1,35 +1,49 @@
 """project: chooses the features that all methods share, and computes them for each split."""
 
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from recombo.core.files import file_hash, replacing, write_json
-from recombo.core.journal import write_result
-from recombo.core.record import Progress, Record
-from recombo.data.parquet import group_sizes, read_samples, write_parts
+from threadpoolctl import threadpool_limits
+
+from recombo.core.files import file_hash
+from recombo.core.progress import Progress, Record
+from recombo.core.settings import Settings
 from recombo.data.pretrained.store import FeatureStore
-from recombo.data.shards import SplitStore
-from recombo.execution.backend import Backend
-from recombo.selection.features import PARTS, is_cross_validated, project_rows
-from recombo.selection.views import select_features
-from recombo.steps.study_data import (
-    TUNING_SPLIT,
-    all_splits,
-    final_splits,
-    raw_rows,
-    save_holdouts,
+from recombo.data.projection import Projection, View, candidate_views
+from recombo.data.schema import Samples
+from recombo.data.study import Study
+from recombo.methods import METHODS
+from recombo.steps.calibrating import validation_scores
+from recombo.steps.context import all_splits, final_splits, raw_rows, save_holdouts
+from recombo.steps.features import (
+    PARTS,
+    FeatureSpace,
+    fit_projection,
+    is_cross_validated,
+    needs_raw_inputs,
+    networks_read_features,
+    project_rows,
+    subsample,
 )
-from recombo.study import Study
+from recombo.steps.validation import score_fold
+from recombo.training.backend import Backend
+from recombo.training.search_tuning import balanced_accuracy
+from recombo.training.targets import TARGETS
+
+_METHOD = "mixed_effects"
+_MAX_ROWS = 8000
+# With fewer, a fold's gate is fitted on too few combinations to tell the views apart.
+_MIN_FOLDS = 4
+_THREADS = 2
 
 
 def project(study: Study, backend: Backend, progress: Progress) -> Record:
     choices = []
-    with replacing(study.outputs / "project") as folder:
-        for repeat in study.repeats:
-            progress(repeat, len(study.repeats))
-            if choice := _project_repeat(study, repeat, folder):
-                choices.append(choice)
-        write_json(folder / "choices.json", choices)
+    for repeat in study.repeats:
+        progress(repeat, len(study.repeats))
+        if choice := _project_repeat(study, repeat):
+            choices.append(choice)
+    study.save("project/choices.json", choices)
     if study.settings.cluster.storage:
         _remove_stale_copies(study)
     return Record(
@@ -38,32 +52,56 @@ def project(study: Study, backend: Backend, progress: Progress) -> Record:
     )
 
 
-def _project_repeat(study: Study, repeat: int, folder: Path) -> dict[str, Any] | None:
+def _project_repeat(study: Study, repeat: int) -> dict[str, Any] | None:
     settings, seed = study.settings, study.seed(repeat)
     store = FeatureStore(study.outputs / "embed")
     training = raw_rows(study, repeat, final_splits(study))
-    features, tried = select_features(settings, training.sample(), store, seed)
-    parts = {name: raw_rows(study, repeat, [name]) for name in PARTS}
-    holdouts = {TUNING_SPLIT: features.holdout(parts)}
+    features, tried = choose_features(settings, training.sample(), store, seed)
+    holdouts = [features.holdout({name: raw_rows(study, repeat, [name]) for name in PARTS})]
     if is_cross_validated(settings):
-        folds = features.folds(training, settings.methods.folds, seed)
-        holdouts |= {str(number): fold for number, fold in enumerate(folds)}
-    save_holdouts(folder, repeat, holdouts)
+        holdouts += features.folds(training, settings.methods.folds, seed)
+    save_holdouts(study, repeat, holdouts)
     if (projection := features.projection) is None:
         return None
-    write_result(folder / f"projection-{repeat}", projection.stored())
+    study.save(f"project/projection-{repeat}", projection)
     for split in all_splits(study) if features.is_projected else ():
-        # A row group at a time, since a split may not fit in memory.
-        path = study.splits.path(repeat, split)
-        groups = (read_samples(path, [number]) for number in range(len(group_sizes(path))))
-        projected = (project_rows(rows, projection, store) for rows in groups)
-        write_parts(SplitStore(folder).path(repeat, split), projected)
+        parts = study.splits.parts(repeat, split)
+        study.projected.write(repeat, split, (project_rows(p, projection, store) for p in parts))
     return {"view": str(projection.view), "tried": tried}
 
 
 def _remove_stale_copies(study: Study) -> None:
     """The shared storage keeps copies of splits under their hashes."""
-    hashes = set(map(file_hash, (study.outputs / "project").rglob("*.parquet")))
+    hashes = set(map(file_hash, study.projected.folder.rglob("*.parquet")))
     for repeat in study.repeats:
         hashes.update(raw_rows(study, repeat, all_splits(study)).hashes)
     (study.storage / "splits").keep_only({f"{digest}.parquet" for digest in hashes})
+
+
+def choose_features(
+    settings: Settings, training: Samples, store: FeatureStore | None, seed: int
+) -> tuple[FeatureSpace, list[dict[str, Any]]]:
+    """Cross-validates one quick method on each view. Returns the best, and the scores of all."""
+    if not TARGETS[settings.target].predicts_levels:
+        return FeatureSpace(None), []
+    rows = training.take(subsample(training.labels, _MAX_ROWS)).sample()
+    layers = store.layers if store and not needs_raw_inputs(settings) else []
+    views = candidate_views(rows.schema.input, layers)
+
+    def evaluate(view: View) -> tuple[Projection, dict[str, Any]]:
+        projection = fit_projection(rows, view, store)
+        features = FeatureSpace(projection, store, is_projected=True)
+        folds = features.folds(rows, max(settings.methods.folds, _MIN_FOLDS), seed)
+        results = [score_fold(METHODS[_METHOD], _METHOD, fold, "cpu") for fold in folds]
+        scores = validation_scores([_METHOD], results, is_gated=True)
+        return projection, {"view": str(view), **scores}
+
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(_THREADS) as threads:
+        if len(views) == 1:
+            projection, tried = fit_projection(rows, views[0], store), []
+        else:
+            projections, tried = map(list, zip(*threads.map(evaluate, views), strict=True))
+            criteria = [balanced_accuracy(view["unseen"], view["seen"]) for view in tried]
+            projection = projections[criteria.index(max(criteria))]
+    is_projected = networks_read_features(settings, rows.schema.input, projection.view)
+    return FeatureSpace(projection, store, is_projected), tried

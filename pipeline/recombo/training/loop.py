@@ -13,16 +13,20 @@ from torch import Tensor, nn
 from recombo.core.errors import RecomboError
 from recombo.core.precision import wants_bf16, without_tf32
 from recombo.data.shards import Shards
-from recombo.models.build import Model, build_model, frozen
-from recombo.models.graphs import GraphedStep, graphs_for
-from recombo.models.network import Weights
-from recombo.models.optimizer import AdamW
-from recombo.models.slot_model import SlotModel
-from recombo.models.warm_start import warm_start
-from recombo.training.examples import BatchStream, Examples
-from recombo.training.feeds import Batch, augment_frames, build_feed
+from recombo.training.architectures import Weights
+from recombo.training.batches import (
+    BatchStream,
+    Examples,
+    TrainingBatch,
+    augment_frames,
+    build_feed,
+)
+from recombo.training.config import TrainConfig
+from recombo.training.cuda_graphs import GraphedStep, graphs_for
 from recombo.training.losses import SequenceLoss, TrainingLoss
-from recombo.training.plan import FitPlan
+from recombo.training.networks import AnyNetwork, SlotNetwork, build_from_spec, frozen
+from recombo.training.optimizer import AdamW
+from recombo.training.warm_start import warm_start
 
 # A loss can blow up for good and still stay finite, so it is compared with the first loss.
 _MAX_LOSS_GROWTH = 1e6
@@ -137,7 +141,7 @@ class StepRandomState:
             default.graphsafe_set_state(caller_state)
 
 
-class Fit:
+class Trainer:
     """Trains one model. With several workers, the caller sets up the process group.
 
     No step waits for the device. On a GPU, a single-worker fit has its own CUDA stream, on which
@@ -146,7 +150,7 @@ class Fit:
 
     def __init__(
         self,
-        plan: FitPlan,
+        plan: TrainConfig,
         rows: Examples | Shards,
         device: torch.device | str = "cpu",
         rank: int = 0,
@@ -158,7 +162,7 @@ class Fit:
         self._workers = workers
         self._data = BatchStream(rows, plan.model.target, plan.seed, plan.batch_size)
         with seeded_cpu(plan.seed):
-            self.model = build_model(plan.model)
+            self.model = build_from_spec(plan.model)
         self._loss = self._build_loss().to(device)
         if workers > 1:
             self._loss = nn.parallel.DistributedDataParallel(self._loss, broadcast_buffers=False)
@@ -180,7 +184,7 @@ class Fit:
 
     def _build_loss(self) -> nn.Module:
         plan = self.plan
-        if not isinstance(self.model, SlotModel):
+        if not isinstance(self.model, SlotNetwork):
             return SequenceLoss(self.model, plan.loss, self._data.sample)
         self.model.prepare(self._data.sample.inputs, self._data.sample.targets)
         if plan.warm_start:
@@ -234,8 +238,8 @@ class Fit:
         self._optimizer.step(batch.learning_rate)
         return tuple(terms), stacked.detach()
 
-    def _loss_terms(self, batch: Batch, use_replay_loss: bool) -> dict[str, Tensor]:
-        if not isinstance(self.model, SlotModel):
+    def _loss_terms(self, batch: TrainingBatch, use_replay_loss: bool) -> dict[str, Tensor]:
+        if not isinstance(self.model, SlotNetwork):
             return self._loss(batch.inputs.long(), batch.targets.long(), batch.noise, batch.spans)
         inputs = self.model.scaler(batch.inputs)
         if self.plan.augment:
@@ -244,16 +248,16 @@ class Fit:
         return self._loss(inputs, batch.targets, batch.noise, donors)
 
     @without_tf32()
-    def snapshot(self) -> Model:
+    def snapshot(self) -> AnyNetwork:
         """A frozen copy of the model. Its memory holds the slots of `plan.memory` random rows."""
         model = frozen(self.plan.model, self.model.weights()).to(self._device)
-        if isinstance(model, SlotModel):
+        if isinstance(model, SlotNetwork):
             inputs = self._data.sample.inputs
             rng = np.random.default_rng([self.plan.seed, 2])
             order = rng.permutation(len(inputs))
             if model.target.uses_labels:
                 order = _with_every_level(order, self._data.sample.targets)
-            model.remember(inputs[np.sort(order[: self.plan.memory])])
+            model.fill_memory(inputs[np.sort(order[: self.plan.memory])])
         return model
 
     def weights(self) -> Weights:
@@ -287,13 +291,13 @@ def _with_every_level(order: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def run_interleaved(fits: Iterable[Iterator[None]]) -> None:
-    """Runs `Fit.steps_until` iterators round-robin. On a GPU, their streams run concurrently."""
+    """Runs `Trainer.steps_until` iterators in turns. On a GPU, their streams run concurrently."""
     for _ in zip_longest(*fits):
         pass
 
 
-def fit_model(plan: FitPlan, rows: Examples | Shards, device: str = "cpu") -> Model:
+def train_network(plan: TrainConfig, rows: Examples | Shards, device: str = "cpu") -> AnyNetwork:
     """Trains a model from start to finish, and returns it frozen."""
-    fit = Fit(plan, rows, device)
+    fit = Trainer(plan, rows, device)
     fit.run_until(plan.steps)
     return fit.snapshot()

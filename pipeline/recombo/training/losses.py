@@ -10,13 +10,14 @@ from torch.nn.functional import cross_entropy, pad
 from recombo.data.lazy import blocks
 from recombo.data.tokens import END, FIRST_WORD, PAD
 from recombo.data.unordered import Unordered
-from recombo.models.compositions import swap_slots
-from recombo.models.entropy import ent_reg, squared_norm
-from recombo.models.predictors import LevelPrior
-from recombo.models.sequence import PrimitiveFunctionModel, Seq2Seq, SequenceModel, Spans
-from recombo.models.slot_model import SlotModel
-from recombo.training.examples import Examples
-from recombo.training.plan import LossSpec
+from recombo.nn.compositions import swap_slots
+from recombo.nn.layers import LevelPrior
+from recombo.nn.model import EntropyRegularizer, SlotModel
+from recombo.nn.search import squared_norm
+from recombo.training.batches import Examples
+from recombo.training.config import LossSpec
+from recombo.training.networks import SlotNetwork
+from recombo.training.sequences import PrimitiveFunctionModel, Seq2Seq, SequenceModel, Spans
 
 # The weight of replay's slot error, when there is also a prediction loss.
 REPLAY_SLOT_WEIGHT = 0.25
@@ -44,27 +45,32 @@ def seen_combination_softmax(
     return joint_logits.logsumexp(0) - true_logits - log_frequencies.min()
 
 
-class TrainingLoss(nn.Module):
-    """The loss of a `SlotModel`: prediction, slot norm, reconstruction and replay.
-
-    It is a module so that DDP sees every use of the model's weights in one forward pass.
-    """
+class TrainingLoss(SlotModel):
+    """The paper's loss on the modules of a network, with the additions of the full recipe."""
 
     combinations: Tensor
     log_frequencies: Tensor
 
     def __init__(
         self,
-        model: SlotModel,
+        network: SlotNetwork,
         spec: LossSpec,
         label_counts: Mapping[tuple[int, ...], int],
         bf16: bool = False,
     ) -> None:
-        super().__init__()
-        self.model = model
-        self.spec = spec
+        super().__init__(
+            network.g,
+            network.h,
+            network.f,
+            EntropyRegularizer(spec.alpha, spec.norm_weight),
+            reconstruction_weight=spec.reconstruction_weight,
+            prediction_weight=spec.prediction_weight,
+        )
+        self._architecture = network.spec
+        self._target = network.target
+        self._has_seen_softmax = spec.seen_softmax
         self._bf16 = bf16
-        orders = Unordered(model.spec.unordered).orders(model.spec.slots)
+        orders = Unordered(network.spec.unordered).orders(network.spec.slots)
         self._other_orders = [order.tolist() for order in orders[1:]]
         for order in self._other_orders:
             label_counts = {
@@ -76,52 +82,41 @@ class TrainingLoss(nn.Module):
         self.register_buffer("combinations", torch.tensor(combinations))
         self.register_buffer("log_frequencies", (counts / counts.sum()).log())
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, inputs: Tensor, targets: Tensor, noise: Tensor, donors: Tensor | None
     ) -> dict[str, Tensor]:
         """Returns each weighted term, summed over the rows. Replay is off if `donors` is None."""
         # The outer autocast region keeps the weights' bf16 copies cached between the inner ones.
         with self._autocast(enabled=False):
-            return self._loss_terms(inputs, targets, noise, donors)
-
-    def _loss_terms(
-        self, inputs: Tensor, targets: Tensor, noise: Tensor, donors: Tensor | None
-    ) -> dict[str, Tensor]:
-        model, spec = self.model, self.spec
-        targets = model.target.scaled(targets, model.spec)
-        with self._autocast():
-            slots = model.g(inputs)
-        noisy = ent_reg(slots, spec.alpha, noise)
-        terms = self._supervised_terms(slots, noisy, targets)
-        if self._other_orders:
-            # With unordered factors, average the loss over all permutations of the labels.
-            mirrors = [
-                torch.stack([targets[:, k] for k in order], 1) for order in self._other_orders
-            ]
-            by_order = [
-                terms,
-                *(self._supervised_terms(slots, noisy, mirror) for mirror in mirrors),
-            ]
-            terms = {name: torch.stack([t[name] for t in by_order]).mean(0) for name in terms}
-        if model.h is not None:
-            # If the inputs are a trained encoder's features, it must not simplify them to suit h.
+            targets = self._target.scaled(targets, self._architecture)
             with self._autocast():
-                error = model.h.error(noisy, inputs.detach())
-            terms["reconstruction"] = spec.reconstruction_weight * error
-            if donors is not None:
-                terms["replay"] = self._replay_loss(inputs, targets, slots.detach(), donors)
-        return {name: term.sum() for name, term in terms.items()}
+                slots = self.g(inputs)
+            terms = self._loss_terms(inputs, targets, slots, noise)
+            if self.h is not None and donors is not None:
+                terms["replay"] = self._replay_loss(inputs, targets, slots.detach(), donors).mean()
+        return {name: len(inputs) * term for name, term in terms.items()}
 
-    def _supervised_terms(self, slots: Tensor, noisy: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        """The prediction loss and the slots' norm, for each row."""
-        f, spec, terms = self.model.f, self.spec, {}
-        prediction = self._prediction_loss(noisy, targets, spec.seen_softmax)
-        if prediction is not None:
-            terms["prediction"] = prediction
-        if spec.norm_weight:
-            centres = f.centres_of(targets) if isinstance(f, LevelPrior) else 0
-            terms["norm"] = spec.norm_weight * squared_norm(slots - centres)
+    def _supervised_terms(self, slots: Tensor, noisy: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """With unordered factors, the mean over all permutations of the labels."""
+        terms = self._terms_in_order(slots, noisy, y)
+        if not self._other_orders:
+            return terms
+        mirrors = [torch.stack([y[:, k] for k in order], 1) for order in self._other_orders]
+        by_order = [terms, *(self._terms_in_order(slots, noisy, mirror) for mirror in mirrors)]
+        return {name: torch.stack([t[name] for t in by_order]).mean() for name in terms}
+
+    def _terms_in_order(self, slots: Tensor, noisy: Tensor, y: Tensor) -> dict[str, Tensor]:
+        terms = {}
+        if (prediction := self._prediction_loss(noisy, y, self._has_seen_softmax)) is not None:
+            terms["prediction"] = prediction.mean()
+        if self.regularizer.weight:
+            centres = self.f.centres_of(y) if isinstance(self.f, LevelPrior) else 0
+            terms["norm"] = self.regularizer.penalty(slots - centres)
         return terms
+
+    def _reconstruction_error(self, slots: Tensor, x: Tensor) -> Tensor:
+        with self._autocast():
+            return self.h.error(slots, x)
 
     def _autocast(self, enabled: bool = True) -> torch.autocast:
         """Mixed precision for g and h. Slots, distances and losses stay in fp32."""
@@ -132,27 +127,25 @@ class TrainingLoss(nn.Module):
         """The weighted loss of f on each row, or None if f takes no part in training."""
         loss: Tensor | None
         if seen_softmax:
-            logits = self.model.f(slots)
+            logits = self.f(slots)
             loss = seen_combination_softmax(
                 logits, targets, self.combinations, self.log_frequencies
             )
         else:
-            loss = self.model.target.loss(self.model.f, slots, targets)
-        return None if loss is None else self.spec.prediction_weight * loss
+            loss = self._target.loss(self.f, slots, targets)
+        return None if loss is None else self.prediction_weight * loss
 
     def _replay_loss(
         self, inputs: Tensor, targets: Tensor, slots: Tensor, donors: Tensor
     ) -> Tensor:
         """Generative replay: trains g on new combinations that h makes by swapping slots."""
-        model = self.model
-        assert model.h is not None
         with torch.no_grad(), self._autocast():
-            generated = model.h.recombine(inputs, slots, donors).float()
+            generated = self.h.recombine(inputs, slots, donors).float()
         with self._autocast():
-            encoded = model.g(generated)
+            encoded = self.g(generated)
         slot_error = squared_norm(encoded - swap_slots(donors, slots))
         with torch.no_grad():
-            targets = model.target.recombined(model.f, targets, slots, donors)
+            targets = self._target.recombined(self.f, targets, slots, donors)
         prediction = self._prediction_loss(encoded, targets, seen_softmax=False)
         return slot_error if prediction is None else prediction + REPLAY_SLOT_WEIGHT * slot_error
 
@@ -195,6 +188,7 @@ class SequenceLoss(nn.Module):
         super().__init__()
         self.model = model
         self.spec = spec
+        self.regularizer = EntropyRegularizer(spec.alpha, spec.norm_weight)
         sizes = model.spec.levels
         prior = alignment_prior(examples, sizes) if spec.alignment else torch.ones(sizes)
         self.register_buffer("alignment", prior)
@@ -208,7 +202,7 @@ class SequenceLoss(nn.Module):
             return {"prediction": _teacher_forcing_loss(self.model, tokens, targets, spans)}
         assert isinstance(self.model, PrimitiveFunctionModel)
         vectors = self.model.g(tokens)
-        noisy = ent_reg(vectors, self.spec.alpha, noise[:, : tokens.shape[1]])
+        noisy = self.regularizer(vectors, noise[:, : tokens.shape[1]])
         parts = self.model.split_vectors(vectors * (tokens != PAD)[..., None])
         # λ weighs the mean square, so that primitive and function vectors count equally.
         norm = torch.stack([squared_norm(part).sum() / part.shape[2] for part in parts]).sum()

@@ -15,7 +15,7 @@ from recombo.data.schema import InputSpec
 
 if TYPE_CHECKING:
     # Training and search must import without pydantic, as `make gpu` does.
-    from recombo.core.settings import Data
+    from recombo.core.sections import Data
 
 _MAX_SHOWN_FEATURES = 128
 

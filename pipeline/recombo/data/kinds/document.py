@@ -20,7 +20,7 @@ from recombo.data.readers.text_files import suffix_of
 from recombo.data.schema import InputSpec
 
 if TYPE_CHECKING:
-    from recombo.core.settings import Data
+    from recombo.core.sections import Data
 
 _N_FEATURES = 2048
 _BLOCK_ROWS = 512

@@ -17,7 +17,7 @@ from recombo.data.readers.table import Request
 from recombo.data.schema import InputSpec
 
 if TYPE_CHECKING:
-    from recombo.core.settings import Data
+    from recombo.core.sections import Data
 
 
 class FileKind(Kind):

@@ -15,7 +15,7 @@ from recombo.data.readers.table import Request
 from recombo.data.schema import InputSpec
 
 if TYPE_CHECKING:
-    from recombo.core.settings import Data
+    from recombo.core.sections import Data
 
 # Limit on the longest side, in pixels, under `data.image_size: auto`.
 _MAX_AUTO_SIDE = 32

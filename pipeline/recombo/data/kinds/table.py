@@ -29,7 +29,7 @@ from recombo.data.schema import InputSpec, evenly_spaced
 from recombo.data.summary_rows import find_summary_rows
 
 if TYPE_CHECKING:
-    from recombo.core.settings import Data
+    from recombo.core.sections import Data
 
 # An array that has less than this share of a model's features is other data, not filtered data.
 _MIN_SHARE_PRESENT = 0.5

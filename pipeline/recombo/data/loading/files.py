@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.core.settings import Data
+from recombo.core.sections import Data
 from recombo.data.dataset import Dataset
 from recombo.data.duplicates import conversion_collisions, first_occurrence
 from recombo.data.kinds import KINDS

@@ -15,8 +15,7 @@ from PIL import Image, ImageOps
 
 from recombo.core.errors import RecomboError, did_you_mean, wrap_parse_errors
 from recombo.core.files import replacing
-from recombo.core.settings import Data
-from recombo.core.settings.sections import MAX_UNORDERED, NO_GROUP
+from recombo.core.sections import MAX_UNORDERED, NO_GROUP, Data
 from recombo.data import lazy
 from recombo.data.dataset import Dataset
 from recombo.data.loading.files import build_dataset, build_request

@@ -11,7 +11,8 @@ import numpy as np
 from recombo.core.errors import RecomboError
 from recombo.data import parquet
 from recombo.data.dataset import Inputs
-from recombo.data.kinds import KINDS, Kind
+from recombo.data.kinds import KINDS
+from recombo.data.kinds.base import Kind
 from recombo.data.loading.non_data import flag_non_data
 from recombo.data.readers.arrays import ARRAY_SUFFIXES
 from recombo.data.readers.folders import open_path

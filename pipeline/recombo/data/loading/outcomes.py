@@ -13,8 +13,7 @@ import pyarrow.parquet as pq
 
 from recombo.core.errors import RecomboError, did_you_mean, wrap_parse_errors
 from recombo.core.files import replacing
-from recombo.core.settings import Data
-from recombo.core.settings.sections import NO_GROUP
+from recombo.core.sections import NO_GROUP, Data
 from recombo.data.dataset import Dataset
 from recombo.data.design import outcome_spec
 from recombo.data.levels import note_similar_levels

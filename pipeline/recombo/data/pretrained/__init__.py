@@ -1,6 +1,6 @@
 """Registry of frozen pretrained encoders, keyed by input kind."""
 
-from recombo.core.import_paths import is_import_path
+from recombo.core.plugins import is_import_path
 from recombo.data.pretrained.base import Encoder, PluginEncoder
 from recombo.data.pretrained.language import LanguageEncoder
 from recombo.data.pretrained.speech import SpeechEncoder

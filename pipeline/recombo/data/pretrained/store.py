@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
-from recombo.core.record import Progress, no_progress
+from recombo.core.progress import Progress, no_progress
 from recombo.data.lazy import LazyRows
 from recombo.data.pretrained.weights import EncoderSpec
 

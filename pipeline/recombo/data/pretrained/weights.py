@@ -10,6 +10,7 @@ from typing import Any
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import content_hash, file_hash
+from recombo.core.serialization import Storable
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -18,7 +19,7 @@ _SHARD_INDEX_FILE = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
-class EncoderSpec:
+class EncoderSpec(Storable):
     """Identifies an encoder exactly, so that prediction computes the same features as training."""
 
     kind: str

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from recombo.core.errors import RecomboError, did_you_mean
-from recombo.core.settings import Data
+from recombo.core.sections import Data
 from recombo.data.columns import Column
 from recombo.data.levels import bin_values, note_similar_levels
 from recombo.data.limits import MAX_FACTORS, MAX_LEVELS

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from recombo.core.errors import RecomboError
-from recombo.core.settings import Data
+from recombo.core.sections import Data
 from recombo.data.readers.cells import MIXED, cell_text, map_cells
 from recombo.data.readers.numeric import decimal_mark, parse_column, parse_columns, split_unit
 from recombo.data.readers.table import Table, format_names

@@ -19,7 +19,7 @@ from recombo.data.levels import level_index
 from recombo.data.schema import Schema
 
 if TYPE_CHECKING:
-    from recombo.core.settings import Split
+    from recombo.core.sections import Split
 
 _VALIDATION_SHARE = 0.2
 # Limits for bisecting the connected components.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.core.settings import Split
+from recombo.core.sections import Split
 from recombo.data.dataset import Dataset
 from recombo.data.design import Design
 from recombo.data.grid import combination_ids, combinations_of, is_among

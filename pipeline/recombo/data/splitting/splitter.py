@@ -13,7 +13,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from recombo.core.errors import RecomboError
-from recombo.core.settings import Split
+from recombo.core.sections import Split
 from recombo.data.dataset import Dataset
 from recombo.data.duplicates import first_occurrence
 from recombo.data.grid import combination_ids, combinations_of, is_among, missing_levels

@@ -1,0 +1,1 @@
+"""Where work runs and is recorded: this process, Ray and MLflow."""

@@ -1,0 +1,199 @@
+"""The connection to Ray: a cluster, or a local instance on the loopback interface alone."""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from recombo.backends.cluster.attached import connect_to_cluster
+from recombo.backends.cluster.loopback import (
+    disable_auto_init,
+    disable_dashboard,
+    use_loopback_address,
+)
+from recombo.backends.resources import Resources, cluster_address
+from recombo.core.errors import RecomboError
+from recombo.core.progress import status
+from recombo.data.study import Study
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LOCAL_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    # Each of these adds seconds to a run, and is of no use on a single machine.
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+    "RAY_TRAIN_METRICS_ENABLED": "0",
+    # Tune cannot use prestarted workers, and ray.init would wait for them.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+# Ray's socket paths add about 70 bytes to the folder's, and must stay under 107.
+_MAX_TEMP_PATH_LENGTH = 24
+# How often work is retried after its process or its node has died.
+MAX_RETRIES = 3
+# A process that Ray's memory monitor kills raises OutOfMemoryError instead of RayActorError.
+WORKER_LOST_ERRORS = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.ObjectLostError,
+)
+_ENVIRONMENT = {
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
+    # Starting four workers on two busy cores can take longer than the default of a minute.
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "3600",
+}
+
+
+@contextmanager
+def start_local_ray(resources: Resources, plugins: list[Path], log_folder: Path) -> Iterator[None]:
+    """Run Ray for the duration of the block. After a failure, copy its logs to `log_folder`."""
+    os.environ.update(_LOCAL_ENVIRONMENT)
+    if plugins:
+        paths = [str(folder) for folder in plugins]
+        if existing := os.environ.get("PYTHONPATH"):
+            paths.append(existing)
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    is_short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_LENGTH
+    temp_folder = Path(tempfile.mkdtemp(prefix="rc", dir=None if is_short else "/tmp"))
+    use_loopback_address()
+    try:
+        with disable_dashboard():
+            ray.init(
+                address="local",
+                num_cpus=resources.cpus,
+                num_gpus=resources.gpus,
+                include_dashboard=False,
+                _node_ip_address="127.0.0.1",
+                _temp_dir=str(temp_folder),
+            )
+        yield
+    except Exception:
+        ray_logs = temp_folder / "session_latest/logs"
+        if ray_logs.is_dir():
+            shutil.rmtree(log_folder, ignore_errors=True)
+            shutil.copytree(ray_logs, log_folder, ignore_dangling_symlinks=True)
+        raise
+    finally:
+        ray.shutdown()
+        shutil.rmtree(temp_folder, ignore_errors=True)
+
+
+class Cluster(ExitStack):
+    """A context manager for Ray. It connects at the first `start`, and disconnects on exit."""
+
+    def __init__(self, study: Study) -> None:
+        super().__init__()
+        self._study = study
+        self._address = cluster_address(study.settings)
+        self._is_started = False
+        self._gpu_problem = ""
+        # Messages about the hardware, to show to the user.
+        self.notes: list[str] = []
+
+    @property
+    def is_local(self) -> bool:
+        """Whether recombo starts Ray itself, instead of joining an existing cluster."""
+        return self._address is None
+
+    def start(self) -> Resources:
+        """Connect if needed, and return the current resources. An autoscaler may add more."""
+        if not self._is_started:
+            with status("waiting for Ray to start" if self.is_local else "checking the nodes"):
+                self._gpu_problem = self._connect()
+            self._is_started = True
+            self.notes += Resources(cpus=0, gpus=0, gpu_problem=self._gpu_problem).notes
+        totals = ray.cluster_resources()
+        gpus = 0 if self._gpu_problem else int(totals.get("GPU", 0))
+        return Resources(int(totals.get("CPU", 0)), gpus, self._gpu_problem)
+
+    def _connect(self) -> str:
+        """Start or join Ray. Return why its GPUs cannot be used, or an empty string."""
+        os.environ.update(_ENVIRONMENT)
+        disable_auto_init()
+        study = self._study
+        sigterm_handler = signal.getsignal(signal.SIGTERM)
+        if self._address:
+            gpu_problem = self.enter_context(connect_to_cluster(self._address, study))
+        else:
+            resources = Resources.detect()
+            resources.check(study.settings)
+            self.enter_context(
+                start_local_ray(resources, study.plugin_folders, study.scratch / "logs/ray")
+            )
+            gpu_problem = resources.gpu_problem
+        # The handler that Ray installs would exit without ending the stage's MLflow run.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, sigterm_handler)
+        return gpu_problem
+
+
+@contextmanager
+def unwrap_recombo_errors() -> Iterator[None]:
+    """Re-raise a worker's RecomboError without the RayTaskError that wraps it."""
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause if isinstance(error.cause, RecomboError) else error from None
+
+
+def get_result(reference: Any) -> Any:
+    with unwrap_recombo_errors():
+        return ray.get(reference)
+
+
+def _capacity(cpus: float, gpus: float) -> int:
+    """Count the workers of this size that the live nodes could hold if they were idle."""
+    required = {name: amount for name, amount in (("CPU", cpus), ("GPU", gpus)) if amount}
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return sum(
+        min(int(node.get(name, 0) / amount + 1e-9) for name, amount in required.items())
+        for node in nodes
+    )
+
+
+def wait_for_capacity(
+    requester: str, workers: int, *, cpus: float, gpus: float, timeout: float
+) -> int:
+    """Wait until the cluster can hold `workers` workers, and return how many it can hold.
+
+    `cpus` and `gpus` are per worker. Ray would wait forever; this raises an error that names
+    `requester` after `timeout` seconds.
+    """
+    if _capacity(cpus, gpus) < workers:
+        deadline = time.monotonic() + timeout
+        # A pending placement group tells an autoscaler to add nodes.
+        request = placement_group([{"CPU": cpus, "GPU": gpus}] * workers)
+        try:
+            while _capacity(cpus, gpus) < workers:
+                if time.monotonic() >= deadline:
+                    raise RecomboError(
+                        f"{requester} asks for {workers} worker(s), each with {cpus:g} CPU core(s) "
+                        f"and {gpus:g} GPU(s). After {timeout:g} s the cluster has "
+                        f"{_describe_cluster()}. Ask for less, add nodes, or raise cluster.wait."
+                    )
+                with status(f"waiting for nodes with room for {workers} worker(s)"):
+                    time.sleep(0.5)
+        finally:
+            remove_placement_group(request)
+    return _capacity(cpus, gpus)
+
+
+def _describe_cluster() -> str:
+    totals = ray.cluster_resources()
+    nodes = sum(node["Alive"] for node in ray.nodes())
+    return (
+        f"{totals.get('CPU', 0):g} core(s) and {totals.get('GPU', 0):g} GPU(s) on {nodes} node(s)"
+    )

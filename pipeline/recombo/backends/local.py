@@ -1,0 +1,171 @@
+"""The backend of `recombo.run`: the same work in this process, with no Ray start-up."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+from warnings import catch_warnings, filterwarnings, warn
+
+import scipy.linalg  # noqa: F401  (loads SciPy's BLAS now, so that its threads can be limited)
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from threadpoolctl import ThreadpoolController
+
+from recombo.backends.resources import Resources
+from recombo.core.progress import Progress, phase_progress
+from recombo.core.settings import Settings
+from recombo.core.storage import Journal
+from recombo.training.architectures import Weights
+from recombo.training.backend import Call
+from recombo.training.config import ModelSpec
+from recombo.training.jobs import (
+    Job,
+    SearchJob,
+    Trained,
+    Trial,
+    curve_steps,
+    run_fits,
+    trial_stages,
+)
+from recombo.training.loop import MAX_FITS_PER_GPU, DivergedError
+from recombo.training.search import Searcher, local_searcher
+from recombo.training.waves import Waves
+
+# Each thread holds a fit in memory.
+_MAX_THREADS = 2
+
+
+@contextmanager
+def isolated_torch_state(threads: int) -> Iterator[None]:
+    """Set the thread count and enable gradients. On exit, restore both and the random state."""
+    previous_threads = torch.get_num_threads()
+    # Reading a GPU's random state would create a CUDA context on it.
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    torch.set_num_threads(threads)
+    try:
+        with torch.random.fork_rng(gpus), torch.enable_grad():
+            yield
+    finally:
+        torch.set_num_threads(previous_threads)
+
+
+class InProcessBackend:
+    """A `Backend` without Ray. A journal, if given, keeps its finished trials and fits."""
+
+    def __init__(self, settings: Settings, journal: Journal | None = None) -> None:
+        self._settings = settings
+        self._journal = journal
+        resources = Resources.detect()
+        resources.check(settings)
+        for note in resources.notes:
+            warn(note, stacklevel=2)
+        self._device = "cuda" if resources.trains_on_gpus(settings) else "cpu"
+        self._search_device = "cuda" if resources.inference_pool_size(settings)[1] else "cpu"
+        self._threads = min(resources.cpus, _MAX_THREADS)
+        # One thread, as on a Ray worker, so that both round alike.
+        self._blas = ThreadpoolController().select(user_api="blas")
+
+    def trains_on_gpu(self) -> bool:
+        return self._device == "cuda"
+
+    def tune(self, jobs: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
+        return [
+            self._tune(job, phase_progress(progress, n, len(jobs))) for n, job in enumerate(jobs)
+        ]
+
+    def _tune(self, job: SearchJob, progress: Progress) -> list[Trial]:
+        waves = Waves(job, self._settings.tune)
+        while (number := waves.propose()) is not None:
+            if finished := self._load("trial", waves.history(number)):
+                waves.trials[number] = finished
+            else:
+                self._run_trial(job, waves, number)
+                self._save("trial", waves.history(number), waves.trials[number])
+            waves.finish(number)
+            progress(number + 1, max(job.trials, len(waves.trials)))
+        return waves.trials
+
+    def _run_trial(self, job: SearchJob, waves: Waves, number: int) -> None:
+        trial = waves.trials[number]
+        try:
+            for point, fit in trial_stages(job.job_factory()(trial.plan), self._device):
+                if fit.step == trial.plan.steps:
+                    trial.weights = fit.weights()
+                if not waves.should_continue(number, point):
+                    break
+        except DivergedError as error:
+            trial.failure = str(error)
+
+    def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
+        results: list[Trained] = []
+
+        def steps_of(job: Job) -> Iterator[None]:
+            if finished := self._load("fit", job):
+                results.append(finished)
+                progress(len(results), len(jobs))
+                return
+            fit = job.start(self._device)
+            result = Trained({}, [])
+            results.append(result)
+            for step in curve_steps(job.plan):
+                yield from fit.steps_until(step)
+                result.curve.append({"step": step, **fit.losses()})
+                progress(len(results) - 1 + step / job.plan.steps, len(jobs))
+            result.weights.update(fit.weights())
+            self._save("fit", job, result)
+
+        shares_gpu = self._device == "cuda" and self._settings.train.gpu_share == "auto"
+        group_size = MAX_FITS_PER_GPU if shares_gpu else 1
+        for start in range(0, len(jobs), group_size):
+            group = jobs[start : start + group_size]
+            run_fits(group, map(steps_of, group))
+        return results
+
+    def _load(self, kind: str, inputs: object) -> Any:
+        return self._journal.entry_location(kind, inputs).load() if self._journal else None
+
+    def _save(self, kind: str, inputs: object, result: Any) -> None:
+        if self._journal:
+            self._journal.entry_location(kind, inputs).save(result)
+
+    def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
+        return local_searcher(spec, weights, self._settings.infer.precision, self._search_device)
+
+    def run(self, calls: Sequence[Call], progress: Progress) -> list[Any]:
+        def execute(call: Call) -> Any:
+            return call.function(*call.arguments, self._device if call.uses_gpu else "cpu")
+
+        results = {}
+        threads = ThreadPoolExecutor(max(self._threads - 1, 1))
+        with self._blas.limit(limits=1), catch_warnings():
+            # Threads share their warning filters, so one that `logistic` sets could be undone.
+            filterwarnings("ignore", category=ConvergenceWarning, module=".*_logistic")
+            try:
+                futures = {
+                    number: threads.submit(execute, call)
+                    for number, call in enumerate(calls)
+                    if call.is_thread_safe and self._threads > 1
+                }
+                # This thread runs the other calls, and then takes over queued ones from the end.
+                others = [number for number in range(len(calls)) if number not in futures]
+                for number in [*others, *reversed(futures)]:
+                    is_own = number not in futures or futures[number].cancel()
+                    results[number] = execute(calls[number]) if is_own else futures[number].result()
+                    progress(len(results), len(calls))
+            finally:
+                threads.shutdown(cancel_futures=True)
+        return [results[number] for number in range(len(calls))]
+
+    def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
+        with self._blas.limit(limits=1):
+            function = build.function(*build.arguments, self._search_device)
+        for item in items:
+            with self._blas.limit(limits=1):
+                outcome = function(item)
+            yield outcome
+
+    def recall(self, kind: str, inputs: object) -> Any:
+        return None
+
+    def once(self, kind: str, inputs: object, compute: Callable[[], Any]) -> Any:
+        return compute()

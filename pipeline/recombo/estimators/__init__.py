@@ -1,0 +1,1 @@
+"""The Python entry points: `Classifier`, `Regressor`, `CombinationKFold` and `run`."""

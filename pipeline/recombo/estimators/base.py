@@ -1,0 +1,227 @@
+"""What `Classifier` and `Regressor` share: fitting in memory, and scikit-learn's conventions."""
+
+import numbers
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from html import escape
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from warnings import warn
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import issparse
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_array
+from sklearn.utils.validation import check_is_fitted
+
+from recombo.backends.local import InProcessBackend, isolated_torch_state
+from recombo.core.errors import ArgumentError, RecomboError
+from recombo.core.params import check_overrides, settings_from
+from recombo.core.plugins import is_plugin
+from recombo.core.progress import ProgressBars
+from recombo.core.settings import Settings
+from recombo.data.dataset import Dataset
+from recombo.data.readers.table import column_texts
+from recombo.data.study import MemoryStudy
+from recombo.methods import check_methods
+from recombo.model.base import summarise
+from recombo.steps import load_step, stage_names
+
+# A float column with up to this many distinct values always counts as categorical.
+_MAX_FLOAT_LEVELS = 30
+# The titles of the progress bars.
+_TITLES = {
+    "embed": "Computing features",
+    "project": "Choosing features",
+    "finetune": "Fine-tuning",
+    "tune": "Tuning",
+    "train": "Training",
+    "baselines": "Cross-validating",
+    "infer": "Selecting the model",
+}
+
+
+class Estimator(BaseEstimator):
+    """An estimator whose `fit` runs a study's steps in memory, and leaves a `model_`."""
+
+    model_: Any
+    verbose: Any
+
+    def _forget_fit(self) -> None:
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
+
+    def _run_steps(self, dataset: Dataset, settings: Settings) -> Any:
+        """The stored model of a study of all the rows. The steps' notes become warnings."""
+        bars, backend = ProgressBars.for_verbose(self.verbose), InProcessBackend(settings)
+        notes = list(dataset.notes)
+        with (
+            TemporaryDirectory(prefix="recombo-") as temp,
+            isolated_torch_state(settings.train.threads),
+        ):
+            study = MemoryStudy(Path(), settings, dataset, Path(temp))
+            for name in stage_names(settings)[:-1]:
+                title = (
+                    "Cross-validating" if settings.data.outcome else _TITLES.get(name, "Splitting")
+                )
+                with bars.step(title, is_long=name == "finetune") as progress:
+                    record = load_step(name, settings)(study, backend, progress)
+                # Those of `generate` are about a study's splits and files.
+                notes += record.notes if name != "generate" else []
+        for note in notes:
+            warn(note, stacklevel=3)
+        return study.load("model")
+
+    @contextmanager
+    def _fitted(self) -> Iterator[None]:
+        check_is_fitted(self, "model_")
+        with as_value_errors():
+            yield
+
+    def __repr__(self, *arguments: Any, **options: Any) -> str:
+        title = super().__repr__(*arguments, **options)
+        return summarise(self.model_.stored).text(title) if hasattr(self, "model_") else title
+
+    def _repr_html_(self) -> str:
+        title = super().__repr__()
+        if hasattr(self, "model_"):
+            return summarise(self.model_.stored).html(title)
+        return f"<pre>{escape(title)}</pre>"
+
+    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        if hasattr(self, "model_"):
+            return {"text/plain": repr(self), "text/html": self._repr_html_()}
+        return dict(super()._repr_mimebundle_(**options))
+
+
+def in_memory_settings(overrides: Mapping[str, Any], random_state: Any) -> Settings:
+    """The settings of a study that holds nothing out. A user's chosen method is also compared."""
+    fixed = {"data.path": "X", "split.holdout": "none", "train.refit": False}
+    settings = settings_from(
+        check_overrides({**overrides, **fixed, "seed": resolve_seed(random_state)})
+    )
+    if is_plugin(choose := settings.methods.choose):
+        methods = settings.methods.model_copy(
+            update={"compare": [*settings.methods.compare, choose]}
+        )
+        settings = settings.model_copy(update={"methods": methods})
+    check_methods(settings)
+    return settings
+
+
+def resolve_seed(random_state: Any) -> int:
+    """Convert `random_state` to an integer seed. None draws one, without NumPy's global state."""
+    if random_state is None:
+        random_state = np.random.RandomState()
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31 - 1))
+    if not isinstance(random_state, numbers.Integral) or not 0 <= int(random_state) < 2**32:
+        raise ArgumentError(
+            f"random_state is {random_state!r}. Give a whole number from 0, or None."
+        )
+    return int(random_state) % 2**31
+
+
+def label_array(y: Any) -> np.ndarray:
+    """Convert `y` to an array of shape (rows,) or (rows, factors), keeping its dtype."""
+    y = y.to_pandas() if hasattr(y, "to_pandas") else y
+    try:
+        if isinstance(y, Mapping):
+            y = pd.DataFrame({name: list(column) for name, column in y.items()})
+        labels = np.asarray(y)
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(f"y should have a column for each factor ({error}).") from error
+    if isinstance(y, list | tuple):
+        # If a list contains any string, NumPy converts its numbers and NaNs to strings too.
+        objects = np.array(y, object)
+        if (labels.astype(object) != objects).any() and labels.dtype.kind in "US":
+            labels = objects
+    if labels.ndim not in (1, 2) or not labels.size:
+        description = "None" if y is None else f"a {type(y).__name__} of shape {labels.shape}"
+        raise ArgumentError(
+            f"y should be a 1d array, or have a column for each factor, but y is {description}."
+        )
+    return labels
+
+
+def label_columns(labels: np.ndarray) -> np.ndarray:
+    """Reshape labels of shape (rows,) or (rows, factors) to (factors, rows)."""
+    return labels.reshape(len(labels), -1).T
+
+
+def check_categorical_labels(labels: np.ndarray) -> None:
+    """Raise an error if a float column is continuous or contains infinity.
+
+    Unlike in scikit-learn, a few distinct floats, such as doses, are accepted as classes.
+    """
+    if labels.dtype.kind != "f":
+        return
+    for column in label_columns(labels):
+        if np.isinf(column).any():
+            raise ArgumentError("Input y contains infinity. If that is a level, give it as text.")
+        count = len(np.unique(column))
+        if count > max(_MAX_FLOAT_LEVELS, len(column) / 2):
+            raise ArgumentError(
+                f"y is continuous: a column has {count} different numbers in {len(column)} rows. "
+                "Bin it, as pandas.qcut does."
+            )
+
+
+@contextmanager
+def as_value_errors(kind: type[Exception] = RecomboError) -> Iterator[None]:
+    """Re-raise errors of type `kind` as ArgumentError, the ValueError that scikit-learn expects."""
+    try:
+        yield
+    except kind as error:
+        raise ArgumentError(str(error)) from error
+
+
+def is_numeric(X: Any) -> bool:
+    return (issparse(X) or isinstance(X, np.ndarray)) and X.dtype.kind in "biufc"
+
+
+def check_numeric_array(X: Any) -> Any:
+    """Run scikit-learn's `check_array` if `X` is a numeric array. Other inputs are not checked."""
+    if hasattr(X, "__array__") and not hasattr(X, "shape"):
+        X = np.asarray(X)
+    if is_numeric(X):
+        with as_value_errors(ValueError):
+            check_array(X, accept_sparse=True, dtype=None, ensure_all_finite=False, allow_nd=True)
+    return X
+
+
+def with_uniform_names(X: Any) -> Any:
+    """Convert column names of mixed types to strings, because scikit-learn rejects a mix."""
+    is_mixed = isinstance(X, pd.DataFrame) and len(set(map(type, X.columns))) > 1
+    return X.rename(columns=str) if is_mixed else X
+
+
+def resolve_column_names(X: Any, y: Any) -> Any:
+    """If `y` names columns of `X` (or of an AnnData's `obs`), return those. Else return `y`."""
+    table = getattr(X, "obs", X)
+    names = [y] if isinstance(y, str) else y
+    if not (isinstance(table, pd.DataFrame) and isinstance(names, list | tuple)):
+        return y
+    are_columns = all(isinstance(name, str) and name in table for name in names)
+    if not are_columns or len(set(names)) < len(names):
+        return y
+    return table[y if isinstance(y, str) else list(names)]
+
+
+def sorted_classes(
+    column: Any, values: np.ndarray, levels: list[str]
+) -> tuple[pd.Index, np.ndarray]:
+    """Return one factor's level names and its `classes_`, both sorted by class.
+
+    `levels` are the strings that the model stores. `column` and `values` are the factor's labels,
+    as given and as an array. The classes are taken from `values`, so they keep its dtype.
+    """
+    row_of_level = {name: row for row, name in enumerate(column_texts(column, "y"))}
+    classes = values[[row_of_level[name] for name in levels]]
+    order = np.arange(len(levels))
+    # Labels of mixed types, such as int and str, cannot be sorted, so they keep their order.
+    with suppress(TypeError):
+        order = classes.argsort()
+    return pd.Index(levels)[order], classes[order]

@@ -1,1 +1,0 @@
-"""Scores, their intervals, and estimates for the holes."""

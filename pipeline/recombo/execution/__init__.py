@@ -1,1 +1,0 @@
-"""Where work runs: the backend interface, its in-process form, checkpoints and resources."""

@@ -1,0 +1,163 @@
+"""The methods that train a PyTorch network: Li's g, h and f, and the ordinary network."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
+
+import numpy as np
+import torch
+
+from recombo.core.progress import Progress
+from recombo.methods.base import (
+    ClassificationMethod,
+    Fits,
+    Scorer,
+    TrainingContext,
+    TrainingSet,
+    Tuning,
+    learnt,
+)
+from recombo.methods.grid import Grid
+from recombo.methods.scores import Distances, Scores
+from recombo.training.architectures import Weights
+from recombo.training.backend import Backend, Call
+from recombo.training.config import LossSpec, SearchSpec, TrainConfig
+from recombo.training.jobs import Trial, score_plan, training_source
+from recombo.training.loop import train_network
+from recombo.training.networks import frozen
+from recombo.training.search import local_searcher
+from recombo.training.targets import TARGETS, Target
+
+SLOTS = "slots"
+# The same fit without the search.
+ENCODER_ONLY = "encoder_only"
+FINETUNED = "finetuned"
+_MANY_LEVELS_WEIGHT_DECAY = 1.0
+
+
+@dataclass(frozen=True)
+class NetworkMethod(ClassificationMethod):
+    """A network's configuration and weights, and the latent search with which it predicts."""
+
+    reads = "inputs"
+    runs_on = "gpu"
+
+    # The planner gives it. The registry's instance has none.
+    config: TrainConfig = cast(TrainConfig, None)
+    search: SearchSpec = SearchSpec()
+    weights: Weights = learnt()
+
+    def applies_to(self, target: Target) -> bool:
+        return True
+
+    def for_folds(self, context: TrainingContext) -> Self:
+        return replace(self, config=context.planner.trial_plan(self.config), weights={})
+
+    def fit(self, training: TrainingSet, device: str) -> Self:
+        rows = training_source(training.rows, self.config)
+        return replace(self, weights=train_network(self.config, rows, device).weights())
+
+    def network(self) -> Any:
+        """The fitted network, as a frozen PyTorch module."""
+        return frozen(self.config.model, self.weights)
+
+    def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
+        searcher = local_searcher(self.config.model, self.weights, precision, device)
+        target = TARGETS[self.config.model.target]
+        f = self.network().f if target.predicts_levels else None
+
+        def score(rows: np.ndarray) -> Scores:
+            result = searcher(rows, [self.search])
+            if f is None:
+                return Scores(result.outputs[0], None, result.confidence[0], result.steps[0])
+            logits = torch.cat(f(torch.from_numpy(result.slots[0])), 1).double().numpy()
+            return Scores(grid.from_level_logits(logits), search_steps=result.steps[0])
+
+        return score
+
+
+class Slots(NetworkMethod):
+    """g, h and f. Its fit is so long that `steps.slots` gives it stages of its own."""
+
+    description = (
+        "Li's method. A network g gives each factor a slot, a search moves the slots until a "
+        "second network h rebuilds the input from them, and a third, f, reads the levels off."
+    )
+    is_rival = False
+
+    def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
+        """With many levels, a search ends by trying the levels' own centres as the slots.
+
+        Gradient steps stop at a local optimum there. With a linear h, the reconstruction error of
+        any combination of centres is a distance, which costs less than one more step.
+        """
+        score, spec = super().scorer(grid, device, precision), self.config.model
+        is_searched = self.search.steps and spec.composition == "interacting"
+        if not (self.config.warm_start and spec.prior_scale and is_searched):
+            return score
+        model = self.network()
+        pairs = zip(model.h.decoders, model.f.centres, strict=True)
+        effects = np.concatenate([decoder(centres).numpy() for decoder, centres in pairs])
+
+        def rescore(rows: np.ndarray) -> Scores:
+            scores, distances = score(rows), Distances(model.preprocess(rows).numpy(), effects)
+            if grid.is_enumerated:
+                return replace(scores, values=distances.of_holes(grid, grid.combinations[None]))
+            return replace(scores, distances=distances)
+
+        return rescore
+
+    def with_variants(self, name: str) -> Fits:
+        if self.config.model.composition is None:
+            return {name: self}
+        return {name: self, ENCODER_ONLY: replace(self, search=SearchSpec())}
+
+
+class Finetuned(NetworkMethod):
+    """The slots, h and f that were trained together with a pretrained encoder, as the top of g."""
+
+    description = "Li's method with the pretrained encoder trained as the body of g."
+    is_rival = False
+    reads = "finetuned"
+
+
+class Plain(NetworkMethod):
+    """The encoders, data and steps of g, h and f, with cross-entropy alone.
+
+    It is tuned over the learning rate and weight decay, with as many trials as g, h and f get.
+    """
+
+    description = "An ordinary network."
+    is_gated = False
+
+    def candidates(self, context: TrainingContext) -> list[Self]:
+        planner, trials = context.planner, context.settings.tune.trials
+        variants = planner.variants()
+        plan = planner.plan_from_scratch(variants[0], norm_weight=0.0, alpha=0.0, seed=context.seed)
+        spec = replace(plan.model, composition=None, prior_scale=None, structure=None)
+        spec = replace(spec, target=planner.target.supervised().name)
+        if spec.encoder == "linear" and planner.has_many_levels:
+            # With few rows for each of many levels, a deeper or freer network only overfits.
+            spec = replace(spec, encoder="residual")
+            plan = replace(plan, weight_decay=max(plan.weight_decay, _MANY_LEVELS_WEIGHT_DECAY))
+        elif spec.encoder == "linear":
+            # A hidden layer is what this rival has over the linear ones.
+            spec = replace(spec, encoder="mlp")
+        plan = replace(plan, model=spec, loss=LossSpec(), memory=1)
+        augments = dict.fromkeys(variant.augment for variant in variants)
+        plans = [replace(plan, augment=augment) for augment in augments]
+        random = np.random.default_rng([plan.seed, 3])
+        for _ in range(trials):
+            rate = plan.learning_rate * 10 ** random.uniform(-1, 0.4)
+            decay = 10 ** random.uniform(-3, 0)
+            plans.append(replace(plan, learning_rate=rate, weight_decay=decay))
+        return [replace(self, config=plan) for plan in plans[: max(trials, 1)]]
+
+    def tune(self, context: TrainingContext, backend: Backend, progress: Progress) -> Tuning:
+        """Gives each candidate one short trial, since folds for them all would take too long."""
+        candidates = self.candidates(context)
+        if len(candidates) == 1 or not context.can_tune:
+            return Tuning(candidates[:1])
+        short = [candidate.for_folds(context).config for candidate in candidates]
+        points = backend.run([Call(score_plan, (c, context.tuning_split)) for c in short], progress)
+        trials = [Trial(None, c.config, [p]) for c, p in zip(candidates, points, strict=True)]
+        return Tuning([replace(self, config=max(trials, key=lambda t: t.score).plan)], trials)

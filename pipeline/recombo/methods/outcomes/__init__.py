@@ -1,0 +1,1 @@
+"""The methods that predict an outcome from the factors."""

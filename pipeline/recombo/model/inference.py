@@ -1,0 +1,291 @@
+"""From a batch of rows to a stored model's probabilities and predictions."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+from warnings import warn
+
+import numpy as np
+
+from recombo.core.errors import RecomboError
+from recombo.data.lazy import AnyRows, blocks
+from recombo.data.possible import Possible
+from recombo.data.schema import evenly_spaced
+from recombo.data.shards import InputShard
+from recombo.methods.base import Ensemble
+from recombo.methods.mixed_effects import MixedEffects
+from recombo.model.distribution import (
+    CALIBRATED_SHARE,
+    NEW_LEVEL,
+    NOT_GIVEN,
+    Distribution,
+    Prediction,
+    cautious_share,
+    estimate_share,
+    is_seen_combination,
+)
+from recombo.model.hole_prior import HolePrior
+from recombo.model.inputs import why_not_validated
+from recombo.model.model import Model
+from recombo.model.prediction_sets import MAX_SET_SIZE, ROW_KINDS, Conformal
+from recombo.model.shifts.drift import MIN_DRIFT_ROWS, DriftDetector
+from recombo.model.shifts.empty_cells import EmptyCells
+from recombo.model.shifts.new_levels import NewLevels
+from recombo.model.shifts.sessions import SessionMixture
+from recombo.training.targets import TARGETS
+
+_CHUNK_ROWS = 1000
+_MAX_DRIFT_ROWS = 2000
+# The share of unseen rows is estimated from so many rows at most.
+_SHARE_ROWS = 5000
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Parallel arrays, of which all but `rows` are optional."""
+
+    # An array, lazy rows, or a shard that the worker reads.
+    rows: AnyRows | InputShard
+    # The fine-tuned encoder's features.
+    finetuned: AnyRows | None = None
+    # (rows, factors): the given levels. See `model.distribution`.
+    known: np.ndarray | None = None
+    # (rows,): whether a row holds nothing to predict from.
+    is_blank: np.ndarray | None = None
+    # If any row of a table has unusual empty cells: a mask of those, and the unprojected rows.
+    is_incomplete: np.ndarray | None = None
+    unprojected: AnyRows | None = None
+
+    @property
+    def inputs(self) -> AnyRows:
+        return self.rows.read() if isinstance(self.rows, InputShard) else self.rows
+
+    def take(self, indices: np.ndarray | slice) -> "Batch":
+        columns = vars(replace(self, rows=self.inputs)).values()
+        return Batch(*(None if column is None else column[indices] for column in columns))
+
+    def sample(self, count: int) -> "Batch":
+        """Up to so many evenly spaced rows."""
+        return self.take(evenly_spaced(len(self.inputs), count))
+
+    def without(self, mask: np.ndarray | None) -> "Batch":
+        return self if mask is None or not mask.any() else self.take(np.flatnonzero(~mask))
+
+    def whole_rows(self) -> "Batch":
+        """The rows that are neither blank nor incomplete."""
+        batch = self.without(self.is_blank)
+        return batch.without(batch.is_incomplete)
+
+    def chunks(self) -> Iterator["Batch"]:
+        """Yields the batch in memory, a chunk of rows at a time."""
+        columns = vars(replace(self, rows=self.inputs))
+        present = {name: column for name, column in columns.items() if column is not None}
+        for parts in zip(*map(chunks_of, present.values()), strict=True):
+            yield Batch(**dict(zip(present, parts, strict=True)))
+
+
+def chunks_of(rows: AnyRows) -> Iterator[np.ndarray]:
+    return blocks(rows, _CHUNK_ROWS)
+
+
+class Inference:
+    """The ensemble and its calibration, then any adaptation, and then the given levels.
+
+    Its methods take a `Batch` that is in memory. If the model has a fine-tuned encoder, the batch
+    must hold its features.
+    """
+
+    def __init__(self, model: Model, device: str = "cpu", precision: str = "fp32") -> None:
+        self.model = model
+        self.grid = grid = model.grid
+        self._calibration = model.calibration_or_identity
+        members = {name: model.fits[name] for name in self._calibration.members}
+        projection = None if model.is_projected else model.projection
+        self.ensemble = Ensemble(members, grid, projection, device, precision)
+        self.hole_prior = HolePrior(grid, model.plausibility, self._calibration.gate is not None)
+        self._adaptation = model.adaptation
+        self._new_levels = self._sessions = self.drift = None
+        if model.adaptation and grid.nuisance:
+            self._new_levels = NewLevels(model.adaptation, grid, model.new_levels)
+        if model.adaptation and model.sessions:
+            self._sessions = SessionMixture(model.adaptation, grid, model.sessions)
+        if model.adaptation and model.drift is not None:
+            self.drift = DriftDetector(model.adaptation, grid, model.drift)
+
+    @cached_property
+    def empty_cells(self) -> EmptyCells | None:
+        model = self.model
+        if model.empty_cells is None or model.projection is None:
+            return None
+        fit = cast(MixedEffects, model.fits["mixed_effects"])
+        return EmptyCells(model.empty_cells, fit, model.projection, self.grid)
+
+    def unadapted(self, batch: Batch, possible: Possible | None = None) -> Distribution:
+        scores = self.ensemble.scores(batch.inputs, batch.finetuned)
+        return self._calibration.distribution(scores, self.grid, batch.known, possible)
+
+    def evidence(self, batch: Batch, possible: Possible | None = None) -> Distribution:
+        """The probabilities if half of the rows are of holes, and all holes are equally likely.
+
+        `possible` only extends the shortlist of a large grid.
+        """
+        if not (self.empty_cells and batch.is_incomplete is not None and batch.is_incomplete.any()):
+            return self._evidence_of_whole_rows(batch, possible)
+
+        def of_imputed(rows: np.ndarray) -> Distribution:
+            projection = self.model.projection if self.model.is_projected else None
+            imputed = replace(batch, rows=projection(rows) if projection else rows)
+            return self._evidence_of_whole_rows(imputed, possible)
+
+        return self.empty_cells.distribution(np.asarray(batch.unprojected), of_imputed)
+
+    def _evidence_of_whole_rows(self, batch: Batch, possible: Possible | None) -> Distribution:
+        distribution = self.unadapted(batch, possible)
+        model = self._adaptation
+        if model and (model.is_active or self._new_levels or self._sessions):
+            whitened, known = self.whiten(batch), self.known(batch)
+            values = model.adapt_log_probabilities(distribution.log_probabilities, whitened)
+            if self._new_levels:
+                values = self._new_levels.apply(values, whitened, known)
+            if self._sessions:
+                values, _ = self._sessions.apply(values, whitened, known)
+            distribution = Distribution.enumerated(self.grid, values)
+        if batch.is_blank is not None and batch.is_blank.any():
+            distribution = distribution.without_evidence(batch.is_blank)
+        return distribution.given(batch.known)
+
+    def distribution(self, batch: Batch, possible: Possible | None = None) -> Distribution:
+        """`evidence`, with the holes weighted by `possible` or by their plausibility."""
+        return self.hole_prior.apply(self.evidence(batch, possible), possible)
+
+    def has_drifted(self, batch: Batch) -> bool:
+        """Whether most rows are unlike those of training, and unlike any adapted session."""
+        batch = batch.whole_rows()
+        if self.drift is None or len(batch.inputs) < MIN_DRIFT_ROWS:
+            return False
+        batch = batch.sample(_MAX_DRIFT_ROWS)
+        whitened, known = self.whiten(batch), self.known(batch)
+        is_tested = (known != NEW_LEVEL).all(1)
+        if self._sessions:
+            placeholder = np.zeros((len(known), len(self.grid.combinations)))
+            is_tested &= self._sessions.apply(placeholder, whitened, known)[1] < 0.5
+        is_majority = 2 * is_tested.sum() > len(known)
+        return is_majority and self.drift.has_drifted(whitened[is_tested], known[is_tested])
+
+    def whiten(self, batch: Batch) -> np.ndarray:
+        """The rows in the basis of the model's `Adaptation`."""
+        assert self._adaptation is not None
+        return np.asarray(self.ensemble.features(np.asarray(batch.inputs)) @ self._adaptation.basis)
+
+    def known(self, batch: Batch) -> np.ndarray:
+        if batch.known is not None:
+            return batch.known
+        return np.full((len(batch.inputs), len(self.grid.levels)), NOT_GIVEN)
+
+
+@dataclass(frozen=True)
+class BatchPredictor:
+    """Predicts one batch, a chunk at a time, under what the user says about it."""
+
+    inference: Inference
+    batch: Batch
+    # It includes the seen combinations.
+    possible: Possible | None = None
+    # A number, or AUTO to estimate it from the batch.
+    unseen_share: float | str = CALIBRATED_SHARE
+
+    @cached_property
+    def has_drifted(self) -> bool:
+        return self.inference.has_drifted(self.batch)
+
+    @cached_property
+    def _sample_evidence(self) -> list[tuple[Batch, Distribution]]:
+        chunks = self.batch.sample(_SHARE_ROWS).chunks()
+        return [(chunk, self.inference.evidence(chunk, self.possible)) for chunk in chunks]
+
+    def _evidence(self) -> Iterable[tuple[Batch, Distribution]]:
+        """Each chunk with its evidence. A small batch is scored once, for the share too."""
+        if len(self.batch.inputs) <= _SHARE_ROWS:
+            return self._sample_evidence
+        return ((c, self.inference.evidence(c, self.possible)) for c in self.batch.chunks())
+
+    @cached_property
+    def estimated_share(self) -> float:
+        """It stays at one half after drift, and without a gate, since either would mislead it."""
+        if self.has_drifted or self.inference.model.calibration_or_identity.gate is None:
+            return CALIBRATED_SHARE
+        parts = []
+        for chunk, evidence in self._sample_evidence:
+            holes = self.inference.hole_prior.apply(evidence, self.possible).hole_probabilities()
+            parts.append(holes if chunk.is_blank is None else holes[~chunk.is_blank])
+        share = estimate_share(np.concatenate(parts))
+        # Without a test for drift, rows that are far from every seen combination may have drifted.
+        return share if self.inference.drift else min(share, CALIBRATED_SHARE)
+
+    def _decide(self, evidence: Distribution) -> Prediction:
+        share = self.unseen_share
+        share = cautious_share(self.estimated_share) if isinstance(share, str) else share
+        distribution = self.inference.hole_prior.apply(evidence, self.possible)
+        return distribution.with_unseen_share(share).predict()
+
+    def predictions(self) -> Iterator[Prediction]:
+        return (self._decide(evidence) for _, evidence in self._evidence())
+
+    def likeliest_combinations(self) -> np.ndarray:
+        """(rows, all factors): the given levels, and the likeliest ones of the other factors."""
+        factor_count = len(self.inference.grid.levels)
+        parts = [
+            self.inference.distribution(chunk, self.possible).most_probable(factor_count)
+            for chunk in self.batch.chunks()
+        ]
+        labels, known = np.concatenate(parts), self.batch.known
+        return labels if known is None else np.where(known >= 0, known, labels)
+
+    def columns(self, coverage: float | None) -> Iterator[dict[str, Any]]:
+        model, grid = self.inference.model, self.inference.grid
+        schema = model.schema.scored
+        conformal = None if coverage is None else self._conformal(coverage)
+        prior = self.inference.hole_prior
+        target, is_cut = TARGETS[model.target], False
+        for chunk, evidence in self._evidence():
+            prediction = self._decide(evidence)
+            columns = target.columns(schema, prediction.levels, prediction.level_probabilities)
+            columns["seen_combination"] = is_seen_combination(prediction.levels, grid, chunk.known)
+            if model.calibration:
+                columns["confidence"] = prediction.confidence
+            if conformal and coverage:
+                known = self.inference.known(chunk)
+                sets = conformal.sets(
+                    prior.apply(evidence),
+                    known,
+                    coverage,
+                    prediction.levels,
+                    self.possible,
+                    chunk.is_incomplete,
+                )
+                columns["prediction_set"] = [[tuple(schema.names_of(c)) for c in s] for s in sets]
+                is_cut |= not grid.is_enumerated and max(map(len, sets)) >= MAX_SET_SIZE
+            yield columns
+        if is_cut:
+            warn(
+                f"Some prediction sets are cut to their {MAX_SET_SIZE:,} likeliest combinations, "
+                "and so cover less than was asked for.",
+                stacklevel=4,
+            )
+
+    def _conformal(self, coverage: float) -> Conformal:
+        model, grid = self.inference.model, self.inference.grid
+        if (conformal := model.conformal) is None or not conformal.scores:
+            raise RecomboError(
+                f"This model has no prediction sets, because {why_not_validated(model)}."
+            )
+        thresholds = conformal.thresholds(coverage, grid, self.inference.known(self.batch))
+        for kind, is_unbounded in zip(ROW_KINDS, np.isinf(thresholds).any(0), strict=True):
+            if is_unbounded and (kind == "seen" or grid.scored.hole_count):
+                warn(
+                    f"Validation had too few rows of {kind} combinations for a coverage of "
+                    f"{coverage:g}, so none of those is ruled out.",
+                    stacklevel=5,
+                )
+        return conformal

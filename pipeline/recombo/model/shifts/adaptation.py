@@ -1,0 +1,267 @@
+"""Test-time adaptation: estimates the means of unseen combinations from an unlabelled batch, by EM.
+
+Each unseen combination (a "hole") has a latent interaction that its rows share. In a basis where
+the noise is white, the latent's prior has a variance λ on each axis. So n rows move the hole's mean
+λn / (1 + λn) of the way to their own mean, and leave a posterior variance of λ / (1 + λn). A hole
+that was detected in the batch can then be scored like a seen combination, and that score is mixed
+with the model's log probabilities.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.special import entr, log_softmax, logsumexp, softmax
+
+from recombo.core.serialization import Storable
+from recombo.methods.grid import Grid
+from recombo.methods.mixed_effects import MixedEffects
+from recombo.model.distribution import NEW_LEVEL, NOT_GIVEN, agrees_with
+
+_EM_PASSES = 5
+# A hole with fewer expected rows than this is not adapted.
+_MIN_ROWS = 5.0
+# Adapting moves all the rows of a cluster one way, right or wrong. That gains only on average, so a
+# batch needs so many combinations.
+MIN_COMBINATIONS = 5
+# The pseudo-count that smooths the batch's class prior.
+_PRIOR_ROWS = 50
+_IMPOSSIBLE = -1e12
+
+
+def squared_mahalanobis(rows: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """The (rows, means) squared distances, where each mean has a diagonal covariance."""
+    variances = np.broadcast_to(variances, means.shape)
+    distances = np.square(rows) @ (1 / variances).T - 2 * rows @ (means / variances).T
+    return (distances + (np.square(means) / variances).sum(1)).clip(min=1e-6)
+
+
+def log_likelihoods(rows: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """(rows, means), up to a constant. Each row has a noise level of its own, as in Student's t."""
+    log_distances = np.log(squared_mahalanobis(rows, means, variances))
+    return np.asarray(-(rows.shape[1] * log_distances + np.log(variances).sum(-1)) / 2)
+
+
+def log_of(probabilities: np.ndarray) -> np.ndarray:
+    """Stays finite, so that conditioning on given levels always leaves some combination."""
+    return np.log(probabilities.clip(min=1e-300))
+
+
+@dataclass(frozen=True)
+class AdaptationConfig(Storable):
+    """Adaptation hyperparameters, chosen by cross-validation. The defaults change no prediction."""
+
+    # The weight of the model's log probabilities, that of the adapted scores, and a bias for holes.
+    weights: tuple[float, ...] = (1.0, 0.0, 0.0)
+    # The outlier threshold: a row is ignored if its squared Mahalanobis distance from every
+    # combination is above this.
+    max_distance: float = 1e300
+    # The fraction of seen combinations' rows that are predicted as holes.
+    false_positive_rate: float = 0.0
+
+
+@dataclass(frozen=True)
+class SufficientStatistics:
+    """The sufficient statistics of an E-step. Those of the parts of a batch can be added."""
+
+    counts: np.ndarray  # (combinations,): the expected number of rows
+    totals: np.ndarray  # (holes, features): the sum of rows, weighted by responsibility
+    n_outliers: int = 0  # the number of outliers
+    n_predicted_holes: int = 0  # the number of rows that the unadapted model assigns to a hole
+
+    def __add__(self, other: "SufficientStatistics") -> "SufficientStatistics":
+        return SufficientStatistics(
+            self.counts + other.counts,
+            self.totals + other.totals,
+            self.n_outliers + other.n_outliers,
+            self.n_predicted_holes + other.n_predicted_holes,
+        )
+
+
+@dataclass(frozen=True)
+class Adaptation(Storable):
+    """A Gaussian model of every combination, with the statistics of the batches seen so far.
+
+    In the methods, `whitened` is the (rows, features) input times `basis`, and `log_probabilities`
+    is the model's (rows, combinations).
+    """
+
+    basis: np.ndarray  # (features, features): whitens the noise and diagonalises the interaction
+    variances: np.ndarray  # (features,): the prior variance λ on each axis of the basis
+    means: np.ndarray  # (combinations, features): in the basis, before any adaptation
+    is_seen: np.ndarray  # (combinations,)
+    counts: np.ndarray  # (holes,): the expected number of rows so far
+    totals: np.ndarray  # (holes, features): the weighted sum of those rows
+    config: AdaptationConfig
+
+    @classmethod
+    def of(cls, fit: MixedEffects, grid: Grid, config: AdaptationConfig) -> "Adaptation":
+        """The state before any batch, from a fit of the `mixed_effects` method."""
+        seen_whitener = fit.noise_whitener.astype(float)
+        hole_whitener = fit.hole_whitener.astype(float)
+        means = fit.means.astype(float)
+        # Diagonalise the covariances of seen combinations and of holes simultaneously.
+        relative = np.linalg.solve(hole_whitener, seen_whitener)
+        eigenvalues, eigenvectors = np.linalg.eigh(relative.T @ relative)
+        basis = seen_whitener @ eigenvectors
+        variances = (eigenvalues - 1).clip(min=0)
+        totals = np.zeros_like(means[~grid.is_seen])
+        counts = np.zeros(len(totals))
+        return cls(basis, variances, means @ basis, grid.is_seen, counts, totals, config)
+
+    @property
+    def is_active(self) -> bool:
+        """Whether a hole has been detected, and the adapted scores have any weight."""
+        return bool(self.config.weights[1] and self.counts.any())
+
+    @cached_property
+    def _posterior(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A mask of the seen or detected combinations, and their predictive means and variances."""
+        is_hole = ~self.is_seen
+        counts = self.counts[:, None]
+        latent_variances = self.variances / (1 + self.variances * counts)
+        means = self.means.copy()
+        means[is_hole] += latent_variances * (self.totals - counts * means[is_hole])
+        variances = np.ones_like(means)
+        variances[is_hole] += latent_variances
+        is_known = self.is_seen.copy()
+        is_known[is_hole] = self.counts > 0
+        return is_known, means[is_known], variances[is_known]
+
+    def adapt_log_probabilities(
+        self, log_probabilities: np.ndarray, whitened: np.ndarray
+    ) -> np.ndarray:
+        """The adapted log probabilities.
+
+        An undetected hole keeps its probability, because it may occur in a later batch.
+        """
+        if not self.is_active:
+            return log_probabilities
+        is_known, means, variances = self._posterior
+        model_weight, adapted_weight, hole_bias = self.config.weights
+        # Given levels may have ruled out all of these combinations.
+        original = log_probabilities[:, is_known].clip(min=_IMPOSSIBLE)
+        logits = model_weight * original
+        logits += adapted_weight * log_likelihoods(whitened, means, variances)
+        logits += hole_bias * ~self.is_seen[is_known]
+        adapted = log_probabilities.copy()
+        adapted[:, is_known] = log_softmax(logits, 1) + logsumexp(original, 1, keepdims=True)
+        return adapted
+
+    def nearest_distance(self, whitened: np.ndarray) -> np.ndarray:
+        """The squared Mahalanobis distance to the nearest combination, with a hole's variance."""
+        return np.asarray(squared_mahalanobis(whitened, self.means, 1 + self.variances).min(1))
+
+    def log_likelihoods(self, whitened: np.ndarray) -> np.ndarray:
+        """(rows, combinations), before any adaptation."""
+        return log_likelihoods(whitened, self.means, 1 + np.outer(~self.is_seen, self.variances))
+
+    @property
+    def empty_statistics(self) -> SufficientStatistics:
+        """The statistics of an empty batch."""
+        return SufficientStatistics(np.zeros(len(self.means)), np.zeros_like(self.totals))
+
+    def sufficient_statistics(
+        self, log_probabilities: np.ndarray, whitened: np.ndarray, log_prior_ratio: np.ndarray
+    ) -> SufficientStatistics:
+        """The E-step. `log_prior_ratio`, of shape (combinations,), corrects for label shift."""
+        is_inlier = self.nearest_distance(whitened) <= self.config.max_distance
+        inliers = whitened[is_inlier]
+        log_probabilities = log_probabilities[is_inlier]
+        responsibilities = softmax(
+            self.adapt_log_probabilities(log_probabilities, inliers) + log_prior_ratio, 1
+        )
+        return SufficientStatistics(
+            counts=responsibilities.sum(0),
+            totals=responsibilities[:, ~self.is_seen].T @ inliers,
+            n_outliers=int((~is_inlier).sum()),
+            n_predicted_holes=int((~self.is_seen[log_probabilities.argmax(1)]).sum()),
+        )
+
+
+def effective_count(counts: np.ndarray) -> float:
+    """The perplexity of the counts: how many equal ones would have the same entropy."""
+    return float(np.exp(entr(counts / max(counts.sum(), 1e-9)).sum()))
+
+
+def adapt(
+    initial: Adaptation,
+    e_step: Callable[[Adaptation, np.ndarray, bool], Iterable[SufficientStatistics]],
+) -> tuple[Adaptation, SufficientStatistics]:
+    """Run EM for the holes' latents and the batch's class prior, which is used only for the E-step.
+
+    `e_step(state, log_prior_ratio, is_last_pass)` yields the statistics of each part of the batch.
+    Returns the adapted state and the statistics of the last pass.
+    """
+    is_seen = initial.is_seen
+    # Calibration assumes that half of the rows are of seen combinations, and half of holes.
+    calibration_prior = np.where(is_seen, 1 / is_seen.sum(), 1 / max((~is_seen).sum(), 1)) / 2
+    state = initial
+    log_prior_ratio = np.zeros(len(is_seen))
+    for index in range(_EM_PASSES):
+        statistics = sum(
+            e_step(state, log_prior_ratio, index == _EM_PASSES - 1), initial.empty_statistics
+        )
+        log_prior_ratio = np.log(statistics.counts / calibration_prior + _PRIOR_ROWS)
+        # Holes must be predicted two Poisson standard deviations more often than by mistake.
+        false_positives = initial.config.false_positive_rate * statistics.counts.sum()
+        has_holes = statistics.n_predicted_holes > false_positives + 2 * np.sqrt(false_positives)
+        # The first pass only estimates the class prior.
+        if index == 0 or not has_holes:
+            state = initial
+            continue
+        hole_counts = statistics.counts[~is_seen]
+        is_detected = hole_counts >= _MIN_ROWS
+        state = replace(
+            initial,
+            counts=initial.counts + hole_counts * is_detected,
+            totals=initial.totals + statistics.totals * is_detected[:, None],
+        )
+    return state, statistics
+
+
+@dataclass(frozen=True)
+class Subgrid:
+    """Gaussians in the basis of an `Adaptation`. A new level gets the mean over the levels."""
+
+    # (candidates, features)
+    means: np.ndarray
+    # (candidates, features): the variance of the interaction, or 0 if the mean was measured.
+    variances: np.ndarray
+    # (features, features): the covariance between the levels of the given and the new factors.
+    level_covariance: np.ndarray
+    # (candidates, columns of the grid): spreads each candidate's probability over its columns.
+    to_columns: sparse.csr_array
+    # (candidates,): whether training had the candidate with any level of the new factors.
+    is_seen: np.ndarray
+
+    @classmethod
+    def of(cls, model: Adaptation, grid: Grid, levels: np.ndarray) -> "Subgrid":
+        """`levels` is one row of `known`."""
+        columns = np.flatnonzero(agrees_with(grid, levels[None])[0])
+        old_levels = np.where(levels == NEW_LEVEL, 0, grid.combinations[columns])
+        candidates = np.unique(old_levels, axis=0, return_inverse=True)[1].ravel()
+
+        def averaging(weights: np.ndarray) -> sparse.csr_array:
+            shares = weights / np.bincount(candidates, weights)[candidates]
+            shape = (candidates.max() + 1, len(grid.combinations))
+            return sparse.csr_array((shares, (candidates, columns)), shape)
+
+        is_seen = np.bincount(candidates, grid.is_seen[columns]) > 0
+        is_measured = is_seen & (levels != NEW_LEVEL).all()
+        covariance = np.zeros((model.means.shape[1],) * 2)
+        for factor in np.flatnonzero(levels != NOT_GIVEN):
+            by_level = np.moveaxis(model.means.reshape(*grid.levels, -1), factor, 0)
+            effects = by_level.reshape(len(by_level), -1, len(covariance)).mean(1)
+            effects -= effects.mean(0)
+            covariance += effects.T @ effects / max(len(effects) - 1, 1)
+        return cls(
+            means=averaging(np.ones(len(columns))) @ model.means,
+            variances=np.outer(~is_measured, model.variances),
+            level_covariance=covariance,
+            # Seen columns come first, so that the share of unseen rows says nothing of a new level.
+            to_columns=averaging((grid.is_seen[columns] | ~is_seen[candidates]).astype(float)),
+            is_seen=is_seen,
+        )

@@ -1,1 +1,0 @@
-"""Networks: the encoder g, the decoder h and the predictor f."""

@@ -1,1 +1,0 @@
-"""Models of measured outcomes: their ensembles, intervals and suggestions."""

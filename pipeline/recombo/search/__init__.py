@@ -1,1 +1,0 @@
-"""Latent search: optimizes the slots at inference time, so that h reconstructs the input."""

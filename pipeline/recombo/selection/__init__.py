@@ -1,1 +1,0 @@
-"""Model selection: from training rows to a stored model. `fit.fit_model` shows every step."""

@@ -1,1 +1,0 @@
-"""Stored models, and all that a user does with one."""

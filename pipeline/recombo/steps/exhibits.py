@@ -1,0 +1,176 @@
+"""What the report shows of the first repeat's networks, as plain values that it can draw."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recombo.data.kinds import KINDS
+from recombo.data.schema import InputSpec, Samples, Schema
+from recombo.data.shards import SplitStore
+from recombo.data.study import Study
+from recombo.data.tokens import PAD, decode
+from recombo.methods.base import TrainingContext
+from recombo.model.imagining.sampler import RowSampler
+from recombo.model.model import Model
+from recombo.steps.claims import (
+    MAX_PROBED_FACTORS,
+    measure_ablations,
+    measure_information,
+    measure_trials,
+)
+from recombo.steps.context import final_splits, load_features, network_splits
+from recombo.steps.export import IMAGINING_SAMPLE, unprojected_sample
+from recombo.steps.imagined import evaluate_imagined_rows
+from recombo.training.config import SearchSpec
+from recombo.training.kernels import kernel_for
+from recombo.training.networks import SlotNetwork
+from recombo.training.search import run_searches
+from recombo.training.sequences import SequenceModel
+from recombo.training.targets import TARGETS
+
+_MAX_RECONSTRUCTIONS = 7
+_MAX_SLOTS_SHOWN = 5
+_MAX_SWAP_EXAMPLES = 5
+_MAX_ATTENTION_MAPS = 4
+_MAX_ATTENTION_STEPS = 24
+
+
+def report_examples(study: Study, context: TrainingContext, model: Model) -> dict[str, Any]:
+    """Uses test rows where there are any. No choice depends on what it finds."""
+    fit, schema, splits = model.slots, context.training.rows.schema, network_splits(study, 0)
+    assert fit is not None
+    network, target = fit.network(), TARGETS[model.target]
+    unseen = _first_filled(splits, ["test_unseen", "val_unseen"])
+    seen = _first_filled(splits, ["test_seen"])
+    examples = {"trials": measure_trials(study, context.tuning_split), "measure": target.measure}
+    if not target.has_slots:
+        return examples | {"maps": attention_maps(schema, network, unseen)}
+    rows = Samples.concatenate([seen, unseen])
+    information = measure_information(fit, rows).tolist()
+    return examples | {
+        "kind": schema.input.kind,
+        "caption": KINDS[schema.input.kind].caption,
+        "factors": list(schema.factors)[:MAX_PROBED_FACTORS],
+        "information": [[None if np.isnan(v) else v for v in row] for row in information],
+        "fits": measure_ablations(study, rows),
+        "examples": reconstructions(schema, network, fit.search, unseen),
+        "swaps": slot_swaps(schema, network, seen.subsample(500)),
+        **_imagined_examples(study, model),
+    }
+
+
+def _first_filled(splits: SplitStore, names: list[str]) -> Samples:
+    """The first of these splits that has at least two rows, or else the training rows."""
+    filled = (name for name in names if len(splits.shards(0, [name])) > 1)
+    return splits.read(0, [next(filled, "train")])
+
+
+def _imagined_examples(study: Study, model: Model) -> dict[str, Any]:
+    """Of the selected model, if it can imagine and some combination is new to it."""
+    held_out = study.splits.read(0, ["test_unseen"])
+    if model.sampler is None or not len(held_out):
+        return {}
+    store, training = load_features(study, 0).store, study.splits.read(0, final_splits(study))
+    training = unprojected_sample(training, model, store, *IMAGINING_SAMPLE)
+    held_out = unprojected_sample(held_out, model, store, *IMAGINING_SAMPLE)
+    imaginer = RowSampler(model)
+    held_out = held_out.take(imaginer.can_draw(held_out.labels))
+    return evaluate_imagined_rows(imaginer, training, held_out) if len(held_out) else {}
+
+
+def reconstructions(
+    schema: Schema, model: SlotNetwork, search: SearchSpec, unseen: Samples
+) -> dict[str, Any]:
+    """Reconstruct a few unseen rows: before the latent search, after it, and from each slot alone.
+
+    In the report's table, each entry of `views` is a row and each example is a column.
+    """
+    examples = unseen.subsample(_MAX_RECONSTRUCTIONS)
+    inputs = model.preprocess(examples.inputs)
+    specs = [SearchSpec(steps=0), search]
+    before_search, after_search = run_searches(kernel_for(model), inputs, specs)
+    slots = after_search.slots
+    views = {"input X": inputs, "h(g(X))": model.h(before_search.slots)}
+    if search.steps:
+        views["h(H) after search"] = model.h(slots)
+    parts = zip(
+        _slot_names(schema, model),
+        model.h.decode_each_slot(slots, model.memory.mean(0)),
+        strict=True,
+    )
+    for name, part in list(parts)[:_MAX_SLOTS_SHOWN]:
+        views[f"{name} slot alone"] = part
+    predicted = []
+    if model.target.predicts_levels:
+        predicted = _combination_names(schema, model.outputs(slots)[0].tolist())
+    else:
+        views["target Y"] = torch.tensor(examples.targets) / 255
+        views["f(H)"] = model.f(slots)
+    return {
+        "truths": _combination_names(schema, examples.labels),
+        "views": {name: _render(batch, schema.input) for name, batch in views.items()},
+        "predicted": predicted,
+    }
+
+
+def slot_swaps(schema: Schema, model: SlotNetwork, seen: Samples) -> dict[str, Any]:
+    """Decode mixed slots: cell [i][j] has the first slot of example i and the others of j."""
+    spec = schema.input
+    examples = seen.take(_select_diverse_rows(seen.labels))
+    inputs = model.preprocess(examples.inputs)
+    slots = model.g(inputs)
+    mixed = [torch.cat([donor[:1].expand_as(slots[:, :1]), slots[:, 1:]], 1) for donor in slots]
+    return {
+        "slot": _slot_names(schema, model)[0],
+        "names": _combination_names(schema, examples.labels),
+        "inputs": _render(inputs, spec),
+        "cells": [_render(model.h(batch), spec) for batch in mixed],
+    }
+
+
+def attention_maps(schema: Schema, model: SequenceModel, unseen: Samples) -> list[dict[str, Any]]:
+    """Decode a few unseen rows that have short targets, and return their attention weights."""
+    assert schema.target is not None
+    lengths = np.array([len(target.split()) for target in unseen.targets])
+    is_short = lengths <= max(_MAX_ATTENTION_STEPS // 2, lengths.min())
+    examples = unseen.take(is_short).subsample(_MAX_ATTENTION_MAPS)
+    tokens, _, attention = model.decode(model.preprocess(examples.inputs))
+    maps = []
+    for row, prediction in enumerate(decode(tokens.numpy(), schema.target)):
+        text = examples.sources[row, 0]
+        steps = min(int((tokens[row] != PAD).sum()), _MAX_ATTENTION_STEPS)
+        words = [*text.split(), "(end)"]
+        symbols = [*prediction.split(), "(end)"][:steps]
+        weights = attention[row, :steps, : len(words)].tolist()
+        is_correct = prediction == examples.targets[row]
+        maps.append({"text": text, "attention": [weights, words, symbols], "is_right": is_correct})
+    return maps
+
+
+def _select_diverse_rows(labels: np.ndarray) -> np.ndarray:
+    """Greedily select row indices, each with as many levels not yet selected as possible."""
+    indices = [0]
+    while len(indices) < min(_MAX_SWAP_EXAMPLES, len(labels)):
+        new_level_counts = (labels[:, None] != labels[indices]).all(1).sum(1)
+        new_level_counts[indices] = -1
+        indices.append(int(new_level_counts.argmax()))
+    return np.array(indices)
+
+
+def _slot_names(schema: Schema, model: SlotNetwork) -> list[str]:
+    """Return the name of the factor that each slot represents."""
+    factors = list(schema.factors)
+    slot_of = getattr(model.f, "slot_of", None)
+    return factors if slot_of is None else [factors[k] for k in slot_of.argsort()]
+
+
+def _combination_names(schema: Schema, labels: Iterable[Any]) -> list[str]:
+    return [" / ".join(schema.names_of(row)) for row in labels]
+
+
+def _render(batch: Tensor, spec: InputSpec) -> list[dict[str, str]]:
+    """Convert each row of a scaled batch to the form in which the report shows its input kind."""
+    return [KINDS[spec.kind].show(row.numpy(), spec) for row in batch]

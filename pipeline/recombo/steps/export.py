@@ -1,0 +1,181 @@
+"""Builds the stored model from a selection and its fits, and writes it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import cast
+
+import numpy as np
+
+from recombo.core.files import replacing, write_text
+from recombo.data.grid import is_among
+from recombo.data.kinds import KINDS
+from recombo.data.lazy import blocks
+from recombo.data.pretrained.store import FeatureStore
+from recombo.data.schema import PARTLY_LABELLED, Samples, Schema
+from recombo.data.study import Study
+from recombo.methods.base import Ensemble, Fits, TrainingSet, row_limit
+from recombo.methods.grid import Grid
+from recombo.methods.mixed_effects import MixedEffects
+from recombo.methods.networks import SLOTS
+from recombo.model.files import save_model
+from recombo.model.imagining.sampler import fit_sampler
+from recombo.model.model import Fallback, Model, StoredModel
+from recombo.model.shifts.adaptation import Adaptation
+from recombo.model.shifts.empty_cells import EmptyCellStatistics
+from recombo.model.shifts.novelty import fit_novelty
+from recombo.steps.context import (
+    all_splits,
+    final_splits,
+    load_features,
+    load_possible,
+    raw_rows,
+    training_set,
+)
+from recombo.steps.features import subsample, view_inputs
+from recombo.steps.selection import Selection
+
+# The values that each part is fitted on, and the fewest and the most rows.
+IMAGINING_SAMPLE = (1 << 24, 2000, 20_000)
+_NOVELTY_SAMPLE = (1 << 22, 1000, 4000)
+# Imagining holds many arrays with a row for each combination, so with more it takes fewer rows.
+_MANY_COMBINATIONS = 8000
+_CHUNK_ROWS = 1000
+
+
+def required_fits(selection: Selection) -> Fits:
+    """The members, mixed effects for adapting, and any g, h and f, for the slots."""
+    names = [SLOTS, *selection.members, *selection.frozen.members, "mixed_effects"]
+    return {name: selection.candidates[name].fit for name in names if name in selection.candidates}
+
+
+def export(study: Study, name: str, model: StoredModel | None) -> None:
+    """Writes outputs/model or outputs/deploy. DVC needs the folder even where there is no model."""
+    if not study.is_evaluated:
+        study.save(name, model)
+        return
+    with replacing(study.outputs / name) as folder:
+        if model:
+            save_model(folder, model)
+        else:
+            write_text(
+                folder / "README.txt", "Set train.refit: true to fit a model on all the data.\n"
+            )
+
+
+def build_model(study: Study, repeat: int, name: str, selection: Selection, fits: Fits) -> Model:
+    """The "model" of the training rows, or the "deploy" one of all, from their `required_fits`."""
+    features, schema = load_features(study, repeat), study.splits.schema()
+    training = training_set(study, repeat, _splits_of(study, name))
+    # Rows that lack a label could be of any combination, so no model that is tested may see them.
+    is_untested = name == "deploy" or study.settings.split.holdout == "none"
+    if is_untested and study.splits.has(repeat, PARTLY_LABELLED):
+        rows = features.training_set(study.splits.read(repeat, [PARTLY_LABELLED])).rows.sample()
+        fits = refit_with_pseudo_labels(selection, fits, training, rows)
+    grid, projection, store = Grid.of(training.rows), features.projection, features.store
+    adaptation = None
+    if config := selection.adaptation:
+        adaptation = Adaptation.of(cast(MixedEffects, fits["mixed_effects"]), grid, config)
+    kept = [SLOTS, *selection.members, *selection.frozen.members]
+    if _handles_empty_cells(schema, selection):
+        kept.append("mixed_effects")
+    model = Model(
+        schema,
+        study.settings.target,
+        grid.trained,
+        selection.name,
+        {key: fits[key] for key in kept if key in fits},
+        selection.calibration,
+        selection.validation,
+        encoder=store.encoder if store and projection and projection.view.layers else None,
+        projection=projection,
+        is_projected=features.is_projected,
+        unseen_share=study.settings.predict.unseen_share,
+        plausibility=selection.plausibility,
+        conformal=selection.conformal.get(selection.name),
+        drift=selection.drift,
+        new_levels=selection.new_levels,
+        adaptation=adaptation,
+    )
+    if frozen_name := selection.frozen_name:
+        fallback = Fallback(
+            frozen_name, selection.calibrations[frozen_name], selection.conformal[frozen_name]
+        )
+        encoder = study.load(f"finetune/{repeat}/{name}/encoder")
+        model = replace(model, finetuned=encoder, fallback=fallback)
+    return model
+
+
+def _splits_of(study: Study, name: str) -> Sequence[str]:
+    return all_splits(study) if name == "deploy" else final_splits(study)
+
+
+def _handles_empty_cells(schema: Schema, selection: Selection) -> bool:
+    return KINDS[schema.input.kind].has_units and "mixed_effects" in selection.calibrations
+
+
+def complete_model(study: Study, name: str, selection: Selection, fits: Fits) -> Model:
+    """The first repeat's `build_model`, with what is fitted on raw rows: imagining and novelty."""
+    model = build_model(study, 0, name, selection, fits).with_possible(load_possible(study))
+    # A model of images or sequences has neither.
+    if (projection := model.projection) is None:
+        return model
+    raw, store = raw_rows(study, 0, _splits_of(study, name)).sample(), load_features(study, 0).store
+    widths = {k: store.rows([], [k]).shape[1] for k in projection.view.layers} if store else {}
+    values, *row_limits = IMAGINING_SAMPLE
+    if len(model.training_combinations) > _MANY_COMBINATIONS:
+        values //= 4
+    sampler = fit_sampler(model, unprojected_sample(raw, model, store, values, *row_limits))
+    rows = unprojected_sample(raw, model, store, *_NOVELTY_SAMPLE)
+    if _handles_empty_cells(model.schema, selection):
+        (inverse_temperature,) = selection.calibrations["mixed_effects"].on_holes
+        model = replace(model, empty_cells=EmptyCellStatistics.of(rows.inputs, inverse_temperature))
+    return replace(
+        model, sampler=sampler, layer_widths=widths, novelty=fit_novelty(rows, projection)
+    )
+
+
+def unprojected_sample(
+    raw: Samples,
+    model: Model,
+    store: FeatureStore | None,
+    values: int,
+    min_rows: int,
+    max_rows: int,
+) -> Samples:
+    """Rows as the model's projection reads them, in memory: as many as hold so many `values`."""
+    assert model.projection is not None
+    rows = replace(raw, inputs=view_inputs(raw, model.projection.view, store))
+    count = int(np.clip(values // math.prod(rows.inputs.shape[1:]), min_rows, max_rows))
+    return rows.take(subsample(rows.labels, count)).sample()
+
+
+def refit_with_pseudo_labels(
+    selection: Selection,
+    fits: Fits,
+    training: TrainingSet,
+    partly_labelled: Samples,
+) -> Fits:
+    """`fits`, with those that need no network fitted again on these rows too.
+
+    A row that seems to be of a hole is left out, so that a guess never makes a hole count as seen.
+    """
+    selection = selection.frozen
+    if selection.calibration is None:
+        return dict(fits)
+    grid = Grid.of(training.rows)
+    rows = partly_labelled.subsample(row_limit(grid.levels))
+    ensemble = Ensemble({name: fits[name] for name in selection.members}, grid, training.projection)
+    completed = []
+    chunks = zip(blocks(rows.inputs, _CHUNK_ROWS), blocks(rows.labels, _CHUNK_ROWS), strict=True)
+    for inputs, known in chunks:
+        # A missing label is −1, as a level that is not given is.
+        distribution = selection.calibration.distribution(ensemble.scores(inputs), grid, known)
+        completed.append(distribution.most_probable(len(grid.levels)))
+    labels = np.concatenate(completed)
+    rows = replace(rows, labels=labels).take(is_among(labels, grid.trained))
+    enlarged = TrainingSet(Samples.concatenate([training.sample(), rows]), training.projection)
+    return {
+        name: fit if fit.runs_on == "gpu" or fit.reads == "finetuned" else fit.fit(enlarged, "cpu")
+        for name, fit in fits.items()
+    }

@@ -1,0 +1,208 @@
+"""train and infer for a study of outcomes. Each outcome has a model of its own."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from recombo.core.plugins import is_plugin
+from recombo.core.progress import Progress, Record, no_progress, phase_progress, span_progress
+from recombo.core.serialization import Storable
+from recombo.data.design import Design
+from recombo.data.grid import is_among
+from recombo.data.loading.possible import read_possible_for_outcomes
+from recombo.data.schema import Samples, Schema
+from recombo.data.shards import UNLIMITED_MIB
+from recombo.data.splitting.outcomes import OUTCOME_SPLITS, PENDING, combination_folds, level_folds
+from recombo.data.study import Study
+from recombo.methods import JOINED
+from recombo.model.model import OutcomeModel
+from recombo.model.outcomes import (
+    MEASURED_LEVELS,
+    NEW_LEVELS,
+    Estimate,
+    OutcomeFit,
+    ResponseSurface,
+)
+from recombo.model.suggest import Unmeasured, unmeasured_combinations
+from recombo.steps.context import has_refit, methods_to_fit
+from recombo.steps.export import export
+from recombo.steps.outcome_selection import (
+    Measurements,
+    OutcomeSelection,
+    OutOfFold,
+    choose_scale,
+    predict_folds,
+    select_outcome_model,
+)
+from recombo.steps.overview import Overview, outcome_overview
+from recombo.steps.validation import fit_all
+from recombo.training.backend import Backend
+
+_JOINED_DESCRIPTION = "A weighted average of the built-in methods, with weights from validation."
+
+
+@dataclass(frozen=True)
+class OutcomeTest(Storable):
+    """One outcome of one repeat's test rows. `truth` is NaN where it was not measured."""
+
+    labels: np.ndarray  # (rows, factors)
+    truth: np.ndarray
+    predictions: dict[str, np.ndarray]
+    # The model's 90% intervals.
+    low: np.ndarray
+    high: np.ndarray
+    # The validation rows, and the model's out-of-fold predictions for them.
+    validation_truth: np.ndarray
+    validation_predictions: np.ndarray
+
+
+def _models(study: Study) -> dict[str, tuple[Samples, int]]:
+    """The rows and the seed of each repeat, and of any refit."""
+    read = partial(study.splits.read, memory_mib=UNLIMITED_MIB)
+    models = {str(r): (read(r, ["train"]), study.seed(r)) for r in study.repeats}
+    if has_refit(study):
+        # The refit is cross-validated too, so that its intervals reflect the extra rows.
+        models["deploy"] = read(0, OUTCOME_SPLITS), study.seed(0)
+    return models
+
+
+def train(study: Study, backend: Backend, progress: Progress) -> Record:
+    """Cross-validates and fits the methods."""
+    settings, models = study.settings, _models(study)
+    count, jobs = settings.methods.folds, list(product(models, range(len(settings.data.outcome))))
+    for number, (name, outcome) in enumerate(jobs):
+        (rows, seed), part = models[name], phase_progress(progress, number, len(jobs))
+        methods = {key: replace(method, seed=seed) for key, method in methods_to_fit(study).items()}
+        data = choose_scale(Measurements.of(rows, outcome, settings.data), count, seed, backend)
+        folds = {MEASURED_LEVELS: combination_folds(data.rows, count, seed)}
+        if without_levels := level_folds(data.rows, count, seed):
+            folds[NEW_LEVELS] = without_levels
+        share = count / (count + 1)
+        out_of_fold = predict_folds(data, folds, methods, backend, span_progress(part, 0, share))
+        # An estimator fits the others once it has selected them. Only a fit shows whether a
+        # user's own method can be stored.
+        early = {key: m for key, m in methods.items() if study.is_evaluated or is_plugin(key)}
+        methods |= fit_all(early, data.training_data(), backend, span_progress(part, share, 1))
+        study.save(f"train/{name}-{outcome}", (data.knee, out_of_fold, methods, list(early)))
+    return Record(summary=", ".join(methods))
+
+
+@dataclass(frozen=True)
+class _Selected:
+    """One outcome's selection. In a study `fit` holds every method, so that all can be tested."""
+
+    selection: OutcomeSelection
+    fit: OutcomeFit
+    validation_rows: OutOfFold
+
+
+def _select(study: Study, name: str, rows: Samples, outcome: int, backend: Backend) -> _Selected:
+    knee, out_of_fold, methods, fitted = study.load(f"train/{name}-{outcome}")
+    data = replace(Measurements.of(rows, outcome, study.settings.data), knee=knee)
+    training, choose = data.training_data(), study.settings.methods.choose
+    selection = select_outcome_model(out_of_fold, choose, methods, training.means.min(), knee)
+    missing = {key: methods[key] for key in selection.required if key not in fitted}
+    fit = OutcomeFit(
+        method=selection.method,
+        averages=selection.averages,
+        fits={key: methods[key] for key in fitted}
+        | fit_all(missing, training, backend, no_progress),
+        offset=training.offset,
+        scale=training.scale,
+        bounds=data.bounds,
+        combinations=training.labels,
+        means=training.means,
+        validation=selection.validation[MEASURED_LEVELS],
+        knee=knee,
+    )
+    return _Selected(selection, fit, out_of_fold[MEASURED_LEVELS])
+
+
+def infer(study: Study, backend: Backend, progress: Progress) -> Record:
+    """Selects and stores the model, and predicts the test rows and the holes."""
+    read, models = partial(study.splits.read, memory_mib=UNLIMITED_MIB), _models(study)
+    all_rows, design, possible = read(0, OUTCOME_SPLITS), Design(study.splits.schema()), None
+    if path := study.possible_path:
+        design, possible = read_possible_for_outcomes(path, design)
+    listed = np.unique(np.vstack([all_rows.labels, read(0, [PENDING]).labels]), axis=0)
+    stored, choices = {}, []
+    for number, (name, (rows, _)) in enumerate(models.items()):
+        progress(number, len(models))
+        selected = [_select(study, name, rows, k, backend) for k in range(len(design.outcomes))]
+        fits = [
+            replace(s.fit, fits={k: s.fit.fits[k] for k in s.selection.required}) for s in selected
+        ]
+        stored[name] = OutcomeModel(design.schema, fits, listed, possible=possible)
+        if study.is_evaluated and name != "deploy":
+            test = read(number, ["test_unseen"])
+            tests = [
+                _test(s, design, test.labels, test.inputs[:, k]) for k, s in enumerate(selected)
+            ]
+            study.save(f"infer/predictions-{name}", tests)
+            choices.append(list(map(_describe, selected)))
+    export(study, "model", stored["0"])
+    if study.is_evaluated:
+        export(study, "deploy", stored.get("deploy"))
+        study.save("infer/choices.json", choices)
+        study.save("infer/grid", _predict_grid(stored.get("deploy", stored["0"]), all_rows))
+    chosen = [", ".join(choice["chosen"] for choice in repeat) for repeat in choices]
+    return Record(
+        summary=f"selected {'; '.join(chosen)}",
+        params={f"repeat{repeat}.chosen": names for repeat, names in enumerate(chosen)},
+    )
+
+
+def _test(
+    selected: _Selected, design: Design, labels: np.ndarray, truth: np.ndarray
+) -> OutcomeTest:
+    """Every method's predictions, the model's intervals, and its out-of-fold predictions."""
+    fit, selection = selected.fit, selected.selection
+    surface = ResponseSurface(fit, design)
+    estimate = surface.estimate(labels)
+    joined = ResponseSurface(replace(fit, averages=selection.joined_averages), design)
+    predictions = {"model": estimate.prediction, JOINED: joined.predict(labels)}
+    alone = surface.to_user_scale(surface.method_predictions(labels, fit.fits))
+    predictions |= dict(zip(fit.fits, alone.T, strict=True))
+    validation = map(surface.to_user_scale, (selected.validation_rows.truth, selection.predictions))
+    return OutcomeTest(labels, truth, predictions, estimate.low, estimate.high, *validation)
+
+
+def _describe(selected: _Selected) -> dict[str, Any]:
+    selection = selected.selection
+    methods = {JOINED: {"role": "method", "description": _JOINED_DESCRIPTION}}
+    for name, method in selected.fit.fits.items():
+        role = "rival" if method.is_rival else "method"
+        methods[name] = {"role": role, "description": method.description}
+    return {
+        "chosen": selection.method,
+        "scale": "log" if selected.fit.knee else "linear",
+        "chosen_for_new_levels": selection.method_for_new_levels,
+        "weights": selection.averages[MEASURED_LEVELS].weights,
+        "validation": selection.validation,
+        "methods": methods,
+    }
+
+
+@dataclass(frozen=True)
+class GridPredictions(Storable):
+    """The final model's predictions for the combinations in which some outcome is unmeasured."""
+
+    schema: Schema
+    holes: Unmeasured
+    # For each outcome.
+    estimates: list[Estimate]
+    overviews: list[Overview]
+
+
+def _predict_grid(model: OutcomeModel, rows: Samples) -> GridPredictions:
+    surfaces = [ResponseSurface(fit, model.design) for fit in model.outcomes]
+    measured = [rows.labels[np.isfinite(column)] for column in rows.inputs.T]
+    is_complete = np.all([is_among(rows.labels, labels) for labels in measured], 0)
+    holes = unmeasured_combinations(model.design, rows.labels[is_complete], model.possible)
+    estimates = [surface.estimate(holes.labels) for surface in surfaces]
+    pairs = zip(surfaces, measured, strict=True)
+    overviews = [outcome_overview(surface, labels, model.possible) for surface, labels in pairs]
+    return GridPredictions(model.schema, holes, estimates, overviews)

@@ -1,1 +1,0 @@
-"""The train, infer and evaluate stages of a study that has `data.outcome`."""

@@ -1,0 +1,250 @@
+"""Every method predicts the test inputs, a shard at a time on the actors.
+
+No label is used but those of `data.known`.
+
+A split's predictions have these arrays for each method, with a row for each test row:
+
+- `predicted`: level indices, or else the output image or sequence
+- `confidence`
+- `best_seen`, `best_hole` and `margin` (see `Distribution.best_seen_and_hole`) over the whole grid,
+  and the same with `closed_` before them over the combinations that are listed
+- `search_steps`, for the networks
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from recombo.core.progress import Progress
+from recombo.core.serialization import Arrays, Storable, digest_of
+from recombo.data.possible import Possible
+from recombo.data.pretrained.store import FeatureStore
+from recombo.data.projection import Projection
+from recombo.data.schema import TESTS
+from recombo.data.shards import InputShard
+from recombo.data.study import Study
+from recombo.methods.base import Ensemble, Fits, TrainingContext
+from recombo.methods.grid import Grid
+from recombo.methods.networks import SLOTS, Slots
+from recombo.methods.scores import with_shortlist
+from recombo.model.adapting import (
+    EARLY_PASS_ROWS,
+    adapt_to_holes,
+    apply_changes,
+    make_sums_function,
+)
+from recombo.model.calibration import Calibration
+from recombo.model.distribution import Distribution, keep_factors
+from recombo.model.hole_prior import HolePrior, Plausibility
+from recombo.model.inference import Batch, Inference
+from recombo.model.model import Model
+from recombo.steps.context import load_possible, network_rows
+from recombo.steps.export import build_model, required_fits
+from recombo.steps.selection import Selection
+from recombo.training.backend import Backend, Call
+from recombo.training.finetuning.features import FEATURE_LAYER
+
+Predictions = dict[str, Arrays]
+
+
+@dataclass(frozen=True)
+class Assumptions(Storable):
+    """What a method is told about the test rows, beside that half are of holes."""
+
+    # The combinations of the closed world, or None if that is the whole grid.
+    listed: Possible | None
+    # Whether the predictions are restricted to those, and not only the closed world's scores.
+    is_told: bool
+    plausibility: Plausibility | None = None
+
+
+def study_assumptions(study: Study, repeat: int, selection: Selection, grid: Grid) -> Assumptions:
+    possible, plausibility = load_possible(study), selection.plausibility
+    if possible:
+        return Assumptions(possible.including(grid.trained), True, plausibility)
+    cells = [cell["levels"] for cell in study.splits.facts()[repeat].get("cells", [])]
+    listed = None
+    if cells and len(cells) < grid.unordered.grid_size(grid.crossed.levels):
+        listed = Possible(tuple(range(len(cells[0]))), np.array(cells)).including(grid.trained)
+    return Assumptions(listed, False, plausibility)
+
+
+def prediction_arrays(
+    evidence: list[Distribution], prior: HolePrior, assumed: Assumptions
+) -> Arrays:
+    """The first of `evidence` is for the open world, and the last for the closed one."""
+    open_world = closed_world = prior.apply(evidence[0])
+    if assumed.listed:
+        closed_world = prior.apply(evidence[-1], assumed.listed)
+    distribution = closed_world if assumed.is_told else open_world
+    prediction = distribution.predict()
+    arrays = {"predicted": prediction.levels, "confidence": prediction.confidence}
+    if distribution.grid.crossed.hole_count:
+        for prefix, world in (("", open_world), ("closed_", closed_world)):
+            keys = [prefix + key for key in ("best_seen", "best_hole", "margin")]
+            arrays |= zip(keys, world.best_seen_and_hole(), strict=True)
+    return arrays
+
+
+def predict_tests(
+    study: Study,
+    repeat: int,
+    context: TrainingContext,
+    selection: Selection,
+    ablations: Mapping[str, Slots],
+    backend: Backend,
+    progress: Progress,
+) -> dict[str, Any] | None:
+    """Saves each test split's predictions. Returns what adapting to them found, if it was done."""
+    rows = {split: network_rows(study, repeat, [split]) for split in TESTS}
+    shards = [(split, shard) for split in TESTS for shard in rows[split].input_shards()]
+    precision, grid = study.settings.infer.precision, Grid.of(context.training.rows)
+    folder = study.outputs / f"finetune/{repeat}/model"
+    load = partial(_as_batch, FeatureStore(folder) if folder.exists() else None, grid.known_factors)
+    assumed = study_assumptions(study, repeat, selection, grid)
+    arguments = (
+        *_all_methods(context, selection, ablations, assumed),
+        grid,
+        context.training.projection,
+    )
+    # Each shard's result goes into the journal, so that a stopped run does not repeat it.
+    key = digest_of(arguments)
+    results = {item: found for item in shards if (found := backend.recall("shard", (key, item)))}
+    missing = [item for item in shards if item not in results]
+    build = Call(_make_predictor, (*arguments, precision))
+    for number, result in enumerate(backend.map(build, (load(shard) for _, shard in missing))):
+        item = missing[number]
+        results[item] = backend.once("shard", (key, item), partial(dict, result))
+        progress(number + 1, len(missing))
+
+    record = None
+    if selection.adaptation and study.settings.split.holdout != "none":
+        pooled, row_count = [shard for _, shard in shards], sum(map(len, rows.values()))
+        early = pooled[:: max(1, -(-row_count // EARLY_PASS_ROWS))]
+        model = build_model(study, repeat, "model", selection, required_fits(selection))
+        change = adapt_to_holes(
+            model,
+            read_batch=lambda is_last: map(load, pooled if is_last else early),
+            map_sums=partial(backend.map, Call(make_sums_function, (model, precision))),
+        )
+        model = apply_changes(model, [change], {"input": "the test inputs", "rows": row_count})
+        build, record = (
+            Call(_make_adapted_predictor, (model, assumed, precision)),
+            model.adaptations[-1],
+        )
+        for item, result in zip(shards, backend.map(build, map(load, pooled)), strict=True):
+            results[item] |= result
+    for split in TESTS:
+        parts = [results[item] for item in shards if item[0] == split]
+        study.save(f"infer/predictions-{repeat}-{split}", _concatenate(parts))
+    return record
+
+
+def _as_batch(
+    store: FeatureStore | None, known_factors: tuple[int, ...], shard: InputShard
+) -> Batch:
+    finetuned = np.asarray(store.rows(shard.read_ids(), [FEATURE_LAYER])) if store else None
+    known = keep_factors(shard.read_labels(), known_factors) if known_factors else None
+    return Batch(shard, finetuned, known)
+
+
+def _all_methods(
+    context: TrainingContext,
+    selection: Selection,
+    ablations: Mapping[str, Slots],
+    assumed: Assumptions,
+) -> tuple[Fits, dict[str, Calibration], dict[str, Assumptions]]:
+    """Every fit to test, and the calibration and the assumptions of every result."""
+    fits: Fits = {}
+    for name, candidate in selection.candidates.items():
+        fits |= candidate.fit.with_variants(name)
+    fits |= ablations
+    calibrations = {}
+    if context.planner.target.predicts_levels:
+        calibrations = {name: Calibration.identity(name) for name in fits} | selection.calibrations
+        # An ablation has no folds of its own, and is calibrated as the whole method is.
+        for name in ablations:
+            calibrations[name] = replace(calibrations[SLOTS], members=[name])
+    # Methods without a gate stand for ordinary practice, which knows of no prior over the holes.
+    ordinary = replace(assumed, plausibility=None)
+    # The plausibility was fitted to the selected model, and suits the others if that has a gate.
+    gated = assumed if selection.calibration and selection.calibration.gate else ordinary
+    assumptions = {name: gated if c.gate else ordinary for name, c in calibrations.items()}
+    assumptions[selection.name] = assumed
+    return fits, calibrations, assumptions
+
+
+def _make_predictor(
+    fits: Fits,
+    calibrations: dict[str, Calibration],
+    assumptions: dict[str, Assumptions],
+    grid: Grid,
+    projection: Projection | None,
+    precision: str,
+    device: str,
+) -> Callable[[Batch], Predictions]:
+    """Without calibrations, each fit's scores are its output: an image or a sequence."""
+    ensemble = Ensemble(fits, grid, projection, device, precision)
+    priors = {
+        name: HolePrior(grid, assumptions[name].plausibility, calibration.gate is not None)
+        for name, calibration in calibrations.items()
+    }
+    listed = next(iter(assumptions.values())).listed
+
+    def predict(chunk: Batch) -> Predictions:
+        scores = ensemble.scores(chunk.inputs, chunk.finetuned)
+        arrays: Predictions = {name: {} for name in [*scores, *calibrations]}
+        for name, method_scores in scores.items():
+            if not calibrations:
+                arrays[name]["predicted"] = method_scores.values
+            if method_scores.search_steps is not None:
+                arrays[name]["search_steps"] = method_scores.search_steps
+        if not calibrations:
+            return arrays
+        # The open world's shortlists must not gain from the list.
+        scores = {name: with_shortlist(s, grid, chunk.known) for name, s in scores.items()}
+        extended = {
+            name: with_shortlist(s, grid, chunk.known, listed) for name, s in scores.items()
+        }
+        for name, calibration in calibrations.items():
+            evidence = [
+                calibration.distribution(by_method, grid).given(chunk.known)
+                for by_method in (scores, extended)[: 2 if listed else 1]
+            ]
+            arrays[name] |= prediction_arrays(evidence, priors[name], assumptions[name])
+        return arrays
+
+    return partial(_predict_shard, predict)
+
+
+def _make_adapted_predictor(
+    model: Model, assumed: Assumptions, precision: str, device: str
+) -> Callable[[Batch], Predictions]:
+    inference = Inference(model, device, precision)
+
+    def predict(chunk: Batch) -> Predictions:
+        return {
+            "adapted": prediction_arrays([inference.evidence(chunk)], inference.hole_prior, assumed)
+        }
+
+    return partial(_predict_shard, predict)
+
+
+def _predict_shard(predict: Callable[[Batch], Predictions], shard: Batch) -> Predictions:
+    if parts := [predict(chunk) for chunk in shard.chunks()]:
+        return _concatenate(parts)
+    # One made-up row gives the shapes of the empty arrays.
+    rows, finetuned = shard.inputs, shard.finetuned
+    made_up = None if finetuned is None else np.ones((1, finetuned.shape[1]))
+    arrays = predict(Batch(np.ones((1, *rows.shape[1:]), rows.dtype), made_up))
+    return {name: {key: a[:0] for key, a in method.items()} for name, method in arrays.items()}
+
+
+def _concatenate(parts: list[Predictions]) -> Predictions:
+    return {
+        name: {key: np.concatenate([part[name][key] for part in parts]) for key in arrays}
+        for name, arrays in parts[0].items()
+    }

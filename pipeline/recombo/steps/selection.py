@@ -1,0 +1,286 @@
+"""Calibrates every candidate and their ensemble, and selects the best."""
+
+import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import islice
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from recombo.core.errors import RecomboError
+from recombo.core.serialization import Arrays
+from recombo.data.splitting.folds import HoldoutSplit
+from recombo.methods import JOINED, JOINED_FROZEN
+from recombo.methods.base import TrainingContext
+from recombo.methods.grid import MAX_ENUMERATED
+from recombo.methods.networks import SLOTS
+from recombo.model.calibration import Calibration
+from recombo.model.distribution import Distribution
+from recombo.model.hole_prior import (
+    HolePrior,
+    NameVectors,
+    OutOfFoldRows,
+    Plausibility,
+    fit_plausibility,
+    is_sparse,
+)
+from recombo.model.prediction_sets import Conformal
+from recombo.model.shifts.adaptation import AdaptationConfig
+from recombo.model.shifts.new_levels import NewLevelConfig
+from recombo.steps.calibrating import (
+    MIN_ROWS_FOR_GATE,
+    Accuracies,
+    FoldPredictions,
+    accuracies,
+    cross_fit,
+    cross_fitted,
+    fit_calibration,
+    join_folds,
+)
+from recombo.steps.features import is_cross_validated
+from recombo.steps.shifts import best_config, drift_reference, tune_new_levels, validation_batches
+from recombo.steps.validation import Candidate
+from recombo.training.search_tuning import balanced_accuracy
+
+# The best of several single methods is often best by luck. So it must make a tenth fewer errors
+# than the ensemble to replace it.
+_ENSEMBLE_DISCOUNT = 0.9
+_THREADS = 2
+# The ensemble's members where there are too few rows to validate them.
+_FALLBACK_MEMBERS = ("seen_softmax", "additive")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Every choice that makes a model. No test row has had a part in it."""
+
+    # The selected method, or JOINED.
+    name: str
+    candidates: Mapping[str, Candidate]
+    # For each method that the folds scored, its variants, and JOINED.
+    calibrations: dict[str, Calibration]
+    validation: dict[str, Accuracies]
+    # None if the model cannot adapt.
+    adaptation: AdaptationConfig | None = None
+    # For the user.
+    notes: Sequence[str] = ()
+    # If the selected model needs the fine-tuned encoder, the best one that does not.
+    frozen_name: str | None = None
+    # For the prediction sets of those two models, by name.
+    conformal: Mapping[str, Conformal] = field(default_factory=dict)
+    # The prior over the holes of a sparse grid, if validation showed a gain from it.
+    plausibility: Plausibility | None = None
+    # The selected model's cross-fitted probabilities.
+    out_of_fold: OutOfFoldRows = ()
+    # What the stored model needs to detect drift and to predict new levels.
+    drift: Arrays | None = None
+    new_levels: NewLevelConfig = NewLevelConfig()
+    # The validation accuracy on "new_session" and "new_level", where the folds left any out.
+    transfer: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def frozen(self) -> "Selection":
+        """The model to use where rows have no fine-tuned features, or a refit would be too slow."""
+        return replace(self, name=self.frozen_name or self.name, frozen_name=None)
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.calibrations.get(self.name)
+
+    @property
+    def members(self) -> list[str]:
+        return self.calibration.members if self.calibration else [self.name]
+
+
+@dataclass
+class _Model:
+    """One method or an ensemble, with the folds in which all its members were scored."""
+
+    members: list[str]
+    is_gated: bool
+    is_finetuned: bool
+    folds: list[FoldPredictions]
+    _out_of_fold: list[tuple[np.ndarray, Distribution]] | None = None
+
+    def evaluate(self, limit: int | None) -> tuple[Calibration, Accuracies]:
+        """Its calibration on all the folds, and its cross-fitted scores on the first `limit`."""
+        rows = [fold.of_members(self.members) for fold in self.folds]
+        out_of_fold = cross_fit(self.members, rows, self.is_gated)
+        if len(self.members) > 1:
+            # Kept only for an ensemble, which is slow to calibrate and is usually selected.
+            self._out_of_fold = list(out_of_fold)
+        scores = accuracies(islice(self._out_of_fold or out_of_fold, limit))
+        return fit_calibration(self.members, rows, self.is_gated), scores
+
+    def out_of_fold(self) -> list[tuple[np.ndarray, Distribution]]:
+        """Each fold's labels and cross-fitted probabilities."""
+        return self._out_of_fold or list(cross_fitted(self.members, self.folds, self.is_gated))
+
+
+def select_model(
+    context: TrainingContext,
+    candidates: Mapping[str, Candidate],
+    name_vectors: NameVectors = lambda: None,
+) -> Selection:
+    """Selects by cross-fitted balanced accuracy, unless `methods.choose` names the method.
+
+    `name_vectors` embeds the levels' names, and is called only for a sparse grid.
+    """
+    may_gate = is_cross_validated(context.settings)
+    requested = context.settings.methods.choose
+    if requested == "auto" and not may_gate:
+        requested = SLOTS
+    # Data that is too small for any fold still gets a model, with equal weights and no gate.
+    is_unvalidated = may_gate and not context.folds
+    scored = {name: c for name, c in candidates.items() if c.folds or is_unvalidated}
+    schema = context.training.rows.schema
+    models = _list_models(scored, may_gate, may_join=may_gate or requested == JOINED)
+
+    # Fine-tuned methods have only the first folds. To compete with them, all are scored on those.
+    limit = None
+    if JOINED_FROZEN in models and len(models[JOINED].folds) < len(context.folds):
+        limit = len(models[JOINED].folds)
+    with threadpool_limits(1, "blas"), ThreadPoolExecutor(_THREADS) as threads:
+        # The ensembles are last and take longest, so they start first.
+        results = list(threads.map(lambda m: m.evaluate(limit), reversed(models.values())))[::-1]
+    calibrations = {n: calibration for n, (calibration, _) in zip(models, results, strict=True)}
+    validation = {n: scores for n, (_, scores) in zip(models, results, strict=True)}
+    eligible = [name for name in (JOINED, JOINED_FROZEN) if name in models]
+    eligible += [name for name, candidate in scored.items() if candidate.fit.can_be_stored]
+
+    def best_of(names: list[str]) -> str:
+        comparable = [name for name in names if _has_enough_rows(models[name].folds)]
+        return _best({name: validation[name] for name in comparable or names[:1]})
+
+    name, notes = requested, []
+    if requested == "auto":
+        name = best_of(eligible)
+        notes = [
+            _unstorable_note(other, name, validation)
+            for other in scored
+            if other not in eligible and _best({n: validation[n] for n in (name, other)}) == other
+        ]
+    elif requested not in (*eligible, SLOTS):
+        cause = "cannot be stored without pickle" if requested in scored else "is not in this study"
+        raise RecomboError(
+            f"methods.choose: {requested} {cause}. Use one of: {', '.join(['auto', *eligible])}."
+        )
+    is_enumerated = math.prod(schema.level_counts) <= MAX_ENUMERATED
+    if may_gate and not is_enumerated:
+        notes.append(
+            f"The grid has {math.prod(schema.level_counts):,} combinations. Above "
+            f"{MAX_ENUMERATED:,}, the model cannot adapt, warn of drift or handle new levels."
+        )
+    model, frozen_name = models.get(name), None
+    if model and model.is_finetuned:
+        frozen_name = best_of([other for other in eligible if not models[other].is_finetuned])
+    out_of_fold = {n: m.out_of_fold() for n, m in models.items() if n in (name, frozen_name)}
+    plausibility, folds = None, out_of_fold.get(name)
+    if may_gate and folds and is_sparse(folds[0][1].grid):
+        plausibility = fit_plausibility([(y, d.given_labels(y)) for y, d in folds], name_vectors())
+    conformal = {
+        n: Conformal.of((y, HolePrior(d.grid, plausibility, True).apply(d)) for y, d in pairs)
+        for n, pairs in out_of_fold.items()
+    }
+    selection = Selection(
+        name,
+        candidates,
+        calibrations,
+        validation,
+        None,
+        notes,
+        frozen_name,
+        conformal,
+        plausibility,
+        folds or (),
+    )
+    if model and model.folds and is_enumerated and "mixed_effects" in candidates:
+        selection = _with_adaptation(selection, context.folds, model.folds)
+    if model and model.folds and schema.session:
+        selection = _with_session_score(selection, context.folds[0])
+    return selection
+
+
+def _with_session_score(selection: Selection, fold: HoldoutSplit) -> Selection:
+    trained, validated = fold.train.sample().sessions, fold.validation_rows().sessions
+    assert trained is not None and validated is not None
+    if set(trained) & set(validated):
+        note = (
+            "Validation could not leave a session out. That needs two or more sessions, of which "
+            "the others have every level, and groups that lie within one. Rows of a new session "
+            "may be predicted far worse than validation says."
+        )
+        return replace(selection, notes=[*selection.notes, note])
+    accuracy = balanced_accuracy(**selection.validation[selection.name])
+    return replace(selection, transfer={**selection.transfer, "new_session": accuracy})
+
+
+def _with_adaptation(
+    selection: Selection, splits: Sequence[HoldoutSplit], folds: list[FoldPredictions]
+) -> Selection:
+    """Adds all that rests on mixed effects: adapting, the test for drift, and new levels."""
+    scored_splits = splits[: len(folds)]
+    batches = validation_batches(scored_splits, folds, selection.calibrations[selection.name])
+    new_levels, accuracy = tune_new_levels(splits)
+    transfer = {} if accuracy is None else {"new_level": accuracy}
+    return replace(
+        selection,
+        adaptation=best_config(batches),
+        drift=drift_reference(scored_splits, batches),
+        new_levels=new_levels,
+        transfer=transfer,
+    )
+
+
+def _list_models(
+    candidates: Mapping[str, Candidate], may_gate: bool, may_join: bool
+) -> dict[str, _Model]:
+    """Every model to compare: each candidate, its variants, and the ensembles."""
+    frozen = {n: c for n, c in candidates.items() if c.fit.reads != "finetuned"}
+    all_folds = join_folds(c.folds for c in frozen.values())
+    is_finetuned = len(frozen) < len(candidates)
+    first_folds = join_folds(c.folds for c in candidates.values()) if is_finetuned else []
+    models = {}
+    for name, candidate in candidates.items():
+        is_gated = may_gate and candidate.fit.is_gated
+        folds = all_folds if name in frozen else first_folds
+        for variant in candidate.fit.with_variants(name):
+            models[variant] = _Model([variant], is_gated, name not in frozen, folds)
+    members = _ensemble_members(frozen, _has_enough_rows(all_folds))
+    if may_join and len(members) > 1:
+        models[JOINED] = _Model(members, may_gate, False, all_folds)
+        if _has_enough_rows(first_folds):
+            models[JOINED_FROZEN] = models[JOINED]
+            members = _ensemble_members(candidates, can_compare=True)
+            models[JOINED] = _Model(members, may_gate, True, first_folds)
+    return models
+
+
+def _ensemble_members(candidates: Mapping[str, Candidate], can_compare: bool) -> list[str]:
+    if not can_compare:
+        return [name for name in candidates if name in _FALLBACK_MEMBERS]
+    return [name for name, candidate in candidates.items() if candidate.fit.in_ensemble]
+
+
+def _best(validation: Mapping[str, Accuracies]) -> str:
+    """The name with the lowest balanced error. An ensemble's error is discounted."""
+    errors = {name: 1 - balanced_accuracy(**scores) for name, scores in validation.items()}
+    for name in errors.keys() & {JOINED, JOINED_FROZEN}:
+        errors[name] *= _ENSEMBLE_DISCOUNT
+    return min(errors, key=errors.__getitem__)
+
+
+def _unstorable_note(name: str, selected: str, validation: Mapping[str, Accuracies]) -> str:
+    score, selected_score = (balanced_accuracy(**validation[n]) for n in (name, selected))
+    return (
+        f"{name} did better on validation than {selected} ({score:.1%} against "
+        f"{selected_score:.1%}), but is not selected: it cannot be stored without pickle."
+    )
+
+
+def _has_enough_rows(folds: list[FoldPredictions]) -> bool:
+    seen = sum(int(fold.is_seen.sum()) for fold in folds)
+    unseen = sum(len(fold.labels) for fold in folds) - seen
+    return min(seen, unseen) >= MIN_ROWS_FOR_GATE

@@ -1,0 +1,253 @@
+"""The steps of g, h and f: tune chooses λ, α and the variant, and train fits them.
+
+Their latent search is chosen last, in infer, so that changing it trains nothing again.
+"""
+
+from dataclasses import asdict, replace
+from typing import Any, cast
+
+from recombo.core.errors import RecomboError
+from recombo.core.progress import Progress, Record, phase_progress
+from recombo.core.sections import Search
+from recombo.core.serialization import digest_of
+from recombo.data.splitting.folds import Rows
+from recombo.data.study import Study
+from recombo.methods.base import TrainingContext, TrainingSet
+from recombo.methods.networks import ENCODER_ONLY, SLOTS, Slots
+from recombo.steps.calibrating import FoldPredictions
+from recombo.steps.context import (
+    all_splits,
+    final_splits,
+    has_refit,
+    load_context,
+    methods_to_fit,
+    network_rows,
+)
+from recombo.steps.features import is_cross_validated
+from recombo.steps.validation import (
+    Candidate,
+    fit_method,
+    fold_calls,
+    score_validation_rows,
+    validation_score,
+)
+from recombo.training.backend import Backend
+from recombo.training.config import SearchSpec, TrainConfig
+from recombo.training.jobs import TrainJob, Trial, TuneJob, best_trial
+from recombo.training.planner import TRAINED_ABLATIONS, Variant, ablated_plan, active_ablations
+from recombo.training.search import local_searcher
+from recombo.training.search_tuning import (
+    SEEN_ROWS,
+    SearchChoice,
+    StoppingRule,
+    default_search,
+    tune_search,
+)
+from recombo.training.targets import TARGETS
+
+
+def tune(study: Study, backend: Backend, progress: Progress) -> Record:
+    """Runs short trials on the tuning split. All repeats share one experiment."""
+    if SLOTS not in methods_to_fit(study):
+        return Record()
+    contexts, jobs = [load_context(study, repeat) for repeat in study.repeats], {}
+    contexts[0].planner.check()
+    for repeat, context in enumerate(contexts):
+        count = context.settings.tune.trials
+        # Without trials, one short fit still runs, to compare searches.
+        has_search = context.planner.default_plan(context.seed).model.composition is not None
+        if context.can_tune and (count or has_search):
+            jobs[repeat] = TuneJob(context.planner, context.seed, context.tuning_split, count)
+    results = backend.tune(list(jobs.values()), progress) if jobs else []
+    record, choices, summaries = Record(), [], []
+    for repeat, context in enumerate(contexts):
+        trials, planner = dict(zip(jobs, results, strict=True)).get(repeat, []), context.planner
+        best = Trial(planner.variants()[0], planner.default_plan(context.seed))
+        best = best_trial(trials, "tuning") if trials else best
+        plan = planner.plan(
+            best.variant, best.plan.loss.norm_weight, best.plan.loss.alpha, context.seed
+        )
+        study.save(f"tune/config-{repeat}", plan)
+        if best.weights is not None:
+            study.save(f"tune/best-{repeat}", Slots(best.plan, weights=best.weights))
+        if repeat == 0:
+            study.save("tune/trials", trials)
+        for number, trial in enumerate(trials):
+            params = {**_hyperparameters(trial), "outcome": trial.outcome}
+            record.trials[f"trial {repeat}.{number}"] = Record(
+                params=params, curves={"": trial.curve}
+            )
+        choice = _hyperparameters(best)
+        record.params |= {f"repeat{repeat}.{key}": value for key, value in choice.items()}
+        summaries.append(f"λ {choice['lambda']:.3g}, α {choice['alpha']:.3g}, {best.variant}")
+        choices.append({**choice, "plan": asdict(plan), "trials": list(map(_describe, trials))})
+    study.save("tune/choices.json", choices)
+    record.summary = "; ".join(summaries)
+    return record
+
+
+def _hyperparameters(trial: Trial) -> dict[str, Any]:
+    loss = trial.plan.loss
+    return {**asdict(trial.variant), "lambda": loss.norm_weight, "alpha": loss.alpha}
+
+
+def _describe(trial: Trial) -> dict[str, Any]:
+    last_point = trial.curve[-1] if trial.curve else {}
+    scores = {key: last_point.get(key) for key in ("step", "val_unseen", "val_seen", "score")}
+    return {**_hyperparameters(trial), "outcome": trial.outcome, **scores}
+
+
+def train(study: Study, backend: Backend, progress: Progress) -> Record:
+    """Fits each repeat's model on all its training rows, and any refit and ablations."""
+    if SLOTS not in methods_to_fit(study):
+        return Record()
+    plans = [study.load(f"tune/config-{repeat}") for repeat in study.repeats]
+    jobs = {
+        (repeat, "model"): TrainJob(plan, network_rows(study, repeat, final_splits(study)))
+        for repeat, plan in enumerate(plans)
+    }
+    if has_refit(study):
+        jobs[0, "deploy"] = TrainJob(plans[0], _all_rows(study))
+    active = active_ablations(study.settings)
+    ablations = [name for name in active if name in TRAINED_ABLATIONS]
+    # For the progress bar, each repeat's ablations count as much as the final fits.
+    phases = 1 + len(plans) if ablations else 1
+    results, record = (
+        backend.train(list(jobs.values()), phase_progress(progress, 0, phases)),
+        Record(),
+    )
+    for ((repeat, name), job), trained in zip(jobs.items(), results, strict=True):
+        study.save(
+            f"train/{repeat}/{name}", _finish(Slots(job.plan, weights=trained.weights), job.rows)
+        )
+        record.curves[f"repeat{repeat}." if name == "model" else f"{name}."] = trained.curve
+    study.save("train/curves.json", [trained.curve for trained in results[: len(plans)]])
+    for repeat in study.repeats if ablations else ():
+        part = phase_progress(progress, 1 + repeat, phases)
+        _train_ablations(study, repeat, plans[repeat], ablations, backend, part)
+    params = asdict(plans[0])
+    record.params = {**params.pop("model"), **params.pop("loss"), **params}
+    losses = ", ".join(f"{trained.curve[-1]['loss']:.3g}" for trained in results)
+    record.summary = f"{plans[0].steps} steps; final loss {losses}"
+    if unused := [name for name in study.settings.ablations if name not in active]:
+        record.notes.append(f"This model has no part for these ablations: {', '.join(unused)}.")
+    return record
+
+
+def _finish(fit: Slots, rows: Rows) -> Slots:
+    """The fit, with whatever its target fits once g and h are final."""
+    network = fit.network()
+    TARGETS[network.spec.target].finish(network, rows.sample(), fit.config.seed)
+    return replace(fit, weights=network.weights())
+
+
+def _all_rows(study: Study) -> Rows:
+    if (TARGETS[study.settings.target].truth(study.splits.read(0, ["test_unseen"])) < 0).any():
+        raise RecomboError(
+            "train.refit cannot learn test outputs that the training file's words and lengths do "
+            "not cover. Add such lines to the training file, or set train.refit: false."
+        )
+    return network_rows(study, 0, all_splits(study))
+
+
+def _train_ablations(
+    study: Study,
+    repeat: int,
+    tuned: TrainConfig,
+    names: list[str],
+    backend: Backend,
+    progress: Progress,
+) -> None:
+    """Each ablation's full fit, and a short one on the tuning split to choose its search on."""
+    context, calls = load_context(study, repeat), {}
+    variant = Variant("paper", tuned.model.composition or "sum", tuned.augment)
+    paper = context.planner.plan(variant, *context.planner.initial_values(variant), tuned.seed)
+    for name in names:
+        method = Slots(ablated_plan(name, tuned, replace(tuned, loss=paper.loss)))
+        calls[name] = method.call(fit_method, context.training)
+        if method.config.model.composition and context.can_tune:
+            training = TrainingSet(context.tuning_split.train)
+            calls[f"{name}.short"] = method.for_folds(context).call(fit_method, training)
+    for name, fit in zip(calls, backend.run(list(calls.values()), progress), strict=True):
+        study.save(
+            f"train/{repeat}/{name}", _finish(fit, context.training.rows) if name in names else fit
+        )
+
+
+def search_slots(
+    study: Study, repeat: int, context: TrainingContext, backend: Backend, progress: Progress
+) -> tuple[Candidate, dict[str, Slots], dict[str, SearchChoice]]:
+    """Chooses the searches. Returns the model, the ablations, and the choice for each of them."""
+    search, active = study.settings.search, active_ablations(study.settings)
+    # For each result, the trained model that it uses, and its settings.
+    results = {
+        name: (name, search) for name in ("model", *active) if name in ("model", *TRAINED_ABLATIONS)
+    }
+    if "no_memory" in active:
+        results["no_memory"] = ("model", search.model_copy(update={"objective": "reconstruction"}))
+    fits, choices, folds = {}, {}, list[FoldPredictions]()
+    for name, (trained_as, settings) in results.items():
+        fit = study.load(f"train/{repeat}/{trained_as}")
+        path = f"tune/best-{repeat}" if trained_as == "model" else f"train/{repeat}/{name}.short"
+        short_fit = study.load(path) if study.has(path) else None
+        choice = _choose_search(context, fit.config, short_fit, settings, backend)
+        if name == "model":
+            choice, folds = _validate(context, fit, short_fit, choice, backend, progress)
+        fits[name] = with_search(context, fit, choice)
+        choices[name] = replace(choice, rule=replace(choice.rule, spec=fits[name].search))
+    return Candidate(fits.pop("model"), folds), fits, choices
+
+
+def _choose_search(
+    context: TrainingContext,
+    plan: TrainConfig,
+    short_fit: Slots | None,
+    settings: Search,
+    backend: Backend,
+) -> SearchChoice:
+    """Compares searches on the tuning split's validation rows, which `short_fit` has not seen."""
+    if short_fit is None or settings.steps == 0 or plan.model.composition is None:
+        return SearchChoice(StoppingRule(default_search(settings, plan)))
+
+    def compute() -> SearchChoice:
+        searcher = backend.searcher(short_fit.config.model, short_fit.weights)
+        return tune_search(searcher, settings, plan, context.tuning_split)
+
+    inputs = (plan, digest_of(short_fit), context.tuning_split, settings)
+    return cast(SearchChoice, backend.once("search", inputs, compute))
+
+
+def _validate(
+    context: TrainingContext,
+    fit: Slots,
+    short_fit: Slots | None,
+    choice: SearchChoice,
+    backend: Backend,
+    progress: Progress,
+) -> tuple[SearchChoice, list[FoldPredictions]]:
+    """Scores the folds. One tuning split may favour a search by luck, so they must confirm it."""
+    spec = choice.rule.spec
+    if not is_cross_validated(context.settings):
+        if short_fit is None or not context.planner.target.uses_labels:
+            return choice, []
+        # The one fold is the tuning split, on which the best trial was fitted already.
+        short_fit = replace(short_fit, search=spec)
+        return choice, [score_validation_rows(short_fit, SLOTS, context.tuning_split, "cpu")]
+    folds = backend.run(fold_calls(context, SLOTS, replace(fit, search=spec)), progress)
+    if not spec.steps or context.settings.search.steps != "auto":
+        return choice, folds
+    if validation_score(SLOTS, folds, True) > validation_score(ENCODER_ONLY, folds, True):
+        return choice, folds
+    unsearched = [replace(f, scores=f.scores | {SLOTS: f.scores[ENCODER_ONLY]}) for f in folds]
+    return replace(choice, rule=StoppingRule(SearchSpec())), unsearched
+
+
+def with_search(context: TrainingContext, fit: Slots, choice: SearchChoice) -> Slots:
+    """The error below which a row skips the search is measured on this fit."""
+    if not choice.rule.skipped_share:
+        return replace(fit, search=choice.rule.spec)
+    searcher = local_searcher(
+        fit.config.model, fit.weights, context.settings.infer.precision, "cpu"
+    )
+    rows = context.seen_rows.sample().subsample(SEEN_ROWS).inputs
+    return replace(fit, search=choice.rule.spec_for(searcher, rows))

@@ -1,0 +1,179 @@
+"""Cross-validates and fits methods on any backend. baselines does so for all but g, h and f."""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from recombo.core.progress import Progress, Record, phase_progress
+from recombo.core.serialization import Storable
+from recombo.data.schema import FINAL_FIT
+from recombo.data.splitting.folds import HoldoutSplit
+from recombo.data.study import Study
+from recombo.methods import JOINED, check_methods
+from recombo.methods.base import (
+    ClassificationMethod,
+    Ensemble,
+    Method,
+    TrainingContext,
+    TrainingSet,
+    Tuning,
+)
+from recombo.methods.grid import Grid
+from recombo.methods.networks import SLOTS, NetworkMethod, Plain
+from recombo.methods.scores import with_shortlist
+from recombo.model.distribution import keep_factors
+from recombo.steps.calibrating import FoldPredictions, validation_scores
+from recombo.steps.context import load_context, methods_to_fit, training_set
+from recombo.steps.features import is_cross_validated
+from recombo.training.backend import Backend, Call
+from recombo.training.config import LossSpec
+from recombo.training.planner import active_ablations
+from recombo.training.search_tuning import balanced_accuracy
+
+_SHOWN_SETTINGS = ("steps", "learning_rate", "weight_decay", "augment")
+
+
+@dataclass(frozen=True)
+class Candidate(Storable):
+    """A method's fit on all the training rows, and its out-of-fold scores, if it has any."""
+
+    fit: ClassificationMethod
+    folds: Sequence[FoldPredictions] = ()
+
+
+def fit_method(method: Method, training: Any, device: str) -> Any:
+    return method.fit(training, device)
+
+
+def fit_all(
+    methods: Mapping[str, Method], training: Any, backend: Backend, progress: Progress
+) -> dict[str, Any]:
+    calls = [method.call(fit_method, training) for method in methods.values()]
+    return dict(zip(methods, backend.run(calls, progress), strict=True))
+
+
+def score_fold(
+    method: ClassificationMethod, name: str, fold: HoldoutSplit, device: str
+) -> FoldPredictions:
+    """Fits on the fold's training rows, and scores its validation rows."""
+    fit = method.fit(TrainingSet(fold.train, fold.projection), device)
+    return score_validation_rows(fit, name, fold, device)
+
+
+def score_validation_rows(
+    fit: ClassificationMethod, name: str, fold: HoldoutSplit, device: str
+) -> FoldPredictions:
+    """The scores of a fit and of its variants."""
+    grid, rows = Grid.of(fold.train), fold.validation_rows()
+    groups = np.array([zlib.crc32(str(group).encode()) for group in rows.sources[:, 0]])
+    ensemble = Ensemble(fit.with_variants(name), grid, fold.projection, device)
+    known = keep_factors(rows.labels, grid.known_factors)
+    # A fine-tuned method's fold has that encoder's features as its inputs.
+    scores = ensemble.scores(rows.inputs, finetuned=rows.inputs)
+    compact = {key: with_shortlist(s, grid, known).compact() for key, s in scores.items()}
+    return FoldPredictions(grid, rows.labels, compact, groups)
+
+
+def fold_calls(context: TrainingContext, name: str, method: ClassificationMethod) -> list[Call]:
+    return [method.for_folds(context).call(score_fold, name, fold) for fold in context.folds]
+
+
+def validation_score(name: str, folds: Sequence[FoldPredictions], is_gated: bool) -> float:
+    return balanced_accuracy(**validation_scores([name], folds, is_gated))
+
+
+def cross_validate(
+    context: TrainingContext,
+    candidates: Mapping[str, Sequence[ClassificationMethod]],
+    fit_only: Mapping[str, Call],
+    backend: Backend,
+    progress: Progress,
+) -> dict[str, Candidate]:
+    """Chooses each method's best candidate over the folds, and fits it on all the training rows.
+
+    The fits of `fit_only` run beside the folds, and get no validation score.
+    """
+    # The long fits go first, so that the short folds fill the cores beside them.
+    calls = list(fit_only.values())
+    for name, methods in candidates.items():
+        calls += [call for method in methods for call in fold_calls(context, name, method)]
+    results = iter(backend.run(calls, phase_progress(progress, 0, 2)))
+    fitted = {name: Candidate(next(results)) for name in fit_only}
+    best, best_folds = {}, {}
+    for name, methods in candidates.items():
+        tried = [(method, list(islice(results, len(context.folds)))) for method in methods]
+        if len(tried) > 1:
+            tried.sort(key=lambda pair: -validation_score(name, pair[1], pair[0].is_gated))
+        best[name], best_folds[name] = tried[0]
+    fits = fit_all(best, context.training, backend, phase_progress(progress, 1, 2))
+    return fitted | {name: Candidate(fit, best_folds[name]) for name, fit in fits.items()}
+
+
+def baselines(study: Study, backend: Backend, progress: Progress) -> Record:
+    check_methods(study.settings)
+    choices = []
+    for repeat in study.repeats:
+        repeat_progress = phase_progress(progress, repeat, len(study.repeats))
+        candidates = _fit_baselines(study, repeat, backend, repeat_progress)
+        study.save(f"baselines/candidates-{repeat}", candidates)
+        choices.append(_chosen_hyperparameters(candidates))
+    study.save("baselines/choices.json", choices)
+    return Record(
+        summary=", ".join(candidates),
+        params={f"repeat{r}.{k}": v for r, choice in enumerate(choices) for k, v in choice.items()},
+    )
+
+
+def _fit_baselines(
+    study: Study, repeat: int, backend: Backend, progress: Progress
+) -> dict[str, Candidate]:
+    context, settings = load_context(study, repeat), study.settings
+    methods = {name: method for name, method in methods_to_fit(study).items() if name != SLOTS}
+    tunings = {
+        n: m.tune(context, backend, phase_progress(progress, 0, 2)) for n, m in methods.items()
+    }
+    to_validate, fit_only = {}, {}
+    for name, tuning in tunings.items():
+        may_be_selected = is_cross_validated(settings) or settings.methods.choose in (name, JOINED)
+        if may_be_selected or len(tuning.candidates) > 1:
+            to_validate[name] = tuning.candidates
+        else:
+            fit_only[name] = tuning.candidates[0].call(fit_method, context.training)
+    if study.is_evaluated:
+        fit_only |= _further_plain_fits(study, repeat, context, tunings["plain"])
+    fitted = cross_validate(context, to_validate, fit_only, backend, phase_progress(progress, 1, 2))
+    return {name: fitted[name] for name in [*tunings, *fit_only]}
+
+
+def _further_plain_fits(
+    study: Study, repeat: int, context: TrainingContext, tuning: Tuning
+) -> dict[str, Call]:
+    """Two fits of the plain network that are only compared, and never selected."""
+    calls, config = {}, tuning.candidates[0].config
+    # A linear layer makes little of raw pixels, so there this is the strongest rival.
+    reads_raw = context.training.projection is not None and study.settings.target == "labels"
+    if reads_raw or "plain_seen_softmax" in active_ablations(study.settings):
+        network = Plain(replace(config, loss=LossSpec(seen_softmax=True)))
+        calls["plain_seen_softmax"] = network.call(fit_method, context.training)
+    if len(study.splits.shards(repeat, ["ceiling"])):
+        # It sees every combination, so its hyperparameters are chosen on seen ones.
+        if tuning.trials:
+            config = max(tuning.trials, key=lambda trial: trial.curve[-1]["val_seen"]).plan
+        training = training_set(study, repeat, (*FINAL_FIT, "ceiling"))
+        calls["ceiling"] = Plain(config).call(fit_method, training)
+    return calls
+
+
+def _chosen_hyperparameters(candidates: dict[str, Candidate]) -> dict[str, Any]:
+    chosen: dict[str, Any] = {}
+    for name, candidate in candidates.items():
+        fit = candidate.fit
+        values = {f.name: getattr(fit, f.name) for f in fields(fit) if f.repr}
+        if isinstance(fit, NetworkMethod):
+            values = {key: getattr(fit.config, key) for key in _SHOWN_SETTINGS}
+        chosen |= {f"{name}.{key}": value for key, value in values.items()}
+    return chosen

@@ -1,0 +1,55 @@
+"""The interface between what a stage computes and where it runs."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from recombo.core.progress import Progress
+from recombo.training.architectures import Weights
+from recombo.training.config import ModelSpec
+from recombo.training.jobs import Job, SearchJob, Trained, Trial
+from recombo.training.search import Searcher
+
+
+@dataclass(frozen=True)
+class Call:
+    """A deferred `function(*arguments, device)`."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    # If not, `run` gives it the CPU. The actors of `map` keep the device that they have.
+    uses_gpu: bool = True
+    # Whether `run` may give it a thread beside others. It then must use no global random state.
+    is_thread_safe: bool = field(default=False, repr=False)
+
+
+class Backend(Protocol):
+    """Runs work: in this process, or on Ray."""
+
+    def trains_on_gpu(self) -> bool:
+        """Whether `tune` and `train` use GPUs."""
+
+    def tune(self, jobs: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
+        """Runs each job's hyperparameter search, and returns its trials."""
+
+    def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
+        """Runs long fits, with checkpoints."""
+
+    def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
+        """A function that runs this model's latent search."""
+
+    def run(self, calls: Sequence[Call], progress: Progress) -> list[Any]:
+        """Runs independent calls, and returns their results in order. Each must be storable."""
+
+    def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
+        """Applies a function to each item, in order. Every actor makes it once, by `build`.
+
+        Only a few items for each actor are read ahead of the results. The same `build` object,
+        given again, is not built again.
+        """
+
+    def recall(self, kind: str, inputs: object) -> Any:
+        """What `once` would return, or None if that needs computing."""
+
+    def once(self, kind: str, inputs: object, compute: Callable[[], Any]) -> Any:
+        """Computes a result, unless a stopped run has already done so from the same inputs."""

@@ -1,0 +1,274 @@
+"""The fine-tuning loop. It has the interface of `Trainer`, and the same drivers."""
+
+import hashlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from recombo.core.errors import RecomboError
+from recombo.core.precision import wants_bf16, without_tf32
+from recombo.core.serialization import Storable
+from recombo.data.grid import count_combinations
+from recombo.data.pretrained.weights import EncoderSpec
+from recombo.training.architectures import Weights
+from recombo.training.batches import BatchStream, Examples
+from recombo.training.config import TrainConfig
+from recombo.training.finetuning.backbones import load_backbone
+from recombo.training.finetuning.features import (
+    BackboneRunner,
+    ReadRows,
+    RowFile,
+    explain_out_of_memory,
+    split_among_workers,
+)
+from recombo.training.loop import LossHistory, seeded_cpu
+from recombo.training.losses import TrainingLoss
+from recombo.training.networks import SlotNetwork
+from recombo.training.optimizer import AdamW, one_cycle
+
+_LOSS_CHECK_INTERVAL = 20
+_ENCODER_PREFIX = "encoder."
+_HEAD_PREFIX = "head."
+
+
+@dataclass(frozen=True)
+class FinetuneConfig(Storable):
+    """The hyperparameters of one fine-tuning run."""
+
+    encoder: EncoderSpec
+    # The number of top layers that are trained, and their peak learning rate.
+    layers: int
+    learning_rate: float
+    # The slots, h and f on top of the encoder. It also has the seed, steps, batch and precision.
+    head: TrainConfig
+
+    @property
+    def steps(self) -> int:
+        return self.head.steps
+
+    @property
+    def hyperparameters(self) -> dict[str, float]:
+        """What tuning chooses, by the names of the settings."""
+        loss = self.head.loss
+        return {
+            "learning_rate": self.learning_rate,
+            "lambda": loss.norm_weight,
+            "alpha": loss.alpha,
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class LabelledRows:
+    """Some rows of a `RowFile`, with their labels. Its repr identifies its contents."""
+
+    file: RowFile
+    # Whether the file holds the frozen layers' output instead of the inputs.
+    is_cached: bool
+    indices: np.ndarray
+    # (rows, factors)
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __repr__(self) -> str:
+        digest = hashlib.sha256(self.indices.tobytes() + self.labels.tobytes()).hexdigest()
+        return f"LabelledRows({self.file!r}, {self.is_cached}, {digest})"
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The rows of one forward and backward pass."""
+
+    values: Tensor
+    mask: Tensor
+    labels: Tensor
+    # (rows, slots, slot size) of standard normal noise, and (rows, 2) of numbers to augment with.
+    noise: Tensor
+    uniform: Tensor
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        return MicroBatch(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
+
+
+class _Loss(nn.Module):
+    """The encoder and the head's loss as one module, for DDP."""
+
+    def __init__(self, runner: BackboneRunner, head_loss: TrainingLoss, augment: bool) -> None:
+        super().__init__()
+        self.backbone = runner.backbone
+        self.head_loss = head_loss
+        self._runner = runner
+        self._augment = augment
+
+    def forward(self, batch: MicroBatch) -> dict[str, Tensor]:
+        values = batch.values
+        if self._augment:
+            values = self.backbone.augment(values, batch.mask, batch.uniform)
+        features = self._runner.forward(values, batch.mask)
+        return self.head_loss(features, batch.labels, batch.noise, None)
+
+
+class FinetuneTrainer:
+    """Trains an encoder's top layers and a head. With several workers, the caller sets up DDP.
+
+    A step depends only on the seed and its number. A thread reads the next batch meanwhile.
+    """
+
+    def __init__(
+        self,
+        plan: FinetuneConfig,
+        rows: LabelledRows,
+        device: torch.device | str = "cpu",
+        rank: int = 0,
+        workers: int = 1,
+        micro_batch_size: int | None = None,
+    ) -> None:
+        self.plan = plan
+        self.step = 0
+        self._rows = rows
+        self._device = torch.device(device)
+        self._rank = rank
+        self._workers = workers
+        head = plan.head
+        if head.batch_size < workers:
+            raise RecomboError(
+                f"finetune.batch_size is {head.batch_size}, which is too few rows for {workers} "
+                "workers. Raise it."
+            )
+        examples = Examples(rows.indices, rows.labels)
+        self._stream = BatchStream(examples, "labels", head.seed, head.batch_size)
+        with seeded_cpu(head.seed), explain_out_of_memory(micro_batch_size or head.batch_size):
+            backbone = load_backbone(plan.encoder, plan.layers, str(device))
+            self.head = _build_head(plan).to(device)
+            groups = [list(backbone.trainable.values()), list(self.head.parameters())]
+            self._optimizers = [AdamW(group, head.weight_decay) for group in groups]
+        self._trainable = [weight.requires_grad_() for group in groups for weight in group]
+        bf16 = wants_bf16(head.precision, self._device)
+        self.runner = BackboneRunner(backbone, bf16, rows.is_cached, micro_batch_size)
+        head_loss = TrainingLoss(self.head, head.loss, count_combinations([rows.labels]))
+        self._loss: nn.Module = _Loss(self.runner, head_loss.to(device), head.augment)
+        if workers > 1:
+            # A pretrained network may have parts that its features do not use, such as a pooler.
+            self._loss = nn.parallel.DistributedDataParallel(
+                self._loss,
+                broadcast_buffers=False,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+            )
+        advice = f"Lower finetune.learning_rate (now {plan.learning_rate:g})"
+        self._history = LossHistory(head.batch_size, workers, advice)
+
+    def steps_until(self, step: int) -> Iterator[None]:
+        """Trains up to `step`, yielding after each one."""
+        if self.step >= step:
+            return
+        with self._rows.file.open() as read, ThreadPoolExecutor(1) as loader:
+            upcoming = loader.submit(self._load, self.step, read)
+            while self.step < step:
+                batches = upcoming.result()
+                if self.step + 1 < step:
+                    upcoming = loader.submit(self._load, self.step + 1, read)
+                with explain_out_of_memory(max(len(batch.labels) for batch in batches)):
+                    self._train_step(batches)
+                self.step += 1
+                if self.step % _LOSS_CHECK_INTERVAL == 0:
+                    self._history.flush()
+                yield
+
+    def losses(self) -> dict[str, float]:
+        """Each loss term's mean per row since the last call, over all workers."""
+        return self._history.pop_means()
+
+    def _load(self, step: int, read: ReadRows) -> list[MicroBatch]:
+        """This worker's share of the global batch of `step`."""
+        head = self.plan.head
+        examples = self._stream.batch(step, slice(None))
+        rng = np.random.default_rng([head.seed, 0, step])
+        noise = rng.standard_normal((len(examples), *head.model.noise_shape), np.float32)
+        uniform = rng.random((len(examples), 2), np.float32)
+        lengths = self._rows.file.lengths[examples.inputs]
+        share = split_among_workers(lengths, self._workers)[self._rank]
+        batches = []
+        for group in self.runner.batcher.split(lengths[share]):
+            rows = share[group]
+            values, mask = self.runner.batcher.pad(read(examples.inputs[rows]))
+            others = (torch.from_numpy(array[rows]) for array in (examples.targets, noise, uniform))
+            batches.append(MicroBatch(values, mask, *others))
+        return batches
+
+    @without_tf32()
+    def _train_step(self, batches: list[MicroBatch]) -> None:
+        head = self.plan.head
+        for weight in self._trainable:
+            weight.grad = None
+        totals = []
+        for batch in batches:
+            # DDP averages the accumulated gradients once, in the last backward pass.
+            defers = self._workers > 1 and batch is not batches[-1]
+            with self._loss.no_sync() if defers else nullcontext():  # type: ignore[operator]
+                terms = self._loss(batch.to(self._device))
+                stacked = torch.stack([*terms.values()])
+                (stacked.sum() * self._workers / head.batch_size).backward()
+            totals.append(stacked.detach())
+        if head.clip:
+            nn.utils.clip_grad_norm_(self._trainable, head.clip, foreach=True)
+        factor = one_cycle((self.step + 0.5) / head.steps)
+        rates = (self.plan.learning_rate, head.learning_rate)
+        for optimizer, rate in zip(self._optimizers, rates, strict=True):
+            optimizer.step(rate * factor)
+        self._history.add(self.step, tuple(terms), torch.stack(totals).sum(0))
+
+    def _weight_tensors(self) -> dict[str, Tensor]:
+        encoder = self.runner.backbone.trainable
+        return {
+            **{_ENCODER_PREFIX + name: weight.detach() for name, weight in encoder.items()},
+            **{_HEAD_PREFIX + name: value for name, value in self.head.state_dict().items()},
+        }
+
+    def _state_tensors(self) -> dict[str, Tensor]:
+        tensors = self._weight_tensors()
+        for number, optimizer in enumerate(self._optimizers):
+            tensors |= {f"{number}.{name}": value for name, value in optimizer.state().items()}
+        return tensors
+
+    def weights(self) -> Weights:
+        """The trained weights of the encoder and the head. `split_weights` separates them."""
+        return {name: value.cpu().numpy().copy() for name, value in self._weight_tensors().items()}
+
+    def state(self) -> Weights:
+        """A checkpoint: all that a resumed fit needs, as a flat dict of arrays."""
+        state = {name: value.cpu().numpy() for name, value in self._state_tensors().items()}
+        return state | {
+            "step": np.array(self.step),
+            "first_loss": np.array(self._history.first_loss),
+        }
+
+    def restore(self, state: Weights) -> None:
+        """Loads a checkpoint made by `state`."""
+        for name, value in self._state_tensors().items():
+            value.copy_(torch.tensor(state[name]))
+        self.step = int(state["step"])
+        self._history.first_loss = float(state["first_loss"])
+
+
+def _build_head(plan: FinetuneConfig) -> SlotNetwork:
+    """f starts at zero, so that no gradient of a random classifier disturbs the encoder."""
+    head = SlotNetwork(plan.head.model)
+    for weight in head.f.parameters():
+        nn.init.zeros_(weight)
+    return head
+
+
+def split_weights(weights: Weights) -> tuple[Weights, Weights]:
+    """The encoder's weights and the head's, from the result of `FinetuneTrainer.weights`."""
+    encoder, head = (
+        {name.removeprefix(prefix): a for name, a in weights.items() if name.startswith(prefix)}
+        for prefix in (_ENCODER_PREFIX, _HEAD_PREFIX)
+    )
+    return encoder, head

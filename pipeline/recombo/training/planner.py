@@ -1,0 +1,276 @@
+"""Resolves every `auto` in the networks' settings, from the training data alone."""
+
+import math
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from recombo.core.errors import RecomboError
+from recombo.core.serialization import Storable
+from recombo.core.settings import Settings
+from recombo.data.kinds import KINDS
+from recombo.data.kinds.base import Preset
+from recombo.data.schema import Samples
+from recombo.training.config import LossSpec, ModelSpec, TrainConfig
+from recombo.training.networks import SlotNetwork
+from recombo.training.targets import TARGETS
+
+_MIN_STEPS = 600
+_MAX_EPOCHS = 100
+_MIN_MEMORY = 1000
+_MEMORY_ROWS_PER_LEVEL = 4
+# The presets suit factors of up to so many levels. With more, the networks grow up to a width, and
+# get a minimum of epochs, within a multiple of the preset's steps.
+_MANY_LEVELS = 24
+_MAX_WIDTH = 512
+_MIN_EPOCHS = 6
+_MAX_STEP_MULTIPLE = 3
+# A warm start is close to its optimum, and a higher rate would only lead it to overfit.
+_WARM_START_LEARNING_RATE = 1e-4
+_WARM_START_STEPS = 60
+T = TypeVar("T")
+# These start from the paper's recipe, with the λ and α that tuning would start from.
+PAPER_ABLATIONS = ("paper", "only_seen_softmax", "only_level_prior", "only_replay")
+# The others need no fit of g, h and f: they change the search, or the plain network.
+TRAINED_ABLATIONS = ("no_noise", "no_norm", "no_entropy", "no_h", *PAPER_ABLATIONS)
+
+
+def resolve_auto(setting: T | str, default: T) -> T:
+    return default if setting == "auto" else setting  # type: ignore[return-value]
+
+
+@dataclass(frozen=True)
+class Variant(Storable):
+    """The discrete hyperparameters that tuning chooses among."""
+
+    recipe: str
+    composition: str
+    augment: bool
+
+    def __str__(self) -> str:
+        name = f"{self.recipe}, {self.composition}"
+        return f"{name}, augmented" if self.augment else name
+
+
+class Planner:
+    """Turns the settings into `TrainConfig`s for one repeat's training rows."""
+
+    def __init__(self, settings: Settings, training: Samples) -> None:
+        self.target = TARGETS[settings.target]
+        self._settings = settings
+        self._schema = training.schema
+        self._kind = KINDS[training.schema.input.kind]
+        self._preset = self.target.preset(training.schema.input, settings.model.recipe)
+        self._row_count = len(training)
+        self._max_levels = max(training.schema.level_counts, default=0)
+        self.has_many_levels = self.target.predicts_levels and self._max_levels > _MANY_LEVELS
+        if self.has_many_levels:
+            self._preset = self._widened(self._preset)
+        self._input_deviation = self.target.input_deviation(training)
+
+    def _widened(self, preset: Preset) -> Preset:
+        width = min(self._max_levels, _MAX_WIDTH, math.prod(self._schema.input.shape))
+        steps = _MIN_EPOCHS * self._row_count // preset.batch_size
+        return replace(
+            preset,
+            slot_size=max(preset.slot_size, width),
+            hidden=preset.hidden if preset.encoder == "linear" else max(preset.hidden, width),
+            steps=int(np.clip(steps, preset.steps, _MAX_STEP_MULTIPLE * preset.steps)),
+        )
+
+    def variants(self) -> list[Variant]:
+        """The variants to try. The first is the default."""
+        model, augment = self._settings.model, self._settings.train.augment
+        compositions = [model.composition]
+        if model.composition == "auto":
+            compositions = self.target.compositions(self._schema)
+        if augment is True and not self._kind.augmentation:
+            raise RecomboError("train.augment is for audio. Make it auto or false.")
+        augments = [augment is True]
+        if augment == "auto" and self._kind.augmentation:
+            augments = [True, False]
+        variants = [
+            Variant(resolve_auto(model.recipe, "full"), composition, is_augmented)
+            for is_augmented, composition in product(augments, compositions)
+        ]
+        # The full recipe is known to win on the built-in tasks.
+        if model.recipe == "auto" and not self._settings.data.task:
+            # Fourth at the latest, so that the default number of trials still reaches it.
+            variants.insert(3, replace(variants[0], recipe="paper"))
+        return variants
+
+    def initial_values(self, variant: Variant) -> tuple[float, float]:
+        """The λ and α that tuning starts from."""
+        preset = self.target.adjust_preset(self._preset, variant.recipe, variant.composition)
+        model = self._settings.model
+        return (
+            resolve_auto(model.norm_weight, preset.norm_weight),
+            resolve_auto(model.alpha, preset.alpha),
+        )
+
+    def default_plan(self, seed: int) -> TrainConfig:
+        variant = self.variants()[0]
+        return self.plan(variant, *self.initial_values(variant), seed)
+
+    def plan(self, variant: Variant, norm_weight: float, alpha: float, seed: int) -> TrainConfig:
+        """The plan of g, h and f. On features with many levels, they are linear and start warm."""
+        plan = self.plan_from_scratch(variant, norm_weight, alpha, seed)
+        spec, train = plan.model, self._settings.train
+        is_linear = (spec.kind, spec.encoder) == ("features", "linear") and not spec.predictor
+        is_additive = spec.composition in ("sum", "interacting")
+        if not (self.has_many_levels and self.target.uses_labels and is_linear and is_additive):
+            return plan
+        return replace(
+            plan,
+            model=replace(spec, decoder="linear"),
+            warm_start=True,
+            steps=resolve_auto(train.steps, _WARM_START_STEPS),
+            learning_rate=resolve_auto(train.learning_rate, _WARM_START_LEARNING_RATE),
+        )
+
+    def plan_from_scratch(
+        self, variant: Variant, norm_weight: float, alpha: float, seed: int
+    ) -> TrainConfig:
+        model, train = self._settings.model, self._settings.train
+        preset = self.target.adjust_preset(self._preset, variant.recipe, variant.composition)
+
+        def is_added(name: str, setting: bool | str = "auto") -> bool:
+            is_wanted = resolve_auto(setting, variant.recipe == "full")
+            return name in self.target.recipe_additions and bool(is_wanted)
+
+        predictor = resolve_auto(model.predictor, None)
+        has_prior = is_added("level_prior", model.level_prior) and not predictor
+        spec = ModelSpec(
+            kind=self._schema.input.kind,
+            shape=self._schema.input.shape,
+            levels=self._schema.level_counts,
+            encoder=resolve_auto(model.encoder, preset.encoder),
+            decoder=model.decoder,
+            composition=variant.composition,
+            slot_size=resolve_auto(model.slot_size, preset.slot_size),
+            hidden=resolve_auto(model.hidden, preset.hidden),
+            prior_scale=prior_scale(norm_weight) if has_prior else None,
+            predictor=predictor,
+            target=self._settings.target,
+            unordered=self._schema.unordered.factors,
+        )
+        reconstruction_weight = round(preset.reconstruction_scale / self._input_deviation, 4)
+        # The slots of unordered factors are interchangeable, so swapping one is meaningless.
+        can_swap = spec.slots > 1 and not spec.unordered
+        loss = LossSpec(
+            alpha=alpha,
+            norm_weight=norm_weight,
+            reconstruction_weight=resolve_auto(model.reconstruction_weight, reconstruction_weight),
+            prediction_weight=resolve_auto(model.prediction_weight, preset.prediction_weight),
+            seen_softmax=is_added("seen_softmax", model.seen_softmax),
+            replay=is_added("replay", model.replay) and can_swap,
+            alignment=is_added("alignment"),
+        )
+        # Small networks lose more to the conversions than bf16 gains them.
+        is_large = (self._kind.conv_domain, spec.encoder) == ("pixels", "conv")
+        return TrainConfig(
+            model=self.target.complete_spec(spec, self._schema),
+            loss=loss,
+            seed=seed,
+            steps=self._steps,
+            batch_size=self._batch_size,
+            learning_rate=resolve_auto(train.learning_rate, preset.learning_rate),
+            weight_decay=train.weight_decay,
+            memory=memory_size(self._settings, spec.levels),
+            augment=variant.augment,
+            clip=self.target.clip,
+            precision=train.precision if is_large else resolve_auto(train.precision, "fp32"),
+        )
+
+    @property
+    def trial_steps(self) -> int:
+        return resolve_auto(self._settings.tune.steps, min(self._preset.trial_steps, self._steps))
+
+    def trial_plan(self, plan: TrainConfig) -> TrainConfig:
+        is_short = plan.warm_start and self._settings.tune.steps == "auto"
+        return plan if is_short else replace(plan, steps=self.trial_steps)
+
+    @property
+    def _batch_size(self) -> int:
+        return resolve_auto(self._settings.train.batch_size, self._preset.batch_size)
+
+    @property
+    def _steps(self) -> int:
+        steps = self._preset.steps
+        if self._preset.scales_steps_with_rows:
+            steps = min(steps, max(_MIN_STEPS, _MAX_EPOCHS * self._row_count // self._batch_size))
+        return resolve_auto(self._settings.train.steps, steps)
+
+    def check(self) -> None:
+        """Builds each variant and passes two rows through it, to fail before any long work."""
+        workers = max(self._settings.train.workers, self._settings.tune.workers)
+        if self._batch_size < 2 * workers:
+            raise RecomboError(
+                f"A batch of {self._batch_size} cannot give two rows to each of {workers} "
+                "workers. Raise train.batch_size."
+            )
+        for variant in self.variants():
+            spec = self.plan(variant, *self.initial_values(variant), seed=0).model
+            if spec.composition is not None:
+                _check_shapes(spec)
+
+
+def memory_size(settings: Settings, level_counts: tuple[int, ...]) -> int:
+    """How many training rows have their slots kept for the search."""
+    default = max(_MIN_MEMORY, _MEMORY_ROWS_PER_LEVEL * max(level_counts, default=0))
+    return resolve_auto(settings.model.memory, default)
+
+
+def prior_scale(norm_weight: float) -> float:
+    """The level prior's logit scale: λ, unless that is 0, since it must still tell levels apart."""
+    return norm_weight or 0.3
+
+
+def _check_shapes(spec: ModelSpec) -> None:
+    model = SlotNetwork(spec).eval()
+    inputs, slots = (2, *spec.shape), (2, spec.slots, spec.slot_size)
+    checks = [
+        (f"model.encoder {spec.encoder}", model.g[0], inputs, (2, spec.slot_size)),
+        (f"model.composition {spec.composition}", model.h, slots, inputs),
+    ]
+    if spec.predictor:
+        shapes = (2, spec.slot_size), (2, spec.levels[0])
+        checks.append((f"model.predictor {spec.predictor}", model.f[0], *shapes))
+    for name, network, input_shape, expected in checks:
+        try:
+            actual = tuple(np.shape(network(torch.zeros(input_shape)).detach()))
+        except Exception as error:
+            message = f"{name} fails on a batch of shape {input_shape}: {error}"
+            raise RecomboError(message) from error
+        if actual != expected:
+            raise RecomboError(
+                f"{name} maps shape {input_shape} to {actual}. It must give {expected}."
+            )
+
+
+def active_ablations(settings: Settings) -> list[str]:
+    """The ablations in the settings that apply to the target."""
+    supported = TARGETS[settings.target].ablations or settings.ablations
+    return [name for name in settings.ablations if name in supported]
+
+
+def ablated_plan(name: str, tuned: TrainConfig, paper: TrainConfig) -> TrainConfig:
+    plan = paper if name in PAPER_ABLATIONS else tuned
+    model, loss = plan.model, plan.loss
+    if name in PAPER_ABLATIONS:
+        has_prior = name == "only_level_prior"
+        model = replace(model, prior_scale=prior_scale(loss.norm_weight) if has_prior else None)
+        loss = replace(loss, seen_softmax=name == "only_seen_softmax", replay=name == "only_replay")
+    elif name == "no_noise":
+        loss = replace(loss, alpha=0.0)
+    elif name == "no_norm":
+        loss = replace(loss, norm_weight=0.0)
+    elif name == "no_entropy":
+        loss = replace(loss, alpha=0.0, norm_weight=0.0)
+    elif name == "no_h":
+        model = replace(model, composition=None)
+        loss = replace(loss, reconstruction_weight=0.0, replay=False)
+    return replace(plan, model=model, loss=loss)

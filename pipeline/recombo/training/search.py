@@ -1,0 +1,374 @@
+"""Runs a trained network's latent search on many rows: in chunks, and with early stopping."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from recombo.core.errors import RecomboError
+from recombo.core.precision import wants_bf16, without_tf32
+from recombo.data.lazy import AnyRows, blocks
+from recombo.nn.search import Descent
+from recombo.training.architectures import Weights
+from recombo.training.config import ModelSpec, SearchSpec
+from recombo.training.cuda_graphs import GraphedStep, graphs_for
+from recombo.training.kernels import Kernel, kernel_for
+from recombo.training.networks import AnyNetwork, frozen
+from recombo.training.sequences import SequenceModel
+
+# The convergence test compares the errors of two successive steps.
+MIN_CONVERGENCE_STEPS = 2
+_MAX_CACHED_DESCENTS = 4
+# The number of steps between checks, which block the host, of whether every row has stopped.
+_STOP_CHECK_INTERVAL = 10
+# The learning rates that tuning tries for each optimizer. The first is the default.
+LEARNING_RATES = {"adam": (0.2, 0.4), "newton": (1.0, 0.5)}
+_NEWTON_MOMENTUM = 0.5
+# Chunks have a fixed size, so that rounding, and hence predictions, do not depend on the number of
+# actors. On a CPU a chunk fits the cache. On a GPU it is as large as memory comfortably allows.
+CHUNK_ROWS = 250
+_MAX_GPU_CHUNK_VALUES = 1 << 24
+_MAX_GPU_CHUNK_ROWS = 1 << 14
+NO_SEARCH = (SearchSpec(),)
+
+
+def has_converged(spec: SearchSpec, previous_errors: Any, errors: Any, confidence: Any) -> Any:
+    """A mask of the rows that should stop. The arguments are all tensors or all arrays.
+
+    `confidence` is the lowest probability that f gives to any of a row's predicted levels.
+    """
+    # No probability exceeds 2, so without a threshold this mask is all false.
+    is_confident = confidence > (2.0 if spec.confidence is None else spec.confidence)
+    if spec.tolerance is None:
+        return is_confident
+    return (errors > (1 - spec.tolerance) * previous_errors) | is_confident
+
+
+class NetworkDescent(Descent):
+    """A `Descent` on a kernel's objective, by Adam or Gauss-Newton, from which rows can leave."""
+
+    def __init__(self, kernel: Kernel, start: Tensor, inputs: Tensor, spec: SearchSpec) -> None:
+        super().__init__(partial(kernel.gradient_for, spec), inputs, start, spec.learning_rate)
+        self._kernel = kernel
+        self._spec = spec
+
+    def update(self, gradient: Tensor, step: int | Tensor) -> Tensor:
+        """Gauss-Newton has one curvature for all rows, so its step costs no more than Adam's."""
+        if self._spec.optimizer != "newton":
+            return super().update(gradient, step)
+        inverse_curvature = self._kernel.inverse_curvature(self._spec)
+        update = (gradient.flatten(1) @ inverse_curvature).view_as(gradient)
+        # Clip the norm, or a row of far higher curvature than the mean would diverge.
+        norms = update.norm(dim=2, keepdim=True)
+        update *= (self._kernel.rms_slot_distance / (norms + 1e-9)).clamp_(max=1)
+        return self.exp_avg.mul_(_NEWTON_MOMENTUM).add_(update)
+
+    def has_converged(self, start: Tensor, previous_errors: Any, errors: Tensor) -> Tensor:
+        confidence = torch.zeros_like(errors)
+        if self._spec.confidence is not None:
+            slots = start.lerp(self.slots, self._spec.stride)
+            confidence = self._kernel.model.outputs(slots)[1].amin(1)
+        return has_converged(self._spec, previous_errors, errors, confidence)
+
+    def keep_rows(self, indices: Tensor) -> None:
+        """Drops all other rows from the batch."""
+        for name in ("slots", "x", "exp_avg", "exp_avg_sq"):
+            setattr(self, name, getattr(self, name).index_select(0, indices))
+
+
+class StaticDescent(NetworkDescent):
+    """A `Descent` with fixed shapes, which masks converged rows. Call `restart` before use."""
+
+    def __init__(
+        self, kernel: Kernel, start: Tensor, inputs: Tensor, spec: SearchSpec, step: GraphedStep
+    ) -> None:
+        super().__init__(kernel, torch.empty_like(start), torch.empty_like(inputs), spec)
+        self.graphed_step = step
+        self._start = torch.empty_like(start)
+        # Follows `slots` for each row until that row stops.
+        self._iterate = torch.empty_like(start)
+        # A copy of `step` on the device, where a CUDA graph can read it.
+        self._device_step = start.new_zeros(())
+        self._previous_errors = start.new_zeros(len(start))
+        self._row_steps = start.new_zeros(len(start), dtype=torch.long)
+        self._is_active = start.new_ones(len(start), dtype=torch.bool)
+
+    def restart(self, start: Tensor, inputs: Tensor) -> None:
+        """Resets the buffers in place for a new chunk of the same size."""
+        self.step = 0
+        self.x.copy_(inputs)
+        self._is_active.fill_(True)
+        for buffer in (self.slots, self._start, self._iterate):
+            buffer.copy_(start)
+        for buffer in (self.exp_avg, self.exp_avg_sq, self._device_step, self._row_steps):
+            buffer.zero_()
+
+    def advance(self) -> Tensor:
+        self.step += 1
+        return self.graphed_step(self._search_step)
+
+    def until_converged(self) -> tuple[Tensor, Tensor]:
+        """Runs the search, and returns each row's last iterate and number of steps."""
+        while self.step < self._spec.steps:
+            if self.step and self.step % _STOP_CHECK_INTERVAL == 0 and not self._is_active.any():
+                break
+            self.advance()
+        return self._iterate.clone(), self._row_steps.clone()
+
+    def _search_step(self) -> Tensor:
+        errors, gradient = self.gradient(self.slots, self.x)
+        self._device_step += 1
+        update = self.update(gradient, self._device_step)
+        self.slots.sub_(update, alpha=self._spec.learning_rate)
+        if self._spec.stops_early:
+            self._stop_rows(errors)
+        return errors
+
+    def _stop_rows(self, errors: Tensor) -> None:
+        is_first_step = self._device_step < MIN_CONVERGENCE_STEPS
+        self._is_active &= ~(is_first_step & (errors < self._spec.skip_below))
+        self._iterate.copy_(self.slots.where(self._is_active[:, None, None], self._iterate))
+        self._row_steps += self._is_active
+        is_converged = self.has_converged(self._start, self._previous_errors, errors)
+        self._is_active &= is_first_step | ~is_converged
+        self._previous_errors.copy_(errors)
+
+
+class StaticDescents:
+    """An LRU cache of descents, so that the next chunk of the same size reuses a CUDA graph."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._graphs = graphs_for(kernel.model)
+        self.cache: dict[tuple[int, SearchSpec], StaticDescent] = {}
+
+    def descent(self, start: Tensor, inputs: Tensor, spec: SearchSpec) -> StaticDescent:
+        """A descent for this spec and number of rows, reset to `start`."""
+        key = (len(start), spec)
+        descent = self.cache.pop(key, None)
+        if descent is None:
+            descent = StaticDescent(self._kernel, start, inputs, spec, GraphedStep(self._graphs))
+        self.cache[key] = descent
+        if len(self.cache) > _MAX_CACHED_DESCENTS:
+            del self.cache[next(iter(self.cache))]
+        descent.restart(start, inputs)
+        return descent
+
+
+def static_descents_for(kernel: Kernel) -> StaticDescents | None:
+    """A cache for the model's GPU. None on a CPU, where dropping converged rows is faster."""
+    return None if kernel.model.device.type == "cpu" else StaticDescents(kernel)
+
+
+@dataclass(frozen=True)
+class SearchEnd:
+    """Where one search ended. `slots` and `iterate` are (rows, slots, slot size)."""
+
+    # The point at the fraction `spec.stride` of the way from g(X) to `iterate`.
+    slots: Tensor
+    # The optimizer's last iterate.
+    iterate: Tensor
+    # The number of steps that each row took.
+    steps: Tensor
+
+
+@without_tf32()
+def run_searches(
+    kernel: Kernel,
+    inputs: Tensor,
+    specs: Sequence[SearchSpec],
+    static: StaticDescents | None = None,
+) -> list[SearchEnd]:
+    """Searches the scaled `inputs` once for each spec. `static` is given on a GPU.
+
+    Specs without early stopping that differ only in steps and stride share one optimizer run.
+    """
+    start = kernel.model.g(inputs)
+    results = {}
+    shared_runs = defaultdict(list)
+    for spec in specs:
+        if not spec.stops_early:
+            shared_runs[replace(spec, steps=0, stride=1.0)].append(spec)
+            continue
+        if static:
+            iterate, steps = static.descent(start, inputs, spec).until_converged()
+        else:
+            iterate, steps = _search_until_converged(kernel, start, inputs, spec)
+        results[spec] = SearchEnd(start.lerp(iterate, spec.stride), iterate, steps)
+    for shared_spec, run_specs in shared_runs.items():
+        descent: Descent
+        if static:
+            descent = static.descent(start, inputs, shared_spec)
+        else:
+            descent = NetworkDescent(kernel, start, inputs, shared_spec)
+        for spec in sorted(run_specs, key=lambda spec: spec.steps):
+            while descent.step < spec.steps:
+                descent.advance()
+            iterate = descent.slots.clone()
+            steps = torch.full([len(start)], spec.steps, device=start.device)
+            results[spec] = SearchEnd(start.lerp(iterate, spec.stride), iterate, steps)
+    return [results[spec] for spec in specs]
+
+
+def _search_until_converged(
+    kernel: Kernel, start: Tensor, inputs: Tensor, spec: SearchSpec
+) -> tuple[Tensor, Tensor]:
+    """Returns each row's last iterate and number of steps. Converged rows leave the batch.
+
+    This is the paper's Appendix C: a familiar input needs little search, or none.
+    """
+    descent = NetworkDescent(kernel, start, inputs, spec)
+    active = torch.arange(len(start), device=start.device)
+    iterate = start.clone()
+    steps = torch.zeros_like(active)
+    previous_errors = None
+    while len(active) and descent.step < spec.steps:
+        errors = descent.advance()
+        if descent.step < MIN_CONVERGENCE_STEPS:
+            # These are the errors at g(X). Rows that skip the search discard this first step.
+            is_done = errors < spec.skip_below
+            iterate[~is_done] = descent.slots[~is_done]
+            steps[~is_done] = descent.step
+        else:
+            iterate[active] = descent.slots
+            steps[active] = descent.step
+            is_done = descent.has_converged(start[active], previous_errors, errors)
+        previous_errors = errors
+        if is_done.any():
+            remaining = (~is_done).nonzero()[:, 0]
+            descent.keep_rows(remaining)
+            active = active[remaining]
+            previous_errors = errors[remaining]
+    return iterate, steps
+
+
+@dataclass(frozen=True)
+class SearchPredictions:
+    """Predictions after a search. The first two axes of every array are (specs, rows)."""
+
+    # Level indices, pixels or tokens.
+    outputs: np.ndarray
+    # The probability of each predicted level, or of a whole predicted sequence.
+    confidence: np.ndarray
+    # The number of search steps taken.
+    steps: np.ndarray
+    # ‖h(H) − X‖² at the search's last iterate. Zero unless `with_errors` was set.
+    errors: np.ndarray
+    # The slots H that f predicted from.
+    slots: np.ndarray
+
+    @staticmethod
+    def concatenate(chunks: Sequence["SearchPredictions"]) -> "SearchPredictions":
+        """Concatenates chunks along the axis of rows."""
+        fields = zip(*(vars(chunk).values() for chunk in chunks), strict=True)
+        return SearchPredictions(*(np.concatenate(arrays, axis=1) for arrays in fields))
+
+    @property
+    def has_diverged(self) -> np.ndarray:
+        """For each spec, whether any row has a NaN or an infinite value."""
+        diverged = np.zeros(len(self.slots), bool)
+        for array in (self.slots, self.confidence, self.errors):
+            diverged |= [not np.isfinite(spec_values).all() for spec_values in array]
+        return diverged
+
+
+class Searcher(Protocol):
+    """Runs a model and its latent search, in this process or on Ray actors."""
+
+    def __call__(
+        self,
+        stored: AnyRows,
+        specs: Sequence[SearchSpec] = ...,
+        with_errors: bool = ...,
+        may_diverge: bool = ...,
+    ) -> SearchPredictions:
+        """Predicts the unscaled rows `stored`, once for each spec.
+
+        Divergence raises an error, unless `may_diverge` leaves the caller to check `has_diverged`.
+        """
+
+
+def search_chunks(stored: AnyRows, on_gpu: bool = False) -> Iterator[np.ndarray]:
+    """Splits the rows into chunks. An empty input gives one empty chunk."""
+    rows = CHUNK_ROWS
+    if on_gpu:
+        rows_that_fit = _MAX_GPU_CHUNK_VALUES // math.prod(stored.shape[1:])
+        rows = max(min(rows_that_fit, _MAX_GPU_CHUNK_ROWS), CHUNK_ROWS)
+    return blocks(stored, rows) if len(stored) else iter([np.asarray(stored)])
+
+
+class LocalSearcher:
+    """A `Searcher` in this process. It predicts each factor separately and masks no combination."""
+
+    def __init__(self, model: AnyNetwork, bf16: bool = False) -> None:
+        self.model = model
+        self._kernel = None if isinstance(model, SequenceModel) else kernel_for(model, bf16)
+        self.static_descents = static_descents_for(self._kernel) if self._kernel else None
+
+    @without_tf32()
+    def __call__(
+        self,
+        stored: AnyRows,
+        specs: Sequence[SearchSpec] = NO_SEARCH,
+        with_errors: bool = False,
+        may_diverge: bool = False,
+    ) -> SearchPredictions:
+        if not len(stored):
+            # Predict one dummy row, to get empty arrays of the right shapes.
+            dummy_row = np.ones((1, *stored.shape[1:]), stored.dtype)
+            dummy = self(dummy_row, specs, with_errors, may_diverge=True)
+            return SearchPredictions(*(array[:, :0] for array in vars(dummy).values()))
+        results = []
+        for chunk in search_chunks(stored, on_gpu=self.model.device.type != "cpu"):
+            with torch.no_grad():
+                tensors = self._predict(self.model.preprocess(chunk), specs, with_errors)
+            shape = (len(specs), len(chunk))
+            result = SearchPredictions(
+                *(tensor.unflatten(0, shape).cpu().numpy() for tensor in tensors)
+            )
+            if not may_diverge:
+                _check_divergence(result, specs)
+            results.append(result)
+        return SearchPredictions.concatenate(results)
+
+    def _predict(
+        self, inputs: Tensor, specs: Sequence[SearchSpec], with_errors: bool
+    ) -> list[Tensor]:
+        """The fields of `SearchPredictions` in order, each with a first axis of specs × rows."""
+        model = self.model
+        zeros = torch.zeros(len(specs) * len(inputs))
+        if isinstance(model, SequenceModel):
+            # There is no search, so every spec gives the same output.
+            tokens, confidence, _ = model.decode(inputs)
+            outputs = tokens.int().repeat(len(specs), 1)
+            return [outputs, confidence.repeat(len(specs), 1), zeros.int(), zeros, zeros]
+        assert self._kernel is not None
+        results = run_searches(self._kernel, inputs, specs, self.static_descents)
+        errors = zeros
+        if with_errors and model.h is not None:
+            errors = torch.cat([model.h.error(result.iterate, inputs) for result in results])
+        slots = torch.cat([result.slots for result in results])
+        steps = torch.cat([result.steps for result in results]).int()
+        outputs, confidence = model.outputs(slots)
+        return [outputs, confidence, steps, errors, slots]
+
+
+def _check_divergence(result: SearchPredictions, specs: Sequence[SearchSpec]) -> None:
+    for spec, has_diverged in zip(specs, result.has_diverged, strict=True):
+        if has_diverged and spec.steps:
+            raise RecomboError(
+                f"The search diverged ({spec}): its slots are NaN or infinite. Lower "
+                f"search.learning_rate (now {spec.learning_rate:g}) or search.weight."
+            )
+
+
+def local_searcher(spec: ModelSpec, weights: Weights, precision: str, device: str) -> LocalSearcher:
+    """Builds a `LocalSearcher` from stored weights."""
+    model = frozen(spec, weights).to(device)
+    return LocalSearcher(model, wants_bf16(precision, torch.device(device)))

@@ -1,0 +1,321 @@
+"""Chooses the latent search on validation rows: its objective, steps, stride and early stopping."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from recombo.core.sections import Search
+from recombo.core.serialization import Storable
+from recombo.data.lazy import AnyRows
+from recombo.data.splitting.folds import HoldoutSplit, Rows
+from recombo.training.batches import Examples
+from recombo.training.config import SearchSpec, TrainConfig
+from recombo.training.networks import AnyNetwork
+from recombo.training.planner import resolve_auto
+from recombo.training.search import (
+    LEARNING_RATES,
+    MIN_CONVERGENCE_STEPS,
+    NO_SEARCH,
+    LocalSearcher,
+    Searcher,
+    SearchPredictions,
+    has_converged,
+)
+from recombo.training.targets import TARGETS
+
+STEPS: tuple[int, ...] = (2, 5, 10, 25)
+UNSEEN_ROWS = 1250
+SEEN_ROWS = 1000
+DIVERGED_SCORE = -1.0
+# With more values than this in a row's slots, Gauss-Newton's curvature is too slow to measure.
+_MAX_NEWTON_SIZE = 512
+# On fewer rows, one of the many further candidates would win by chance.
+_MIN_ROWS_FOR_OPTIMIZERS = 200
+_TRIAL_ROWS = 1000
+_TRIAL_SEARCH_STEPS = 8
+# Stopping early may cost this much validation accuracy, as a mean over seen and unseen rows.
+# Neither group may lose more than twice as much.
+MAX_ACCURACY_DROP = 0.0025
+_SKIP_FRACTIONS = (0.0, 0.1, 0.25, 0.5, 0.75, 0.9)
+_TOLERANCES = (None, -0.02, 0.0, 0.01, 0.03)
+_CONFIDENCE_THRESHOLDS = (None, 0.999, 0.99, 0.95, 0.9, 0.8, 0.7)
+
+
+@dataclass(frozen=True)
+class SearchScore(Storable):
+    """A search's validation scores. `seen` is None where there are no such rows."""
+
+    spec: SearchSpec
+    unseen: float
+    seen: float | None
+
+
+@dataclass(frozen=True)
+class StoppingRule(Storable):
+    """An early stopping rule for the latent search."""
+
+    spec: SearchSpec
+    # The fraction of rows of seen combinations that skip the search. Unlike an error threshold,
+    # it carries over to another model, whose errors have another scale.
+    skipped_share: float = 0.0
+
+    def spec_for(self, search: Searcher, seen_inputs: np.ndarray) -> SearchSpec:
+        """The spec, with `skip_below` set to that quantile of this model's errors at g(X)."""
+        errors = search(seen_inputs, with_errors=True).errors[0]
+        return replace(self.spec, skip_below=float(np.quantile(errors, self.skipped_share)))
+
+
+@dataclass(frozen=True)
+class SearchChoice(Storable):
+    """The chosen search, the scores of all that were tried, and its scores after each step."""
+
+    rule: StoppingRule
+    tried: Sequence[SearchScore] = ()
+    curve: Sequence[dict[str, Any]] = ()
+
+    def describe(self) -> dict[str, Any]:
+        """Its entry in searches.json."""
+        return {
+            "chosen": asdict(self.rule.spec),
+            "described": str(self.rule.spec),
+            "skipped_share": self.rule.skipped_share,
+            "tried": list(map(asdict, self.tried)),
+            "curve": self.curve,
+        }
+
+
+def balanced_accuracy(unseen: float | None, seen: float | None) -> float:
+    """The criterion of every choice: the mean of both accuracies. None means no such rows."""
+    scores = [score for score in (unseen, seen) if score is not None]
+    return sum(scores) / len(scores) if scores else 0.0
+
+
+def tune_search(
+    searcher: Searcher, settings: Search, plan: TrainConfig, split: HoldoutSplit
+) -> SearchChoice:
+    """Chooses the search and its early stopping. `searcher` runs a model of `split.train`."""
+    target = TARGETS[plan.model.target]
+    searcher = _without_nuisance(searcher, split)
+    unseen = _examples(split.val_unseen, UNSEEN_ROWS, plan)
+    seen = _examples(split.val_seen, SEEN_ROWS, plan)
+    spec, scores = choose_search(searcher, settings, plan, unseen, seen, split.is_balanced)
+    stopping = StoppingRule(spec)
+    curve = _scores_by_steps(scores, best_search(scores[1:], scores[0], plan, split.is_balanced))
+    stops_early = resolve_auto(settings.early_stop, settings.steps == "auto")
+    # A short search is traced step by step in any case, for the report's curve.
+    if spec.steps and target.uses_labels and (stops_early or spec.steps <= STEPS[-1]):
+        early_stopping, curve = choose_stopping(searcher, spec, unseen, seen)
+        if stops_early:
+            stopping = early_stopping
+    return SearchChoice(stopping, scores, curve)
+
+
+def score_trial(model: AnyNetwork, plan: TrainConfig, split: HoldoutSplit) -> dict[str, float]:
+    """A tuning trial's scores, with the better of no search and one short, fixed search.
+
+    It reads no search setting, so that changing one never retrains.
+    """
+    specs = [SearchSpec()]
+    if plan.model.composition is not None:
+        settings = Search.model_validate({"steps": _TRIAL_SEARCH_STEPS})
+        specs.append(search_candidates(settings, plan)[0])
+    searcher = _without_nuisance(LocalSearcher(model), split)
+    unseen = _examples(split.val_unseen, _TRIAL_ROWS, plan)
+    seen = _examples(split.val_seen, _TRIAL_ROWS, plan)
+
+    def criterion(score: SearchScore) -> float:
+        return balanced_accuracy(score.unseen, score.seen) if split.is_balanced else score.unseen
+
+    best = max(_score_searches(searcher, plan, specs, unseen, seen), key=criterion)
+    return {"val_unseen": best.unseen, "val_seen": best.seen or 0.0, "score": criterion(best)}
+
+
+def default_search(settings: Search, plan: TrainConfig) -> SearchSpec:
+    """The search to use without validation rows: none, unless the settings give its steps."""
+    if plan.model.composition is None or settings.steps in ("auto", 0):
+        return SearchSpec()
+    return search_candidates(settings, plan)[0]
+
+
+def search_candidates(settings: Search, plan: TrainConfig) -> list[SearchSpec]:
+    """The searches to try with the default optimizer. The first is the default."""
+    has_prior = plan.model.prior_scale is not None
+    # A weight of λ matches the penalty on the slots in training.
+    penalty = plan.loss.norm_weight or 0.1
+    weights = {
+        "memory": [penalty, penalty / 2, 2 * penalty, 4 * penalty],
+        "prior": [1.0],
+        "reconstruction": [0.0],
+    }
+    if plan.warm_start:
+        # A linear h is exact enough to be trusted more than the prior.
+        weights |= {"memory": [penalty], "prior": [0.3, 1.0]}
+    objectives = ["prior", "memory"] if has_prior else ["memory"]
+    # A recipe or an ablation without the level prior falls back on the memory.
+    if settings.objective != "auto" and (has_prior or settings.objective != "prior"):
+        objectives = [settings.objective]
+    optimizer, rate = _optimizers(settings, plan)[0]
+    shared = SearchSpec(
+        reconstruction_weight=plan.loss.reconstruction_weight,
+        learning_rate=rate,
+        optimizer=optimizer,
+    )
+    strides, step_counts = TARGETS[plan.model.target].search_strides, STEPS
+    if plan.warm_start:
+        strides, step_counts = strides[:1], STEPS[:2]
+    return [
+        replace(shared, steps=steps, objective=objective, weight=weight, stride=stride)
+        for objective in objectives
+        for weight in (weights[objective] if settings.weight == "auto" else [settings.weight])
+        for stride in (strides if settings.stride == "auto" else [settings.stride])
+        for steps in (step_counts if settings.steps == "auto" else [settings.steps])
+    ]
+
+
+def choose_search(
+    searcher: Searcher,
+    settings: Search,
+    plan: TrainConfig,
+    unseen: Examples,
+    seen: Examples,
+    is_balanced: bool = False,
+) -> tuple[SearchSpec, list[SearchScore]]:
+    """The best search, and the scores of all that were tried. The first is no search."""
+    candidates = search_candidates(settings, plan)
+    scores = _score_searches(searcher, plan, [SearchSpec(), *candidates], unseen, seen)
+    other_optimizers = _optimizers(settings, plan)[1:]
+    if other_optimizers and len(unseen) >= _MIN_ROWS_FOR_OPTIMIZERS:
+        leader = best_search(scores[1:], scores[0], plan, is_balanced)
+        further = [
+            replace(spec, optimizer=optimizer, learning_rate=rate)
+            for optimizer, rate in other_optimizers
+            for spec in candidates
+            if (spec.objective, spec.weight) == (leader.objective, leader.weight)
+        ]
+        scores += _score_searches(searcher, plan, further, unseen, seen)
+    eligible = scores if settings.steps == "auto" else scores[1:]
+    return best_search(eligible, scores[0], plan, is_balanced), scores
+
+
+def best_search(
+    scores: list[SearchScore], no_search: SearchScore, plan: TrainConfig, is_balanced: bool
+) -> SearchSpec:
+    """The search with the best score. Among equals it is the one with the fewest steps."""
+
+    def criterion(score: SearchScore) -> tuple[float, int]:
+        if is_balanced:
+            return balanced_accuracy(score.unseen, score.seen), -score.spec.steps
+        lost_on_seen = (no_search.seen or 0.0) - (score.seen or 0.0)
+        cost = TARGETS[plan.model.target].search_cost(lost_on_seen, score.spec.steps)
+        return score.unseen - cost, -score.spec.steps
+
+    return max(scores, key=criterion).spec
+
+
+def _score_searches(
+    searcher: Searcher, plan: TrainConfig, specs: list[SearchSpec], unseen: Examples, seen: Examples
+) -> list[SearchScore]:
+    target = TARGETS[plan.model.target]
+
+    def score(examples: Examples) -> list[float]:
+        results = searcher(examples.inputs, specs, target.scores_errors, may_diverge=True)
+        scores = target.validation_scores(results, plan.model, examples)
+        return list(np.where(results.has_diverged, DIVERGED_SCORE, scores).tolist())
+
+    on_seen = score(seen) if len(seen) else [None] * len(specs)
+    return list(map(SearchScore, specs, score(unseen), on_seen))
+
+
+def _examples(rows: Rows, limit: int, plan: TrainConfig) -> Examples:
+    return Examples.from_samples(rows.sample().subsample(limit).scored, plan.model.target)
+
+
+def _without_nuisance(searcher: Searcher, split: HoldoutSplit) -> Searcher:
+    """A searcher whose outputs leave out the nuisance factors, which are never scored."""
+    nuisance = split.train.schema.nuisance
+
+    def search(
+        stored: AnyRows,
+        specs: Sequence[SearchSpec] = NO_SEARCH,
+        with_errors: bool = False,
+        may_diverge: bool = False,
+    ) -> SearchPredictions:
+        results = searcher(stored, specs, with_errors, may_diverge)
+        return replace(results, outputs=results.outputs[..., :-nuisance])
+
+    return search if nuisance else searcher
+
+
+def _optimizers(settings: Search, plan: TrainConfig) -> list[tuple[str, float]]:
+    """Pairs of an optimizer and a learning rate. The first is the default."""
+    names = list(LEARNING_RATES) if settings.optimizer == "auto" else [settings.optimizer]
+    if plan.warm_start and settings.optimizer == "auto":
+        # h is linear, so its curvature is exact, and whole steps converge at once.
+        return [("newton", resolve_auto(settings.learning_rate, 1.0))]
+    if settings.learning_rate != "auto":
+        return [(names[0], settings.learning_rate)]
+    if plan.model.slots * plan.model.slot_size > _MAX_NEWTON_SIZE:
+        names = names[:1]
+    return [(name, rate) for name in names for rate in LEARNING_RATES[name]]
+
+
+def _scores_by_steps(scores: list[SearchScore], best: SearchSpec) -> list[dict[str, Any]]:
+    """The scores of `best` at each number of steps that was tried, and without a search."""
+    return [
+        {"steps": score.spec.steps, "unseen": score.unseen, "seen": score.seen}
+        for score in scores
+        if not score.spec.steps or replace(score.spec, steps=best.steps) == best
+    ]
+
+
+def choose_stopping(
+    search: Searcher, spec: SearchSpec, unseen: Examples, seen: Examples
+) -> tuple[StoppingRule, list[dict[str, float]]]:
+    """Grid search for the rule that takes the fewest steps without losing accuracy.
+
+    Also returns the accuracy after each step, on rows of unseen and of seen combinations. Rows
+    are independent, so one full search shows what every rule would have done.
+    """
+    specs = [replace(spec, steps=steps) for steps in range(spec.steps + 1)]
+    results = search(np.concatenate([unseen.inputs, seen.inputs]), specs, with_errors=True)
+    # These three are (steps + 1, rows).
+    is_correct = (results.outputs == np.concatenate([unseen.targets, seen.targets])).all(2)
+    errors = results.errors
+    confidence = results.confidence.min(2)
+    rows = np.arange(is_correct.shape[1])
+    groups = {"unseen": rows[: len(unseen)], "seen": rows[len(unseen) :]}
+
+    def accuracies(correct: np.ndarray) -> dict[str, float]:
+        return {name: float(correct[group].mean()) for name, group in groups.items() if len(group)}
+
+    curve = [{"steps": steps, **accuracies(correct)} for steps, correct in enumerate(is_correct)]
+    best_rule = StoppingRule(spec)
+    best_cost = float(spec.steps)
+    skip_fractions = _SKIP_FRACTIONS if len(seen) else (0.0,)
+    for fraction, tolerance, threshold in product(
+        skip_fractions, _TOLERANCES, _CONFIDENCE_THRESHOLDS
+    ):
+        rule = replace(spec, tolerance=tolerance, confidence=threshold)
+        stops = np.zeros(is_correct.shape, bool)
+        if fraction:
+            stops[0] = errors[0] < np.quantile(errors[0, groups["seen"]], fraction)
+        stops[MIN_CONVERGENCE_STEPS:] = has_converged(
+            rule, errors[:-2], errors[1:-1], confidence[MIN_CONVERGENCE_STEPS:]
+        )
+        stops[-1] = True
+        first_stop = stops.argmax(0)
+        for max_steps in range(spec.steps, 0, -1):
+            steps_taken = np.minimum(first_stop, max_steps)
+            scores = accuracies(is_correct[steps_taken, rows])
+            drops = [curve[-1][name] - score for name, score in scores.items()]
+            if np.mean(drops) > MAX_ACCURACY_DROP or max(drops) > 2 * MAX_ACCURACY_DROP:
+                break
+            # A skipped row still costs one step, which computes its error.
+            cost = float(np.maximum(steps_taken, 1).mean())
+            if cost < best_cost:
+                best_rule = StoppingRule(replace(rule, steps=max_steps), fraction)
+                best_cost = cost
+    return best_rule, curve

@@ -1,1 +1,0 @@
-"""Hyperparameter search for the networks: plans, trials, the latent search and ablations."""
