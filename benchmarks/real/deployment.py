@@ -8,7 +8,7 @@ import pandas as pd
 
 import recombo
 from recombo.bundle import CONFORMAL_PART, load_bundle
-from recombo.data.columns import feature_names
+from recombo.data.readers.features import feature_names
 from recombo.decision.prediction_sets import Conformal
 from recombo.report.verdict import percent
 from recombo.serving.inference import Inference

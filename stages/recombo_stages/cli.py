@@ -138,7 +138,7 @@ def init(
 ) -> None:
     """Create a study: a folder with the settings for one data set."""
     from recombo.core.params import parse_assignments
-    from recombo.data.readers.czsl import czsl_settings
+    from recombo.data.readers.folders import czsl_settings
     from recombo_stages.scaffold import create_study, parse_bins, parse_bounds, parse_descriptors
 
     names = {"factors": factors, "known": known, "nuisance": nuisance, "outcome": outcome}

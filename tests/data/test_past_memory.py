@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from recombo.data import lazy
-from recombo.data.loading.new_inputs import convert_inputs
+from recombo.data.loading.files import convert_inputs
 from recombo.data.readers import table as tables
 from recombo.training.examples import BatchStream
 from support import (

@@ -6,8 +6,8 @@ import pytest
 import soundfile
 
 import recombo
+from recombo.data.loading.files import convert_inputs
 from recombo.data.loading.in_memory import dataset_from_memory
-from recombo.data.loading.new_inputs import convert_inputs
 from support import additive_samples, chord, loaded, refused, write_recordings
 
 ROWS = additive_samples((4, 4), features=5)

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from scipy.sparse import csc_matrix, csr_matrix
 
+from recombo.data.loading.files import convert_inputs
 from recombo.data.loading.in_memory import dataset_from_memory
-from recombo.data.loading.new_inputs import convert_inputs
 from support import label_names, loaded, refused
 
 VALUES = np.random.default_rng(0).poisson(2, (8, 6)).astype(np.float32)

@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from recombo.data.columns import feature_names
 from recombo.data.kinds import KINDS
+from recombo.data.loading.files import convert_inputs
 from recombo.data.loading.in_memory import dataset_from_memory
-from recombo.data.loading.new_inputs import convert_inputs
+from recombo.data.readers.features import feature_names
 from support import loaded, refused
 
 ROWS = np.arange(48)

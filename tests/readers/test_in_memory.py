@@ -7,9 +7,8 @@ from PIL import Image
 
 from recombo.core.params import settings_from
 from recombo.data.kinds import KINDS
-from recombo.data.loading.files import load_dataset
+from recombo.data.loading.files import convert_inputs, load_dataset
 from recombo.data.loading.in_memory import dataset_from_memory, save_data_to_study
-from recombo.data.loading.new_inputs import convert_inputs
 from recombo.serving.export import write_imagined
 from support import label_names, refused
 

@@ -17,7 +17,7 @@ import pytest
 import scipy.sparse
 from PIL import Image
 
-from recombo.data.loading.new_inputs import convert_inputs
+from recombo.data.loading.files import convert_inputs
 from recombo.data.schema import Schema
 from support import label_names, loaded
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from recombo.core.params import settings_from
 from recombo.data.kinds import KINDS
-from recombo.data.loading.new_inputs import convert_inputs
+from recombo.data.loading.files import convert_inputs
 from recombo.study import Study
 from recombo_stages.graph import data_dependencies
 from support import chord, label_names, loaded, refused, write_images

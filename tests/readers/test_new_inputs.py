@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 from PIL import Image
 
+from recombo.data.loading.files import convert_inputs
 from recombo.data.loading.in_memory import dataset_from_memory
-from recombo.data.loading.new_inputs import convert_inputs
 from recombo.data.schema import InputSpec
 from support import loaded, refused, write_images, write_recordings
 

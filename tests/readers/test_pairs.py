@@ -1,6 +1,6 @@
 import pytest
 
-from recombo.data.readers.pairs import read_pairs
+from recombo.data.readers.media import read_pairs
 from recombo.data.schema import FINAL_FIT
 from recombo.data.splitting.sequences import word_pairs
 from support import generated, refused, write_pairs

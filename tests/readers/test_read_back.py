@@ -13,9 +13,8 @@ import recombo
 from recombo.core.params import settings_from
 from recombo.core.text import escape_formula, unescape_formula
 from recombo.data.kinds import KINDS
-from recombo.data.loading.files import build_dataset
+from recombo.data.loading.files import build_dataset, convert_inputs
 from recombo.data.loading.in_memory import dataset_from_memory, parse_arguments
-from recombo.data.loading.new_inputs import convert_inputs
 from recombo.serving.export import write_imagined
 from recombo.steps.evaluate import _write_holes
 from support import label_names, loaded, write_recordings

@@ -1,26 +1,33 @@
 """The factors of an outcome study, with what is known about their levels."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from scipy import sparse
 
 from recombo.data.quantities import Quantities
+from recombo.data.readers.cells import split_unit
 from recombo.data.schema import InputSpec, Schema
 
 # The input kind of an outcome study. Its rows are (outcomes,) of float64, with NaN for a gap.
 OUTCOMES = "outcomes"
 
 
-def outcome_spec(names: Sequence[str], descriptors: dict[str, np.ndarray]) -> InputSpec:
+def outcome_spec(
+    names: Sequence[str], descriptors: dict[str, np.ndarray], numeric: list[str] | None = None
+) -> InputSpec:
     """Builds the `InputSpec` that stores the outcomes' names and the levels' descriptors.
 
-    `descriptors` has a standardised (levels, columns) array for some of the factors.
+    `descriptors` has a standardised (levels, columns) array for some of the factors. `numeric`
+    names the factors whose levels are numbers. By default, they are those written in one unit.
     """
     stored = {factor: values.round(6).tolist() for factor, values in descriptors.items()}
-    return InputSpec(OUTCOMES, (len(names),), {"names": list(names), "descriptors": stored})
+    options = {"names": list(names), "descriptors": stored, "numeric": numeric}
+    return InputSpec(OUTCOMES, (len(names),), options)
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,10 @@ class Design:
     @cached_property
     def quantities(self) -> list[Quantities | None]:
         """For each factor, its levels as numbers, or None if they are not numeric."""
-        return [Quantities.parse(levels) for levels in self.schema.factors.values()]
+        numeric, factors = self.schema.input.options.get("numeric"), self.schema.factors
+        if numeric is None:
+            numeric = [factor for factor, levels in factors.items() if _has_one_unit(levels)]
+        return [Quantities.parse(factors[name]) if name in numeric else None for name in factors]
 
     def features(self, labels: np.ndarray, level_counts: Sequence[int]) -> sparse.csr_array:
         """One-hot levels and their descriptors, the same in any order of the unordered factors.
@@ -115,5 +125,13 @@ class Design:
             name = list(factors)[index]
             factors[name] += tuple(names)
             descriptors[name] = np.vstack([known, added])
-        spec = outcome_spec(self.outcomes, {k: v for k, v in descriptors.items() if v.size})
+        numeric = list(compress(factors, self.quantities))
+        spec = outcome_spec(
+            self.outcomes, {k: v for k, v in descriptors.items() if v.size}, numeric
+        )
         return Design(replace(self.schema, factors=factors, input=spec))
+
+
+def _has_one_unit(levels: Sequence[str]) -> bool:
+    units = {split_unit(level)[1] for level in levels} - {""}
+    return len(units) <= 1 and all(re.fullmatch(r"[-+−]?[.,]?\d[^$€£]*(?<!-)", s) for s in levels)

@@ -11,7 +11,7 @@ from recombo.core.settings import Settings, Split
 from recombo.data.dataset import Dataset
 from recombo.data.loading.files import load_dataset
 from recombo.data.loading.outcomes import load_outcomes
-from recombo.data.readers.pairs import Pair, read_pairs
+from recombo.data.readers.media import Pair, read_pairs
 from recombo.data.schema import FINAL_FIT, PARTLY_LABELLED, Samples
 from recombo.data.splitting.audit import audit, audit_outcomes
 from recombo.data.splitting.inspection import (

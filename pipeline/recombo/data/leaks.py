@@ -1,24 +1,43 @@
-"""Finds what would inflate a score: features that restate the labels, and repeated subjects."""
+"""Finds what would inflate a score: duplicate rows, codes of the labels, and repeated subjects."""
 
-import re
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
-from recombo.data.duplicates import first_occurrence
 from recombo.data.grid import combination_ids
-from recombo.data.lazy import AnyRows
+from recombo.data.lazy import AnyRows, blocks
 from recombo.data.schema import evenly_spaced
 
 # With fewer rows for each value, a column may follow the labels by chance.
 _MIN_ROWS_PER_VALUE = 4
 # Fewer values than this are no serial numbers, and too few subjects to split by.
-MIN_IDENTIFIERS = 6
+_MIN_IDENTIFIERS = 6
 # The nearest neighbours are sought in a sample of this size.
 _MAX_ROWS, _MAX_ROWS_PER_SUBJECT, _MAX_COLUMNS = 1500, 30, 4096
-# An id such as mouse7_3 may name the subject before its last separator.
-PREFIX = re.compile(r"^(.+)[_/-]")
+
+
+def row_digests(inputs: AnyRows) -> np.ndarray:
+    """The SHA-1 digest of each row, shape (rows,)."""
+    parts = [np.zeros(0, "S20")]
+    for block in blocks(inputs):
+        # Adding zero turns -0.0 into 0.0.
+        rows = np.ascontiguousarray(block + 0 if block.dtype.kind == "f" else block)
+        digests = [hashlib.sha1(row, usedforsecurity=False).digest() for row in rows]
+        parts.append(np.array(digests, "S20"))
+    return np.concatenate(parts)
+
+
+def first_occurrence(inputs: AnyRows) -> np.ndarray:
+    """For each row, the index of the first row that equals it."""
+    _, first, inverse = np.unique(row_digests(inputs), return_index=True, return_inverse=True)
+    return first[inverse]
+
+
+def secret_generator(rows: np.ndarray) -> np.random.Generator:
+    """Seeded by the rows, so that its draws repeat, but nobody without the rows can undo them."""
+    return np.random.default_rng(list(hashlib.sha256(rows.tobytes()).digest()))
 
 
 def find_label_codes(rows: np.ndarray, labels: np.ndarray, row_count: int) -> np.ndarray:
@@ -32,7 +51,7 @@ def find_label_codes(rows: np.ndarray, labels: np.ndarray, row_count: int) -> np
     steps, in_file = np.diff(ordered, axis=0), np.diff(rows, axis=0)
     is_serial = (steps > 0).all(0) & (ordered[-1] - ordered[0] < 10 * row_count)
     is_serial |= (in_file >= 0).all(0) | (in_file <= 0).all(0)
-    is_serial &= (rows == rows.round()).all(0) & ((steps > 0).sum(0) >= MIN_IDENTIFIERS)
+    is_serial &= (rows == rows.round()).all(0) & ((steps > 0).sum(0) >= _MIN_IDENTIFIERS)
     for levels in (*labels.T, combination_ids(labels)):
         order = np.argsort(levels, kind="stable")
         is_pair = np.diff(levels[order]) == 0
@@ -66,7 +85,7 @@ def subject_effect(
     """
     rows = pd.DataFrame({"subject": subjects, "cell": combination_ids(labels[: len(subjects)])})
     rows = rows[(subjects >= 0) & rows.duplicated("subject", keep=False)]
-    if rows["subject"].nunique() < MIN_IDENTIFIERS:
+    if rows["subject"].nunique() < _MIN_IDENTIFIERS:
         return 0.0
     # Sorting by combination puts subjects that could be confused into the same sample.
     rows = rows.assign(first=rows.groupby("subject")["cell"].transform("min"))

@@ -57,12 +57,17 @@ def _is_in_bin(value: float | str, level: str) -> bool:
     return float(match[1] or -math.inf) <= value < float(match[2])
 
 
+def round_off(value: float) -> float:
+    """Removes the error of arithmetic, as in 0.30000000000000004, or of a float32 made wider."""
+    if value % 1 == 0:
+        return value
+    return float(str(np.float32(value)) if float(np.float32(value)) == value else f"{value:.12g}")
+
+
 def _parse_value(name: str) -> float | str:
     """A canonical form, equal for different spellings of one number, boolean or date."""
     if re.fullmatch(r"[-+]?(\d{1,15}(\.\d*)?|\.\d+)([eE][-+]?\d+)?", name):
-        # A float32 0.1 that was printed as a float64 reads 0.10000000149011612.
-        is_float32 = len(name) > 15 and "." in name and float(np.float32(name)) == float(name)
-        return float(str(np.float32(name)) if is_float32 else name)
+        return round_off(float(name))
     return name.lower() if name.lower() in ("true", "false") else name.removesuffix(" 00:00:00")
 
 

@@ -16,12 +16,12 @@ from recombo.bundle import Bundle
 from recombo.core.arguments import check_integer
 from recombo.core.errors import RecomboError
 from recombo.core.journal import Arrays, Result
-from recombo.data.columns import Column, feature_names
-from recombo.data.duplicates import secret_generator
 from recombo.data.kinds import KINDS
 from recombo.data.kinds.table import Rescaling
 from recombo.data.lazy import AnyRows, blocks
+from recombo.data.leaks import secret_generator
 from recombo.data.levels import level_index, normalize_text
+from recombo.data.readers.features import Column, feature_names
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.imagining.column_means import ObservedMeans
 from recombo.imagining.tabular import TabularSampler

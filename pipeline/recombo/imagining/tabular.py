@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from recombo.core.journal import Result
-from recombo.data.duplicates import secret_generator
+from recombo.data.leaks import secret_generator
 from recombo.imagining.column_means import (
     CombinationGroups,
     MeanModel,

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recombo.data.duplicates import secret_generator
 from recombo.data.lazy import blocks
+from recombo.data.leaks import secret_generator
 from recombo.models.additive import Moments, fit_effects, whitening
 from recombo.models.compositions import build_composition, swap_slots
 from recombo.models.encoders import build_encoder

@@ -21,11 +21,11 @@ from recombo.core.params import settings_from
 from recombo.core.plugins import is_plugin
 from recombo.core.record import ProgressBars
 from recombo.core.settings import Settings
-from recombo.data.columns import has_named_columns
 from recombo.data.dataset import Dataset
 from recombo.data.loading.in_memory import dataset_from_memory, split_label_columns
 from recombo.data.loading.possible import read_possible
 from recombo.data.possible import Possible
+from recombo.data.readers.features import has_named_columns
 from recombo.data.readers.table import column_texts
 from recombo.data.schema import Schema
 from recombo.decision.distribution import AUTO, CALIBRATED_SHARE

@@ -15,8 +15,8 @@ from PIL.PngImagePlugin import PngInfo
 from recombo.core.errors import RecomboError
 from recombo.core.files import replacing
 from recombo.core.text import escape_formula
-from recombo.data.columns import columns_of, feature_names
-from recombo.data.readers.annotated import write_anndata
+from recombo.data.readers.arrays import write_anndata
+from recombo.data.readers.features import columns_of, feature_names
 from recombo.data.schema import InputSpec, Schema
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".parquet")

@@ -13,11 +13,9 @@ from recombo.core.arguments import check_integer
 from recombo.core.errors import RecomboError, did_you_mean
 from recombo.data.design import Design
 from recombo.data.grid import is_among
-from recombo.data.loading.possible import read_combinations, read_possible_for_outcomes
-from recombo.data.readers.combinations import open_table
+from recombo.data.loading.possible import open_table, read_combinations, read_possible_for_outcomes
 from recombo.data.readers.media import paths_forbidden_error
-from recombo.data.readers.source import Source
-from recombo.data.readers.table import Request, format_names, normalize_name
+from recombo.data.readers.table import Source, format_names, normalize_name
 from recombo.model_files import check_model_destination
 from recombo.outcomes.bundle import OutcomeBundle, save_outcome_bundle
 from recombo.outcomes.model import DEFAULT_COVERAGE, OutcomeModel
@@ -186,7 +184,7 @@ class OutcomePredictor(SummaryRepr):
     def _read(self, inputs: Any) -> tuple[Source, Design, np.ndarray]:
         if isinstance(inputs, str | os.PathLike) and not self._reads_paths:
             raise paths_forbidden_error("The input is a path")
-        table = open_table(inputs, "The table", Request(list(self.factors), for_prediction=True))
+        table = open_table(inputs, "The table", self._bundle.design.schema)
         design, labels = read_combinations(table, self._bundle.design)
         self._warn_of_extrapolation(design, labels)
         return Source.from_table(table, None), design, labels

@@ -28,11 +28,11 @@ from recombo.data.loading.outcomes import (
     named_frame,
     open_descriptors,
     outcome_table,
+    read_outcome,
 )
 from recombo.data.loading.possible import read_possible_for_outcomes
-from recombo.data.readers.combinations import as_frame, has_column_names
 from recombo.data.readers.labels import factor_name
-from recombo.data.readers.outcomes import read_outcome
+from recombo.data.readers.objects import as_frame, has_column_names
 from recombo.data.readers.table import column_texts
 from recombo.execution.in_process import InProcessBackend, isolated_torch_state
 from recombo.outcomes.bundle import OutcomeBundle

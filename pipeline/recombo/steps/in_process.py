@@ -26,7 +26,7 @@ from recombo.data.loading.in_memory import (
     save_data_to_study,
 )
 from recombo.data.loading.outcomes import save_outcomes_to_study
-from recombo.data.readers.czsl import czsl_settings
+from recombo.data.readers.folders import czsl_settings
 from recombo.data.shards import SplitStore
 from recombo.execution.in_process import InProcessBackend, isolated_torch_state
 from recombo.selection.checks import check_methods

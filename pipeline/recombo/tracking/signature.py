@@ -8,9 +8,9 @@ from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType, Array
 
 from recombo.bundle import Bundle, load_bundle
-from recombo.data.columns import columns_of, has_named_columns
 from recombo.data.design import Design
 from recombo.data.kinds import KINDS
+from recombo.data.readers.features import columns_of, has_named_columns
 from recombo.models.targets import TARGETS
 from recombo.outcomes.bundle import holds_outcomes, load_outcome_bundle
 from recombo.outcomes.model import DEFAULT_COVERAGE

@@ -2,10 +2,9 @@
 
 from recombo.data.kinds.audio import AudioKind
 from recombo.data.kinds.base import Kind
-from recombo.data.kinds.document import DocumentKind
 from recombo.data.kinds.image import ImageKind
-from recombo.data.kinds.sequence import LetterKind, SequenceKind
 from recombo.data.kinds.table import FeatureKind, TableKind
+from recombo.data.kinds.text import DocumentKind, LetterKind, SequenceKind
 
 KINDS: dict[str, Kind] = {
     "image": ImageKind(),

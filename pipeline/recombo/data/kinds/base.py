@@ -1,16 +1,21 @@
 """Base class for input kinds (image, audio, table, ...), and their default hyperparameters."""
 
+import base64
+import io
+import math
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from PIL import Image
 
 from recombo.core.errors import RecomboError
-from recombo.data.lazy import AnyRows, LazyItems
-from recombo.data.png import data_uri
-from recombo.data.readers.source import Source
-from recombo.data.readers.table import Request
+from recombo.data.lazy import AnyRows, LazyItems, collect
+from recombo.data.limits import check_disk_space
+from recombo.data.readers import media
+from recombo.data.readers.table import Request, Source
 from recombo.data.schema import InputSpec
 
 if TYPE_CHECKING:
@@ -24,14 +29,14 @@ _MAX_SHOWN_FEATURES = 128
 class Preset:
     """Default hyperparameters of the networks g, h and f, for settings left at `auto`."""
 
-    encoder: str
-    hidden: int
-    slot_size: int
-    batch_size: int
-    steps: int
-    trial_steps: int
+    encoder: str = "mlp"
+    hidden: int = 128
+    slot_size: int = 16
+    batch_size: int = 64
+    steps: int = 800
+    trial_steps: int = 400
     # The full recipe's reconstruction weight, before division by the inputs' total std.
-    reconstruction_scale: float
+    reconstruction_scale: float = 3
     norm_weight: float = 0.5
     alpha: float = 0.3
     prediction_weight: float = 10.0
@@ -75,13 +80,8 @@ class Kind:
         """Return whether the training data is of this kind."""
         return False
 
-    def fit_convert(
-        self, source: Source, data: "Data", notes: list[str]
-    ) -> tuple[InputSpec, AnyRows]:
-        """Fit the conversion to the training data and apply it, like `fit_transform`.
-
-        Warnings for the user are appended to `notes`.
-        """
+    def fit_convert(self, source: Source, data: "Data") -> tuple[InputSpec, AnyRows]:
+        """Fit the conversion and apply it, like `fit_transform`. Warnings go to `source.notes`."""
         raise NotImplementedError
 
     def expected_columns(self, spec: InputSpec) -> list[str]:
@@ -104,10 +104,6 @@ class Kind:
         """Return a mask, (rows,), of the converted inputs that hold nothing to predict from."""
         return np.zeros(len(rows), bool)
 
-    def summary_rows(self, rows: AnyRows, spec: InputSpec) -> list[int]:
-        """Return the indices of the converted rows that look like totals or averages."""
-        return []
-
     def originals(self, source: Source, spec: InputSpec) -> LazyItems | None:
         """Return a function per row that decodes it at full quality. See `dataset.Originals`."""
         return None
@@ -122,7 +118,7 @@ class Kind:
 
     def preset(self, shape: tuple[int, ...], is_paper: bool) -> Preset:
         """Return the defaults for inputs of this shape, under the paper's or the full recipe."""
-        raise NotImplementedError
+        return Preset()
 
     def compositions(self, shape: tuple[int, ...], slots: int) -> list[str]:
         """Return the built-in compositions that can produce such inputs, the default first."""
@@ -135,6 +131,65 @@ class Kind:
         return report_image(heatmap / 5 + 0.5)
 
 
+class FileKind(Kind):
+    """Base class for kinds with one file per input."""
+
+    def decode(self, item: Any, name: str, spec: InputSpec) -> Any:
+        """Decode one input at full quality. `name` identifies it in error messages."""
+        raise NotImplementedError
+
+    def to_array(self, original: Any, spec: InputSpec) -> np.ndarray:
+        """Convert a decoded input to an array of shape `spec.shape`."""
+        raise NotImplementedError
+
+    def matches_dataset(self, source: Source, data: "Data") -> bool:
+        if source.items is None or data.text:
+            return False
+        item = source.items[0]
+        return (
+            item.suffix.lower() in self.suffixes
+            if isinstance(item, Path)
+            else self.recognises(item)
+        )
+
+    def expected_columns(self, spec: InputSpec) -> list[str]:
+        return [spec.options.get("reading", {}).get("column", "file_name"), *media.FILE_COLUMNS]
+
+    def select_inputs(self, source: Source, request: Request, spec: InputSpec) -> Source:
+        if table := source.feature_table:
+            column = table.names[0] if len(table.names) == 1 else media.file_column(table, request)
+            return media.with_files(source, column or table.require("file_name", "names of files"))
+        if source.items is None:
+            raise RecomboError(f"The model takes {spec.kind} files, and {source.name} has numbers.")
+        return media.with_resolved_paths(source)
+
+    def convert(self, source: Source, spec: InputSpec) -> AnyRows:
+        n_bytes = len(source) * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+        check_disk_space(n_bytes, f"A set of {len(source)} files")
+        originals = (self.decode(item, name, spec) for item, name in media.named_items(source))
+        return collect(self.to_array(each, spec).astype(spec.dtype)[None] for each in originals)
+
+    def originals(self, source: Source, spec: InputSpec) -> LazyItems | None:
+        def make_decoder(row: int) -> Any:
+            content = item.read_bytes() if isinstance(item := items[row], Path) else item
+            return partial(self.decode, content, media.item_name(source, row), spec)
+
+        items = source.items or ()
+        return LazyItems(make_decoder, np.arange(len(items))) if items else None
+
+
+def as_file(item: Path | bytes) -> Any:
+    return item if isinstance(item, Path) else io.BytesIO(item)
+
+
 def report_image(values: np.ndarray) -> dict[str, str]:
     """Encode a (channels, height, width) array in [0, 1] as {"image": PNG data URI}."""
     return {"image": data_uri((values.clip(0, 1) * 255).round().astype(np.uint8))}
+
+
+def data_uri(pixels: np.ndarray) -> str:
+    """Encodes a uint8 image of shape (channels, height, width) as a PNG data URI."""
+    image = Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+    stream = io.BytesIO()
+    image.save(stream, "PNG")
+    return "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()

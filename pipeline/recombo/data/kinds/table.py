@@ -3,30 +3,32 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
+from itertools import compress, product
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 
 from recombo.core.errors import RecomboError
-from recombo.data.columns import (
-    UNNAMED_COLUMN,
-    Column,
-    columns_of,
-    feature_names,
-    has_named_columns,
-)
 from recombo.data.kinds.base import Kind, Preset
 from recombo.data.lazy import AnyRows, blocks, collect
 from recombo.data.leaks import determines_a_factor, find_label_codes
 from recombo.data.limits import check_disk_space, check_width
 from recombo.data.readers.arrays import require_numbers
-from recombo.data.readers.features import FLOAT32_MAX, feature_blocks, select_features
-from recombo.data.readers.numeric import MARK_NAMES, decimal_mark
-from recombo.data.readers.source import Source
-from recombo.data.readers.table import Request, Table, deduplicate_names, format_names
+from recombo.data.readers.cells import MARK_NAMES
+from recombo.data.readers.features import (
+    FLOAT32_MAX,
+    UNNAMED_COLUMN,
+    Column,
+    columns_of,
+    decimal_mark,
+    feature_blocks,
+    feature_names,
+    has_named_columns,
+    select_features,
+)
+from recombo.data.readers.table import Request, Source, Table, deduplicate_names, format_names
 from recombo.data.schema import InputSpec, evenly_spaced
-from recombo.data.summary_rows import find_summary_rows
 
 if TYPE_CHECKING:
     from recombo.core.settings import Data
@@ -39,47 +41,38 @@ _MAX_MAGNITUDE_TO_RANGE = 1e4
 # Beyond this magnitude, or below its inverse, sums of squares may overflow or underflow.
 _MAX_MAGNITUDE = 2.0**40
 # Codes of the labels are sought in a sample of so many values, or rows if that is more.
-_CHECKED_VALUES = 1 << 20
-_MIN_CHECKED_ROWS = 500
+_CHECKED_VALUES, _MIN_CHECKED_ROWS = 1 << 20, 500
 
 
-def match_table(table: Table, spec: InputSpec, notes: list[str]) -> list[Column]:
-    """Return the model's columns, in training order, under the names that they have in `table`.
-
-    Only a column of categories may be absent. It keeps its name, and counts as empty.
-    """
-    columns = columns_of(spec)
-    present = set(table.names) - set(table.repeated)
+def _match_table(table: Table, spec: InputSpec, notes: list[str]) -> list[Column]:
+    """Return the model's columns under their names in `table`. Only categories may be absent."""
+    columns, present = columns_of(spec), set(table.names) - set(table.repeated)
     if not has_named_columns(spec) and table.names == list(map(str, range(spec.shape[0]))):
         return list(map(Column, table.names))
     if not present.issuperset(column.name for column in columns):
         for names in _name_lists(feature_names(spec), spec.options.get("reading", {})):
             if present.issuperset(names):
                 return list(map(Column, names))
-    absent = [
-        column.name for column in columns if column.categories and not table.find(column.name)
-    ]
-    if len(absent) == len(columns):
-        absent = []
+    absent = [c.name for c in columns if c.categories and not table.find(c.name)]
+    present.update(absent if len(absent) < len(columns) else ())
     _note_absent(table.name, absent, notes)
+    purpose = "a feature of the model"
     return [
-        column
-        if column.name in present or column.name in absent
-        else replace(column, name=table.require(column.name, "a feature of the model"))
-        for column in columns
+        c if c.name in present else replace(c, name=table.require(c.name, purpose)) for c in columns
     ]
 
 
-def match_array(source: Source, spec: InputSpec) -> np.ndarray | None:
+def _match_array(source: Source, spec: InputSpec) -> np.ndarray | None:
     """Return the array's column for each feature, or -1 if it is absent. None keeps their order."""
-    expected = feature_names(spec)
+    expected, columns = feature_names(spec), columns_of(spec)
     if source.array_names and has_named_columns(spec):
-        indices = _best_match(
-            _name_lists(expected, spec.options.get("reading", {})),
-            _name_lists(source.array_names, source.reading),
-        )
+        given = _name_lists(source.array_names, source.reading)
+        # A repeated name, "a" and "a (2)", matches only by its order, so unique ids win a tie.
+        given.sort(key=lambda names: sum(name.endswith(" (2)") for name in names))
+        pairs = product(given, _name_lists(expected, spec.options.get("reading", {})))
+        matches = (pd.Index(names).get_indexer(pd.Index(wanted)) for names, wanted in pairs)
+        indices = max(matches, key=lambda found: (found >= 0).sum())
     else:
-        columns = columns_of(spec)
         is_number = np.repeat([not c.categories for c in columns], [c.width for c in columns])
         if is_number.all() or source.array.shape[1:] != (is_number.sum(),):
             return None
@@ -98,23 +91,6 @@ def match_array(source: Source, spec: InputSpec) -> np.ndarray | None:
 def _name_lists(names: Sequence[str], reading: dict[str, list[list[str]]]) -> list[Sequence[str]]:
     """Return the features' names, and then their other names, such as gene ids."""
     return [names, *(deduplicate_names(aliases)[0] for aliases in reading.get("aliases", ()))]
-
-
-def _best_match(
-    expected_lists: list[Sequence[str]], given_lists: list[Sequence[str]]
-) -> np.ndarray:
-    """Match by the pair of name lists that agree most. The first pair wins a tie."""
-    best = np.full(len(expected_lists[0]), -1)
-    best_score = 0
-    for given in given_lists:
-        positions = {name: index for index, name in enumerate(given)}
-        for expected in expected_lists:
-            indices = np.array([positions.get(name, -1) for name in expected])
-            # A repeated name, "a" and "a (2)", matches only by its order, so unique ids are better.
-            score = (indices >= 0).sum() - sum(name.endswith(" (2)") for name in given) / len(given)
-            if score > best_score:
-                best, best_score = indices, score
-    return best
 
 
 def _note_absent(name: str, absent: list[str], notes: list[str]) -> None:
@@ -154,7 +130,7 @@ class Rescaling:
         return np.asarray(stored * self.scales + self.offsets)
 
 
-def fit_rescaling(rows: AnyRows) -> dict[str, list[list[Any]]]:
+def _fit_rescaling(rows: AnyRows) -> dict[str, list[list[Any]]]:
     """Return the options "offsets" and "scales", as [index, value] pairs, if any are needed."""
     low = high = np.full(rows.shape[1], np.nan)
     for block in blocks(rows):
@@ -183,71 +159,61 @@ class TableKind(Kind):
     caption = "Each stripe is one standardised feature."
     keeps_blank_rows = True
 
-    def preset(self, shape: tuple[int, ...], is_paper: bool) -> Preset:
-        return Preset(
-            encoder="mlp",
-            hidden=128,
-            slot_size=16,
-            batch_size=64,
-            steps=800,
-            trial_steps=400,
-            reconstruction_scale=3,
-        )
-
     def matches_dataset(self, source: Source, data: "Data") -> bool:
         return source.items is None
 
-    def fit_convert(
-        self, source: Source, data: "Data", notes: list[str]
-    ) -> tuple[InputSpec, AnyRows]:
+    def fit_convert(self, source: Source, data: "Data") -> tuple[InputSpec, AnyRows]:
+        mark = None if data.decimal == "auto" else str(data.decimal)
         options: dict[str, Any] = {"decimal": data.decimal}
         if table := source.feature_table:
-            excluded = source.non_feature_columns
-            columns = select_features(table, data.features, excluded, notes)
-            mark: str | None = data.decimal
-            if mark == "auto":
-                mark = decimal_mark(table, _scalar_names(columns))
+            columns = select_features(
+                table, data.features, source.non_feature_columns, source.notes
+            )
+            if not columns:
+                raise RecomboError(
+                    f"{table.name} has no numeric or list column to use as a feature. If the input is "
+                    "a column of text, name it in data.text (--text), or else name data.features."
+                )
+            mark = mark or decimal_mark(table, columns)
             options["reading"] = {"mark": mark} if mark else {}
         else:
-            require_numbers(source.array, source.name)
             if len(source.array.shape) < 2:
                 raise RecomboError(
                     f"{source.name} has one axis, and needs a row for each input. "
                     "Reshape it to (-1, 1) if it is one feature."
                 )
             options["reading"] = {"row_shape": list(source.array.shape[1:])}
-            mark = None
-            if source.array_names:
-                columns = list(map(Column, source.array_names))
-            else:
-                columns = [Column(UNNAMED_COLUMN, math.prod(source.array.shape[1:]))]
-        spec = _table_spec(columns, options)
-        check_width(spec.shape[0])
-        rows = _to_float32(source, spec, columns, mark)
-        if (is_code := _find_codes(source, rows, columns, bool(data.features), notes)).any():
+            unnamed = Column(UNNAMED_COLUMN, math.prod(source.array.shape[1:]))
+            columns = list(map(Column, source.array_names or ())) or [unnamed]
+
+        def convert(**more: Any) -> tuple[InputSpec, AnyRows]:
+            options.update(more, columns=[column.to_json() for column in columns])
+            spec = InputSpec("table", (sum(column.width for column in columns),), dict(options))
+            check_width(spec.shape[0])
+            return spec, _to_float32(source, spec, columns, mark)
+
+        spec, rows = convert()
+        if (is_code := _find_codes(source, rows, columns, bool(data.features))).any():
             # New rows lack a column that follows their labels, but an array keeps its width.
             if table:
                 starts = np.cumsum([0, *(column.width for column in columns)])
                 columns = list(compress(columns, ~np.logical_and.reduceat(is_code, starts[:-1])))
-            else:
-                options["ignored"] = np.flatnonzero(is_code).tolist()
-            spec = _table_spec(columns, options)
             del rows
-            rows = _to_float32(source, spec, columns, mark)
-        if categories := [column.name for column in columns if column.categories]:
-            notes.append(f"Categories, with a feature for each value: {format_names(categories)}.")
-        if rescaling := fit_rescaling(rows):
-            spec = replace(spec, options={**spec.options, **rescaling})
-            del rows  # Free the memory before converting again.
-            return spec, _to_float32(source, spec, columns, mark)
+            spec, rows = convert() if table else convert(ignored=np.flatnonzero(is_code).tolist())
+        if names := [column.name for column in columns if column.categories]:
+            source.notes.append(
+                f"Categories, with a feature for each value: {format_names(names)}."
+            )
+        if rescaling := _fit_rescaling(rows):
+            del rows
+            spec, rows = convert(**rescaling)
         return spec, rows
 
     def expected_columns(self, spec: InputSpec) -> list[str]:
         return [column.name for column in columns_of(spec)]
 
     def select_inputs(self, source: Source, request: Request, spec: InputSpec) -> Source:
-        array = source.array
-        width = spec.shape[0]
+        array, width = source.array, spec.shape[0]
         if source.items is not None:
             raise RecomboError(
                 f"The model takes a table of {width} features, not {str(source.items[0])[:60]!r}."
@@ -263,8 +229,7 @@ class TableKind(Kind):
         return source
 
     def convert(self, source: Source, spec: InputSpec) -> AnyRows:
-        table = source.feature_table
-        if table is None:
+        if (table := source.feature_table) is None:
             return _to_float32(source, spec, [], None)
         reading = spec.options.get("reading", {})
         default_mark = spec.options.get("decimal", "auto")
@@ -272,21 +237,16 @@ class TableKind(Kind):
             # The decimal mark inferred in training only applies to files with the same separator.
             same_separator = reading.get("separator") == table.reading.get("separator")
             default_mark = reading.get("mark") if same_separator else None
-        columns = match_table(table, spec, source.notes)
-        mark = decimal_mark(table, _scalar_names(columns), default_mark)
-        return _to_float32(source, spec, columns, mark)
+        columns = _match_table(table, spec, source.notes)
+        return _to_float32(source, spec, columns, decimal_mark(table, columns, default_mark))
 
     def is_blank(self, rows: np.ndarray) -> np.ndarray:
         return np.asarray(np.isnan(rows).all(axis=1))
 
-    def summary_rows(self, rows: AnyRows, spec: InputSpec) -> list[int]:
-        return find_summary_rows(rows, Rescaling.of(spec).invert)
-
     def describe(self, spec: InputSpec) -> str:
         reading = spec.options.get("reading", {})
         names = [
-            column.name if column.is_scalar else f"{column.name} ({column.width} values)"
-            for column in columns_of(spec)
+            c.name if c.is_scalar else f"{c.name} ({c.width} values)" for c in columns_of(spec)
         ]
         mark = f", with a {MARK_NAMES[reading['mark']]}" if "mark" in reading else ""
         description = f"The features are {format_names(names, 12)}{mark}."
@@ -298,8 +258,6 @@ class TableKind(Kind):
 
     def to_user_format(self, rows: np.ndarray, spec: InputSpec) -> Any:
         """Return a DataFrame with the columns of training, lists and categories included."""
-        import pandas as pd
-
         features = np.asarray(rows, np.float32)
         rescaling = Rescaling.of(spec)
         is_rescaled = rescaling.is_changed
@@ -317,13 +275,8 @@ class TableKind(Kind):
         return pd.DataFrame(frame)
 
 
-def _table_spec(columns: list[Column], options: dict[str, Any]) -> InputSpec:
-    options = {**options, "columns": [column.to_json() for column in columns]}
-    return InputSpec("table", (sum(column.width for column in columns),), options)
-
-
 def _find_codes(
-    source: Source, rows: AnyRows, columns: list[Column], are_named: bool, notes: list[str]
+    source: Source, rows: AnyRows, columns: list[Column], are_named: bool
 ) -> np.ndarray:
     """(features,): those to leave out because they restate the labels."""
     indices = np.flatnonzero((source.labels >= 0).all(1))
@@ -344,7 +297,9 @@ def _find_codes(
     is_kept = are_named or (is_code | ~(np.abs(sample - sample[0]) > 0).any(0)).all()
     if names:
         fate = "may inflate the scores" if is_kept else "are used only if data.features names them"
-        notes.append(f"These features reveal the labels, and {fate}: {format_names(names, 10)}.")
+        source.notes.append(
+            f"These features reveal the labels, and {fate}: {format_names(names, 10)}."
+        )
     return is_code & (not is_kept)
 
 
@@ -357,10 +312,6 @@ def _sample_categories(indicators: np.ndarray, categories: tuple[str, ...]) -> n
     waiting_times /= indicators.mean(axis=0) + 1e-9
     is_marked = indicators == indicators.max(axis=1, keepdims=True)
     return np.array(categories, object)[np.where(is_marked, waiting_times, np.inf).argmin(axis=1)]
-
-
-def _scalar_names(columns: list[Column]) -> list[str]:
-    return [column.name for column in columns if column.is_scalar]
 
 
 def _to_float32(
@@ -379,7 +330,7 @@ def _array_blocks(source: Source, spec: InputSpec) -> Iterator[np.ndarray]:
     """Validate the source's array and yield blocks (rows, features), in training column order."""
     array = source.array
     require_numbers(array, source.name)
-    indices = match_array(source, spec)
+    indices = _match_array(source, spec)
     if indices is None and (len(array.shape) < 2 or math.prod(array.shape[1:]) != spec.shape[0]):
         raise RecomboError(
             f"{source.name} has shape {array.shape}, and the model takes {spec.shape[0]} "
@@ -392,14 +343,11 @@ def _array_blocks(source: Source, spec: InputSpec) -> Iterator[np.ndarray]:
             values = np.where(indices < 0, np.nan, values[:, indices])
         if ignored := spec.options.get("ignored"):
             values = np.where(np.isin(np.arange(values.shape[1]), ignored), 0, values)
-        if values.dtype.kind == "f":
-            overflows = np.abs(values) > np.float64(FLOAT32_MAX)
-            if overflows.any():
-                location = f"{source.name}, row {start + overflows.any(1).argmax() + 1}"
-                raise RecomboError(
-                    f"{location}: a value is infinite, or above {FLOAT32_MAX:.1e}. "
-                    "Use NaN for a gap."
-                )
+        for row in np.flatnonzero((np.abs(values) > np.float64(FLOAT32_MAX)).any(1))[:1]:
+            raise RecomboError(
+                f"{source.name}, row {start + row + 1}: a value is infinite, or above "
+                f"{FLOAT32_MAX:.1e}. Use NaN for a gap."
+            )
         start += len(block)
         yield values
 
@@ -415,12 +363,4 @@ class FeatureKind(Kind):
         return ["interacting", "sum"]
 
     def preset(self, shape: tuple[int, ...], is_paper: bool) -> Preset:
-        return Preset(
-            encoder="linear",
-            hidden=64,
-            slot_size=24,
-            batch_size=128,
-            steps=400,
-            trial_steps=400,
-            reconstruction_scale=8,
-        )
+        return Preset("linear", 64, slot_size=24, batch_size=128, steps=400, reconstruction_scale=8)

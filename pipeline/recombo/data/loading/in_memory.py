@@ -21,15 +21,14 @@ from recombo.data import lazy
 from recombo.data.dataset import Dataset
 from recombo.data.loading.files import build_dataset, build_request
 from recombo.data.readers import media
-from recombo.data.readers.annotated import write_anndata
+from recombo.data.readers.arrays import write_anndata
 from recombo.data.readers.cells import to_arrow
-from recombo.data.readers.features import has_features
+from recombo.data.readers.features import infer_columns
 from recombo.data.readers.folders import open_path
 from recombo.data.readers.labels import check_factor_names, factor_name
 from recombo.data.readers.media import with_texts
 from recombo.data.readers.objects import open_object
-from recombo.data.readers.source import Source
-from recombo.data.readers.table import Request, Table, normalize_name, series_to_arrow
+from recombo.data.readers.table import Request, Source, Table, normalize_name, series_to_arrow
 
 SAVED_DATA_FOLDER = "given"
 SAVED_FILES = {"rows.parquet", "x.npy", "x.h5ad"}
@@ -211,7 +210,8 @@ def _locate_inputs(source: Source, request: Request) -> tuple[Source, str | None
     if table := source.feature_table:
         excluded = {"id", *map(normalize_name, request.columns)}
         candidates = [name for name in table.names if normalize_name(name) not in excluded]
-        if len(candidates) == 1 and not (request.features or has_features(table, candidates)):
+        columns = infer_columns(table, candidates[:1]).values()
+        if len(candidates) == 1 and not request.features and all(c.categories for c in columns):
             return with_texts(source, candidates[0], "X"), candidates[0]
     return source, None
 

@@ -1,7 +1,8 @@
 """Loads the rows of an outcome study, from a file or from X and y."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from recombo.core.settings import Data
 from recombo.core.settings.sections import NO_GROUP
 from recombo.data.dataset import Dataset
 from recombo.data.design import outcome_spec
-from recombo.data.levels import note_similar_levels
+from recombo.data.levels import note_similar_levels, round_off
 from recombo.data.limits import MAX_LEVELS, MAX_OUTCOMES
 from recombo.data.loading.files import build_request, unique_ids
 from recombo.data.loading.in_memory import (
@@ -26,28 +27,37 @@ from recombo.data.loading.in_memory import (
     as_column_names,
     read_extra_column,
 )
-from recombo.data.quantities import Quantities
+from recombo.data.quantities import Quantities, match_levels, numeric_levels
+from recombo.data.readers import cells as cell
 from recombo.data.readers import labels as labelling
-from recombo.data.readers.cells import MIXED
-from recombo.data.readers.combinations import as_frame, has_column_names, match_levels
-from recombo.data.readers.numeric import BOTH_MARKS, parse_column, split_unit
-from recombo.data.readers.outcomes import Descriptors, read_descriptors, read_outcome, standardise
-from recombo.data.readers.source import Source
+from recombo.data.readers.features import read_number_column, read_numbers, select_features
+from recombo.data.readers.non_data import TOTAL, find_index_columns, without_non_data
+from recombo.data.readers.objects import as_frame, has_column_names
 from recombo.data.readers.table import (
     Request,
+    Source,
     Table,
     format_names,
     frame_table,
     normalize_name,
     series_to_arrow,
 )
-from recombo.data.readers.table_files import TABLE_READERS, read_table
-from recombo.data.readers.text_files import suffix_of
+from recombo.data.readers.table_files import TABLE_READERS, read_table, suffix_of
 from recombo.data.schema import Samples, Schema, sorted_levels
 
 # Validation needs two combinations to fit on, and one to predict.
 MIN_COMBINATIONS = 3
 _GROUP_COLUMN = "recombo_group"
+# The sign before a result that lies beyond the range of the measurement, as in <5.
+_CENSORED = re.compile(r"^\s*[<>≤≥＜＞]=?\s*")
+# A cell that reports a result, and so is no gap even if it is not a number.
+_RESULT = re.compile(
+    r"(?i)\d|^[<>≤≥＜＞]|^(below\b|trace|no reaction|not detect|undetect|quant|(bdl|blq|lo[dq])$)"
+)
+# A table of descriptors with more columns than this is reduced to its first principal components.
+_MAX_COLUMNS, _COMPONENTS = 32, 16
+# In a shorter table, a factor may have another level in each row by design.
+_MIN_ROWS_FOR_NAMES = 12
 
 
 def load_outcomes(data: Data, split_column: str | None, study: Path) -> Dataset:
@@ -71,11 +81,23 @@ def open_descriptors(given: Any, data: Data, study: Path) -> dict[str, Table]:
     for name, source in given.items():
         factor = labelling.factor_name(name, data.factors, "descriptors")
         if isinstance(source, str | Path):
+            # A workbook may also hold the runs, on the sheet that has the outcomes.
+            request = Request([factor], None, factor, data.encoding, other_columns=data.outcome)
             path = study / Path(source).expanduser()
-            tables[factor] = read_table(path, Request(encoding=data.encoding))
-        else:
-            title = f"The table of descriptors for {factor}"
-            tables[factor] = frame_table(_with_level_column(source, factor, title), title)
+            tables[factor] = read_table(path, replace(request, for_prediction=True))
+            continue
+        title = f"The table of descriptors for {factor}"
+        if isinstance(source, Mapping) and factor.casefold() not in map(
+            normalize_name, map(str, source)
+        ):
+            with wrap_parse_errors(title, "dict of each level's numbers"):
+                source = pd.DataFrame.from_dict(dict(source), orient="index").rename_axis(factor)
+        frame = as_frame(source, title)
+        if frame.index.name or not pd.api.types.is_integer_dtype(frame.index):
+            frame = frame.reset_index(
+                drop=frame.index.name in frame, names=frame.index.name or "index"
+            )
+        tables[factor] = without_non_data(frame_table(frame, title))
     return tables
 
 
@@ -96,26 +118,54 @@ def _descriptor_files(folder: Path, factors: Sequence[str]) -> dict[str, Path]:
     return files
 
 
-def _with_level_column(source: Any, factor: str, title: str) -> pd.DataFrame:
-    """A frame with the levels in a column, also where they were its index or a dict's keys."""
-
-    def names_factor(names: Iterable[Any]) -> bool:
-        return normalize_name(factor) in (normalize_name(str(name)) for name in names)
-
-    if isinstance(source, Mapping) and not names_factor(source):
-        with wrap_parse_errors(title, "dict of each level's numbers"):
-            source = pd.DataFrame.from_dict(dict(source), orient="index").rename_axis(factor)
-    frame = as_frame(source, title)
-    if names_factor(frame.columns):
-        return frame
-    is_row_numbers = frame.index.name is None and pd.api.types.is_integer_dtype(frame.index)
-    if not is_row_numbers:
-        return frame.rename_axis(factor).reset_index()
-    if not frame.iloc[:, :1].select_dtypes("number").empty:
-        raise RecomboError(
-            f"{title} does not say where the levels are. Call their column, or the index, {factor}."
+def read_outcome(table: Table, name: str, data: Data, notes: list[str]) -> np.ndarray:
+    """Returns (rows,) of float64, with NaN where nothing was measured: no text, or only a word."""
+    column = table.require(name, "named as an outcome")
+    cells = table.column(column)
+    rows = np.flatnonzero(np.isinf(cell.parse_column(cells, cell.BOTH_MARKS)))
+    written = cell.map_cells(cells.take(rows), lambda value: str(value).strip())
+    words, n_censored, texts = (
+        {},
+        0,
+        cell.map_cells(cells, cell.cell_text) if len(rows) else written,
+    )
+    for row, text in zip(rows, written, strict=True):
+        texts[row] = _CENSORED.sub("", text)
+        if cell.unit_of(texts[row]) is not None:
+            n_censored += texts[row] != text
+        elif _RESULT.search(text) and cell.label_text(text):
+            raise RecomboError(
+                f"{table.where(row)}: {name} is {text!r:.40}. Such cells are results, so they must "
+                "count. Write the number that each stands for, such as 0 or half the detection limit."
+            )
+        else:
+            words[row], texts[row] = text, None
+    if len(rows):
+        stored, cells = cells, pa.array(texts, pa.string())
+        if not cell.is_text(stored) or stored.type == cell.MIXED:
+            numbers = cell.parse_column(
+                stored.field("number") if cell.is_text(stored) else stored, "."
+            )
+            numbers = pa.array(numbers, mask=~np.isfinite(numbers))
+            cells = pa.StructArray.from_arrays([cells, numbers], fields=list(cell.MIXED))
+    plain = replace(table, read=Table.from_columns(name, {column: cells}).read)
+    values = read_number_column(plain, column, data.decimal)
+    for row in list(words)[:1]:
+        problem = f"{len(words):,} cell(s) of {name} are not numbers, such as {words[row]!r:.40} ({table.where(row)})"
+        if data.unlabelled == "refuse" or np.isnan(values).all():
+            raise RecomboError(f"{problem}. Write the result as a number, or leave the cell empty.")
+        notes.append(f"{problem}. They count as not measured. Write a failed run as a number.")
+    if n_censored:
+        notes.append(
+            f"{n_censored:,} result(s) of {name} lie beyond a limit, and count as that limit."
         )
-    return frame
+    low, high = data.bounds.get(name, (None, None))
+    for row in np.flatnonzero((values < np.float64(low)) | (values > np.float64(high)))[:1]:
+        raise RecomboError(
+            f"{table.where(row)}: {name} is {values[row]:g}, which is outside its bounds. Correct "
+            "it, or widen them."
+        )
+    return values
 
 
 def build_outcome_dataset(
@@ -136,34 +186,47 @@ def build_outcome_dataset(
             f"There are {len(data.outcome):,} outcomes, and the limit is {MAX_OUTCOMES}. Each gets "
             "a model of its own. For many, such as genes, fit a classifier and use `imagine`."
         )
-    source, notes = Source.from_table(table, None), list(table.notes)
+    source = Source.from_table(table, None)
+    notes = source.all_notes
     names, is_complete = labelling.read_level_columns(source, table, data, notes)
     values = np.stack([read_outcome(table, name, data, notes) for name in data.outcome], axis=1)
     rows = np.flatnonzero(is_complete & np.isfinite(values).any(1))
     if pending := is_complete.sum() - len(rows):
         notes.append(f"{pending:,} row(s) have no outcome yet. They are not suggested again.")
 
-    levels, arrays, labels = {}, {}, {}
+    levels, arrays, labels, numeric = {}, {}, {}, list[str]()
     ordered = [[factor] for factor in data.factors if factor not in data.unordered]
     for factors in filter(None, [*ordered, data.unordered]):
-        listed = [name for factor in factors for name in names[factor][is_complete]]
+        listed = sorted_levels(name for factor in factors for name in names[factor][is_complete])
         declared = [name for factor in factors for name in (declared_levels or {}).get(factor, ())]
         tables = [descriptors[factor] for factor in factors if factor in descriptors]
-        described = read_descriptors(tables[0], factors, data, notes) if tables else None
-        shared = _levels(factors[0], listed, declared, described, notes)
-        array = _descriptor_array(factors[0], shared, described, notes)
+        described = read_descriptors(tables[0], factors, listed, data, notes) if tables else None
+        declared += [] if described is None else list(described.index)
+        shared, quantities = _levels(factors[0], listed, declared, notes)
+        blocks = [_standardise(quantities.descriptors)] if quantities else []
+        if described is not None:
+            blocks.append(_align(described, tables[0].name, shared, quantities, notes))
+        elif (
+            not quantities
+            and len(data.factors) > 1
+            and len(listed) == is_complete.sum() >= _MIN_ROWS_FOR_NAMES
+        ):
+            raise RecomboError(
+                f"{factors[0]} has another value in each row of {table.name}, so it names the runs "
+                "and is no factor. Leave it out, call it id, or give it descriptors."
+            )
         for factor in factors:
             levels[factor] = shared
-            labels[factor] = match_levels(
-                names[factor][is_complete], shared, Quantities.parse(shared)
-            )[0]
-            if array.size:
-                arrays[factor] = array
+            labels[factor] = match_levels(names[factor][is_complete], shared, quantities)[0]
+            numeric += [factor] if quantities else []
+            if sum(block.size for block in blocks):
+                arrays[factor] = np.hstack(blocks)
+            _refuse_subtotals(table, factor, listed, names[factor], values)
     levels = {factor: levels[factor] for factor in data.factors}
     combinations = np.zeros((len(values), len(levels)), np.int64)
     combinations[is_complete] = np.stack([labels[factor] for factor in data.factors], axis=1)
     unordered = labelling.find_unordered(levels, combinations[rows], data)
-    schema = Schema(levels, outcome_spec(data.outcome, arrays), unordered=unordered)
+    schema = Schema(levels, outcome_spec(data.outcome, arrays, numeric), unordered=unordered)
 
     groups = ids = unique_ids(source)
     if data.grouping:
@@ -186,26 +249,33 @@ def check_enough_measurements(rows: Samples, name: str) -> None:
             )
 
 
-def _levels(
-    factor: str,
-    listed: list[str],
-    declared: list[str],
-    described: Descriptors | None,
-    notes: list[str],
-) -> tuple[str, ...]:
-    """All the levels of a factor, sorted. Equal numbers, such as 1 and 1.0, are one level."""
-    levels = sorted_levels(listed)
-    if described:
-        indices, _ = match_levels(described.levels, levels, Quantities.parse(levels))
-        if (indices >= len(levels)).all():
+def _refuse_subtotals(
+    table: Table, factor: str, levels: Sequence[str], names: np.ndarray, values: np.ndarray
+) -> None:
+    """Raises if a level is called a total, and its outcomes add up to those of all the others."""
+    for level in filter(TOTAL.fullmatch, levels):
+        is_total = names == level
+        if np.isclose(
+            np.nansum(values[is_total], 0), np.nansum(values[~is_total], 0), 0.01, 0
+        ).any():
             raise RecomboError(
-                f"{described.name} describes no level of {factor}: it has {described.levels[0]!r}, "
-                f"and the data has {levels[0]!r}. Put the levels in a column called {factor}."
+                f"{table.where(int(is_total.argmax()))}: {factor} is {level!r}, and such rows are "
+                "the total of the others. Remove them."
             )
-        declared = [*declared, *described.levels]
-    levels = sorted_levels([*levels, *match_levels(declared, levels, Quantities.parse(levels))[1]])
-    if quantities := Quantities.parse(levels):
-        levels = tuple(levels[index] for index in np.unique(quantities.values, True)[1])
+
+
+def _levels(
+    factor: str, listed: Sequence[str], declared: list[str], notes: list[str]
+) -> tuple[tuple[str, ...], Quantities | None]:
+    """All the levels of a factor, sorted, and their values if they are numbers.
+
+    Numbers that are equal within rounding, such as 1 and 1.0, are one level, spelled most briefly.
+    """
+    levels = sorted_levels([*listed, *match_levels(declared, listed, numeric_levels(listed))[1]])
+    if quantities := numeric_levels(levels):
+        spellings = pd.Series(levels, list(map(round_off, quantities.values.tolist())))
+        levels = tuple(spellings.groupby(level=0).agg(lambda names: min(names, key=len)))
+        quantities = Quantities.parse(levels)
     if len(levels) > MAX_LEVELS:
         raise RecomboError(
             f"The factor {factor} has {len(levels):,} levels, and the limit is {MAX_LEVELS:,}. "
@@ -213,39 +283,87 @@ def _levels(
         )
     if not quantities:
         note_similar_levels(factor, levels, notes)
-        others = [level for level in levels if not split_unit(level)[0]]
-        if 0 < len(others) < len(levels) / 2 and Quantities.parse(sorted({*levels} - {*others})):
+        units = {level: cell.unit_of(level) for level in levels}
+        words = [level for level in levels if units[level] is None]
+        if 2 * len(words) < len(levels) and len(set(units.values())) > 1:
+            cause = f"{words[0]!r} is not a number" if words else "their units differ"
             notes.append(
-                f"The levels of {factor} have no order, because {others[0]!r} is not a number. "
-                "Write a number for it, such as 0 for none, to have them read as numbers."
+                f"The levels of {factor} have no order, because {cause}. To have them read as "
+                "numbers, write each as one, in one unit, such as 0 for none."
             )
-    return levels
+    return levels, quantities
 
 
-def _descriptor_array(
-    factor: str, levels: tuple[str, ...], described: Descriptors | None, notes: list[str]
+def read_descriptors(
+    table: Table, factors: Sequence[str], levels: Sequence[str], data: Data, notes: list[str]
+) -> pd.DataFrame:
+    """Returns the numbers of each row by its level, with NaN for a gap.
+
+    The levels are in the column called after the factor, or else in the one that has most of them.
+    """
+    quantities = numeric_levels(levels)
+
+    def count_levels(name: str) -> int:
+        indices, _ = match_levels(set(filter(None, table.texts(name))), levels, quantities)
+        return int((indices < len(levels)).sum())
+
+    head = table.head()
+    worded = [
+        name for name in head if np.isinf(cell.parse_column(head[name], cell.BOTH_MARKS)).any()
+    ]
+    numbered = [name for name in table.names if not name.startswith("Unnamed")][:1]
+    key = max([*filter(None, map(table.find, factors))] or worded + numbered, key=count_levels)
+    if not count_levels(key):
+        raise RecomboError(
+            f"{table.name} describes no level of {factors[0]}, such as {levels[0]!r}. Put the "
+            f"levels in a column called {factors[0]}."
+        )
+    own_notes = [*table.notes, *table.left_out]
+    columns = select_features(table, None, [key], own_notes)
+    if not columns:
+        raise RecomboError(
+            f"{table.name} has no column of numbers beside {key}. Give a row for each level of "
+            f"{factors[0]}: its name, and then its descriptors."
+        )
+    notes += [f"Descriptors of {factors[0]}: {note}" for note in own_notes]
+    values, names = read_numbers(table, columns, data.decimal), table.texts(key)
+    is_filled = ~np.isnan(values).all(axis=1)
+    for row in np.flatnonzero(pd.isna(names) & is_filled)[:1]:
+        raise RecomboError(f"{table.where(row)}: {key} is empty. Name the level of each row.")
+    return pd.DataFrame(values, names)[is_filled]
+
+
+def _align(
+    described: pd.DataFrame,
+    name: str,
+    levels: Sequence[str],
+    quantities: Quantities | None,
+    notes: list[str],
 ) -> np.ndarray:
-    """(levels, columns): the user's descriptors, and a numeric factor's own values."""
-    quantities, blocks = Quantities.parse(levels), [np.zeros((len(levels), 0))]
-    if quantities:
-        blocks.append(standardise(quantities.descriptors))
-    if described:
-        values = np.full((len(levels), described.values.shape[1]), np.nan)
-        indices = match_levels(described.levels, levels, quantities)[0]
-        values[indices] = described.values
-        for row, index in enumerate(indices):
-            if not np.array_equal(values[index], described.values[row], equal_nan=True):
-                raise RecomboError(
-                    f"{described.locations[row]}: {levels[index]} has another row with other "
-                    "numbers. Keep one."
-                )
-        if missing := [levels[index] for index in np.setdiff1d(range(len(levels)), indices)]:
-            notes.append(
-                f"{described.name} has no row for {format_names(missing, 5)}, so the mean "
-                f"descriptors of {factor} are used.{did_you_mean(missing[0], described.levels)}"
-            )
-        blocks.append(standardise(values))
-    return np.hstack(blocks)
+    """The standardised descriptors in the order of the levels, (levels, columns)."""
+    indices = match_levels(list(described.index), levels, quantities)[0]
+    rows = described.assign(level=indices).drop_duplicates().set_index("level")
+    for index in rows.index[rows.index.duplicated()]:
+        raise RecomboError(f"{name}: {levels[index]} has another row with other numbers. Keep one.")
+    if missing := [level for index, level in enumerate(levels) if index not in rows.index]:
+        notes.append(
+            f"{name} has no row for {format_names(missing, 5)}, so the mean descriptors are used."
+            f"{did_you_mean(missing[0], described.index)}"
+        )
+    return _standardise(rows.reindex(range(len(levels))).to_numpy())
+
+
+def _standardise(values: np.ndarray) -> np.ndarray:
+    """Z-scores each column, imputes NaN with the mean, and drops constant columns."""
+    values = values[:, np.isfinite(values).any(0)]
+    values = values[:, np.nanmax(values, 0) > np.nanmin(values, 0)]
+    values = values / np.nanmax(np.abs(values), 0)
+    scaled = np.nan_to_num((values - np.nanmean(values, 0)) / np.nanstd(values, 0))
+    if scaled.shape[1] <= _MAX_COLUMNS:
+        return scaled
+    left, singular_values, _ = np.linalg.svd(scaled, full_matrices=False)
+    components = (left * singular_values)[:, : min(_COMPONENTS, len(scaled) - 1)]
+    return components / components.std()
 
 
 @dataclass(frozen=True)
@@ -264,7 +382,7 @@ def named_frame(X: Any) -> pd.DataFrame:
 
 
 def outcome_table(X: Any, y: Any, groups: Any, default_names: Sequence[str] = ()) -> OutcomeTable:
-    """Every column of X is a factor, but for `id` and those that y or groups name.
+    """Every column of X is a factor, but for row numbers and those that y or groups name.
 
     Unnamed factors are x0, x1 and so on. Unnamed outcomes take `default_names`, or are y, or y0, y1
     and so on.
@@ -275,6 +393,8 @@ def outcome_table(X: Any, y: Any, groups: Any, default_names: Sequence[str] = ()
         table = read_table(Path(X).expanduser(), Request(names, keeps_blank_rows=not names))
     else:
         table = frame_table(named_frame(X), "X")
+        # Rows may be left out only if nothing is matched to them by position.
+        table = without_non_data(table, may_drop=bool(names) and isinstance(groups, str | None))
     columns = table.columns(table.names)
     if names and (len(names) != len(table) or all(map(table.find, names))):
         outcomes = [table.require(name, "named in y") for name in names]
@@ -286,22 +406,31 @@ def outcome_table(X: Any, y: Any, groups: Any, default_names: Sequence[str] = ()
                 name += "_outcome"
             outcomes.append(other or name)
             columns[outcomes[-1]] = cells
-    other_columns = {"", "id", *table.index_columns, *outcomes}
+    other_columns = {"id", *table.index_columns, *outcomes}
     if groups is not None:
         columns[_GROUP_COLUMN], _ = read_extra_column(Source("X", table), groups, "groups")
         other_columns |= {_GROUP_COLUMN, groups if isinstance(groups, str) else ""}
     excluded = set(map(normalize_name, other_columns))
     factors = [name for name in columns if normalize_name(name) not in excluded]
+    is_named = isinstance(X, str | os.PathLike) or has_column_names(as_frame(X, "X"))
+    numbering = find_index_columns(
+        table, [name for name in factors if is_named and name in table.names]
+    )
+    if 0 < len(numbering) < len(factors):
+        factors = [name for name in factors if name not in numbering]
+        table.notes.append(f"Row names, so not factors: {format_names(numbering)}.")
     if not factors:
         raise RecomboError("X has no column but the outcomes. Give it a column for each factor.")
     table.check_not_repeated(factors)
-    joined = replace(table, names=list(columns), read=Table.from_columns("X", columns).read)
+    joined = replace(
+        table, names=list(columns), read=Table.from_columns("X", columns).read, ends=()
+    )
     return OutcomeTable(joined, factors, outcomes, None if groups is None else _GROUP_COLUMN)
 
 
 def _is_same_column(first: pa.Array, second: pa.Array) -> bool:
     """Whether they have the same number wherever both have one, as 85 and "85" do."""
-    left, right = parse_column(first, BOTH_MARKS), parse_column(second, BOTH_MARKS)
+    left, right = (cell.parse_column(cells, cell.BOTH_MARKS) for cells in (first, second))
     mask = np.isfinite(left) & np.isfinite(right)
     return first.equals(second) or bool(mask.any() and np.allclose(left[mask], right[mask], atol=0))
 
@@ -340,7 +469,7 @@ def save_outcomes_to_study(
     for name in outcomes:
         table.require(name, "named in data.outcome")
     columns = table.columns(table.names)
-    plain = {k: v.field("text") if v.type == MIXED else v for k, v in columns.items()}
+    plain = {k: v.field("text") if v.type == cell.MIXED else v for k, v in columns.items()}
     with replacing(folder / SAVED_DATA_FOLDER) as target, wrap_parse_errors("X", "table"):
         target.mkdir()
         pq.write_table(pa.table(plain), target / "rows.parquet")

@@ -1,71 +1,104 @@
 """Reads tables of combinations: those to predict, and those that are `possible`."""
 
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any
 from warnings import warn
 
 import numpy as np
+import pandas as pd
 
-from recombo.core.errors import RecomboError, did_you_mean, nfkc_casefold
+from recombo.core.errors import RecomboError, did_you_mean, nfkc_casefold, similarity
 from recombo.data.design import Design
-from recombo.data.levels import find_level
 from recombo.data.limits import MAX_LEVELS
 from recombo.data.possible import Possible
-from recombo.data.readers.combinations import (
-    factor_columns,
-    match_levels,
-    open_table,
-    read_level_names,
-)
-from recombo.data.readers.table import Request, Table, format_names
+from recombo.data.quantities import match_levels
+from recombo.data.readers.non_data import find_index_columns, without_non_data
+from recombo.data.readers.objects import as_frame, has_column_names
+from recombo.data.readers.table import Request, Table, format_names, frame_table
+from recombo.data.readers.table_files import read_table
 from recombo.data.schema import Schema
 
-_HOW_TO_ADD_A_LEVEL = (
-    "To predict a level that was never measured, fit with `descriptors` that include it, or with "
-    "a row that has it and an empty outcome."
-)
+# A column whose name is this similar to an absent factor's is taken for a misspelling.
+_MIN_SIMILARITY = 0.6
+
+
+def open_table(rows: Any, name: str, schema: Schema, sheet: str | None = None) -> Table:
+    """Opens a path, or what `as_frame` takes. Unnamed columns are the factors."""
+    factors, levels = list(schema.factors), set[str]().union(*schema.factors.values())
+    if isinstance(rows, str | os.PathLike):
+        request = Request(factors, sheet=sheet, for_prediction=True, levels=levels)
+        table = read_table(Path(rows).expanduser(), request)
+        for note in table.left_out:
+            warn(note, stacklevel=4)
+        return table
+    is_one_row = isinstance(rows, pd.Series) and set(factors) <= set(rows.index)
+    frame = as_frame([rows.to_dict()] if is_one_row else rows, name)
+    if not has_column_names(frame):
+        if frame.shape[1] != len(factors):
+            raise RecomboError(
+                f"{name} has {frame.shape[1]} unnamed column(s), and should have {len(factors)}: "
+                f"{format_names(factors)}."
+            )
+        frame = frame.set_axis(factors, axis=1)
+    return without_non_data(frame_table(frame, name), levels, may_drop=False)
+
+
+def _level_names(table: Table, column: str) -> np.ndarray:
+    names = table.texts(table.require(column, "a factor"))
+    for row in np.flatnonzero(pd.isna(names))[:1]:
+        raise RecomboError(f"{table.where(row)}: {column} is empty. Give each row a level.")
+    return names
+
+
+def _unknown_level(
+    table: Table, column: str, name: str, levels: Sequence[str], remedy: str
+) -> RecomboError:
+    location, hint = (
+        table.where(list(_level_names(table, column)).index(name)),
+        did_you_mean(name, levels),
+    )
+    return RecomboError(f"{location}: {name!r:.80} is not a level of {column}.{hint} {remedy}")
 
 
 def read_combinations(
-    table: Table, design: Design, factors: Sequence[int] | None = None, adds_levels: bool = False
+    table: Table, design: Design, possible: dict[int, str] | None = None
 ) -> tuple[Design, np.ndarray]:
     """The (rows, factors) level indices, and `design` with the levels that they add to it.
 
-    Any number is a level of a numeric factor. Another unknown name is an error, unless
-    `adds_levels`.
+    Any number is a level of a numeric factor. Another unknown name is an error, except in a table
+    of what is possible. For that, `possible` has the column of each factor that it lists.
     """
-    columns = []
-    for index in range(len(design.level_counts)) if factors is None else factors:
-        factor, levels = list(design.schema.factors.items())[index]
-        names, quantities = read_level_names(table, factor), design.quantities[index]
-        indices, unknown = match_levels(names, levels, quantities)
+    labels = []
+    for index, column in (possible or dict(enumerate(design.schema.factors))).items():
+        levels, quantities = list(design.schema.factors.values())[index], design.quantities[index]
+        indices, unknown = match_levels(_level_names(table, column), levels, quantities)
         spellings = set(map(_letters_and_digits, levels))
         for name in unknown:
-            if quantities:
-                is_allowed = not math.isnan(quantities.value_of(name))
-            else:
-                is_allowed = adds_levels and _letters_and_digits(name) not in spellings
-            if not is_allowed:
-                remedy = f"Give a number, as in {levels[0]}." if quantities else _HOW_TO_ADD_A_LEVEL
-                raise RecomboError(
-                    f"{table.where(list(names).index(name))}: {name!r:.80} is not a level of "
-                    f"{factor}.{did_you_mean(name, levels)} {remedy}"
+            if quantities and math.isnan(quantities.value_of(name)):
+                raise _unknown_level(
+                    table, column, name, levels, f"Give a number, as in {levels[0]}."
                 )
+            if not quantities and (not possible or _letters_and_digits(name) in spellings):
+                remedy = (
+                    "To predict a level that was never measured, fit with `descriptors` that "
+                    "include it, or with a row that has it and an empty outcome."
+                )
+                raise _unknown_level(table, column, name, levels, remedy)
         if unknown and not quantities:
             if len(levels) + len(unknown) > MAX_LEVELS:
-                raise RecomboError(
-                    f"{table.name} gives {factor} more than {MAX_LEVELS:,} levels. List fewer."
-                )
+                raise RecomboError(f"{table.name} gives {column} more than {MAX_LEVELS:,} levels.")
             warn(
-                f"{table.name} has levels of {factor} that the model knows nothing about, so each "
+                f"{table.name} has levels of {column} that the model knows nothing about, so each "
                 f"is predicted as an average one: {format_names(unknown, 5)}.",
                 stacklevel=4,
             )
         design = design.with_levels(index, unknown)
-        columns.append(indices)
-    return design, np.stack(columns, axis=1)
+        labels.append(indices)
+    return design, np.stack(labels, axis=1)
 
 
 def _letters_and_digits(name: str) -> str:
@@ -75,43 +108,62 @@ def _letters_and_digits(name: str) -> str:
 
 def read_possible(given: Any, schema: Schema) -> Possible:
     """For a classifier, which cannot name a level that its data lacks."""
-    table, factors = _open(given, schema, ignored=())
-    columns = [_level_indices(table, *list(schema.factors.items())[factor]) for factor in factors]
-    return _as_possible(np.stack(columns, 1), factors, schema)
+    table, labels = open_table(given, "possible", schema, "possible"), []
+    for index, column in (columns := _factor_columns(table, schema, ())).items():
+        levels = list(schema.factors.values())[index]
+        indices, unknown = match_levels(_level_names(table, column), levels, None)
+        for name in unknown:
+            remedy = "A model can only predict the levels of its training data."
+            raise _unknown_level(table, column, name, levels, remedy)
+        labels.append(indices)
+    return _as_possible(np.stack(labels, 1), list(columns), schema)
 
 
 def read_possible_for_outcomes(given: Any, design: Design) -> tuple[Design, Possible]:
     """The table may add levels to the design, since it lists what is yet to be measured."""
-    table, factors = _open(given, design.schema, ignored=design.outcomes)
-    design, listed = read_combinations(table, design, factors, adds_levels=True)
-    return design, _as_possible(listed, factors, design.schema)
+    table = open_table(given, "possible", design.schema, "possible")
+    columns = _factor_columns(table, design.schema, design.outcomes)
+    design, listed = read_combinations(table, design, columns)
+    return design, _as_possible(listed, list(columns), design.schema)
 
 
-def _open(given: Any, schema: Schema, ignored: Sequence[str]) -> tuple[Table, list[int]]:
-    """The table, and the indices of the factors that it has."""
-    table = open_table(given, "possible", Request(list(schema.factors), for_prediction=True))
-    factors = factor_columns(table, list(schema.factors), ignored)
+def _factor_columns(table: Table, schema: Schema, outcomes: Collection[str]) -> dict[int, str]:
+    """The column of each factor that a table has, by the factor's index.
+
+    Other columns are ignored, unless one seems to be an absent factor, by its name or its cells.
+    """
+    factors, columns = list(schema.factors), {}
+    for index, factor in enumerate(factors):
+        # recombo's own outputs may add a suffix to a factor's name.
+        titles = [
+            t
+            for t in (f"{factor}_level", factor, f"{factor}_pred")
+            if t == factor or t not in factors
+        ]
+        if title := next(filter(table.find, titles), None):
+            columns[index] = title
+    absent = [factor for index, factor in enumerate(factors) if index not in columns]
+    used = set(map(table.find, (*columns.values(), *outcomes)))
+    others = [name for name in table.names if absent and name not in used]
+    for name in sorted(set(others).difference(find_index_columns(table, others))):
+        if re.search("_(pred|low|high|confidence)$", name):
+            continue
+        texts = set(filter(None, table.texts(name)))
+        for factor in absent:
+            is_similar = similarity(name, factor) >= _MIN_SIMILARITY
+            if is_similar or 2 * len(texts.intersection(schema.factors[factor])) > len(texts):
+                raise RecomboError(
+                    f"{table.name} has a column {name}, which is not a factor. Did you mean "
+                    f"{factor}? Rename it, or remove it."
+                )
     unordered = set(schema.unordered.factors)
-    if unordered & set(factors) and not unordered <= set(factors):
+    if not columns:
+        raise RecomboError(f"{table.name} needs columns of factors: {format_names(factors)}.")
+    if unordered & set(columns) and not unordered <= set(columns):
         raise RecomboError(
             f"{table.name} needs all of {' and '.join(schema.unordered_names)} or none."
         )
-    return table, factors
-
-
-def _level_indices(table: Table, factor: str, levels: Sequence[str]) -> np.ndarray:
-    names = read_level_names(table, factor)
-    indices = {level: index for index, level in enumerate(levels)}
-    for row, name in enumerate(names):
-        if name not in indices:
-            if (index := find_level(name, levels)) is None:
-                raise RecomboError(
-                    f"{table.where(row)}: {name!r:.80} is not a level of {factor}."
-                    f"{did_you_mean(name, levels)} A model can only predict the levels of its "
-                    "training data."
-                )
-            indices[name] = index
-    return np.array([indices[name] for name in names], np.int64)
+    return columns
 
 
 def _as_possible(listed: np.ndarray, factors: list[int], schema: Schema) -> Possible:

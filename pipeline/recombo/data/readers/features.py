@@ -1,213 +1,285 @@
-"""Selects a table's feature columns, and converts them to a numeric matrix."""
+"""Decides what each column of a table holds, and converts the columns to a numeric matrix."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from recombo.core.errors import RecomboError
-from recombo.data.columns import Column
 from recombo.data.levels import note_similar_levels
-from recombo.data.readers import numeric
-from recombo.data.readers.cells import MIXED, cell_text, label_text, map_cells
-from recombo.data.readers.table import Batch, Table, format_names, match_globs, normalize_name
-from recombo.data.schema import sorted_levels
+from recombo.data.readers import cells as cell
+from recombo.data.readers.cells import BOTH_MARKS, MARK_NAMES, MIXED, OTHER_MARK, parse_number
+from recombo.data.readers.non_data import find_index_columns
+from recombo.data.readers.table import Table, format_names, match_globs
+from recombo.data.schema import InputSpec, sorted_levels
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-# Common names of a saved index column, such as those that pandas and R write.
-_INDEX_NAMES = re.compile(r"id|index|row_?id|rownames|level_0|unnamed: \d+(\.\d+)?|\.\.\.\d+")
-# About this many rows are sampled to infer the type of a column.
-_SAMPLE_ROWS = 1000
-# In a shorter table, a column of consecutive integers is not assumed to be an index.
-_MIN_ROWS_FOR_INDEX = 20
+# The name of the only column of an array without feature names.
+UNNAMED_COLUMN = "x"
 # The most categories of a column that is chosen automatically, and of one in data.features.
-_MAX_CATEGORIES = 50
-_MAX_NAMED_CATEGORIES = 1000
+_MAX_CATEGORIES, _MAX_NAMED_CATEGORIES = 50, 1000
 # 2024-03-10, 10/03/24, 10 Mar 2024 or March 10, 2024.
 _DATE = re.compile(
     r"\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}"
     r"|\d{1,2}\W+[^\W\d]{3,9}\W+\d{2,4}\b"
     r"|[^\W\d]{3,9}\W+\d{1,2}\W+\d{4}\b"
 )
-_DATE_WORDS = {"date", "datetime", "datum", "day", "fecha", "time", "timestamp"}
-# The years 1990 to 2050, as serial day numbers and as YYYYMMDD.
-_SERIAL_RANGE = (32_874, 55_153)
-_DIGITS_RANGE = (19_900_101, 20_501_231)
+# Only its name shows that a number is a date: date, sample_date or SampleDate.
+_DATE_NAME = re.compile(r"((?<![A-Za-z])(date|DATE)|Date)(?![a-z])")
 
 
-@dataclass
-class _ColumnStats:
-    """The types and the range of a column's sampled cells."""
+@dataclass(frozen=True)
+class Column:
+    """A column of numbers, of lists of `width` numbers, or of categories, which are one-hot."""
 
-    n_present: int = 0
-    n_numbers: int = 0
-    n_lists: int = 0
-    list_length: int = 0
-    low: float = np.inf
-    high: float = -np.inf
+    name: str
+    width: int = 1
+    categories: tuple[str, ...] = ()
+    # What may be written beside each number, such as % or $.
+    unit: str = ""
 
     @property
-    def is_feature(self) -> bool:
-        """Whether at least 50% of the cells are numbers, or 90% are lists of numbers.
-
-        A few invalid cells should be reported as errors, and not cause the column to be dropped.
-        """
-        return 0 < self.n_present <= max(2 * self.n_numbers, self.n_lists / 0.9)
+    def is_scalar(self) -> bool:
+        return self.width == 1 and not self.categories
 
     @property
-    def width(self) -> int:
-        return self.list_length if self.n_lists > self.n_numbers else 1
+    def feature_names(self) -> list[str]:
+        if self.categories:
+            return [f"{self.name}={category}" for category in self.categories]
+        return [self.name] if self.is_scalar else [f"{self.name}_{i}" for i in range(self.width)]
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {**vars(self), "categories": list(self.categories)}
+        return {key: value for key, value in fields.items() if value or key == "name"}
+
+
+def columns_of(spec: InputSpec) -> list[Column]:
+    """Return the columns of a table model, in the order of its features."""
+    stored = spec.options.get("columns") or [
+        Column(UNNAMED_COLUMN, math.prod(spec.shape)).to_json()
+    ]
+    return [Column(**{**c, "categories": tuple(c.get("categories", ()))}) for c in stored]
+
+
+def has_named_columns(spec: InputSpec) -> bool:
+    return [column.name for column in columns_of(spec)] != [UNNAMED_COLUMN]
+
+
+def feature_names(spec: InputSpec) -> list[str]:
+    return [name for column in columns_of(spec) for name in column.feature_names]
 
 
 def select_features(
-    table: Table,
-    globs: Sequence[str] | None,
-    excluded: Sequence[str],
-    notes: list[str],
+    table: Table, globs: Sequence[str] | None, excluded: Sequence[str], notes: list[str]
 ) -> list[Column]:
-    """Select the feature columns, and report in `notes` those that are left out.
+    """Select the columns that match `globs`, or else all that hold numbers, lists or categories.
 
-    Without `globs`, they are the columns of numbers, lists or categories, but for an index or a
-    date. `excluded` names the label, group and split columns.
+    `excluded` names the label, group and split columns. Others that are left out go in `notes`.
     """
     excluded_columns = set(map(table.find, excluded))
     names = [name for name in table.names if name not in excluded_columns]
     if globs:
         names = match_globs(names, globs, table.name)
-    elif index_columns := _find_index_columns(table, names):
-        notes.append(f"Row names, so not features: {format_names(index_columns)}.")
-        names = [name for name in names if name not in index_columns]
-    stats = _column_stats(table, names, step=max(1, len(table) // _SAMPLE_ROWS))
-    if len(table) > _SAMPLE_ROWS:
-        # The sample may have missed every value of a sparse column.
-        stats |= _column_stats(table, [name for name in names if not stats[name].n_present], step=1)
-    if not globs:
-        ranges = {name: (column.low, column.high) for name, column in stats.items()}
-        for name in find_date_columns(table, ranges, notes):
-            del stats[name]
-    columns = {
-        name: Column(name, column.width) for name, column in stats.items() if column.is_feature
-    }
-    has_numbers = bool(columns)
-    others = [name for name in stats if name not in columns and name not in table.repeated]
-    for column in select_category_columns(table, others, bool(globs), notes):
-        columns[column.name] = column
-    unused = [name for name in stats if name not in columns]
+    else:
+        dates = list(filter(_DATE_NAME.search, names))
+        for what, found in (("Row names", find_index_columns(table, names)), ("Dates", dates)):
+            if found:
+                notes.append(f"{what}, so not features: {format_names(found)}.")
+                names = [name for name in names if name not in found]
+    inferred = infer_columns(table, names, bool(globs))
+    unused = [name for name in names if name not in inferred]
     if globs:
-        # Reading them will say which cell is not a number.
-        columns |= {name: Column(name, stats[name].width) for name in unused}
-    elif not columns or (unused and not has_numbers):
-        raise RecomboError(
-            f"{table.name} has no numeric or list column to use as a feature. If the input is a "
-            "column of text, name it in data.text (--text), or else name columns in data.features."
-        )
+        # Reading the others will say which cell is not a number.
+        inferred = {name: inferred.get(name, Column(name)) for name in names}
+    elif unused and all(column.categories for column in inferred.values()):
+        # The input is more likely a column of free text than the categories beside it.
+        return []
     elif unused:
         notes.append(f"Not numeric, so not features: {format_names(unused)}.")
-    table.check_not_repeated(columns)
-    return [columns[name] for name in stats if name in columns]
+    table.check_not_repeated(inferred)
+    for column in inferred.values():
+        note_similar_levels(column.name, column.categories, notes)
+    return list(inferred.values())
 
 
-def has_features(table: Table, names: list[str]) -> bool:
-    """Return whether any of the named columns holds numbers or lists of numbers."""
-    stats = _column_stats(table, names, step=max(1, len(table) // _SAMPLE_ROWS))
-    return any(column.is_feature for column in stats.values())
+def infer_columns(table: Table, names: Sequence[str], are_named: bool = False) -> dict[str, Column]:
+    """Describe those of the columns `names` that hold numbers, lists or categories.
+
+    Every row counts, so a few odd cells cannot hide a column. Reading it will name the first.
+    """
+    has_numbers, has_others = set[str](), set[str]()
+    for _, batch in table.iter_batches(names):
+        strings = [name for name in names if batch[name].type == pa.string()]
+        if strings := [name for name in strings if name not in has_others]:
+            joined = pa.concat_arrays([batch[name] for name in strings])
+            is_plain = cell.is_plain(joined, BOTH_MARKS).reshape(len(strings), -1)
+            is_filled = cell.to_mask(
+                pc.invert(pc.is_in(joined.fill_null(""), pa.array(["", "NA"])))
+            )
+            has_numbers.update(compress(strings, is_filled.reshape(len(strings), -1).any(1)))
+            has_others.update(compress(strings, ~is_plain.all(1)))
+        for name, cells in batch.items():
+            if cells.type != pa.string() and cells.null_count < len(cells):
+                (has_numbers if cell.is_numeric(cells) else has_others).add(name)
+    columns: dict[str, Column | None] = {name: Column(name) for name in has_numbers - has_others}
+    counts = {name: Counter[str]() for name in names if name in has_others}
+    for _, batch in table.iter_batches(list(counts)):
+        for name in [name for name in counts if len(counts[name]) <= _MAX_NAMED_CATEGORIES]:
+            if not columns.get(name):
+                columns[name] = _list_column(name, batch[name])
+            if not columns[name] and (cell.is_text(batch[name]) or cell.is_numeric(batch[name])):
+                counts[name].update(filter(None, cell.map_cells(batch[name], cell.label_text)))
+        if all(columns[name] or len(counts[name]) > _MAX_NAMED_CATEGORIES for name in counts):
+            break
+    for name, found in counts.items():
+        columns[name] = columns[name] or _text_column(table, name, found, are_named)
+    return {name: column for name in names if (column := columns.get(name))}
 
 
-def _find_index_columns(table: Table, names: list[str]) -> list[str]:
-    columns = [
-        name
-        for name in names
-        if name in table.index_columns or _INDEX_NAMES.fullmatch(normalize_name(name))
-    ]
-    # A saved index may have any name, but it is the first column and it counts the rows.
-    first = table.names[0]
-    is_candidate = first in names and first not in columns and len(table) >= _MIN_ROWS_FOR_INDEX
-    return [first, *columns] if is_candidate and _is_row_counter(table, first) else columns
+def _list_column(name: str, cells: pa.Array) -> Column | None:
+    """Describe a column if nine in ten of its cells are lists of numbers of one length."""
+    cells = cells.drop_null()[:_MAX_NAMED_CATEGORIES]
+    lengths = pc.list_value_length(cell.to_lists(cells)).drop_null().to_numpy()
+    if not (width := int(np.median(lengths)) if len(lengths) else 0):
+        return None
+    vectors = cell.parse_vectors(cells, width)
+    n_lists = (np.isfinite(vectors).any(axis=1) & ~np.isinf(vectors).any(axis=1)).sum()
+    return Column(name, width) if n_lists >= 0.9 * (~np.isnan(vectors)).any(1).sum() > 0 else None
 
 
-def _is_row_counter(table: Table, name: str) -> bool:
-    """Return whether a column holds consecutive integers that start at 0 or 1."""
-    first_value = None
-    for start, batch in table.iter_batches([name]):
-        offsets = numeric.parse_column(batch[name], ".") - start - np.arange(len(batch[name]))
-        if first_value is None:
-            first_value = offsets[0]
-        if first_value not in (0, 1) or (offsets != first_value).any():
-            return False
-    return True
+def _text_column(table: Table, name: str, counts: Counter[str], are_named: bool) -> Column | None:
+    """Describe a column by the `counts` of its texts. None if it holds names, remarks or dates."""
+    unit = shared_unit(table, name, counts)
+    values = {text: parse_number(text, BOTH_MARKS, unit) for text in counts}
+    numbers = [text for text, value in values.items() if math.isfinite(value)]
+    n_words = sum(counts[text] for text, value in values.items() if math.isinf(value))
+    n_bare = sum(counts[text] for text in numbers if not cell.unit_of(text))
+    if numbers and n_bare >= n_words:
+        return Column(name, unit=unit)
+    repeats = sum(n > 1 for n in counts.values()) >= 2 and counts.total() >= 2 * len(counts)
+    is_categorical = repeats and not (name in table.repeated or all(map(_DATE.match, counts)))
+    limit = _MAX_NAMED_CATEGORIES if are_named else _MAX_CATEGORIES * is_categorical
+    if 0 < len(counts) <= limit and len(numbers) <= _MAX_CATEGORIES:
+        return Column(name, len(counts), sorted_levels(counts))
+    return Column(name, unit=unit) if 0 < len(counts) <= 4 * len(numbers) else None
 
 
-def _column_stats(table: Table, names: list[str], step: int) -> dict[str, _ColumnStats]:
-    """Count the types of cell in every `step`-th row of the named columns."""
-    stats = {name: _ColumnStats() for name in names}
-    for start, batch in table.iter_batches(names):
-        rows = np.arange(-start % step, len(batch[names[0]]), step)
-        if not len(rows):
-            continue
-        values = numeric.parse_columns(list(batch.values()), numeric.BOTH_MARKS, rows)
-        n_present = (~np.isnan(values)).sum(axis=0)
-        is_number = np.isfinite(values)
-        n_numbers = is_number.sum(axis=0)
-        low = values.min(axis=0, where=is_number, initial=np.inf)
-        high = values.max(axis=0, where=is_number, initial=-np.inf)
-        for index, (name, column) in enumerate(stats.items()):
-            column.n_present += n_present[index]
-            column.n_numbers += n_numbers[index]
-            column.low = min(column.low, low[index])
-            column.high = max(column.high, high[index])
-            if n_numbers[index] < n_present[index]:
-                cells = batch[name].take(rows)
-                column.list_length = column.list_length or numeric.median_list_length(cells)
-                vectors = numeric.parse_vectors(cells, column.list_length or 1)
-                is_list = np.isfinite(vectors).any(axis=1) & ~np.isinf(vectors).any(axis=1)
-                column.n_lists += is_list.sum()
-    return stats
+def shared_unit(table: Table, name: str, counts: Counter[str]) -> str:
+    """Return the unit of most numbers in a column. People write % or $ only now and then."""
+    units = {text: unit for text in counts if (unit := cell.unit_of(text)) is not None}
+    totals = Counter[str]()
+    for text, unit in units.items():
+        totals[unit] += counts[text]
+    signs = (unit for unit in totals if re.fullmatch(f"%|{cell.CURRENCY}", unit))
+    shared = max(totals, key=totals.__getitem__, default="") or next(signs, "")
+    if shared == "%":
+        # A spreadsheet stores 85% as 0.85.
+        sizes = {text: abs(parse_number(text, BOTH_MARKS, "%")) for text in units}
+        bare = [text for text in units if not units[text] and sizes[text]]
+        large = [text for text in units if units[text] == "%" and sizes[text] > 1]
+        if large and bare and max(map(sizes.__getitem__, bare)) <= 1:
+            rows = map(list(table.texts(name)).index, (large[0], bare[0]))
+            raise RecomboError(
+                "{} has percentages ({}) and what may be fractions ({}). Write them all one "
+                "way.".format(name, *map(table.where, rows))
+            )
+    return shared
+
+
+def decimal_mark(table: Table, columns: Sequence[Column], default: str | None = None) -> str | None:
+    """Return the decimal mark of the first cell that is a number with only one of the two marks.
+
+    If there is none, it is `default`. Without a default, an ambiguous cell is then an error:
+    "1,234" in any table, and "1.234" in a table that is separated by semicolons.
+    """
+    ambiguous: dict[str, str] = {}
+    for start, batch in table.iter_batches([c.name for c in columns if c.is_scalar]):
+        texts = {
+            name: pc.if_else(cells.field("number").is_null(), cells.field("text"), None)
+            if cells.type == MIXED
+            else cells
+            for name, cells in batch.items()
+            if cell.is_text(cells)
+        }
+        joined = pa.concat_arrays([pa.array([], pa.string()), *texts.values()])
+        for index in np.flatnonzero(cell.to_mask(pc.match_substring_regex(joined, "[.,．，]"))):
+            number = cell.split_unit(text := joined[index].as_py())[0]
+            marks = [mark for mark in BOTH_MARKS if math.isfinite(parse_number(number, mark))]
+            if len(marks) == 1:
+                return marks[0]
+            for mark in set(number).intersection(marks).difference(ambiguous):
+                column, row = divmod(int(index), len(joined) // len(texts))
+                ambiguous[mark] = f"{text!r} ({table.where(start + row)}, {list(texts)[column]})"
+    example = ambiguous.get(",") or (table.reading.get("separator") == ";" and ambiguous.get("."))
+    if example and not default:
+        raise RecomboError(
+            f"{example} could have a decimal mark or a thousands separator, and no other cell "
+            "shows which. Set data.decimal (--decimal) to '.' or ',', or save it without "
+            "separators."
+        )
+    return default
+
+
+def read_numbers(table: Table, columns: Sequence[Column], decimal: str) -> np.ndarray:
+    """Read whole columns as float64, (n_rows, sum of widths). `decimal` is a mark, or "auto"."""
+    mark = decimal_mark(table, columns) if decimal == "auto" else decimal
+    # Larger values overflow when they are squared.
+    return np.concatenate(list(feature_blocks(table, columns, mark or ".", [], limit=1e100)))
+
+
+def read_number_column(table: Table, name: str, decimal: str) -> np.ndarray:
+    """Read a column that must hold numbers as float64, (n_rows,)."""
+    cells = table.column(name)
+    is_plain = cell.is_numeric(cells) or (
+        cells.type == pa.string() and cell.is_plain(cells, ".,").all()
+    )
+    counts = Counter(() if is_plain else filter(None, table.texts(name)))
+    return read_numbers(table, [Column(name, unit=shared_unit(table, name, counts))], decimal)[:, 0]
 
 
 def feature_blocks(
-    table: Table, columns: Sequence[Column], mark: str, notes: list[str]
+    table: Table, columns: Sequence[Column], mark: str, notes: list[str], limit: float = FLOAT32_MAX
 ) -> Iterator[np.ndarray]:
     """Yield the features in float64 blocks, (n_rows, sum of widths), with NaN where missing.
 
-    `mark` is the decimal mark. A cell that is invalid, or too large for float32, is an error. A
-    column that the table lacks, and a new category, count as missing.
+    `mark` is the decimal mark. A cell that is not a number, or is larger than `limit`, is an error.
+    A column that the table lacks, and a new category, count as missing.
     """
     available = set(table.names)
     names = [column.name for column in columns if column.name in available]
     widths = np.array([column.width for column in columns])
-    starts = widths.cumsum() - widths
-    column_of_feature = np.arange(len(columns)).repeat(widths)
-    scalar_indices = [index for index, column in enumerate(columns) if column.is_scalar]
+    starts, owners = widths.cumsum() - widths, np.arange(len(columns)).repeat(widths)
+    bare = [index for index, column in enumerate(columns) if column.is_scalar and not column.unit]
     unknown: set[str] = set()
     for first_row, batch in table.iter_batches(names):
-        block = np.full((len(batch[names[0]]), len(column_of_feature)), np.inf)
-        if scalar_indices:
-            scalars = [batch[columns[index].name] for index in scalar_indices]
-            block[:, starts[scalar_indices]] = numeric.parse_columns(scalars, mark)
-        # What is still infinite is a category, a list or an invalid cell.
-        for index in np.unique(column_of_feature[np.isinf(block).any(axis=0)]):
+        block = np.full((len(batch[names[0]]), len(owners)), np.inf)
+        if bare:
+            scalars = [batch[columns[index].name] for index in bare]
+            block[:, starts[bare]] = cell.parse_columns(scalars, mark)
+        # What is still infinite has a unit, or is a category, a list or an invalid cell.
+        for index in np.unique(owners[np.isinf(block).any(axis=0)]):
             column = columns[index]
             view = block[:, starts[index] : starts[index] + column.width]
             if column.name not in batch:
                 view[:] = np.nan
             elif column.categories:
-                view[:] = one_hot(batch[column.name], column, unknown)
+                view[:] = _one_hot(batch[column.name], column, unknown)
+            elif column.unit:
+                view[:, 0] = cell.parse_column(batch[column.name], mark, column.unit)
             else:
-                vectors = numeric.parse_vectors(batch[column.name], column.width)
+                vectors = cell.parse_vectors(batch[column.name], column.width)
                 np.copyto(view, vectors, where=np.isinf(view))
-        invalid = np.argwhere(np.abs(block) > FLOAT32_MAX)
-        if len(invalid):
-            row, feature = invalid[0].tolist()
-            column = columns[column_of_feature[feature]]
-            problem = _describe_invalid_cell(batch, column.name, row, column.width, mark)
-            if (
-                len(scalar_indices) > 1
-                and not np.isfinite(block[row, starts[scalar_indices]]).any()
-            ):
-                problem += " No feature of this row is a number: if it holds units, remove it."
+        for row, feature in np.argwhere(np.abs(block) > limit)[:1].tolist():
+            column = columns[owners[feature]]
+            problem = _describe_invalid_cell(batch[column.name][row : row + 1], column, mark)
             raise RecomboError(f"{table.where(first_row + row)}: {column.name} {problem}")
         yield block
     if unknown:
@@ -217,110 +289,26 @@ def feature_blocks(
         )
 
 
-def _describe_invalid_cell(batch: Batch, name: str, row: int, width: int, mark: str) -> str:
-    if width > 1:
-        return f"should be a flat list of {width} finite numbers, as it is in other rows."
-    text = map_cells(batch[name][row : row + 1], cell_text, name)[0]
-    other_mark = numeric.OTHER_MARK[mark]
-    if abs(numeric.parse_number(text, other_mark)) <= FLOAT32_MAX:
-        return (
-            f"is {text!r}, with a {numeric.MARK_NAMES[other_mark]}, but the table is read with a "
-            f"{numeric.MARK_NAMES[mark]}. Use one, or see data.decimal."
-        )
-    return (
-        f"is {text[:40]!r}, which is not a finite number. Correct it, empty the cell, or leave the "
-        "column out of the settings."
-    )
-
-
-def select_category_columns(
-    table: Table, names: Sequence[str], are_named: bool, notes: list[str]
-) -> list[Column]:
-    """Return those of the non-numeric columns `names` that are categorical features.
-
-    Unless the columns `are_named` in data.features, identifiers, remarks and dates are left out.
-    """
-    limit = _MAX_NAMED_CATEGORIES if are_named else _MAX_CATEGORIES
-    columns = []
-    for name, texts in _read_short_columns(table, names, limit).items():
-        counts = texts.value_counts()
-        if not are_named and not _looks_categorical(counts):
-            continue
-        categories = sorted_levels(counts.index)
-        note_similar_levels(name, categories, notes)
-        columns.append(Column(name, len(categories), categories))
-    return columns
-
-
-def _read_short_columns(table: Table, names: Sequence[str], limit: int) -> dict[str, pd.Series]:
-    """Read, in one pass, the text columns that have from 1 to `limit` different values."""
-    parts: dict[str, list[np.ndarray]] = {name: [] for name in names}
-    values: dict[str, set[str | None]] = {name: {None} for name in names}
-    for _, batch in table.iter_batches(names):
-        for name in list(parts):
-            is_text = batch[name].type in (pa.string(), pa.null(), MIXED)
-            if is_text:
-                parts[name].append(map_cells(batch[name], label_text))
-                values[name].update(parts[name][-1])
-            if not is_text or len(values[name]) - 1 > limit:
-                del parts[name]
-    return {
-        name: pd.Series(np.concatenate(column), dtype=object)
-        for name, column in parts.items()
-        if len(values[name]) > 1
-    }
-
-
-def _looks_categorical(counts: pd.Series) -> bool:
-    """Whether values with these `counts` repeat as categories do, and are not dates."""
-    repeats = (counts > 1).sum() >= 2 and counts.sum() >= 2 * len(counts)
-    return bool(repeats) and not all(map(_DATE.match, counts.index))
-
-
-def one_hot(cells: pa.Array, column: Column, unknown: set[str]) -> np.ndarray:
-    """Encode cells as (n_rows, n_categories). A missing or new category is a row of NaN.
-
-    New categories are added to `unknown`.
-    """
-    texts = map_cells(cells, label_text, column.name)
+def _one_hot(cells: pa.Array, column: Column, unknown: set[str]) -> np.ndarray:
+    """Encode cells as (n_rows, n_categories). A new category is NaN, and is added to `unknown`."""
+    texts = cell.map_cells(cells, cell.label_text, column.name)
     codes = pd.Index(column.categories, dtype=object).get_indexer(texts)
     unknown.update(f"{column.name}={text}" for text in texts[codes < 0] if text is not None)
     return np.where(codes[:, None] < 0, np.nan, codes[:, None] == np.arange(column.width))
 
 
-def find_date_columns(
-    table: Table, ranges: dict[str, tuple[float, float]], notes: list[str]
-) -> list[str]:
-    """Return the columns that are dates by both name and values. `ranges` are (minimum, maximum).
-
-    A column that has only the values of one, as incomes may, gets a note and is not returned.
-    """
-    candidates = [
-        name
-        for name, (low, high) in ranges.items()
-        if any(start <= low <= high <= end for start, end in (_SERIAL_RANGE, _DIGITS_RANGE))
-    ]
-    dates = [name for name in candidates if not _DATE_WORDS.isdisjoint(_words(name))]
-    if dates:
-        notes.append(
-            f"Dates, so not features: {format_names(dates)}. To use one, name it in data.features."
+def _describe_invalid_cell(cells: pa.Array, column: Column, mark: str) -> str:
+    if column.width > 1:
+        return f"should be a flat list of {column.width} finite numbers, as it is in other rows."
+    text, other = cell.map_cells(cells, cell.cell_text, column.name)[0], OTHER_MARK[mark]
+    if abs(parse_number(text, other, column.unit)) <= FLOAT32_MAX:
+        return (
+            f"is {text!r}, with a {MARK_NAMES[other]}, but the table is read with a "
+            f"{MARK_NAMES[mark]}. Use one, or see data.decimal."
         )
-    if doubtful := _whole_number_columns(table, [name for name in candidates if name not in dates]):
-        notes.append(
-            f"These features have values like dates: {format_names(doubtful)}. If one is a date, "
-            "leave it out of data.features."
-        )
-    return dates
-
-
-def _words(name: str) -> list[str]:
-    """Split a name such as sample_date or SampleDate into lowercase words."""
-    return [word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
-
-
-def _whole_number_columns(table: Table, names: list[str]) -> list[str]:
-    has_fraction = np.zeros(len(names), bool)
-    for _, batch in table.iter_batches(names):
-        values = numeric.parse_columns(list(batch.values()), numeric.BOTH_MARKS)
-        has_fraction |= (values > np.floor(values)).any(axis=0)
-    return [name for name, is_excluded in zip(names, has_fraction, strict=True) if not is_excluded]
+    if cell.unit_of(text) not in (None, "", column.unit):
+        return f"is {text!r:.40}, and the column has {column.unit or 'no unit'}. Use one unit."
+    return (
+        f"is {text!r:.40}, which is not a finite number. Correct it, empty the cell, or leave the "
+        "column out."
+    )

@@ -1,13 +1,14 @@
-"""A table from any file format: named columns, read as batches of Arrow arrays."""
+"""What readers take and return: a `Request`, a `Table` of Arrow columns, and a `Source`."""
 
 import difflib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,18 @@ import pandas as pd
 import pyarrow as pa
 
 from recombo.core.errors import RecomboError
+from recombo.data.lazy import AnyRows
 from recombo.data.readers.cells import cell_text, label_text, map_cells, simplify_array, to_arrow
 
 # Consecutive rows of some columns. A column's type may differ from batch to batch.
 Batch = dict[str, pa.Array]
-# The `row_numbers` and `positions` (see Table) of a batch's rows, and the batch.
-NumberedBatch = tuple[Sequence[int], Sequence[int], Batch]
+# Each row's number in its file, and the batch.
+NumberedBatch = tuple[Sequence[int], Batch]
 # The target number of cells in a batch.
 BATCH_CELLS = 400_000
 # Each batch has a cost for every column, so shorter batches of a wide table take quadratic time.
 _MIN_BATCH_ROWS = 512
-# A larger table is not cached, and is read again when its features are needed.
+# A larger file is not cached, and is read again when its features are needed.
 MAX_CACHED_BYTES = 48 << 20
 _ARRAY_OVERHEAD_BYTES = 200
 
@@ -44,12 +46,14 @@ class Request:
     suffixes: frozenset[str] = frozenset()
     # Tests whether some bytes are the contents of such a file.
     recognises: Callable[[bytes], bool] = bool
-    # True at prediction time. `features`, `sheet` and `encoding` then come from the training
-    # data, and are only preferences.
+    # False for the training rows. In any other table, `features` and `sheet` are only preferences.
     for_prediction: bool = False
     keeps_blank_rows: bool = False
-    # Whether to read only the first batch of a table's rows.
     first_batch_only: bool = False
+    # Known levels. A row that has one is data, whatever else it looks like.
+    levels: Collection[str] = ()
+    # Columns that mark a sheet as another table than the wanted one.
+    other_columns: Sequence[str] = ()
 
 
 def normalize_name(name: str) -> str:
@@ -59,8 +63,7 @@ def normalize_name(name: str) -> str:
 
 def match_globs(names: Sequence[str], globs: Sequence[str], location: object) -> list[str]:
     """Return the names that match any glob, in their original order. Every glob must match."""
-    normalized = [normalize_name(name) for name in names]
-    known = set(normalized)
+    known = set(map(normalize_name, names))
     selected: set[str] = set()
     for glob in globs:
         pattern = normalize_name(glob)
@@ -74,7 +77,7 @@ def match_globs(names: Sequence[str], globs: Sequence[str], location: object) ->
                 f"There is {format_names(names)}."
             )
         selected |= matches
-    return [name for name, key in zip(names, normalized, strict=True) if key in selected]
+    return [name for name in names if normalize_name(name) in selected]
 
 
 def format_names(names: Sequence[str], limit: int = 30) -> str:
@@ -83,24 +86,14 @@ def format_names(names: Sequence[str], limit: int = 30) -> str:
     return f"{text} and {len(names) - limit:,} more" if len(names) > limit else text
 
 
-def deduplicate_names(titles: Iterable[str]) -> tuple[list[str], dict[str, str]]:
-    """Make column titles unique by numbering repeats: "a", "a (2)".
-
-    Also returns the original title of each column whose title repeats, because a repeat is an
-    error only if the column is used.
-    """
-    titles = list(titles)
-    totals = Counter(titles)
-    seen = Counter[str]()
+def deduplicate_names(titles: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Number repeated titles: "a", "a (2)". Also returns the title behind each such name."""
+    counts = Counter[str]()
     names = []
-    repeated = {}
     for title in titles:
-        seen[title] += 1
-        name = f"{title} ({seen[title]})" if title and seen[title] > 1 else title
-        names.append(name)
-        if title and totals[title] > 1:
-            repeated[name] = title
-    return names, repeated
+        counts[title] += 1
+        names.append(f"{title} ({counts[title]})" if counts[title] > 1 else title)
+    return names, {n: title for n, title in zip(names, titles, strict=True) if counts[title] > 1}
 
 
 @dataclass(frozen=True)
@@ -108,23 +101,24 @@ class Table:
     """Named columns that are read on demand, a batch of rows at a time."""
 
     name: str
-    # The column names.
     names: list[str]
-    # Reads the given columns.
     read: Callable[[Sequence[str]], Iterator[Batch]]
     # For messages: each row's number in its file, and what it counts ("row", "line" or "file").
     row_numbers: Any
     unit: str = "row"
-    # Each row's position among the data rows, from 1. Skipped blank rows count, so that they do
-    # not shift later ids.
+    # Each row's position from 1, if rows were left out. They count, so that they shift no id.
     positions: Any = None
-    # The original title of each column whose title occurs more than once.
+    # The title behind each column whose title repeats, which is an error only if it is used.
     repeated: dict[str, str] = field(default_factory=dict)
     # Columns that the file itself marks as its index.
     index_columns: Sequence[str] = ()
     # The separator, encoding and sheet that the table was read with.
     reading: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # A note for each row that was left out because it is not data.
+    left_out: Sequence[str] = ()
+    # The first and the last batch, where reading them again would be slow.
+    ends: Sequence[Batch] = ()
 
     @classmethod
     def from_columns(cls, name: str, columns: Batch, **fields: Any) -> "Table":
@@ -135,7 +129,7 @@ class Table:
             for start in range(0, n_rows, batch_size):
                 yield {column: columns[column][start : start + batch_size] for column in names}
 
-        return cls(name, list(columns), read, row_numbers=range(1, n_rows + 1), **fields)
+        return cls(name, list(columns), read, range(1, n_rows + 1), **fields)
 
     @classmethod
     def from_stream(
@@ -146,57 +140,71 @@ class Table:
         **fields: Any,
     ) -> "Table":
         """Scan a file once. Cache all of a small table, and only the labels of a large one."""
-        label_columns = {"id", *map(normalize_name, request.columns)}
+        labels = {"id", *map(normalize_name, request.columns)}
         names: dict[str, None] = {}  # An ordered set.
-        row_numbers = []
-        positions = []
-        cached: list[Batch] = []
-        n_bytes = 0
-        for batch_numbers, batch_positions, batch in islice(
-            stream(), 1 if request.first_batch_only else None
-        ):
-            row_numbers.append(np.array(batch_numbers))
-            positions.append(np.array(batch_positions))
+        row_numbers, cached, ends, n_bytes = [], [], list[Batch](), 0
+        for numbers, batch in islice(stream(), 1 if request.first_batch_only else None):
+            row_numbers.append(np.array(numbers))
             names |= dict.fromkeys(batch)
             cached.append(batch)
-            for cells in batch.values():
-                n_bytes += cells.get_total_buffer_size() + _ARRAY_OVERHEAD_BYTES
+            ends[1:] = [batch]
+            n_bytes += sum(
+                c.get_total_buffer_size() + _ARRAY_OVERHEAD_BYTES for c in batch.values()
+            )
             if n_bytes > MAX_CACHED_BYTES:
-                cached = [_select_columns(batch, label_columns) for batch in cached]
+                cached = [{k: b[k] for k in b if normalize_name(k) in labels} for b in cached]
         if not row_numbers:
             raise RecomboError(f"{name} has no rows of data.")
 
-        def read(columns: Sequence[str]) -> Iterator[Batch]:
-            is_cached = n_bytes <= MAX_CACHED_BYTES or label_columns.issuperset(
-                map(normalize_name, columns)
-            )
-            batches = cached if is_cached else (batch for _, _, batch in stream())
-            for rows, batch in zip(row_numbers, batches, strict=False):
-                yield {
-                    column: batch[column] if column in batch else pa.nulls(len(rows))
-                    for column in columns
-                }
+        def select(batch: Batch, rows: np.ndarray, columns: Iterable[str]) -> Batch:
+            return {key: batch[key] if key in batch else pa.nulls(len(rows)) for key in columns}
 
-        fields["positions"] = np.concatenate(positions)
+        def read(columns: Sequence[str]) -> Iterator[Batch]:
+            is_cached = n_bytes <= MAX_CACHED_BYTES or labels >= set(map(normalize_name, columns))
+            batches = cached if is_cached else (batch for _, batch in stream())
+            return (select(*pair, columns) for pair in zip(batches, row_numbers, strict=False))
+
+        fields["ends"] = [select(ends[end], row_numbers[end], names) for end in (0, -1)]
         return cls(name, list(names), read, np.concatenate(row_numbers), **fields)
 
     def __len__(self) -> int:
         return len(self.row_numbers)
 
+    def without_rows(self, rows: Sequence[int]) -> "Table":
+        is_kept = ~np.isin(np.arange(len(self)), rows)
+        if is_kept.all():
+            return self
+        if not is_kept.any():
+            raise RecomboError(f"{self.name} has no rows of data.")
+
+        def read(names: Sequence[str]) -> Iterator[Batch]:
+            for start, batch in self.iter_batches(names):
+                if (mask := is_kept[start : start + len(batch[names[0]])]).any():
+                    yield batch if mask.all() else {k: v.filter(mask) for k, v in batch.items()}
+
+        positions = np.arange(1, len(self) + 1) if self.positions is None else self.positions
+        numbers = np.asarray(self.row_numbers)[is_kept]
+        return replace(self, read=read, row_numbers=numbers, positions=positions[is_kept], ends=())
+
     def iter_batches(self, names: Sequence[str]) -> Iterator[tuple[int, Batch]]:
         """Yield each batch of the named columns, with the index of its first row."""
-        if not names:
-            return
         start = 0
-        for batch in self.read(names):
+        for batch in self.read(names) if names else ():
             yield start, batch
             start += len(batch[names[0]])
 
-    def head(self) -> Batch:
-        return {name: cells[:20] for name, cells in next(self.read(self.names)).items()}
+    def head(self, n_rows: int = 20) -> Batch:
+        """Return the first rows, or as many of them as one batch holds."""
+        batch = self.ends[0] if self.ends else next(self.read(self.names))
+        return {name: cells[:n_rows] for name, cells in batch.items()}
+
+    def tail(self, names: Sequence[str], n_rows: int) -> Batch:
+        """Return the last rows of some columns, or as many of them as one batch holds."""
+        batch = (self.ends or deque(self.read(names), maxlen=1))[-1]
+        return {name: batch[name][-n_rows:] for name in names}
 
     def columns(self, names: Sequence[str]) -> Batch:
-        """Read whole columns. One whose type differs from batch to batch becomes text."""
+        """Read whole columns."""
         batches = [batch for _, batch in self.iter_batches(names)]
         columns = {}
         for name in names:
@@ -211,8 +219,7 @@ class Table:
 
     def texts(self, name: str, to_text: Callable[[Any], str | None] = label_text) -> np.ndarray:
         """Read a column as an object array of strings, (n_rows,), with None for missing values."""
-        location = f"{self.name}, column {name},"
-        encoding = self.reading.get("encoding")
+        location, encoding = f"{self.name}, column {name},", self.reading.get("encoding")
         return np.concatenate(
             [map_cells(batch[name], to_text, location, encoding) for batch in self.read([name])]
         )
@@ -239,33 +246,23 @@ class Table:
 
     def require(self, name: str, purpose: str) -> str:
         """Like `find`, but a missing or repeated column is an error."""
-        column = self.find(name)
-        if column is None:
-            similar = difflib.get_close_matches(name, self.names, n=1)
-            hint = (
-                f"Did you mean {similar[0]}?" if similar else f"It has {format_names(self.names)}."
-            )
+        if (column := self.find(name)) is None:
+            near = difflib.get_close_matches(name, self.names, n=1)
+            hint = f"Did you mean {near[0]}?" if near else f"It has {format_names(self.names)}."
             raise RecomboError(f"{self.name} has no column {name} ({purpose}). {hint}")
         self.check_not_repeated([column])
         return column
 
     def check_not_repeated(self, names: Iterable[str]) -> None:
-        for name in names:
-            if title := self.repeated.get(name):
-                raise RecomboError(f"{self.name}: the column {title} occurs twice. Rename one.")
-
-
-def _select_columns(batch: Batch, normalized_names: set[str]) -> Batch:
-    return {
-        name: cells for name, cells in batch.items() if normalize_name(name) in normalized_names
-    }
+        for title in filter(None, map(self.repeated.get, names)):
+            raise RecomboError(f"{self.name}: the column {title} occurs twice. Rename one.")
 
 
 def frame_table(frame: pd.DataFrame, name: str) -> Table:
     """Convert a DataFrame to a Table, which messages will call `name`."""
     if not frame.size:
         raise RecomboError(f"{name} needs at least one row and one column.")
-    names, repeated = deduplicate_names(str(title).strip() for title in frame.columns)
+    names, repeated = deduplicate_names([str(title).strip() for title in frame.columns])
     arrays = [series_to_arrow(column) for _, column in frame.items()]
     return Table.from_columns(name, dict(zip(names, arrays, strict=True)), repeated=repeated)
 
@@ -280,3 +277,73 @@ def series_to_arrow(column: pd.Series) -> pa.Array:
         with suppress(pa.ArrowException, TypeError, ValueError):
             return simplify_array(pa.array(column))
     return to_arrow(column.astype(object).where(column.notna(), None).tolist())
+
+
+@dataclass(frozen=True)
+class Source:
+    """Raw inputs, with the table that labels them, if there is one.
+
+    The inputs are `items` if set, otherwise `array`, otherwise some columns of `table`.
+    """
+
+    name: str
+    table: Table | None = None
+    array: AnyRows = None
+    # Names of the array's columns, such as genes.
+    array_names: list[str] | None = None
+    # One item per row: a path, a file's contents, a PIL image or a text.
+    items: Sequence[Any] | None = None
+    ids: Sequence[str] | None = None
+    # The location of each row, for messages. Takes precedence over the table's row numbers.
+    locations: Sequence[str] | None = None
+    # The base folder of relative file names. None forbids opening any file.
+    folder: Path | None = None
+    # The label, group and split columns, which are never inputs.
+    non_feature_columns: Sequence[str] = ()
+    # For training data, the (rows, factors) level indices, with -1 for a missing label.
+    labels: Any = None
+    # The pandas index of the inputs, if they came with one.
+    index: Any = None
+    # The array, column, sheet or encoding that the reader chose, and any other names of the
+    # array's columns. Prediction reuses them.
+    reading: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_table(cls, table: Table, folder: Path | None, index: Any = None) -> "Source":
+        return cls(table.name, table, folder=folder, index=index, reading=table.reading)
+
+    @property
+    def feature_table(self) -> Table | None:
+        """The table if its columns are the inputs, otherwise None."""
+        return self.table if self.items is None and self.array is None else None
+
+    @property
+    def all_notes(self) -> list[str]:
+        return [*self.table.notes, *self.table.left_out, *self.notes] if self.table else self.notes
+
+    def __len__(self) -> int:
+        return len(next(rows for rows in (self.items, self.array, self.table) if rows is not None))
+
+    def where(self, row: int) -> str:
+        """Describe a row's location for a message, such as "rows.csv, line 3"."""
+        if self.locations:
+            return self.locations[row]
+        return self.table.where(row) if self.table else f"{self.name}, row {row + 1}"
+
+    def id_column_values(self) -> list[str] | None:
+        """Return the values of the table's `id` column, or None if there is no such column."""
+        if not (self.table and (column := self.table.find("id"))):
+            return None
+        return list(self.table.texts(column, lambda cell: (cell_text(cell) or "").strip()))
+
+    def given_ids(self) -> Sequence[str] | None:
+        """Return an array's own row names, such as barcodes, or the `id` column, or file names."""
+        if self.array is not None and self.ids:
+            return self.ids
+        return self.id_column_values() or self.ids
+
+    def numbered_ids(self) -> list[str]:
+        """Return "row-N" for each row, where N counts from 1 and includes rows that are left out."""
+        positions = self.table.positions if self.table else None
+        return [f"row-{n}" for n in (range(1, len(self) + 1) if positions is None else positions)]

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.data.duplicates import row_digests
 from recombo.data.grid import combinations_of, is_among, missing_levels
+from recombo.data.leaks import row_digests
 from recombo.data.schema import FINAL_FIT, Samples
 
 # Splits of the same kind may share a source: one test subject has seen and unseen combinations.

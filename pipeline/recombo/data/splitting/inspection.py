@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from recombo.data.duplicates import first_occurrence
 from recombo.data.grid import (
     atom_divergence,
     combinations_of,
@@ -17,6 +16,7 @@ from recombo.data.grid import (
     is_among,
 )
 from recombo.data.lazy import blocks
+from recombo.data.leaks import first_occurrence
 from recombo.data.schema import FINAL_FIT, Samples, evenly_spaced
 
 _MAX_ROWS, _MAX_COLUMNS = 5000, 1024

@@ -11,7 +11,7 @@ import numpy as np
 
 from recombo.core.errors import RecomboError
 from recombo.data.grid import divergence
-from recombo.data.readers.pairs import Pair
+from recombo.data.readers.media import Pair
 from recombo.data.schema import EXTRAS, SPLITS, InputSpec, Samples, Schema
 from recombo.data.tokens import encode_inputs, sequence_spec
 

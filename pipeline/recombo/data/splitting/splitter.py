@@ -15,8 +15,8 @@ from scipy.sparse.csgraph import connected_components
 from recombo.core.errors import RecomboError
 from recombo.core.settings import Split
 from recombo.data.dataset import Dataset
-from recombo.data.duplicates import first_occurrence
 from recombo.data.grid import combination_ids, combinations_of, is_among, missing_levels
+from recombo.data.leaks import first_occurrence
 from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples
 from recombo.data.splitting.holdout import (
     check_no_level_lost,

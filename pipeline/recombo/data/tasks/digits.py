@@ -18,8 +18,8 @@ import numpy as np
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import replacing
-from recombo.data.duplicates import first_occurrence
 from recombo.data.lazy import LazyRows
+from recombo.data.leaks import first_occurrence
 from recombo.data.limits import MAX_BYTES, check_size
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.splitting.holdout import (

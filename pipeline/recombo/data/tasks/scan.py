@@ -4,7 +4,7 @@ from itertools import product
 
 import numpy as np
 
-from recombo.data.readers.pairs import Pair
+from recombo.data.readers.media import Pair
 
 _VERBS = {"walk": ["I_WALK"], "look": ["I_LOOK"], "run": ["I_RUN"], "jump": ["I_JUMP"]}
 _TURNS = {"left": ["I_TURN_LEFT"], "right": ["I_TURN_RIGHT"]}

@@ -9,8 +9,8 @@ from itertools import product
 import numpy as np
 from PIL import Image, ImageDraw
 
-from recombo.data.duplicates import first_occurrence
 from recombo.data.lazy import LazyRows, blocks, collect
+from recombo.data.leaks import first_occurrence
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.splitting.holdout import (
     combinations_by_split,

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from recombo.data.kinds.sequence import one_hot
+from recombo.data.kinds.text import one_hot
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.splitting.holdout import (
     combinations_by_split,

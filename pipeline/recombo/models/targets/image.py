@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from recombo.data.kinds.base import Preset
-from recombo.data.png import data_uri
+from recombo.data.kinds.base import Preset, data_uri
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.models.compositions import Unstructured, build_composition
 from recombo.models.spec import ModelSpec
