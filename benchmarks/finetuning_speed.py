@@ -18,7 +18,6 @@ from torch.nn.utils.rnn import pad_sequence
 from common import DEVICE, matmul_peak, record, timed
 from recombo.core.precision import wants_bf16
 from recombo.core.storage import Storage
-from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.finetuning.backbones import ALL_LAYERS, load_backbone
 from recombo.finetuning.loop import FinetuneFit
@@ -32,7 +31,7 @@ WARM_UP_STEPS = 3
 
 
 def encoder_spec(kind: str, name: str, **options: Any) -> EncoderSpec:
-    revision = fetch(name, None, ENCODERS[kind].files)[1]
+    revision = fetch(name, None)[1]
     return EncoderSpec(kind, name, revision, options)
 
 

@@ -4,7 +4,6 @@ import numpy as np
 import torch
 
 from recombo.core.storage import Storage
-from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.finetuning.backbones import load_backbone
 from recombo.finetuning.features import BackboneRunner
@@ -20,7 +19,7 @@ def text_task(folder, layers=2, is_cached=False, steps=12):
     """Texts of uneven length, in which one letter names each factor's level among other letters."""
     write_encoder(folder / "encoder", "document")
     name = str(folder / "encoder")
-    revision = fetch(name, None, ENCODERS["document"].files)[1]
+    revision = fetch(name, None)[1]
     spec = EncoderSpec("document", name, revision, {"precision": "fp32"})
     random = np.random.default_rng(0)
     labels = random.integers(0, 3, (200, 2))

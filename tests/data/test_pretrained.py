@@ -17,7 +17,7 @@ from PIL import Image
 
 from recombo.core.params import settings_from
 from recombo.data.pretrained import ENCODERS
-from recombo.data.pretrained.vision import color_histogram
+from recombo.data.pretrained.encoders import color_histogram
 from recombo.data.schema import InputSpec
 from recombo.execution.embedding import (
     configure_encoder,

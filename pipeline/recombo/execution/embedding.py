@@ -54,7 +54,7 @@ def find_encoder(setting: str, kind: str, base: Path) -> tuple[EncoderSpec | Non
     else:
         name, _, pinned = name.partition("@")
     try:
-        _, revision = fetch(name, pinned or None, ENCODERS[kind].files)
+        _, revision = fetch(name, pinned or None)
         return EncoderSpec(kind, name, revision), []
     except RecomboError:
         if setting != "auto":
@@ -104,7 +104,7 @@ def configure_encoder(
         return replace(spec, options={"precision": precision})
     encoder_class = ENCODERS[spec.kind]
     with wrap_encoder_errors(spec.name):
-        folder, _ = fetch(spec.name, spec.revision, encoder_class.files)
+        folder, _ = fetch(spec.name, spec.revision)
         options = encoder_class.options_for(folder, originals)
     shared_options = {
         key: inputs.options[key] for key in encoder_class.shared_options if key in inputs.options

@@ -16,9 +16,12 @@ from recombo.core.errors import RecomboError
 from recombo.core.import_paths import is_import_path
 from recombo.data.pretrained import build_encoder
 from recombo.data.pretrained.base import Encoder, PluginEncoder
-from recombo.data.pretrained.language import LanguageEncoder
-from recombo.data.pretrained.speech import SpeechEncoder, whisper_states
-from recombo.data.pretrained.vision import VisionEncoder
+from recombo.data.pretrained.encoders import (
+    LanguageEncoder,
+    SpeechEncoder,
+    VisionEncoder,
+    whisper_states,
+)
 from recombo.data.pretrained.weights import EncoderSpec
 
 # In these architectures the layers pass on nothing but the hidden states, so the upper layers can
@@ -174,7 +177,7 @@ def masked_mean(states: Tensor, mask: Tensor) -> Tensor:
 
 
 class TextBackbone(Backbone):
-    """Reads token ids, and takes the mean over the tokens."""
+    """Reads token ids, and pools the tokens as the encoder does."""
 
     encoder: LanguageEncoder
     learning_rate_scale = 0.2
@@ -184,11 +187,11 @@ class TextBackbone(Backbone):
         return int(self.encoder.window_tokens)
 
     def to_array(self, decoded: Any) -> np.ndarray:
-        return np.concatenate(self.encoder.tokenize([decoded])["input_ids"], dtype=np.int32)
+        return np.concatenate(self.encoder.tokenize(decoded), dtype=np.int32)
 
     def _pooled(self, values: Tensor, mask: Tensor) -> Tensor:
         outputs = self.network(input_ids=values.long(), attention_mask=mask.long())
-        return masked_mean(outputs.last_hidden_state, mask)
+        return self.encoder.pool(outputs.last_hidden_state, mask)
 
     def _placeholder(self, state_mask: Tensor) -> tuple[Tensor, Tensor]:
         return torch.zeros_like(state_mask, dtype=torch.long), state_mask

@@ -8,7 +8,9 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 from mlflow.models import set_model
 from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
+from mlflow.pyfunc import scoring_server
 from mlflow.pyfunc.model import PythonModel
+from mlflow.types import DataType
 
 from recombo.core.errors import RecomboError
 from recombo.data.kinds import KINDS
@@ -27,6 +29,7 @@ class RecomboModel(PythonModel):
     def load_context(self, context: Any) -> None:
         reads_paths = context.model_config["read_paths"]
         self._model = load_model(Path(context.artifacts["bundle"]), reads_paths)
+        scoring_server.parse_csv_input = _parse_csv
 
     # Unannotated, because MLflow would enforce the hints as the model's input schema.
     def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
@@ -39,6 +42,21 @@ class RecomboModel(PythonModel):
             )
         except RecomboError as error:
             raise InvalidInputError(str(error), INVALID_PARAMETER_VALUE) from error
+
+
+def _parse_csv(
+    csv_input: Any, schema: Any = None, parse: Any = scoring_server.parse_csv_input
+) -> Any:
+    """Reads a text/csv request. MLflow's own `parse` fails on columns of the type Any."""
+    if schema is None or all(isinstance(column.type, DataType) for column in schema.inputs):
+        return parse(csv_input, schema)
+    try:
+        # As text, so that 007 and None stay levels.
+        return pd.read_csv(csv_input, dtype=str, keep_default_na=False)
+    except ValueError as error:
+        raise InvalidInputError(
+            f"The request is not CSV: {error}", INVALID_PARAMETER_VALUE
+        ) from error
 
 
 def _decode(model_input: Any, schema: Schema) -> Any:

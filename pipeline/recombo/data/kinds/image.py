@@ -30,7 +30,7 @@ _EXIF_ORIENTATION = 0x0112
 # Limit on the longest side, in pixels, under `data.image_size: auto`.
 _MAX_AUTO_SIDE = 32
 # Images whose pixels span less than this, of 255, are nearly blank.
-_MIN_PIXEL_RANGE = 16
+_MIN_PIXEL_RANGE = 32
 # White in Pillow's deep modes, of integers and of floats, unless the options have a range.
 _FILE_WHITES = {"I": 65535.0, "F": 1.0}
 

@@ -171,8 +171,8 @@ class TableKind(Kind):
             )
             if not columns:
                 raise RecomboError(
-                    f"{table.name} has no numeric or list column to use as a feature. If the input is "
-                    "a column of text, name it in data.text (--text), or else name data.features."
+                    f"{table.name} has no numeric or list column to use as a feature. Name a "
+                    "column of text in data.text (--text), or else columns in data.features."
                 )
             mark = mark or decimal_mark(table, columns)
             options["reading"] = {"mark": mark} if mark else {}

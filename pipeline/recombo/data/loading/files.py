@@ -132,13 +132,10 @@ def build_dataset(
     _find_blank_rows(source, inputs, kind, notes)
     reading = {**source.reading, **spec.options.get("reading", {})}
     spec = replace(spec, options={**spec.options, "reading": reading})
-    unscored = len(data.known) + len(data.nuisance)
-    roles: dict[str, Any] = {
-        "known": len(data.known),
-        "session": data.session,
-        "unordered": unordered,
-    }
-    schema = Schema(factors, spec, nuisance=unscored, **roles)
+    known, unscored = len(data.known), len(data.known) + len(data.nuisance)
+    schema = Schema(
+        factors, spec, nuisance=unscored, known=known, session=data.session, unordered=unordered
+    )
     samples = Samples(schema, ids, groups[:, None], labels, inputs, sessions=sessions)
 
     if source.table and not data.group:
@@ -206,7 +203,7 @@ def _refuse_repeated_subjects(
 def unique_ids(source: Source) -> np.ndarray:
     """Return the file names or the table's id column if unique, and otherwise row numbers."""
     ids = source.ids or source.id_column_values() or ()
-    is_unique = len(set(ids) - {""}) == len(source)
+    is_unique = all(ids) and len(set(ids)) == len(source)
     return np.array(ids if is_unique else source.numbered_ids(), object)
 
 

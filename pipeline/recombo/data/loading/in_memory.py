@@ -31,6 +31,7 @@ from recombo.data.readers.objects import open_object
 from recombo.data.readers.table import Request, Source, Table, normalize_name, series_to_arrow
 
 SAVED_DATA_FOLDER = "given"
+_SAVED_ROWS = f"{SAVED_DATA_FOLDER}/rows.parquet"
 SAVED_FILES = {"rows.parquet", "x.npy", "x.h5ad"}
 # The settings that say how to open X. They do not carry over from a study's earlier data.
 OPENING_SETTINGS = ("labels", "pattern", "features", "group", "sheet", "encoding", "text")
@@ -191,8 +192,8 @@ def split_label_columns(y: Any) -> tuple[dict[str, Any], list[str]]:
     values = np.asarray(y) if hasattr(y, "__array__") else np.array(y, object)
     if values.ndim not in (1, 2) or not values.size:
         raise RecomboError(
-            f"y is a {type(y).__name__} of shape {values.shape}. Give a column for each factor, "
-            "or the names of columns of X."
+            f"y is a {type(y).__name__} of shape {values.shape}. y should be a 1d array, a column "
+            "for each factor or outcome, or the names of columns of X."
         )
     if values.ndim == 1:
         return {"y": values}, []
@@ -226,11 +227,7 @@ def save_data_to_study(
     source, labels, data = parse_arguments(X, y, groups, options, split_column)
     columns = {name: labels.column(name) for name in labels.names}
     columns |= _columns_to_keep(source, labels, build_request(data, split_column).columns)
-    settings = dict.fromkeys(OPENING_SETTINGS) | {
-        "path": f"{SAVED_DATA_FOLDER}/rows.parquet",
-        "factors": data.factors,
-        "group": data.group,
-    }
+    settings: dict[str, Any] = {"factors": data.factors, "group": data.group}
     with replacing(folder / SAVED_DATA_FOLDER) as target:
         target.mkdir()
         if source.feature_table:
@@ -244,12 +241,17 @@ def save_data_to_study(
             columns[name] = to_arrow(list(map(_serialize_item, source.items)))
             settings |= {"text": name} if data.text else {"features": [name]}
         elif source.array is not None:
-            settings |= {"labels": settings["path"], **_write_array(source, target)}
+            settings |= {"labels": _SAVED_ROWS, **_write_array(source, target)}
         repeated = source.table.repeated if source.table else {}
-        titles = [repeated.get(name, name) for name in columns]
-        with wrap_parse_errors(source.name, "table"):
-            pq.write_table(pa.table(list(columns.values()), titles), target / "rows.parquet")
+        settings = write_rows(columns, [repeated.get(n, n) for n in columns], target) | settings
     return {f"data.{key}": value for key, value in settings.items()}
+
+
+def write_rows(columns: dict[str, pa.Array], titles: list[str], folder: Path) -> dict[str, Any]:
+    """Write a study's table, and return the settings that open it and nothing else."""
+    with wrap_parse_errors("X", "table"):
+        pq.write_table(pa.table(list(columns.values()), titles), folder / Path(_SAVED_ROWS).name)
+    return {**dict.fromkeys(OPENING_SETTINGS), "path": _SAVED_ROWS}
 
 
 def _columns_to_keep(

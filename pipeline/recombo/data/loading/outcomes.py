@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from recombo.core.errors import RecomboError, did_you_mean, wrap_parse_errors
 from recombo.core.files import replacing
@@ -22,10 +21,11 @@ from recombo.data.levels import note_similar_levels, round_off
 from recombo.data.limits import MAX_LEVELS, MAX_OUTCOMES
 from recombo.data.loading.files import build_request, unique_ids
 from recombo.data.loading.in_memory import (
-    OPENING_SETTINGS,
     SAVED_DATA_FOLDER,
     as_column_names,
     read_extra_column,
+    split_label_columns,
+    write_rows,
 )
 from recombo.data.quantities import Quantities, match_levels, numeric_levels
 from recombo.data.readers import cells as cell
@@ -52,7 +52,7 @@ _GROUP_COLUMN = "recombo_group"
 _CENSORED = re.compile(r"^\s*[<>≤≥＜＞]=?\s*")
 # A cell that reports a result, and so is no gap even if it is not a number.
 _RESULT = re.compile(
-    r"(?i)\d|^[<>≤≥＜＞]|^(below\b|trace|no reaction|not detect|undetect|quant|(bdl|blq|lo[dq])$)"
+    r"(?i)[\d<>≤≥＜＞]|below|trace|no reaction|not detect|undetec|\b(quant|bdl|blq|lo[dq])"
 )
 # A table of descriptors with more columns than this is reduced to its first principal components.
 _MAX_COLUMNS, _COMPONENTS = 32, 16
@@ -122,43 +122,29 @@ def read_outcome(table: Table, name: str, data: Data, notes: list[str]) -> np.nd
     """Returns (rows,) of float64, with NaN where nothing was measured: no text, or only a word."""
     column = table.require(name, "named as an outcome")
     cells = table.column(column)
-    rows = np.flatnonzero(np.isinf(cell.parse_column(cells, cell.BOTH_MARKS)))
-    written = cell.map_cells(cells.take(rows), lambda value: str(value).strip())
-    words, n_censored, texts = (
-        {},
-        0,
-        cell.map_cells(cells, cell.cell_text) if len(rows) else written,
-    )
-    for row, text in zip(rows, written, strict=True):
-        texts[row] = _CENSORED.sub("", text)
-        if cell.unit_of(texts[row]) is not None:
-            n_censored += texts[row] != text
-        elif _RESULT.search(text) and cell.label_text(text):
-            raise RecomboError(
-                f"{table.where(row)}: {name} is {text!r:.40}. Such cells are results, so they must "
-                "count. Write the number that each stands for, such as 0 or half the detection limit."
-            )
-        else:
-            words[row], texts[row] = text, None
-    if len(rows):
-        stored, cells = cells, pa.array(texts, pa.string())
-        if not cell.is_text(stored) or stored.type == cell.MIXED:
-            numbers = cell.parse_column(
-                stored.field("number") if cell.is_text(stored) else stored, "."
-            )
-            numbers = pa.array(numbers, mask=~np.isfinite(numbers))
-            cells = pa.StructArray.from_arrays([cells, numbers], fields=list(cell.MIXED))
-    plain = replace(table, read=Table.from_columns(name, {column: cells}).read)
-    values = read_number_column(plain, column, data.decimal)
-    for row in list(words)[:1]:
-        problem = f"{len(words):,} cell(s) of {name} are not numbers, such as {words[row]!r:.40} ({table.where(row)})"
-        if data.unlabelled == "refuse" or np.isnan(values).all():
-            raise RecomboError(f"{problem}. Write the result as a number, or leave the cell empty.")
-        notes.append(f"{problem}. They count as not measured. Write a failed run as a number.")
-    if n_censored:
-        notes.append(
-            f"{n_censored:,} result(s) of {name} lie beyond a limit, and count as that limit."
-        )
+    odd_rows = np.flatnonzero(np.isinf(cell.parse_column(cells, cell.BOTH_MARKS)))
+    if len(odd_rows):
+        texts, words = cell.map_cells(cells, cell.cell_text), []
+        n_censored = sum(bool(_CENSORED.match(text)) for text in texts[odd_rows])
+        for row, text in zip(odd_rows.tolist(), texts[odd_rows], strict=True):
+            texts[row] = _CENSORED.sub("", text)
+            if cell.unit_of(texts[row]) is None:
+                words.append(f"{table.where(row)}: {name} is {text!r:.40}")
+                texts[row] = None
+                if _RESULT.search(text) and cell.label_text(text):
+                    raise RecomboError(
+                        f"{words[-1]}. Such cells are results, so they must count. Write the "
+                        "number that each stands for, such as 0 or half the detection limit."
+                    )
+        if words:
+            problem = f"{words[0]}. {len(words):,} such cell(s) are not numbers"
+            if data.unlabelled == "refuse" or not any(map(cell.label_text, texts)):
+                raise RecomboError(f"{problem}. Write a number, or leave the cell empty.")
+            notes.append(f"{problem}, and count as not measured. Write a failed run as a number.")
+        if n_censored:
+            notes.append(f"{n_censored:,} of {name} lie beyond a limit, and count as that limit.")
+        cells = cell.with_text(cells, texts)
+    values = read_number_column(table.with_columns({column: cells}), column, data.decimal)
     low, high = data.bounds.get(name, (None, None))
     for row in np.flatnonzero((values < np.float64(low)) | (values > np.float64(high)))[:1]:
         raise RecomboError(
@@ -206,15 +192,8 @@ def build_outcome_dataset(
         blocks = [_standardise(quantities.descriptors)] if quantities else []
         if described is not None:
             blocks.append(_align(described, tables[0].name, shared, quantities, notes))
-        elif (
-            not quantities
-            and len(data.factors) > 1
-            and len(listed) == is_complete.sum() >= _MIN_ROWS_FOR_NAMES
-        ):
-            raise RecomboError(
-                f"{factors[0]} has another value in each row of {table.name}, so it names the runs "
-                "and is no factor. Leave it out, call it id, or give it descriptors."
-            )
+        elif not quantities and len(data.factors) > len(factors) == 1:
+            _refuse_run_names(table, factors[0], names[factors[0]][is_complete])
         for factor in factors:
             levels[factor] = shared
             labels[factor] = match_levels(names[factor][is_complete], shared, quantities)[0]
@@ -249,15 +228,22 @@ def check_enough_measurements(rows: Samples, name: str) -> None:
             )
 
 
+def _refuse_run_names(table: Table, factor: str, names: np.ndarray) -> None:
+    if len(set(names)) == len(names) >= _MIN_ROWS_FOR_NAMES:
+        raise RecomboError(
+            f"{factor} has another value in each row of {table.name}, so it names the runs and is "
+            "no factor. Leave it out, call it id, or give it descriptors."
+        )
+
+
 def _refuse_subtotals(
     table: Table, factor: str, levels: Sequence[str], names: np.ndarray, values: np.ndarray
 ) -> None:
     """Raises if a level is called a total, and its outcomes add up to those of all the others."""
     for level in filter(TOTAL.fullmatch, levels):
         is_total = names == level
-        if np.isclose(
-            np.nansum(values[is_total], 0), np.nansum(values[~is_total], 0), 0.01, 0
-        ).any():
+        total, others = np.nansum(values[is_total], 0), np.nansum(values[~is_total], 0)
+        if (np.abs(total - others) < 0.01 * np.abs(others)).any():
             raise RecomboError(
                 f"{table.where(int(is_total.argmax()))}: {factor} is {level!r}, and such rows are "
                 "the total of the others. Remove them."
@@ -393,8 +379,6 @@ def outcome_table(X: Any, y: Any, groups: Any, default_names: Sequence[str] = ()
         table = read_table(Path(X).expanduser(), Request(names, keeps_blank_rows=not names))
     else:
         table = frame_table(named_frame(X), "X")
-        # Rows may be left out only if nothing is matched to them by position.
-        table = without_non_data(table, may_drop=bool(names) and isinstance(groups, str | None))
     columns = table.columns(table.names)
     if names and (len(names) != len(table) or all(map(table.find, names))):
         outcomes = [table.require(name, "named in y") for name in names]
@@ -406,26 +390,21 @@ def outcome_table(X: Any, y: Any, groups: Any, default_names: Sequence[str] = ()
                 name += "_outcome"
             outcomes.append(other or name)
             columns[outcomes[-1]] = cells
-    other_columns = {"id", *table.index_columns, *outcomes}
+    others = ["id", *table.index_columns, *outcomes]
     if groups is not None:
         columns[_GROUP_COLUMN], _ = read_extra_column(Source("X", table), groups, "groups")
-        other_columns |= {_GROUP_COLUMN, groups if isinstance(groups, str) else ""}
-    excluded = set(map(normalize_name, other_columns))
-    factors = [name for name in columns if normalize_name(name) not in excluded]
-    is_named = isinstance(X, str | os.PathLike) or has_column_names(as_frame(X, "X"))
-    numbering = find_index_columns(
-        table, [name for name in factors if is_named and name in table.names]
-    )
-    if 0 < len(numbering) < len(factors):
-        factors = [name for name in factors if name not in numbering]
-        table.notes.append(f"Row names, so not factors: {format_names(numbering)}.")
+        others += [_GROUP_COLUMN, groups] if isinstance(groups, str) else [_GROUP_COLUMN]
+    table = table.with_columns(columns)
+    factors = [name for name in columns if name not in set(map(table.find, others))]
+    if isinstance(X, str | os.PathLike) or has_column_names(as_frame(X, "X")):
+        table = without_non_data(table)
+        if 0 < len(numbering := find_index_columns(table, factors)) < len(factors):
+            factors = [name for name in factors if name not in numbering]
+            table.notes.append(f"Row names, so not factors: {format_names(numbering)}.")
     if not factors:
         raise RecomboError("X has no column but the outcomes. Give it a column for each factor.")
     table.check_not_repeated(factors)
-    joined = replace(
-        table, names=list(columns), read=Table.from_columns("X", columns).read, ends=()
-    )
-    return OutcomeTable(joined, factors, outcomes, None if groups is None else _GROUP_COLUMN)
+    return OutcomeTable(table, factors, outcomes, None if groups is None else _GROUP_COLUMN)
 
 
 def _is_same_column(first: pa.Array, second: pa.Array) -> bool:
@@ -436,25 +415,15 @@ def _is_same_column(first: pa.Array, second: pa.Array) -> bool:
 
 
 def _outcome_columns(y: Any, rows: int, default_names: Sequence[str]) -> dict[str, pa.Array]:
-    y = y.to_pandas() if hasattr(y, "to_pandas") else y
-    if not isinstance(y, pd.DataFrame | pd.Series | Mapping):
-        y = np.asarray(y) if hasattr(y, "__array__") else np.array(y, object)
-        if y.ndim not in (1, 2):
-            raise RecomboError(
-                f"y should be a 1d array, or have a column for each outcome, "
-                f"and has shape {y.shape}."
-            )
-        y = y[:, None] if y.ndim == 1 else y
-    frame = as_frame(y, "y")
-    if len(frame) != rows:
-        raise RecomboError(f"X has {rows} rows, and y has {len(frame)}.")
-    names = list(map(str, frame.columns))
-    if not has_column_names(frame):
-        numbered = ["y"] if len(names) == 1 else [f"y{name}" for name in names]
-        names = list(default_names) if len(default_names) == len(names) else numbered
-    if not names or len(set(names)) < len(names):
-        raise RecomboError("y needs one or more columns, each with a name of its own.")
-    return {name: series_to_arrow(frame.iloc[:, k]) for k, name in enumerate(names)}
+    columns, given_names = split_label_columns(y)
+    if len(columns) == 1 and not given_names:
+        columns = {"y": next(iter(columns.values()))}
+    elif not given_names:
+        columns = {f"y{index}": column for index, column in enumerate(columns.values())}
+    names = default_names if len(default_names) == len(columns) and not given_names else columns
+    for column in (column for column in columns.values() if len(column) != rows):
+        raise RecomboError(f"X has {rows} rows, and y has {len(column)}.")
+    return {n: series_to_arrow(pd.Series(c)) for n, c in zip(names, columns.values(), strict=True)}
 
 
 def save_outcomes_to_study(
@@ -468,16 +437,11 @@ def save_outcomes_to_study(
     table = given.table
     for name in outcomes:
         table.require(name, "named in data.outcome")
-    columns = table.columns(table.names)
-    plain = {k: v.field("text") if v.type == cell.MIXED else v for k, v in columns.items()}
-    with replacing(folder / SAVED_DATA_FOLDER) as target, wrap_parse_errors("X", "table"):
+    with replacing(folder / SAVED_DATA_FOLDER) as target:
         target.mkdir()
-        pq.write_table(pa.table(plain), target / "rows.parquet")
+        settings = write_rows(table.columns(table.names), table.names, target)
     others = (*outcomes, split_column, (options.grouping or "").partition(":")[0])
     excluded = set(map(table.find, filter(None, others)))
-    settings = dict.fromkeys(OPENING_SETTINGS) | {
-        "path": f"{SAVED_DATA_FOLDER}/rows.parquet",
-        "factors": [name for name in given.factors if name not in excluded],
-        "group": given.group or options.group,
-    }
+    settings["factors"] = [name for name in given.factors if name not in excluded]
+    settings["group"] = given.group or options.group
     return {f"data.{key}": value for key, value in settings.items()}

@@ -2,9 +2,7 @@
 
 from recombo.core.import_paths import is_import_path
 from recombo.data.pretrained.base import Encoder, PluginEncoder
-from recombo.data.pretrained.language import LanguageEncoder
-from recombo.data.pretrained.speech import SpeechEncoder
-from recombo.data.pretrained.vision import VisionEncoder
+from recombo.data.pretrained.encoders import LanguageEncoder, SpeechEncoder, VisionEncoder
 from recombo.data.pretrained.weights import EncoderSpec
 
 ENCODERS: dict[str, type[Encoder]] = {

@@ -1,6 +1,6 @@
 """Base class for frozen pretrained encoders from Hugging Face."""
 
-import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +16,7 @@ from recombo.core.files import content_hash
 from recombo.core.plugins import build_plugin
 from recombo.core.precision import without_tf32
 from recombo.data.dataset import Originals
+from recombo.data.kinds.audio import resample
 from recombo.data.pretrained.weights import EncoderSpec, fetch
 
 # Relative depths of the layers to use. Early layers encode style, voice and colour, and late
@@ -23,8 +24,8 @@ from recombo.data.pretrained.weights import EncoderSpec, fetch
 _LAYER_DEPTHS = (1 / 6, 1 / 2, 3 / 4, 1)
 # Arrays of shape (inputs, features), keyed by layer number.
 Features = dict[str, np.ndarray]
-_DEFAULT_IMAGE_SIZE = 224
-_DEFAULT_SAMPLE_RATE = 16_000
+_UNUSED_WEIGHTS = re.compile("pooler|mask")
+_DEFAULT_IMAGE_SIZE, _DEFAULT_SAMPLE_RATE = 224, 16_000
 
 
 class Encoder:
@@ -32,8 +33,6 @@ class Encoder:
 
     # The model used for `embed.model: auto`.
     default: ClassVar[str]
-    # Optional files to download with the weights.
-    files: ClassVar[tuple[str, ...]] = ("preprocessor_config.json", "processor_config.json")
     # Accepted values of the Hugging Face model's `main_input_name`.
     input_names: ClassVar[tuple[str, ...]]
     # Keys of `InputSpec.options` that also apply to the encoder.
@@ -58,27 +57,23 @@ class Encoder:
         """Set `network`, and whatever preprocesses its inputs."""
         from transformers import AutoConfig, AutoModel
 
-        spec = self.spec
-        folder, _ = fetch(spec.name, spec.revision, self.files)
+        folder, _ = fetch(self.spec.name, self.spec.revision)
         silence_transformers()
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # timm saves this argument, and transformers fails if it cannot set it itself.
         (getattr(config, "model_args", None) or {}).pop("num_classes", None)
-        model, loading_info = AutoModel.from_pretrained(
-            folder,
-            config=config,
-            use_safetensors=True,
-            trust_remote_code=False,
-            dtype=torch.float32,
-            output_loading_info=True,
+        options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False}
+        model, info = AutoModel.from_pretrained(
+            folder, config=config, dtype=torch.float32, output_loading_info=True, **options
         )
-        # Transformers initialises missing weights at random. Allow a few, because some, such as a
-        # pooler's, are never used.
-        if len(loading_info["missing_keys"]) > len(model.state_dict()) / 4:
-            raise ValueError("its weights are not those of the network in its config.json")
         self.network = self._select_submodule(model)
-        if self.network.main_input_name not in self.input_names:
-            raise ValueError(f"it takes {self.network.main_input_name}, not {spec.kind} inputs")
+        if (takes := self.network.main_input_name) not in self.input_names:
+            raise ValueError(f"it takes {takes}, not {self.spec.kind} inputs")
+        # Transformers fills missing weights at random. That is harmless only in what is never run.
+        used = {weight for weight in self.network.parameters() if weight.ndim > 1}
+        for name, weight in model.named_parameters():
+            if name in info["missing_keys"] and weight in used and not _UNUSED_WEIGHTS.search(name):
+                raise ValueError(f"its weights are not those of the network, and lack {name}")
         self._load_preprocessing(folder)
 
     @classmethod
@@ -88,7 +83,7 @@ class Encoder:
 
     def _select_submodule(self, model: Any) -> Any:
         """Return the part of a Hugging Face model that encodes this kind of input."""
-        return model.get_encoder() if model.config.is_encoder_decoder else model
+        return model.get_encoder() if hasattr(model, "decoder") else model
 
     def _load_preprocessing(self, folder: Path) -> None:
         raise NotImplementedError
@@ -130,6 +125,8 @@ def silence_transformers() -> None:
 
 def select_layers(states: Sequence[Tensor]) -> dict[int, Tensor]:
     """Select the hidden states at `_LAYER_DEPTHS`. `states[0]` is the first layer's input."""
+    if not states:
+        raise ValueError("it gives no hidden states")
     n_layers = len(states) - 1
     layers = sorted({max(1, round(depth * n_layers)) for depth in _LAYER_DEPTHS})
     return {layer: states[layer].float() for layer in layers}
@@ -143,7 +140,9 @@ def wrap_encoder_errors(name: str) -> Iterator[None]:
     except RecomboError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:240]
+        cause = " ".join(str(error).split())[:240].rstrip(".")
+        # The text of a KeyError, for one, says nothing by itself.
+        cause = cause if type(error) is ValueError else f"{type(error).__name__}: {cause}"
         raise RecomboError(
             f"Cannot use {name} as an encoder: {cause}. Name another in embed.model; one that "
             "needs code of its own is never run."
@@ -183,12 +182,8 @@ class PluginEncoder(Encoder):
             side = getattr(self.network, "image_size", _DEFAULT_IMAGE_SIZE)
             return np.asarray(decoded.resize((side, side), Image.Resampling.BICUBIC))
         if self.spec.kind == "audio":
-            from scipy.signal import resample_poly
-
-            wave, rate = decoded
-            new_rate = getattr(self.network, "sample_rate", _DEFAULT_SAMPLE_RATE)
-            divisor = math.gcd(rate, new_rate)
-            return resample_poly(wave, new_rate // divisor, rate // divisor).astype(np.float32)
+            rate = getattr(self.network, "sample_rate", _DEFAULT_SAMPLE_RATE)
+            return resample(decoded[0], decoded[1], rate).astype(np.float32)
         return np.array(self.network.tokenize(decoded), np.int64)
 
     def run_network(self, values: Tensor) -> Tensor:

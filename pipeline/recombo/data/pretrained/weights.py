@@ -1,6 +1,5 @@
 """Locate an encoder's files on the Hugging Face Hub or in a folder. Only safetensors are used."""
 
-import json
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,8 +12,11 @@ from recombo.core.files import content_hash, file_hash
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-_WEIGHTS_FILE = "model.safetensors"
-_SHARD_INDEX_FILE = "model.safetensors.index.json"
+# What is downloaded of a model on the Hub: never code, pickles or the weights of other frameworks.
+_FILES = [
+    *("model.safetensors", "model-*.safetensors", "model.safetensors.index.json", "*config*.json"),
+    *("tokenizer.json", "*tokens*.json", "vocab.*", "merges.txt", "*.model", "modules.json"),
+]
 
 
 @dataclass(frozen=True)
@@ -48,25 +50,19 @@ class EncoderSpec:
         return self
 
 
-def fetch(name: str, revision: str | None, optional_files: tuple[str, ...]) -> tuple[Path, str]:
-    """Return the encoder's local folder and revision, downloading whatever is not cached.
-
-    `optional_files` are downloaded too, if the model has them. A cached commit needs no network.
-    """
+def fetch(name: str, revision: str | None) -> tuple[Path, str]:
+    """Return the encoder's local folder and revision. What is cached needs no network."""
     if Path(name).is_absolute():
         return Path(name), _folder_revision(Path(name), revision)
+    import huggingface_hub as hub
+
     try:
-        folder = _download_required(name, "config.json", revision).parent
-        is_cached = any((folder / file).exists() for file in (_WEIGHTS_FILE, _SHARD_INDEX_FILE))
-        if not (is_cached and revision == folder.name):
-            _download_optional(name, optional_files, folder.name, is_cached)
-        if not (folder / _SHARD_INDEX_FILE).exists() and _download(
-            name, _WEIGHTS_FILE, folder.name
-        ):
-            return folder, folder.name
-        index = json.loads(_download_required(name, _SHARD_INDEX_FILE, folder.name).read_text())
-        for shard in set(index["weight_map"].values()):
-            _download_required(name, shard, folder.name)
+        # Naming the cached commit keeps the features the same, even if the model has changed since.
+        cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
+        commit = Path(cached).parent.name if isinstance(cached, str) else revision
+        folder = Path(hub.snapshot_download(name, revision=commit, allow_patterns=_FILES))
+        if not any(folder.glob("*.safetensors")):
+            raise FileNotFoundError("it has no model.safetensors")
     except Exception as error:
         raise RecomboError(f"Cannot get the encoder {name}: {_explain(error, revision)}") from error
     return folder, folder.name
@@ -91,46 +87,6 @@ def _explain(error: BaseException, revision: str | None) -> str:
         "folder that holds it with safetensors weights. On a cluster, every node needs a network "
         "or the same HF_HOME."
     )
-
-
-def _download_optional(name: str, files: tuple[str, ...], revision: str, is_cached: bool) -> None:
-    """Download those of the files that exist. If the weights are cached, no network is needed."""
-    for file in files:
-        try:
-            _download(name, file, revision)
-        except Exception as error:
-            # A mirror may answer for a missing file with a plain 403 or 404.
-            response = getattr(error, "response", None) or getattr(
-                error.__cause__, "response", None
-            )
-            if getattr(response, "status_code", None) in (403, 404):
-                continue
-            if is_cached:
-                return
-            raise
-
-
-def _download_required(name: str, file: str, revision: str | None) -> Path:
-    if (path := _download(name, file, revision)) is None:
-        raise FileNotFoundError(f"it has no {_WEIGHTS_FILE if file == _SHARD_INDEX_FILE else file}")
-    return path
-
-
-def _download(name: str, file: str, revision: str | None) -> Path | None:
-    """Return the file's cached path, or None if the model has no such file (also cached)."""
-    import huggingface_hub as hub
-    from huggingface_hub.errors import HfHubHTTPError, RemoteEntryNotFoundError
-
-    if (cached := hub.try_to_load_from_cache(name, file, revision=revision)) is not None:
-        return Path(cached) if isinstance(cached, str) else None
-    # Fail fast without a network, where a download would keep retrying. An HTTP error is fine
-    # here, because it shows that the Hub is reachable.
-    with suppress(HfHubHTTPError):
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision))
-    try:
-        return Path(hub.hf_hub_download(name, file, revision=revision))
-    except RemoteEntryNotFoundError:
-        return None
 
 
 def _folder_revision(folder: Path, expected_revision: str | None) -> str:

@@ -82,6 +82,15 @@ def to_arrow(values: Sequence[Any]) -> pa.Array:
     return pa.StructArray.from_arrays(children, fields=list(MIXED))
 
 
+def with_text(cells: pa.Array, texts: np.ndarray) -> pa.Array:
+    """Replace the text of each cell. A cell that is stored as a finite number keeps its value."""
+    if cells.type == pa.string():
+        return pa.array(texts, pa.string())
+    values = parse_column(cells.field("number") if cells.type == MIXED else cells, ".")
+    children = [pa.array(texts, pa.string()), pa.array(values, mask=~np.isfinite(values))]
+    return pa.StructArray.from_arrays(children, fields=list(MIXED))
+
+
 def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Integral | float | Decimal) and not isinstance(value, bool)
 
@@ -116,6 +125,8 @@ def map_cells(
 ) -> np.ndarray:
     """Apply `convert` to each distinct cell, bytes as text. Returns an object array, (n_rows,)."""
     cells = cells.field("text") if cells.type == MIXED else cells
+    if cells.type == pa.string() and convert is cell_text:
+        return np.array(cells.to_numpy(zero_copy_only=False))
     values: Any
     indices = np.arange(len(cells))
     with wrap_parse_errors(location, "column of labels or text"):

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -117,15 +116,12 @@ def infer_columns(table: Table, names: Sequence[str], are_named: bool = False) -
     """
     has_numbers, has_others = set[str](), set[str]()
     for _, batch in table.iter_batches(names):
-        strings = [name for name in names if batch[name].type == pa.string()]
-        if strings := [name for name in strings if name not in has_others]:
+        if strings := [n for n in names if batch[n].type == pa.string() and n not in has_others]:
             joined = pa.concat_arrays([batch[name] for name in strings])
-            is_plain = cell.is_plain(joined, BOTH_MARKS).reshape(len(strings), -1)
-            is_filled = cell.to_mask(
-                pc.invert(pc.is_in(joined.fill_null(""), pa.array(["", "NA"])))
-            )
-            has_numbers.update(compress(strings, is_filled.reshape(len(strings), -1).any(1)))
-            has_others.update(compress(strings, ~is_plain.all(1)))
+            is_empty = cell.to_mask(pc.is_in(joined, pa.array(["", "NA", None])))
+            owners = np.array(strings, object).repeat(len(joined) // len(strings))
+            has_numbers.update(owners[~is_empty])
+            has_others.update(owners[~cell.is_plain(joined, BOTH_MARKS)])
         for name, cells in batch.items():
             if cells.type != pa.string() and cells.null_count < len(cells):
                 (has_numbers if cell.is_numeric(cells) else has_others).add(name)

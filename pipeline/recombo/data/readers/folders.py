@@ -159,7 +159,7 @@ def _find_manifests(files: list[Path]) -> list[Path]:
 def _read_manifests(
     manifests: list[Path], folder: Path | None, request: Request
 ) -> tuple[Table, list[Path]]:
-    """Join the manifests, such as those of train/ and test/, and return the files that they list."""
+    """Join the manifests, such as those of train/ and test/, and return the files they list."""
     wanted = replace(request, columns=[*request.columns, *media.FILE_COLUMNS])
     tables, paths = [read_table(path, wanted) for path in manifests], list[Path]()
     for table, path in zip(tables, manifests, strict=True):
@@ -230,6 +230,8 @@ def _open_czsl_folder(folder: Path, request: Request) -> Source:
     """The images of the listed pairs. With the published split, only those that it may use."""
     pairs = set()
     for path in (folder / _PAIR_LISTS / f"{name}_pairs.txt" for name in _CZSL_SETS):
+        if not path.is_file():
+            raise RecomboError(f"{path} is missing. It comes with the compositional split.")
         for number, line in media.read_lines(path, None).items():
             if len(line.split()) != 2:
                 raise RecomboError(f"{path}, line {number} should be an attribute and an object.")
@@ -273,8 +275,8 @@ def _read_czsl_metadata(path: Path) -> pd.DataFrame:
         return rows.astype(dict.fromkeys(["image", "set", *_CZSL_FACTORS], str))
     except Exception as error:
         raise RecomboError(
-            f"{path} is missing or damaged. It should be a list of dicts with the keys image, attr, "
-            "obj and set. Other objects could run code, so they are refused."
+            f"{path} is missing or damaged. It should be a list of dicts with the keys image, "
+            "attr, obj and set. Other objects could run code, so they are refused."
         ) from error
 
 

@@ -18,15 +18,7 @@ from recombo.data.readers.table import Source, Table, format_names, normalize_na
 from recombo.data.schema import sorted_levels
 from recombo.data.unordered import Unordered
 
-_RESERVED_COLUMNS = (
-    "id",
-    "sources",
-    "input",
-    "split",
-    "repeat",
-    "seen_combination",
-    SESSION_COLUMN,
-)
+_RESERVED_COLUMNS = ("id", "sources", "input", "split", "repeat", "seen_combination")
 _UNMATCHED_GROUP = "(unmatched)"
 _SPLITS = {"train": "train(ing)?", "val": "val|valid|validation|dev", "test": "test(ing)?"}
 # A numeric factor with more levels than this, and few rows per level, is probably continuous.
@@ -40,7 +32,7 @@ def check_factor_names(factors: Sequence[str]) -> None:
     if len(factors) > MAX_FACTORS:
         raise RecomboError(f"data.factors names {len(factors)}, and the limit is {MAX_FACTORS}.")
     derived = {f"{factor}_{suffix}" for factor in factors for suffix in ("pred", "confidence")}
-    for factor in filter({*_RESERVED_COLUMNS, *derived}.__contains__, factors):
+    for factor in filter({*_RESERVED_COLUMNS, SESSION_COLUMN, *derived}.__contains__, factors):
         raise RecomboError(
             f"data.factors: {factor} is the name of a column in recombo's outputs. Write it "
             f"as {factor.capitalize()} (headers match in any letter case), or rename it."
@@ -107,14 +99,15 @@ def read_level_columns(
         raise RecomboError(f"No row has a label for every factor: {examples}. Check data.factors.")
     if len(rows) and data.unlabelled == "refuse":
         raise RecomboError(
-            f"{len(rows)} row(s) lack a label: {examples}. Label them, or set data.unlabelled: skip."
+            f"{len(rows)} row(s) lack a label: {examples}. Label them, or set "
+            "data.unlabelled: skip."
         )
     if len(rows):
         advice = "Partly labelled rows are still used when a model is fitted on all the data."
         if data.outcome or data.unordered:
             advice = "If an empty cell means that nothing was added, write a level such as none."
         notes.append(f"Skipped {len(rows)} row(s) that lack a label, such as {examples}. {advice}")
-    return texts, ~is_missing.any(axis=1)
+    return texts, np.asarray(~is_missing.any(axis=1))
 
 
 def _find_levels(

@@ -226,9 +226,9 @@ def read_pairs(path: Path, needs_targets: bool = True, encoding: str | None = No
         if len(cells) > width or not pair.text or (needs_targets and not pair.target):
             lack = f"lacks its {'output' if pair.text else 'input'}"
             raise RecomboError(
-                f"{pair.location} {'has too many cells' if len(cells) > width else lack}. Write `IN: "
-                "jump twice OUT: JUMP JUMP`, or the input and the output with a tab between. Further "
-                "columns need a header that has `input` and `output`."
+                f"{pair.location} {'has too many cells' if len(cells) > width else lack}. Write "
+                "`IN: jump twice OUT: JUMP JUMP`, or the input and the output with a tab between. "
+                "Further columns need a header that has `input` and `output`."
             )
         if max(pair.text.count(" "), pair.target.count(" ")) >= MAX_WORDS:
             raise RecomboError(f"{pair.location} has more than the limit of {MAX_WORDS} words.")

@@ -64,7 +64,9 @@ def without_non_data(table: Table, levels: Collection[str] = (), may_drop: bool 
                 "middle of the table."
             )
     notes = [f"Left out {table.where(row)}, which is {what}." for row, what, _ in found]
-    return replace(table.without_rows([row for row, _, _ in found]), left_out=notes)
+    return replace(
+        table.without_rows([row for row, _, _ in found]), left_out=[*table.left_out, *notes]
+    )
 
 
 def _texts(batch: Batch) -> pd.DataFrame:
@@ -140,9 +142,8 @@ def find_index_columns(table: Table, names: Sequence[str]) -> list[str]:
         return []
     head = table.head(_MIN_COUNTED_ROWS)
     starts = parse_columns([head[name] for name in names], ".")
-    counters = set(
-        compress(names, np.isin(starts[0], (0, 1)) & (np.diff(starts, axis=0) == 1).all(0))
-    )
+    steps = starts - np.arange(len(starts))[:, None]
+    counters = set(compress(names, (steps == 0).all(0) | (steps == 1).all(0)))
 
     def is_index(name: str) -> bool:
         if name in table.index_columns or _INDEX.fullmatch(normalize_name(name)):
@@ -150,7 +151,8 @@ def find_index_columns(table: Table, names: Sequence[str]) -> list[str]:
         is_first = name == table.names[0]
         # A counter is less likely further right, so it needs more rows there.
         if name in counters and len(table) >= _MIN_COUNTED_ROWS * (2 - is_first):
-            return bool((np.diff(parse_column(table.column(name), ".")) == 1).all())
+            values = parse_column(table.column(name), ".")
+            return bool((values == values[0] + np.arange(len(values))).all())
         # R's read.csv calls the row names X.
         is_named = _NUMBERING.fullmatch(normalize_name(name)) or (is_first and name == "X")
         if not is_named or len(table) < _MIN_ROWS:

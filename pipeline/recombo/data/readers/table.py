@@ -170,6 +170,12 @@ class Table:
     def __len__(self) -> int:
         return len(self.row_numbers)
 
+    def with_columns(self, columns: Batch) -> "Table":
+        """Return a table of the same rows, with these whole columns in place of its own."""
+        return replace(
+            self, names=list(columns), read=Table.from_columns("", columns).read, ends=()
+        )
+
     def without_rows(self, rows: Sequence[int]) -> "Table":
         is_kept = ~np.isin(np.arange(len(self)), rows)
         if is_kept.all():
@@ -335,7 +341,8 @@ class Source:
         """Return the values of the table's `id` column, or None if there is no such column."""
         if not (self.table and (column := self.table.find("id"))):
             return None
-        return list(self.table.texts(column, lambda cell: (cell_text(cell) or "").strip()))
+        ids = self.table.texts(column, cell_text)
+        return [(text or "").strip() for text in ids]
 
     def given_ids(self) -> Sequence[str] | None:
         """Return an array's own row names, such as barcodes, or the `id` column, or file names."""
@@ -344,6 +351,6 @@ class Source:
         return self.id_column_values() or self.ids
 
     def numbered_ids(self) -> list[str]:
-        """Return "row-N" for each row, where N counts from 1 and includes rows that are left out."""
+        """Return "row-N" for each row, where N counts from 1 and includes any left-out rows."""
         positions = self.table.positions if self.table else None
         return [f"row-{n}" for n in (range(1, len(self) + 1) if positions is None else positions)]

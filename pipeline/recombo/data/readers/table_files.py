@@ -60,16 +60,15 @@ class TextFile:
             raise RecomboError(f"{path} is not a file. Check the path.")
         self.path = path
         with self._open() as file:
-            # Blocks end at a line's end, in whole UTF-16 characters. ASCII ones tell nothing.
             blocks = iter(lambda: file.read(_SAMPLE_BYTES) + file.readline(MAX_LINE), b"")
-            sample = next((block for block in blocks if not block.isascii() or 0 in block), b"")
-        sample = sample[: len(sample) & -2] if 0 in sample else sample
+            block = next((block for block in blocks if not block.isascii() or 0 in block), b"")
+        # ASCII lines say nothing about the encoding. UTF-16, which has NULs, needs an even length.
+        lines = (line for line in block.splitlines(keepends=True) if not line.isascii())
+        sample = block[: len(block) // 2 * 2] if 0 in block else b"".join(lines)
         self.encoding = detect_encoding(sample, encoding)
         is_unicode = self.encoding.startswith("utf")
         self.reading = {} if is_unicode else {"encoding": self.encoding}
-        note = (
-            f"{path} is not UTF-8, and was read as {self.encoding}. If wrongly, set data.encoding."
-        )
+        note = f"{path} is not UTF-8, and was read as {self.encoding}. See data.encoding."
         self.notes = [] if is_unicode or encoding else [note]
 
     @contextmanager
@@ -167,9 +166,9 @@ class _Layout:
                 # In text, a stray separator has shifted the cells.
                 if self.is_text:
                     raise RecomboError(
-                        f"{self.path}, line {number}: {len(cells)} cells under a header of {width}. "
-                        "Give each column a name and each row a cell for it, quote a cell that "
-                        "holds the separator, and remove notes and totals."
+                        f"{self.path}, line {number}: {len(cells)} cells under a header of "
+                        f"{width}. Give each column a name and each row a cell for it, quote a "
+                        "cell that holds the separator, and remove notes and totals."
                     )
                 self.remarks.add("left out cells to the right of the header")
             kept[number] = cells[:width]
@@ -238,8 +237,8 @@ def _parse_block(text: str, separator: str, layout: _Layout) -> Batch | None:
     with suppress(pa.ArrowInvalid):
         parsed = pyarrow.csv.read_csv(
             pa.py_buffer(content := text.encode()),
-            pyarrow.csv.ReadOptions(False, len(content) + 1, column_names=layout.names),
-            pyarrow.csv.ParseOptions(separator),
+            pyarrow.csv.ReadOptions(block_size=len(content) + 1, column_names=layout.names),
+            pyarrow.csv.ParseOptions(delimiter=separator),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(layout.names, pa.string())),
         )
         columns = [column.chunk(0) for column in parsed.columns if len(column)]
@@ -319,7 +318,7 @@ def _sheet_rows(sheet: Any) -> list[Row]:
 
 
 def _read_json(path: Path, request: Request) -> Table:
-    """Read JSON Lines, or one array of objects. Keys that differ only in case are one column."""
+    """Read JSON Lines, or one array of objects."""
     file = TextFile(path, request.encoding)
     is_array = next(file.blocks(), "").lstrip().startswith("[")
     unit = "row" if is_array else "line"
@@ -335,18 +334,14 @@ def _read_json(path: Path, request: Request) -> Table:
             ) from None
 
     def to_batch(records: dict[int, Any]) -> NumberedBatch:
-        columns: dict[str, list[Any]] = {}
         for number in (n for n, record in records.items() if not isinstance(record, dict)):
             raise RecomboError(f"{path}, {unit} {number}: expected an object of named values.")
+        batch = {}
         for key in dict.fromkeys(chain.from_iterable(records.values())):
-            name = spellings.setdefault(normalize_name(key), key.strip())
-            pairs = list(
-                zip(records.values(), columns.get(name, [None] * len(records)), strict=True)
-            )
-            if name in columns and any(key in record and old is not None for record, old in pairs):
-                raise RecomboError(f"{path}: the name {key} occurs twice in an object. Rename one.")
-            columns[name] = [record.get(key, old) for record, old in pairs]
-        return list(records), {name: to_arrow(values) for name, values in columns.items()}
+            if (first := spellings.setdefault(normalize_name(key), key)) != key:
+                raise RecomboError(f"{path} has both {first!r} and {key!r}. Use one spelling.")
+            batch[key.strip()] = to_arrow([record.get(key) for record in records.values()])
+        return list(records), batch
 
     def stream() -> Iterator[NumberedBatch]:
         number = 1
@@ -376,18 +371,13 @@ def read_parquet(paths: Sequence[Path], root: Path, request: Request) -> Table:
         folders = paths[0].relative_to(base).parts[:-1]
         keys = [folder.partition("=")[0] for folder in folders if "=" in folder]
         hive = ds.partitioning(pa.schema(dict.fromkeys(keys, pa.string())), flavor="hive")
-        shards = list(ds.dataset(files, partitioning=hive, **options).get_fragments())
+        shards = list(ds.dataset(files, hive.schema, partitioning=hive, **options).get_fragments())
         shards = [shard for shard in shards if shard.metadata.num_rows]
     if not shards:
         raise RecomboError(f"{root} has no rows of data.")
-
-    def stored_names(shard: Any) -> dict[str, str]:
-        names = shard.physical_schema.names
-        return {name.strip(): name for name in names if not name.startswith("__index_level_")}
-
-    stored = stored_names(shards[0])
+    stored = _titles(shards[0])
     for shard in shards:
-        for name in sorted(stored.keys() ^ stored_names(shard).keys()):
+        for name in sorted(stored.keys() ^ _titles(shard).keys()):
             raise RecomboError(
                 f"Only one of {shards[0].path} and {shard.path} has the column {name}. Keep the "
                 "files of one table in the folder."
@@ -399,23 +389,18 @@ def read_parquet(paths: Sequence[Path], root: Path, request: Request) -> Table:
         for shard, size in zip(shards, sizes, strict=True):
             n_rows = shard.metadata.num_rows * _PARQUET_BATCH_BYTES // max(size, 1)
             n_rows = max(1, min(n_rows, tables.BATCH_CELLS))
-            partition, titles = (
-                ds.get_partition_keys(shard.partition_expression),
-                stored_names(shard),
-            )
+            partition, titles = ds.get_partition_keys(shard.partition_expression), _titles(shard)
+            columns = [name for name in names if name in titles]
             features = _parquet_metadata(shard, "huggingface").get("info", {}).get("features", {})
             with open_parquet(Path(shard.path)) as file:
-                columns = [titles[name] for name in names if name in titles]
-                for records in file.iter_batches(n_rows, columns=columns):
+                for records in file.iter_batches(n_rows, columns=[titles[k] for k in columns]):
                     arrays = dict(zip(records.schema.names, records.columns, strict=True))
-                    yield {
-                        name: _decode_classes(
-                            simplify_array(arrays[titles[name]]), features.get(name)
-                        )
-                        if name in titles
-                        else pa.repeat(pa.scalar(partition.get(name), pa.string()), len(records))
-                        for name in names
-                    }
+                    batch = {name: simplify_array(arrays[titles[name]]) for name in columns}
+                    batch = {k: _decode_classes(v, features.get(k)) for k, v in batch.items()}
+                    for name in set(names) - set(batch):
+                        value = pa.scalar(partition.get(name), pa.string())
+                        batch[name] = pa.repeat(value, len(records))
+                    yield {name: batch[name] for name in names}
 
     table = Table(
         str(root),
@@ -426,6 +411,12 @@ def read_parquet(paths: Sequence[Path], root: Path, request: Request) -> Table:
     )
     index = _parquet_metadata(shards[0], "pandas").get("index_columns", ())
     return replace(table, index_columns=[name for name in index if isinstance(name, str)])
+
+
+def _titles(shard: Any) -> dict[str, str]:
+    """The stored title of each column, without the unnamed index that pandas saves."""
+    titles = shard.physical_schema.names
+    return {title.strip(): title for title in titles if not title.startswith("__index_level_")}
 
 
 def _parquet_size(metadata: Any) -> int:
