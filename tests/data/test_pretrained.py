@@ -7,6 +7,7 @@ import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from PIL import Image
 from recombo.core.params import settings_from
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.encoders import color_histogram
+from recombo.data.pretrained.weights import fetch
 from recombo.data.schema import InputSpec
 from recombo.execution.embedding import (
     configure_encoder,
@@ -175,6 +177,96 @@ def test_a_long_text_fits_the_networks_positions(encoders, tmp_path, family):
     assert np.isfinite(features(tmp_path, "document", ["a long story " * 50])).all()
 
 
+def save_text_encoder(folder, family):
+    import transformers
+
+    sizes = {"vocab_size": 384, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2}
+    if family == "ByT5":
+        tokenizer = transformers.ByT5Tokenizer()
+        network = transformers.T5EncoderModel(transformers.T5Config(num_heads=2, **sizes))
+    else:
+        words = ["<cls>", "<pad>", "<eos>", "<unk>", *"ACDEFG", "<mask>"]
+        (folder / "vocab.txt").write_text("\n".join(words))
+        tokenizer = transformers.EsmTokenizer(str(folder / "vocab.txt"))
+        config = transformers.EsmConfig(
+            vocab_size=11, pad_token_id=1, position_embedding_type="rotary", **SMALL
+        )
+        network = transformers.EsmModel(config, add_pooling_layer=False)
+    tokenizer.save_pretrained(folder)
+    network.eval().save_pretrained(folder)
+    return tokenizer, network
+
+
+@pytest.mark.parametrize("family", ["ByT5", "ESM"])
+def test_an_encoder_with_a_python_tokenizer_gives_its_own_states(tmp_path, family):
+    tokenizer, network = save_text_encoder(tmp_path, family)
+    expected = network(**tokenizer("ACDEFG", return_tensors="pt"))[0].mean(1).detach()
+    found = features(tmp_path, "document", ["ACDEFG", "AC" * 400 + "D", "AC" * 400 + "E"])
+    np.testing.assert_allclose(found[:1, 32:48], expected, atol=1e-4)
+    assert np.abs(found[1] - found[2]).max() > 1e-4
+
+
+@pytest.mark.parametrize(
+    ("pooling", "pool"),
+    [
+        ({"pooling_mode_cls_token": True}, lambda states: states[0]),
+        ({"pooling_mode": "lasttoken"}, lambda states: states[-1]),
+        ({"pooling_mode_max_tokens": True}, lambda states: states.amax(0)),
+        ({"pooling_mode_mean_tokens": True}, lambda states: states.mean(0)),
+        ({"pooling_mode": "mean", "include_prompt": False}, lambda states: states[2:].mean(0)),
+        ({"pooling_mode": "weightedmean"}, lambda states: torch.arange(1.0, 8) @ states / 28),
+    ],
+)
+def test_a_sentence_encoder_has_its_own_pooling_and_prompt(encoders, tmp_path, pooling, pool):
+    from transformers import AutoModel, AutoTokenizer
+
+    folder = shutil.copytree(encoders / "document", tmp_path / "encoder")
+    (folder / "1_Pooling").mkdir()
+    for name, content in {
+        "modules.json": [{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}],
+        "1_Pooling/config.json": pooling,
+        "config_sentence_transformers.json": {"prompts": {"q": "q "}, "default_prompt_name": "q"},
+    }.items():
+        (folder / name).write_text(json.dumps(content))
+    tokens = AutoTokenizer.from_pretrained(folder)("q a cat", return_tensors="pt")
+    expected = pool(AutoModel.from_pretrained(folder)(**tokens)[0][0].detach())
+    np.testing.assert_allclose(
+        features(folder, "document", ["a cat"])[0, 64:96], expected, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("family", ["one channel", "any aspect"])
+def test_an_unusual_image_encoder_gives_its_own_states(tmp_path, family):
+    import transformers
+
+    if family == "one channel":
+        config = transformers.ViTConfig(image_size=32, patch_size=8, num_channels=1, **SMALL)
+        network, image = transformers.ViTModel(config), NOISE.convert("L")
+        processor = transformers.ViTImageProcessorPil(size=32, image_mean=[0.4], image_std=[0.2])
+    else:
+        config = transformers.Siglip2VisionConfig(num_patches=16, patch_size=8, **SMALL)
+        network, image = transformers.Siglip2VisionModel(config), NOISE
+        processor = transformers.Siglip2ImageProcessorPil(patch_size=8, max_num_patches=16)
+    network.eval().save_pretrained(tmp_path)
+    processor.save_pretrained(tmp_path)
+    expected = network(**processor(image, return_tensors="pt"))[0][:, 0].detach()
+    np.testing.assert_allclose(features(tmp_path, "image", [NOISE])[:, 32:48], expected, atol=1e-4)
+
+
+def test_a_timm_model_gives_the_features_that_timm_does():
+    timm = pytest.importorskip("timm")
+    from huggingface_hub import try_to_load_from_cache
+
+    name = "timm/resnet18.a1_in1k"
+    if not isinstance(try_to_load_from_cache(name, "model.safetensors"), str):
+        pytest.skip(f"{name} is not cached. Run `hf download {name}`.")
+    folder = fetch(name, None)[0]
+    network = timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=0).eval()
+    config = timm.data.resolve_model_data_config(network) | {"crop_pct": 1.0}
+    expected = network(timm.data.create_transform(**config)(NOISE)[None]).detach()
+    np.testing.assert_allclose(features(name, "image", [NOISE])[:, -1024:-512], expected, atol=1e-3)
+
+
 def pickled(folder):
     weights = folder / "model.safetensors"
     torch.save(safetensors.torch.load_file(weights), folder / "pytorch_model.bin")
@@ -218,21 +310,29 @@ def test_an_encoder_of_another_kind_is_refused(encoders):
 
 
 class HubFiles(BaseHTTPRequestHandler):
-    """Answers /OWNER/NAME/resolve/REVISION/FILE from the server's folders."""
+    """Answers for a model's commit, its listing and its files, from the server's folders."""
 
     def do_HEAD(self):
         self.server.asked.append(self.path)
-        name, _, rest = self.path[1:].partition("/resolve/")
         if not self.server.is_reachable:
             return b""
-        folder = self.server.models.get(name)
-        file = folder and folder / rest.partition("/")[2]
-        content = file.read_bytes() if file and file.exists() else b""
-        status, code = (200, None) if content else self.server.missing
+        parts = unquote(urlsplit(self.path).path).removeprefix("/api/models")[1:].split("/")
+        name, (action, revision, *rest) = "/".join(parts[:2]), parts[2:] or ("revision", "main")
+        folder, status, code, content = self.server.models.get(name), 200, None, b""
         if not folder:
             status, code = (403, "GatedRepo") if "gated" in name else (404, "RepoNotFound")
-        elif rest.partition("/")[0] not in ("main", "v1", COMMIT):
+        elif revision not in ("main", "v1", COMMIT):
             status, code = 404, "RevisionNotFound"
+        elif action == "revision":
+            content = json.dumps({"id": name, "sha": COMMIT}).encode()
+        elif action == "tree":
+            files = [
+                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": COMMIT}
+                for file in folder.iterdir()
+            ]
+            content = json.dumps(files).encode()
+        else:
+            content = folder.joinpath(*rest).read_bytes()
         self.send_response(status)
         if code:
             self.send_header("X-Error-Code", code)
@@ -254,7 +354,6 @@ def hub(encoders, tmp_path, monkeypatch):
     """A hub on loopback that has tiny encoders under the default names, and an empty cache."""
     with ThreadingHTTPServer(("127.0.0.1", 0), HubFiles) as server:
         server.asked, server.is_reachable = [], True
-        server.missing = (404, "EntryNotFound")
         server.models = {encoder.default: encoders / kind for kind, encoder in ENCODERS.items()}
         address = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
@@ -317,15 +416,15 @@ def test_a_failed_download_names_its_cause(hub, tmp_path, name, words):
 def test_a_revision_can_be_pinned(hub, tmp_path):
     spec, _ = find_encoder("facebook/dinov2-small@v1", "image", tmp_path)
     assert (spec.name, spec.revision) == ("facebook/dinov2-small", COMMIT)
-    assert "/resolve/v1/config.json" in hub.asked[0] and "/main/" not in " ".join(hub.asked)
+    assert hub.asked[0].endswith("/v1") and "/main" not in " ".join(hub.asked)
 
 
-@pytest.mark.parametrize("status", [403, 404])
-def test_an_optional_file_may_be_missing_from_a_mirror_and_then_offline(hub, encoders, status):
-    hub.missing = (status, None)
+def test_a_cache_without_a_listing_works_offline(hub, encoders, tmp_path):
     expected = features(encoders / "document", "document", ["a cat"])
     for hub.is_reachable in (True, False):
         np.testing.assert_allclose(features("auto", "document", ["a cat"]), expected, atol=1e-5)
+        for listing in (tmp_path / "cache").glob("*/trees"):
+            shutil.rmtree(listing)
 
 
 def test_without_a_network_one_try_gives_an_error_or_under_auto_a_note(hub, tmp_path):
@@ -334,7 +433,7 @@ def test_without_a_network_one_try_gives_an_error_or_under_auto_a_note(hub, tmp_
         find_encoder("an/encoder", "image", tmp_path)
     spec, (note,) = find_encoder("auto", "image", tmp_path)
     assert spec is None and "facebook/dinov2-small is not available" in note
-    assert len([path for path in hub.asked if "/resolve/" in path]) == 2
+    assert len([path for path in hub.asked if "/models/" in path]) == 2
 
 
 def test_a_built_in_task_downloads_nothing(hub, tmp_path):

@@ -13,7 +13,7 @@ from recombo.data.design import Design
 from recombo.data.generation import generate_repeats
 from recombo.data.loading.outcomes import load_outcomes, open_descriptors, read_descriptors
 from recombo.data.loading.possible import read_possible_for_outcomes
-from recombo.data.quantities import Quantities
+from recombo.data.quantities import Quantities, numeric_levels
 from recombo.data.splitting.audit import audit_outcomes
 from recombo.data.splitting.outcomes import combination_folds, level_folds
 from support import refused
@@ -58,9 +58,9 @@ def test_a_plain_number_is_read(tmp_path, cell, value):
 
 @pytest.mark.parametrize(
     "cell",
-    ["n.d.", "PENDING", "12a", "5-10", "85 ± 3", "~40", "inf", "#DIV/0!", "5 mg"],
+    ["n.d.", "PENDING", "inf", "#DIV/0!"],
 )
-def test_other_text_is_named_with_its_line_and_never_becomes_a_number(tmp_path, cell):
+def test_a_word_is_named_with_its_line_and_never_becomes_a_number(tmp_path, cell):
     frame = with_cells(1.5, cell)
     dataset = load(frame, tmp_path)
     assert list(dataset.samples.inputs[:, 0]) == list(frame["yield"].drop(1))
@@ -76,8 +76,10 @@ def test_a_result_beyond_a_limit_counts_as_that_limit(tmp_path, cell, value):
     assert "count as that limit" in dataset.notes[0]
 
 
-@pytest.mark.parametrize("cell", ["trace", "<LOD", "below LOQ", "Not detected"])
-def test_a_low_result_without_a_number_is_refused(tmp_path, cell):
+@pytest.mark.parametrize(
+    "cell", ["trace", "<LOD", "below LOQ", "Not detected", "12a", "5-10", "85 ± 3", "~40"]
+)
+def test_a_result_that_is_no_number_is_refused(tmp_path, cell):
     with refused(repr(cell), "line 3", "they must count"):
         load(with_cells(1.5, cell), tmp_path)
 
@@ -104,13 +106,21 @@ def test_percentages_beside_fractions_and_a_column_of_words_are_refused(tmp_path
         (["90C", "105 C", "120"], [90, 105, 120]),
         (["0,5M", "1,125M"], [0.5, 1.125]),
         (["-78 °C", "0", "1e2 °C"], [-78, 0, 100]),
-        (["1 uM", "100 nM"], None),
+        (["1 uM", "100 nM", "0"], [1, 0.1, 0]),
+        (["30 min", "2 h", "1 day"], [30, 120, 1440]),
+        (["20C", "40 °C", "60℃"], [20, 40, 60]),
+        (["1 mg/mL", "500 µg/ml", "2 g/L"], [1, 0.5, 2]),
+        (["1 uM", "100 nM", "5"], None),
+        (["1 uM", "100 mg"], None),
+        (["1.1", "1.9", "1.10"], None),
+        (["007", "7", "8"], None),
+        (["1a", "2a", "3a"], None),
         (["2-iodopyridine", "3-iodopyridine"], None),
         (["1", "none"], None),
     ],
 )
-def test_levels_are_numeric_only_if_all_have_one_unit(levels, values):
-    quantities = Quantities.parse(levels)
+def test_levels_are_numeric_only_if_all_measure_one_thing(levels, values):
+    quantities = numeric_levels(levels)
     assert (quantities and list(quantities.values)) == values
 
 
@@ -165,13 +175,14 @@ def test_descriptors_in_memory_name_their_levels_in_any_unambiguous_way(tmp_path
     frame = pd.DataFrame({"size": [1.5, 2.5]}, ["L0", "L1"])
     for given in (frame, frame["size"], frame.reset_index(), {"L0": 1.5, "L1": 2.5}):
         (table,) = open_descriptors({"ligand": given}, data, Path()).values()
-        described = read_descriptors(table, ["ligand"], data, [])
-        assert described.levels == ["L0", "L1"] and described.values.tolist() == [[1.5], [2.5]]
-    with refused("where the levels are"):
-        open_descriptors({"ligand": frame.reset_index(drop=True)}, data, Path())
+        described = read_descriptors(table, ["ligand"], ["L0"], data, [])
+        assert described.T.to_dict("list") == {"L0": [1.5], "L1": [2.5]}
+    (table,) = open_descriptors({"ligand": frame.reset_index(drop=True)}, data, Path()).values()
+    with refused("describes no level", "a column called ligand"):
+        read_descriptors(table, ["ligand"], ["L0"], data, [])
 
 
-def test_a_possible_table_may_have_some_factors_and_no_other_column(tmp_path):
+def test_a_possible_table_may_have_some_factors_and_no_misspelt_one(tmp_path):
     rows = load(reactions(), tmp_path).samples
     design = Design(rows.schema)
     _, possible = read_possible_for_outcomes({"Heat": [20, 60], "base": ["CsF", "DBU"]}, design)

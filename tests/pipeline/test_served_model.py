@@ -50,6 +50,18 @@ def test_a_table_model_declares_its_columns_and_names_a_bad_one(table_study, tmp
         model.predict(rows.assign(x3="tall"))
 
 
+def test_a_csv_request_gets_the_predictions_of_its_rows(table_study, tmp_path):
+    from mlflow.pyfunc.scoring_server import invocations
+
+    model = saved(table_study / "outputs/model", tmp_path / "pyfunc")
+    rows = pd.read_csv(table_study / "rows.csv")[:3].assign(id=["007", "None", "7"])
+    rows.loc[1, "x2"] = None
+    schema = model.metadata.get_input_schema()
+    response = invocations(rows.to_csv(index=False), "text/csv", model, schema)
+    found = pd.DataFrame(json.loads(response.response)["predictions"])
+    pd.testing.assert_frame_equal(found, model.predict(rows), atol=1e-5)
+
+
 def test_a_model_without_an_input_schema_serves_arrays_and_any_case(table_study, tmp_path):
     (tmp_path / "params.yaml").write_text("serving:\n  input_schema: false\n")
     serving = load_settings(tmp_path / "params.yaml").serving

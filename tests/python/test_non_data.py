@@ -60,26 +60,18 @@ def test_rows_just_below_the_novelty_threshold_teach_nothing(model):
     assert "more novel" in record["outcome"]
 
 
-def test_totals_and_averages_are_pointed_at(model, tmp_path, typed, monkeypatch):
+def test_totals_and_units_get_no_prediction_and_are_named(model, tmp_path, typed, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = X[::9].astype(float)
-    pd.concat([rows, rows.agg(["sum", "mean"]).round(4)]).to_csv("new.csv", index=False)
-    rows.to_csv("clean.csv", index=False)
+    units = pd.DataFrame([["mg", "-", "%", "cm", ""]], [""], X.columns)
+    pd.concat([units, rows, rows.agg(["sum"]).round(4)]).to_csv("new.csv")
     model.save("model")
-    printed = typed("predict model new.csv -o out.csv")
-    for line in (len(rows) + 2, len(rows) + 3):
-        assert f"new.csv, line {line} equals the total or the mean" in printed
-    assert printed.count("equals") == 2 and "equals" not in typed(
-        "predict model clean.csv -o out.csv"
-    )
-    with_total = pd.concat([X, X.agg(["sum"])])
-    assert "equals the total" in dataset_from_memory(with_total, np.vstack([Y, [9, 9]])).notes[0]
-
-
-def test_a_row_of_units_is_refused_by_its_line(model, tmp_path):
-    (tmp_path / "new.csv").write_text("x0,x1,x2,x3,x4\nmg,-,%,cm,\n1,2,3,4,5\n")
-    with refused("line 2", "if it holds units, remove it"):
-        model.predict(tmp_path / "new.csv")
+    printed = " ".join(typed("predict model new.csv -o out.csv").split())
+    assert "line 2, which is a second header" in printed
+    assert f"line {len(rows) + 3}, which is a total" in printed
+    assert len(pd.read_csv("out.csv")) == len(rows)
+    with refused("looks like the total"):
+        dataset_from_memory(pd.concat([X, X.agg(["sum"])]), np.vstack([Y, [9, 9]]))
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -94,16 +86,17 @@ def test_the_magnitude_of_a_table_changes_no_prediction(model, gain):
     assert scaled.predict(np.full((1, 5), 1e38 if gain < 1 else -3e38)).novelty[0] > 0.5
 
 
-def test_opposite_channels_do_not_cancel_and_silence_is_blank(tmp_path):
+def test_opposite_channels_are_refused_and_silence_is_blank(tmp_path):
     pattern = write_recordings(tmp_path / "sounds", takes=1)["data.pattern"]
     spec = loaded(tmp_path / "sounds", "low,high", pattern=pattern).samples.schema.input
     wave = chord([400, 2200])
     forms = {"mono": wave, "opposite": np.c_[-0.9 * wave, wave], "silent": 0 * wave}
     for name, samples in forms.items():
         soundfile.write(tmp_path / f"{name}.wav", samples, 8000, "FLOAT")
-    new = convert_inputs([tmp_path / f"{name}.wav" for name in forms], spec)
-    np.testing.assert_equal(new.stored[1], new.stored[0])
-    assert list(new.is_blank) == [False, False, True]
+    with refused("opposite.wav", "cancel"):
+        convert_inputs([tmp_path / "opposite.wav"], spec)
+    new = convert_inputs([tmp_path / "mono.wav", tmp_path / "silent.wav"], spec)
+    assert list(new.is_blank) == [False, True]
     assert "1 row(s) are silent, such as " in new.notes[0] and "silent.wav" in new.notes[0]
 
 

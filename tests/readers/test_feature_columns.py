@@ -60,6 +60,7 @@ def test_a_new_or_absent_category_is_a_gap_with_a_note(inputs, words):
         ("number", 3 + 2 * LABELS.color, "names them: number"),
         ("cell", 0.5 * (ROWS % 4), "names them: cell"),
         ("serial", 1000 + 24 * (ROWS % 2) + ROWS // 2, "names them: serial"),
+        ("run", ROWS[::-1] * 3, "not features: run"),
         ("sample", [f"s{row}" for row in ROWS], "not features: sample"),
         ("when", [f"2024-01-0{1 + row % 3}" for row in ROWS], "not features: when"),
         ("when", [f"{1 + row % 3} Mar 2024" for row in ROWS], "not features: when"),
@@ -77,17 +78,16 @@ def test_labels_identifiers_and_dates_are_features_only_if_named(tmp_path, name,
     assert feature_names(named)[0].startswith(name)
 
 
-@pytest.mark.parametrize(
-    ("name", "values", "words"),
-    [
-        ("finish", ["Matt", *COATS[1:]], "finish has levels that differ only by case"),
-        ("income", 45_300 + ROWS % 7, "values like dates: income"),
-    ],
-)
-def test_a_doubtful_column_stays_a_feature_with_a_note(name, values, words):
-    dataset = dataset_of(FRAME.assign(**{name: values}))
-    assert feature_names(dataset.samples.schema.input)[-1].startswith(name)
-    assert words in " ".join(dataset.notes)
+def test_categories_that_differ_by_case_stay_apart_with_a_note():
+    dataset = dataset_of(FRAME.assign(finish=["Matt", *COATS[1:]]))
+    assert "finish=Matt" in feature_names(dataset.samples.schema.input)
+    assert "finish has levels that differ only by case" in " ".join(dataset.notes)
+
+
+@pytest.mark.parametrize("name", ["income", "candidates", "updated"])
+def test_only_its_name_makes_a_number_a_date(name):
+    dataset = dataset_of(FRAME.assign(**{name: 45_300 + ROWS % 7}))
+    assert feature_names(dataset.samples.schema.input)[-1] == name
 
 
 def test_a_code_in_an_array_is_blanked_in_training_and_in_new_rows():

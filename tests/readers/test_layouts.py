@@ -19,7 +19,7 @@ from PIL import Image
 
 from recombo.data.loading.files import convert_inputs
 from recombo.data.schema import Schema
-from support import label_names, loaded
+from support import label_names, loaded, refused
 
 LABELS = list(product(["box", "étoile"], ["01", "02"])) * 6
 VALUES = np.random.default_rng(0).normal(10, 3, (len(LABELS), 3)).round(3)
@@ -54,7 +54,6 @@ def shards(folder):
     FRAME[10:].assign(remark="late").astype({"p": str, "q": "float32"}).to_parquet(
         folder / "d/1.pq"
     )
-    pd.DataFrame({"total": [1]}).to_parquet(folder / "d/summary.parquet")
     return {"path": folder / "d"}
 
 
@@ -221,9 +220,19 @@ def test_a_layout_is_read_rightly_and_again_for_prediction(tmp_path, layout):
 
 
 @pytest.mark.parametrize("setting", ["labels", "pattern"])
-def test_a_folder_of_parquet_notes_a_setting_that_it_does_not_use(tmp_path, setting):
+def test_a_folder_of_parquet_refuses_a_setting_that_it_would_not_use(tmp_path, setting):
     NAMED[::-1].to_csv(tmp_path / "labels.csv", index=False)
     unused = {"labels": str(tmp_path / "labels.csv"), "pattern": "{shape}_{color}.png"}
-    dataset = loaded(**shards(tmp_path), **{setting: unused[setting]})
-    assert label_names(dataset.samples) == LABELS
-    assert f"data.{setting} is not used" in " ".join(dataset.notes)
+    with refused(f"Remove data.{setting}"):
+        loaded(**shards(tmp_path), **{setting: unused[setting]})
+
+
+def test_a_shard_of_another_table_or_a_second_manifest_is_named(tmp_path_factory):
+    given = shards(tmp_path_factory.mktemp("shards"))
+    pd.DataFrame({"total": [1]}).to_parquet(given["path"] / "summary.parquet")
+    with refused("summary.parquet", "one table"):
+        loaded(**given)
+    given = manifest("file_name")(tmp_path_factory.mktemp("pictures"))
+    (given["path"] / "metadata.tsv").touch()
+    with refused("metadata.csv", "metadata.tsv", "data.labels"):
+        loaded(**given)

@@ -151,11 +151,12 @@ def saved(folder, pictures):
         ("f4", 0, 1e-3),
     ],
 )
-def test_a_deep_set_keeps_its_contrast_beside_a_hot_pixel(tmp_path, dtype, low, high):
-    pictures = (low + (high - low) * RAMP).astype(dtype)
-    pictures[0, 8, 8] = 2 * high + 10 * (high - low) * (dtype != "u2")
-    expected = 255 * RAMP
-    expected[0, 8, 8] = 255
+def test_a_deep_set_keeps_its_contrast_and_a_hot_pixel_is_refused(tmp_path, dtype, low, high):
+    pictures, expected = (low + (high - low) * RAMP).astype(dtype), 255 * RAMP
+    hot = pictures.copy()
+    hot[0, 8, 8] = high + 10 * (high - low)
+    with refused("nearly blank", "extreme pixels"):
+        saved(tmp_path, hot)
     dataset = saved(tmp_path, pictures)
     spec = dataset.samples.schema.input
     assert np.abs(dataset.samples.inputs[:, 0] - expected).max() < 2
@@ -166,31 +167,33 @@ def test_a_deep_set_keeps_its_contrast_beside_a_hot_pixel(tmp_path, dtype, low, 
         np.testing.assert_equal(np.asarray(found.originals[0]())[..., 0], found.stored[0, 0])
 
 
-def test_white_shapes_on_a_transparent_ground_stay_apart(tmp_path):
+def test_white_shapes_on_a_transparent_ground_are_refused(tmp_path):
     shapes = np.full((2, 16, 16, 4), 255, np.uint8)
     shapes[..., 3] = 255 * (np.abs(RAMP - 0.5) > 0.25)
-    dataset = saved(tmp_path, shapes)
-    np.testing.assert_equal(dataset.samples.inputs[:, 0], shapes[..., 3])
-    assert "Transparent pixels are black" in dataset.notes[0]
+    with refused("a_x.tif", "white on a transparent ground"):
+        saved(tmp_path, shapes)
+    shapes[..., :3] = 0
+    np.testing.assert_equal(saved(tmp_path, shapes).samples.inputs[:, 0], 255 - shapes[..., 3])
 
 
 def test_what_a_conversion_loses_is_named(tmp_path):
     pages = [Image.fromarray(np.full((64, 64), shade, np.uint8)) for shade in (9, 99, 199)]
     pages[0].save(tmp_path / "a_x.tif", save_all=True, append_images=pages[1:])
-    pages[0].putpixel((5, 5), 10)
     pages[0].save(tmp_path / "b_y.tif")
     notes = " ".join(loaded(tmp_path, pattern="{shape}_{color}.tif").notes)
     assert "first page or frame is read of 1 file(s)" in notes and "nearly blank" in notes
-    assert "identical once converted: a_x.tif and b_y.tif" in notes
 
 
-def test_one_slow_recording_does_not_set_the_rate(tmp_path):
+def test_the_lowest_rate_applies_to_all_unless_it_is_too_low(tmp_path):
     for take in range(12):
         rate = 16_000 if take else 1000
         soundfile.write(tmp_path / f"{take % 2}_{take}.wav", chord([100 + take], rate), rate)
+    with refused("0_0.wav", "1,000 Hz"):
+        loaded(tmp_path, pattern="{shape}_{color}.wav")
+    soundfile.write(tmp_path / "0_0.wav", chord([100], 8000), 8000)
     dataset = loaded(tmp_path, pattern="{shape}_{color}.wav")
-    assert dataset.samples.schema.input.options["sample_rate"] == 16_000
-    assert "0_0.wav at 1,000 Hz" in dataset.notes[0]
+    assert dataset.samples.schema.input.options["sample_rate"] == 8000
+    assert "0_0.wav" in dataset.notes[0]
 
 
 def test_a_listed_file_is_a_dependency_wherever_it_lies(tmp_path):

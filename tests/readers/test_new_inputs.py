@@ -42,19 +42,23 @@ def test_only_the_shape_of_a_training_row_is_one_row():
 
 
 @pytest.mark.parametrize("stack", [PIXELS, PIXELS[..., 0], PIXELS.transpose(0, 3, 1, 2)])
-def test_one_image_needs_no_batch_axis_and_any_usual_scale_will_do(stack):
+def test_one_image_needs_no_batch_axis_and_another_scale_is_refused(stack):
     trained = dataset_from_memory(stack, [0, 1, 0]).samples
-    for one in (stack[0], stack[0] / 255, stack[0].astype(float), stack[:1], [stack[0]]):
+    for one in (stack[0], stack[0].astype(float), stack[:1], [stack[0]]):
         np.testing.assert_equal(
             convert_inputs(one, trained.schema.input).stored, trained.inputs[:1]
         )
     np.testing.assert_equal(convert_inputs(stack, spec_of(stack / 255)).stored, trained.inputs)
-    with refused("takes 0 to 255"):
-        convert_inputs(stack * 257.0, trained.schema.input)
+    for other in (stack * 257.0, stack / 255):
+        with refused("takes 0 to 255"):
+            convert_inputs(other, trained.schema.input)
 
 
-def test_pixel_arrays_may_differ_in_size():
-    stored = convert_inputs([PIXELS[0], np.full((20, 30), 9, np.uint8)], spec_of(PIXELS)).stored
+def test_pictures_of_different_sizes_are_given_as_pil_images():
+    arrays = [PIXELS[0], np.full((20, 30), 9, np.uint8)]
+    with refused("one shape", "PIL images"):
+        convert_inputs(arrays, spec_of(PIXELS))
+    stored = convert_inputs(list(map(Image.fromarray, arrays)), spec_of(PIXELS)).stored
     assert (stored[0] == PIXELS[0].transpose(2, 0, 1)).all() and (stored[1] == 9).all()
 
 

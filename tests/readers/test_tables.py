@@ -27,6 +27,9 @@ SAVED = {
     "thousands": CLEAN.replace("1200", '"1,200"').encode(),
     "full-width digits": CLEAN.replace("1.5", "１．５").encode(),
     "trailing separator": CLEAN.replace("\n", ",\n").encode(),
+    "spaces before quotes": CLEAN.replace(",red", ', "red"').encode(),
+    "ragged ends": CLEAN.replace("0.25", "0.25,,").encode(),
+    "repeated header": CLEAN.replace("box,red", "shape,color,size,weight\nbox,red").encode(),
     "decomposed accent": CLEAN.replace("é", "e\u0301").encode(),
 }
 
@@ -95,6 +98,16 @@ def test_an_embedding_column_is_a_row_of_features(tmp_path, name):
 def test_a_doubtful_table_is_refused(csv, content, words):
     with refused(*words):
         loaded(csv(content))
+
+
+def test_lines_keep_their_numbers_across_blocks_and_quoted_line_ends(csv, monkeypatch):
+    monkeypatch.setattr("recombo.data.readers.table.BATCH_CELLS", 8)
+    rows = [f"s{n % 2},c{n % 3},{n}.5,ok\n" for n in range(40)]
+    rows[9] = rows[9].replace("ok", '"' + "a long, long remark\n" * 9 + '"')
+    path = csv("".join(["shape,color,x,remark\n", *rows]))
+    assert loaded(path).samples.inputs[:, 0].tolist() == [n + 0.5 for n in range(40)]
+    with refused("line 41", "'tall'"):
+        loaded(csv(path.read_text().replace("30.5", "tall")))
 
 
 def test_the_decimal_setting_settles_a_doubt(csv):
@@ -168,12 +181,11 @@ def test_labels_survive_their_encoding(csv, tmp_path, encoding, levels):
     if not encoding.startswith("utf"):
         raw = np.array([level.encode(encoding) for level in levels])
         np.savez(tmp_path / "t.npz", x=np.eye(3), shape=raw, color=[0, 1, 0])
-        # A few bytes may fit several encodings, so the guess is always announced.
-        with pytest.warns(UserWarning, match="column shape, is not UTF-8.*data.encoding"):
-            guessed = loaded(tmp_path / "t.npz")
+        # A few bytes may fit several encodings, so that of an array is never guessed.
+        with refused("column shape", "data.encoding"):
+            loaded(tmp_path / "t.npz")
         told = loaded(tmp_path / "t.npz", encoding=encoding)
-        for dataset in [told] if encoding == "gbk" else [told, guessed]:
-            assert set(dataset.samples.schema.factors["shape"]) == set(levels)
+        assert set(told.samples.schema.factors["shape"]) == set(levels)
 
 
 def test_one_bad_byte_is_pointed_at(csv):

@@ -42,7 +42,7 @@ from recombo.data.readers.table import (
     normalize_name,
     series_to_arrow,
 )
-from recombo.data.readers.table_files import TABLE_READERS, read_table, suffix_of
+from recombo.data.readers.table_files import TABLE_READERS, read_all_rows, read_table, suffix_of
 from recombo.data.schema import Samples, Schema, sorted_levels
 
 # Validation needs two combinations to fit on, and one to predict.
@@ -84,7 +84,7 @@ def open_descriptors(given: Any, data: Data, study: Path) -> dict[str, Table]:
             # A workbook may also hold the runs, on the sheet that has the outcomes.
             request = Request([factor], None, factor, data.encoding, other_columns=data.outcome)
             path = study / Path(source).expanduser()
-            tables[factor] = read_table(path, replace(request, for_prediction=True))
+            tables[factor] = read_all_rows(path, replace(request, for_prediction=True))
             continue
         title = f"The table of descriptors for {factor}"
         if isinstance(source, Mapping) and factor.casefold() not in map(
@@ -97,7 +97,7 @@ def open_descriptors(given: Any, data: Data, study: Path) -> dict[str, Table]:
             frame = frame.reset_index(
                 drop=frame.index.name in frame, names=frame.index.name or "index"
             )
-        tables[factor] = without_non_data(frame_table(frame, title))
+        tables[factor] = frame_table(frame, title)
     return tables
 
 
@@ -287,7 +287,7 @@ def read_descriptors(
 
     The levels are in the column called after the factor, or else in the one that has most of them.
     """
-    quantities = numeric_levels(levels)
+    table, quantities = without_non_data(table, levels), numeric_levels(levels)
 
     def count_levels(name: str) -> int:
         indices, _ = match_levels(set(filter(None, table.texts(name))), levels, quantities)

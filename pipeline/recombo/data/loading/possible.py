@@ -103,7 +103,7 @@ def read_combinations(
 
 def _letters_and_digits(name: str) -> str:
     """What is left of a name without case, spaces, hyphens and underscores between its words."""
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "", nfkc_casefold(name))
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "", nfkc_casefold(name)).rstrip(".")
 
 
 def read_possible(given: Any, schema: Schema) -> Possible:

@@ -79,12 +79,12 @@ def _is_word(text: str) -> bool:
 
 
 def _new_words(sample: pd.DataFrame, row: int, levels: Collection[str]) -> dict[str, str] | None:
-    """A row's cells that are not numbers, by column. None if one is known, or recurs below it."""
+    """A row's cells that are not numbers, by column. None if one is known, or is in another row."""
     words = {name: text for name, text in sample.loc[row].items() if _is_word(text)}
-    for name, word in words.items():
-        if word in levels or ((sample[name] == word).sum() > 1 and not TOTAL.fullmatch(word)):
-            return None
-    return words
+    is_data = any(
+        word in levels or (sample[name] == word).sum() > 1 for name, word in words.items()
+    )
+    return None if is_data else words
 
 
 def _header_lines(sample: pd.DataFrame, levels: Collection[str]) -> Iterator[tuple[int, str, bool]]:

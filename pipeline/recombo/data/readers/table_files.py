@@ -388,7 +388,7 @@ def read_parquet(paths: Sequence[Path], root: Path, request: Request) -> Table:
     def read(names: Sequence[str]) -> Iterator[Batch]:
         for shard, size in zip(shards, sizes, strict=True):
             n_rows = shard.metadata.num_rows * _PARQUET_BATCH_BYTES // max(size, 1)
-            n_rows = max(1, min(n_rows, tables.BATCH_CELLS))
+            n_rows = max(1, min(n_rows, tables.BATCH_CELLS // 8))
             partition, titles = ds.get_partition_keys(shard.partition_expression), _titles(shard)
             columns = [name for name in names if name in titles]
             features = _parquet_metadata(shard, "huggingface").get("info", {}).get("features", {})
@@ -449,6 +449,11 @@ TABLE_READERS: dict[str, Callable[[Path, Request], Table]] = {
 
 def read_table(path: Path, request: Request) -> Table:
     """Read the rows of data in a file. Features, labels, outcomes and the rest all come here."""
+    table = read_all_rows(path, request)
+    return table if request.first_batch_only else without_non_data(table, request.levels)
+
+
+def read_all_rows(path: Path, request: Request) -> Table:
     if not path.is_file():
         raise RecomboError(f"{path} is not a file. Check the path.")
     if suffix_of(path) not in TABLE_READERS:
@@ -456,5 +461,4 @@ def read_table(path: Path, request: Request) -> Table:
             f"{path} is of a kind that recombo cannot read. Save it as CSV, TSV, Parquet, "
             "JSON Lines, xlsx, .npy, .npz, HDF5 or .h5ad."
         )
-    table = TABLE_READERS[suffix_of(path)](path, request)
-    return table if request.first_batch_only else without_non_data(table, request.levels)
+    return TABLE_READERS[suffix_of(path)](path, request)
