@@ -127,6 +127,13 @@ def test_subtotals_and_run_names_are_refused_and_a_level_may_be_called_total(tmp
         assert not outcomes(runs, descriptors={"ligand": saved(table, tmp_path)}).notes
 
 
+def test_a_run_number_or_an_empty_column_is_no_factor_and_sparse_remarks_are_refused():
+    given = outcome_table(RUNS.assign(reaction=range(101, 113), remarks=None), "value", None)
+    assert given.factors == ["ligand", "temp"]
+    with refused("remarks is empty in most rows"):
+        outcome_table(RUNS.assign(remarks=["redo", *[None] * 11]), "value", None)
+
+
 SPELLINGS = {
     "percent": "{:.2f}%".format,
     "dollars": lambda v: f"{'-' * (v < 0)}${abs(v):,.2f}",

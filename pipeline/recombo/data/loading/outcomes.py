@@ -398,9 +398,17 @@ def outcome_table(X: Any, y: Any, groups: Any, default_names: Sequence[str] = ()
     factors = [name for name in columns if name not in set(map(table.find, others))]
     if isinstance(X, str | os.PathLike) or has_column_names(as_frame(X, "X")):
         table = without_non_data(table)
-        if 0 < len(numbering := find_index_columns(table, factors)) < len(factors):
-            factors = [name for name in factors if name not in numbering]
-            table.notes.append(f"Row names, so not factors: {format_names(numbering)}.")
+        shares = {name: pd.isna(table.texts(name)).mean() for name in factors}
+        unused = find_index_columns(table, factors, are_factors=True)
+        unused += [name for name in factors if shares[name] == 1 and name not in unused]
+        if 0 < len(unused) < len(factors):
+            factors = [name for name in factors if name not in unused]
+            table.notes.append(f"Row names or empty, so not factors: {format_names(unused)}.")
+        for name in (name for name in factors if shares[name] > 0.5):
+            raise RecomboError(
+                f"{table.name}: {name} is empty in most rows. If it is a factor, write a level "
+                "such as none. If it holds remarks, leave it out."
+            )
     if not factors:
         raise RecomboError("X has no column but the outcomes. Give it a column for each factor.")
     table.check_not_repeated(factors)

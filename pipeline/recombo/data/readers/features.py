@@ -31,6 +31,8 @@ _DATE = re.compile(
     r"|\d{1,2}\W+[^\W\d]{3,9}\W+\d{2,4}\b"
     r"|[^\W\d]{3,9}\W+\d{1,2}\W+\d{4}\b"
 )
+# A measurement that is no single number, such as <5 or 12 ± 3.
+_INEXACT = re.compile(r"[<>≤≥~≈]=? *-?\d|-?[\d.,]+ *(±|\+/-)")
 # Only its name shows that a number is a date: date, sample_date or SampleDate.
 _DATE_NAME = re.compile(r"((?<![A-Za-z])(date|DATE)|Date)(?![a-z])")
 
@@ -165,7 +167,8 @@ def _text_column(table: Table, name: str, counts: Counter[str], are_named: bool)
     limit = _MAX_NAMED_CATEGORIES if are_named else _MAX_CATEGORIES * is_categorical
     if 0 < len(counts) <= limit and len(numbers) <= _MAX_CATEGORIES:
         return Column(name, len(counts), sorted_levels(counts))
-    return Column(name, unit=unit) if 0 < len(counts) <= 4 * len(numbers) else None
+    n_measured = len(numbers) + sum(bool(_INEXACT.match(text)) for text in counts)
+    return Column(name, unit=unit) if n_measured >= max(3, len(counts) / 4) else None
 
 
 def shared_unit(table: Table, name: str, counts: Counter[str]) -> str:

@@ -24,7 +24,7 @@ from recombo.data.readers.cells import (
 from recombo.data.readers.table import Batch, Table, normalize_name
 
 TOTAL = re.compile(r"(?i)((grand|sub|overall)[ -]?)?(totals?|sum)\W*")
-_STATISTIC = re.compile(r"(?i)(mean|average|avg|median|std|sd|stdev|min|max|count)\W*")
+_STATISTIC = re.compile(r"(?i)(mean|average|avg|median|std|sd|stdev|min|max|count|all|overall)\W*")
 _NOT_MEASURED = re.compile(r"(?i)pending|planned|running|failed|tbd|todo|n\.?d\.?")
 # The names that pandas, R and people give to an index.
 _INDEX = re.compile(r"id|index|row_?id|rownames|level_0|unnamed: \d+(\.\d+)?|\.\.\.\d+")
@@ -136,21 +136,25 @@ def _is_sum(table: Table, row: int, units: dict[str, str]) -> bool:
     return is_telling
 
 
-def find_index_columns(table: Table, names: Sequence[str]) -> list[str]:
-    """Return those of `names` that are a saved index, row names, ids or run numbers."""
+def find_index_columns(table: Table, names: Sequence[str], are_factors: bool = False) -> list[str]:
+    """Return those of `names` that are a saved index, row names, ids or run numbers.
+
+    A measurement may count up from 0 or 1 by chance, so that needs more rows than among factors.
+    """
     if not names:
         return []
     head = table.head(_MIN_COUNTED_ROWS)
     starts = parse_columns([head[name] for name in names], ".")
     steps = starts - np.arange(len(starts))[:, None]
-    counters = set(compress(names, (steps == 0).all(0) | (steps == 1).all(0)))
+    is_counter = (steps == steps[0]).all(0) & (np.isin(steps[0], (0, 1)) | are_factors)
+    counters = set(compress(names, is_counter & np.isfinite(steps[0])))
 
     def is_index(name: str) -> bool:
         if name in table.index_columns or _INDEX.fullmatch(normalize_name(name)):
             return True
         is_first = name == table.names[0]
-        # A counter is less likely further right, so it needs more rows there.
-        if name in counters and len(table) >= _MIN_COUNTED_ROWS * (2 - is_first):
+        min_rows = _MIN_ROWS + 1 if are_factors else _MIN_COUNTED_ROWS * (1 if is_first else 2)
+        if name in counters and len(table) >= min_rows:
             values = parse_column(table.column(name), ".")
             return bool((values == values[0] + np.arange(len(values))).all())
         # R's read.csv calls the row names X.
