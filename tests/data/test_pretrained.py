@@ -425,6 +425,8 @@ def test_a_cache_without_a_listing_works_offline(hub, encoders, tmp_path):
         np.testing.assert_allclose(features("auto", "document", ["a cat"]), expected, atol=1e-5)
         for listing in (tmp_path / "cache").glob("*/trees"):
             shutil.rmtree(listing)
+        assert hub.is_reachable or not any("/tree/" in path for path in hub.asked)
+        hub.asked.clear()
 
 
 def test_without_a_network_one_try_gives_an_error_or_under_auto_a_note(hub, tmp_path):

@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -60,12 +61,27 @@ def fetch(name: str, revision: str | None) -> tuple[Path, str]:
         # Naming the cached commit keeps the features the same, even if the model has changed since.
         cached = hub.try_to_load_from_cache(name, "config.json", revision=revision)
         commit = Path(cached).parent.name if isinstance(cached, str) else revision
-        folder = Path(hub.snapshot_download(name, revision=commit, allow_patterns=_FILES))
+        is_local = isinstance(cached, str) and not _can_list(name, commit)
+        folder = Path(
+            hub.snapshot_download(
+                name, revision=commit, allow_patterns=_FILES, local_files_only=is_local
+            )
+        )
         if not any(folder.glob("*.safetensors")):
             raise FileNotFoundError("it has no model.safetensors")
     except Exception as error:
         raise RecomboError(f"Cannot get the encoder {name}: {_explain(error, revision)}") from error
     return folder, folder.name
+
+
+def _can_list(name: str, commit: str | None) -> bool:
+    """Whether the cache or the Hub can list a commit's files. Else a download would keep trying."""
+    import huggingface_hub as hub
+
+    for look_up in (hub.get_cached_repo_tree, partial(hub.model_info, timeout=10)):
+        with suppress(Exception):
+            return bool(look_up(name, revision=commit))
+    return False
 
 
 def _explain(error: BaseException, revision: str | None) -> str:
