@@ -198,6 +198,8 @@ class Table:
         for batch in self.read(names) if names else ():
             yield start, batch
             start += len(batch[names[0]])
+        # Arrow would keep what a pass has freed, where NumPy cannot use it.
+        pa.default_memory_pool().release_unused()
 
     def head(self, n_rows: int = 20) -> Batch:
         """Return the first rows, or as many of them as one batch holds."""
