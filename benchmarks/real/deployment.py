@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 import recombo
-from recombo.data.columns import feature_names
+from recombo.data.readers.features import feature_names
 from recombo.data.study import Study
 from recombo.model.files import read_model
 from recombo.model.inference import Inference

@@ -14,11 +14,9 @@ from recombo.core.errors import RecomboError, check_integer, did_you_mean
 from recombo.core.serialization import Arrays
 from recombo.data.design import Design
 from recombo.data.grid import is_among
-from recombo.data.loading.possible import read_combinations, read_possible_for_outcomes
-from recombo.data.readers.combinations import open_table
+from recombo.data.loading.possible import open_table, read_combinations, read_possible_for_outcomes
 from recombo.data.readers.media import paths_forbidden_error
-from recombo.data.readers.source import Source
-from recombo.data.readers.table import Request, format_names, normalize_name
+from recombo.data.readers.table import Source, format_names, normalize_name
 from recombo.data.writers import combination_frame
 from recombo.model.base import FittedModel
 from recombo.model.docstrings import public
@@ -175,7 +173,7 @@ class OutcomePredictor(FittedModel):
     def _read(self, inputs: Any) -> tuple[Source, Design, np.ndarray]:
         if isinstance(inputs, str | os.PathLike) and not self._reads_paths:
             raise paths_forbidden_error("The input is a path")
-        table = open_table(inputs, "The table", Request(list(self.factors), for_prediction=True))
+        table = open_table(inputs, "The table", self.stored.design.schema)
         design, labels = read_combinations(table, self.stored.design)
         self._warn_of_extrapolation(design, labels)
         return Source.from_table(table, None), design, labels

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from recombo.data.duplicates import secret_generator
 from recombo.data.kinds import KINDS
 from recombo.data.lazy import AnyRows, blocks
+from recombo.data.leaks import secret_generator
 from recombo.nn.compositions import Interacting, swap_slots
 from recombo.nn.model import SlotEncoders, SlotModel
 from recombo.training.architectures import (

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from recombo.core.errors import RecomboError
 from recombo.data.kinds import KINDS
-from recombo.data.kinds.base import Preset
-from recombo.data.png import data_uri
+from recombo.data.kinds.base import Preset, data_uri
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.tokens import decode, encode, token_count
 from recombo.nn.compositions import Unstructured, swap_slots

@@ -7,9 +7,9 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType, Array
 
-from recombo.data.columns import columns_of, has_named_columns
 from recombo.data.design import Design
 from recombo.data.kinds import KINDS
+from recombo.data.readers.features import columns_of, has_named_columns
 from recombo.data.writers import factor_titles
 from recombo.model.files import read_model
 from recombo.model.model import Model, OutcomeModel

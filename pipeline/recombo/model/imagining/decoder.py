@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from recombo.core.serialization import Storable
-from recombo.data.duplicates import secret_generator
 from recombo.data.kinds import KINDS
 from recombo.data.lazy import AnyRows, blocks
+from recombo.data.leaks import secret_generator
 from recombo.nn.compositions import swap_slots
 from recombo.training.networks import SlotNetwork
 from recombo.training.optimizer import AdamW

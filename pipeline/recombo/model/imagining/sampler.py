@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from recombo.core.errors import RecomboError, check_integer
-from recombo.data.columns import Column, feature_names
 from recombo.data.kinds import KINDS
 from recombo.data.kinds.table import Rescaling
 from recombo.data.lazy import AnyRows
 from recombo.data.levels import level_index, normalize_text
+from recombo.data.readers.features import Column, feature_names
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.model.imagining.column_means import ObservedMeans
 from recombo.model.imagining.decoder import DecoderSampler, SlotExamples, encode_examples

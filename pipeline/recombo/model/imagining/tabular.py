@@ -13,7 +13,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from recombo.core.serialization import Storable
-from recombo.data.duplicates import secret_generator
+from recombo.data.leaks import secret_generator
 from recombo.methods.grid import Grid
 from recombo.model.imagining.column_means import (
     CombinationGroups,
