@@ -3,26 +3,23 @@ stages:
     cmd: recombo stage generate
     params: [seed, repeats, data, split]
     deps:
-      - pipeline/recombo/steps/generate.py
       - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/study.py
+      - pipeline/recombo/steps/prepare.py
     outs: [data/splits, data/repeats, data/audit.json, outputs/inputs.json]
   embed:
     cmd: recombo stage embed
     params: [data, embed.model, embed.precision]
     deps:
       - outputs/inputs.json
-      - pipeline/recombo/steps/embed.py
       - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/study.py
-      - pipeline/recombo/models
+      - pipeline/recombo/steps/prepare.py
+      - pipeline/recombo/nn
       - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/tuning
-      - pipeline/recombo/execution
-      - pipeline/recombo/cluster
+      - pipeline/recombo/backends/cluster
+      - pipeline/recombo/backends/local.py
+      - pipeline/recombo/backends/resources.py
     outs: [outputs/embed]
   project:
     cmd: recombo stage project
@@ -46,27 +43,16 @@ stages:
       - data/splits
       - data/repeats
       - outputs/embed
-      - pipeline/recombo/steps/project.py
       - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/study.py
-      - pipeline/recombo/models
+      - pipeline/recombo/nn
       - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/tuning
-      - pipeline/recombo/execution
-      - pipeline/recombo/cluster
+      - pipeline/recombo/backends/cluster
+      - pipeline/recombo/backends/local.py
+      - pipeline/recombo/backends/resources.py
       - pipeline/recombo/methods
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/bundle.py
-      - pipeline/recombo/imagining
-      - pipeline/recombo/monitoring
-      - pipeline/recombo/selection
-      - pipeline/recombo/decision
-      - pipeline/recombo/finetuning
-      - pipeline/recombo/outcomes
-      - pipeline/recombo/model_files.py
-      - pipeline/recombo/steps/study_data.py
+      - pipeline/recombo/model
+      - pipeline/recombo/steps
     outs: [outputs/project]
   finetune:
     cmd: recombo stage finetune
@@ -97,27 +83,16 @@ stages:
       - outputs/project
       - data/audit.json
       - outputs/embed
-      - pipeline/recombo/steps/finetune.py
       - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/study.py
-      - pipeline/recombo/models
+      - pipeline/recombo/nn
       - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/tuning
-      - pipeline/recombo/execution
-      - pipeline/recombo/cluster
+      - pipeline/recombo/backends/cluster
+      - pipeline/recombo/backends/local.py
+      - pipeline/recombo/backends/resources.py
       - pipeline/recombo/methods
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/bundle.py
-      - pipeline/recombo/imagining
-      - pipeline/recombo/monitoring
-      - pipeline/recombo/selection
-      - pipeline/recombo/decision
-      - pipeline/recombo/finetuning
-      - pipeline/recombo/outcomes
-      - pipeline/recombo/model_files.py
-      - pipeline/recombo/steps/study_data.py
+      - pipeline/recombo/model
+      - pipeline/recombo/steps
     outs: [outputs/finetune]
   tune:
     cmd: recombo stage tune
@@ -139,6 +114,7 @@ stages:
       - model.prediction_weight
       - model.encoder
       - model.decoder
+      - model.predictor
       - model.composition
       - model.slot_size
       - model.hidden
@@ -156,27 +132,16 @@ stages:
       - data/splits
       - data/repeats
       - outputs/project
-      - pipeline/recombo/steps/tune.py
       - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/study.py
-      - pipeline/recombo/models
+      - pipeline/recombo/nn
       - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/tuning
-      - pipeline/recombo/execution
-      - pipeline/recombo/cluster
+      - pipeline/recombo/backends/cluster
+      - pipeline/recombo/backends/local.py
+      - pipeline/recombo/backends/resources.py
       - pipeline/recombo/methods
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/bundle.py
-      - pipeline/recombo/imagining
-      - pipeline/recombo/monitoring
-      - pipeline/recombo/selection
-      - pipeline/recombo/decision
-      - pipeline/recombo/finetuning
-      - pipeline/recombo/outcomes
-      - pipeline/recombo/model_files.py
-      - pipeline/recombo/steps/study_data.py
+      - pipeline/recombo/model
+      - pipeline/recombo/steps
     outs: [outputs/tune]
   train:
     cmd: recombo stage train
@@ -197,6 +162,7 @@ stages:
       - model.prediction_weight
       - model.encoder
       - model.decoder
+      - model.predictor
       - model.composition
       - model.slot_size
       - model.hidden
@@ -213,27 +179,16 @@ stages:
       - outputs/project
       - data/audit.json
       - outputs/tune
-      - pipeline/recombo/steps/train.py
       - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/study.py
-      - pipeline/recombo/models
+      - pipeline/recombo/nn
       - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/tuning
-      - pipeline/recombo/execution
-      - pipeline/recombo/cluster
+      - pipeline/recombo/backends/cluster
+      - pipeline/recombo/backends/local.py
+      - pipeline/recombo/backends/resources.py
       - pipeline/recombo/methods
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/bundle.py
-      - pipeline/recombo/imagining
-      - pipeline/recombo/monitoring
-      - pipeline/recombo/selection
-      - pipeline/recombo/decision
-      - pipeline/recombo/finetuning
-      - pipeline/recombo/outcomes
-      - pipeline/recombo/model_files.py
-      - pipeline/recombo/steps/study_data.py
+      - pipeline/recombo/model
+      - pipeline/recombo/steps
     outs: [outputs/train]
   baselines:
     cmd: recombo stage baselines
@@ -255,6 +210,7 @@ stages:
       - model.prediction_weight
       - model.encoder
       - model.decoder
+      - model.predictor
       - model.composition
       - model.slot_size
       - model.hidden
@@ -273,27 +229,16 @@ stages:
       - data/splits
       - data/repeats
       - outputs/project
-      - pipeline/recombo/steps/baselines.py
       - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/study.py
-      - pipeline/recombo/models
+      - pipeline/recombo/nn
       - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/tuning
-      - pipeline/recombo/execution
-      - pipeline/recombo/cluster
+      - pipeline/recombo/backends/cluster
+      - pipeline/recombo/backends/local.py
+      - pipeline/recombo/backends/resources.py
       - pipeline/recombo/methods
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/bundle.py
-      - pipeline/recombo/imagining
-      - pipeline/recombo/monitoring
-      - pipeline/recombo/selection
-      - pipeline/recombo/decision
-      - pipeline/recombo/finetuning
-      - pipeline/recombo/outcomes
-      - pipeline/recombo/model_files.py
-      - pipeline/recombo/steps/study_data.py
+      - pipeline/recombo/model
+      - pipeline/recombo/steps
     outs: [outputs/baselines]
   infer:
     cmd: recombo stage infer
@@ -315,6 +260,7 @@ stages:
       - model.prediction_weight
       - model.encoder
       - model.decoder
+      - model.predictor
       - model.composition
       - model.slot_size
       - model.hidden
@@ -344,29 +290,16 @@ stages:
       - outputs/train
       - outputs/baselines
       - outputs/finetune
-      - pipeline/recombo/steps/infer
       - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/study.py
-      - pipeline/recombo/models
+      - pipeline/recombo/nn
       - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/tuning
-      - pipeline/recombo/execution
-      - pipeline/recombo/cluster
+      - pipeline/recombo/backends/cluster
+      - pipeline/recombo/backends/local.py
+      - pipeline/recombo/backends/resources.py
       - pipeline/recombo/methods
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/bundle.py
-      - pipeline/recombo/imagining
-      - pipeline/recombo/monitoring
-      - pipeline/recombo/selection
-      - pipeline/recombo/decision
-      - pipeline/recombo/finetuning
-      - pipeline/recombo/outcomes
-      - pipeline/recombo/model_files.py
-      - pipeline/recombo/steps/study_data.py
-      - pipeline/recombo/serving
-      - pipeline/recombo/evaluation
+      - pipeline/recombo/model
+      - pipeline/recombo/steps
     outs:
       - outputs/infer
       - outputs/model:
@@ -403,31 +336,17 @@ stages:
       - outputs/infer
       - outputs/model
       - outputs/deploy
-      - pipeline/recombo/steps/evaluate.py
       - pipeline/recombo/core
       - pipeline/recombo/data
-      - pipeline/recombo/study.py
-      - pipeline/recombo/models
+      - pipeline/recombo/nn
       - pipeline/recombo/training
-      - pipeline/recombo/search
-      - pipeline/recombo/tuning
-      - pipeline/recombo/execution
-      - pipeline/recombo/cluster
+      - pipeline/recombo/backends/cluster
+      - pipeline/recombo/backends/local.py
+      - pipeline/recombo/backends/resources.py
       - pipeline/recombo/methods
-      - pipeline/recombo/calibration.py
-      - pipeline/recombo/bundle.py
-      - pipeline/recombo/imagining
-      - pipeline/recombo/monitoring
-      - pipeline/recombo/selection
-      - pipeline/recombo/decision
-      - pipeline/recombo/finetuning
-      - pipeline/recombo/outcomes
-      - pipeline/recombo/model_files.py
-      - pipeline/recombo/steps/study_data.py
-      - pipeline/recombo/serving
-      - pipeline/recombo/evaluation
+      - pipeline/recombo/model
+      - pipeline/recombo/steps
       - pipeline/recombo/report
-      - pipeline/recombo/steps/results.py
     outs:
       - outputs/metrics.json:
           persist: true

@@ -54,6 +54,7 @@ model:
   prediction_weight: auto
   encoder: auto
   decoder: mlp
+  predictor: auto
   composition: auto
   slot_size: auto
   hidden: auto

@@ -9,9 +9,9 @@ import pandas as pd
 import recombo
 from recombo.data.readers.features import feature_names
 from recombo.data.study import Study
+from recombo.model.calibration import Conformal
 from recombo.model.files import read_model
 from recombo.model.inference import Inference
-from recombo.model.prediction_sets import Conformal
 from recombo.report.verdict import percent
 from stored_rows import LabelledBatch, accuracy, as_batch, test_rows
 from suite import print_table, studies

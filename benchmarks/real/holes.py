@@ -23,7 +23,7 @@ from recombo.methods.networks import SLOTS
 from recombo.model.files import read_model
 from recombo.model.inference import Batch, Inference
 from recombo.steps.context import load_features, network_rows, raw_rows
-from recombo.steps.holes import assess_holes
+from recombo.steps.export import assess_holes
 from recombo.steps.selection import Selection
 from recombo.steps.validation import Candidate
 from suite import print_table, studies

@@ -6,7 +6,7 @@ import pytest
 from recombo.methods import grid as grid_module
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores
-from recombo.model.calibration import softmax_of
+from recombo.model.calibration import Conformal, softmax_of
 from recombo.model.distribution import (
     NEW_LEVEL,
     NOT_GIVEN,
@@ -14,7 +14,6 @@ from recombo.model.distribution import (
     estimate_share,
     is_seen_combination,
 )
-from recombo.model.prediction_sets import Conformal
 
 LEVELS = (4, 3, 5)
 COMBINATIONS = np.indices(LEVELS).reshape(3, -1).T

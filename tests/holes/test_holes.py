@@ -8,7 +8,7 @@ import pytest
 import recombo
 from recombo.data.holes import MAX_LISTED_HOLES, find_holes
 from recombo.report.verdict import verdict
-from recombo.steps.holes import LeftOut, forecast
+from recombo.steps.export import LeftOut, forecast
 from recombo_stages.check import describe_holes
 from support import QUICK, additive_samples, generated, write_table
 

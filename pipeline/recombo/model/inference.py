@@ -15,6 +15,7 @@ from recombo.data.schema import evenly_spaced
 from recombo.data.shards import InputShard
 from recombo.methods.base import Ensemble
 from recombo.methods.mixed_effects import MixedEffects
+from recombo.model.calibration import MAX_SET_SIZE, ROW_KINDS, Conformal
 from recombo.model.distribution import (
     CALIBRATED_SHARE,
     NEW_LEVEL,
@@ -28,7 +29,6 @@ from recombo.model.distribution import (
 from recombo.model.hole_prior import HolePrior
 from recombo.model.inputs import why_not_validated
 from recombo.model.model import Model
-from recombo.model.prediction_sets import MAX_SET_SIZE, ROW_KINDS, Conformal
 from recombo.model.shifts.drift import MIN_DRIFT_ROWS, DriftDetector
 from recombo.model.shifts.empty_cells import EmptyCells
 from recombo.model.shifts.new_levels import NewLevels

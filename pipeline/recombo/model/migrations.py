@@ -34,7 +34,7 @@ from recombo.methods.outcomes.base import RegressionMethod
 from recombo.methods.outcomes.gaussian_process import ProductKernelProcess
 from recombo.methods.plugins import UserClassifier, UserRegressor
 from recombo.methods.scores import Scores
-from recombo.model.calibration import Calibration
+from recombo.model.calibration import Calibration, Conformal
 from recombo.model.distribution import CALIBRATED_SHARE, Distribution
 from recombo.model.hole_prior import Plausibility
 from recombo.model.imagining.column_means import ObservedMeans
@@ -42,7 +42,6 @@ from recombo.model.imagining.decoder import SlotExamples, encode_examples, tie_l
 from recombo.model.imagining.tabular import Marginals, TabularSampler
 from recombo.model.model import Fallback, Model, OutcomeModel, StoredModel
 from recombo.model.outcomes import CalibratedAverage, Intervals, OutcomeFit
-from recombo.model.prediction_sets import Conformal
 from recombo.model.shifts.adaptation import Adaptation, AdaptationConfig
 from recombo.model.shifts.new_levels import NewLevelConfig
 from recombo.model.shifts.novelty import AnomalyStatistics, NoveltyDetector

@@ -20,13 +20,12 @@ from recombo.methods.base import Fits, Method
 from recombo.methods.grid import Grid
 from recombo.methods.networks import SLOTS, NetworkMethod, Slots
 from recombo.methods.plugins import UserEstimator
-from recombo.model.calibration import Calibration
+from recombo.model.calibration import Calibration, Conformal
 from recombo.model.distribution import CALIBRATED_SHARE
 from recombo.model.hole_prior import Plausibility
 from recombo.model.imagining.decoder import SlotExamples
 from recombo.model.imagining.tabular import TabularSampler
 from recombo.model.outcomes import OutcomeFit
-from recombo.model.prediction_sets import Conformal
 from recombo.model.shifts.adaptation import Adaptation
 from recombo.model.shifts.empty_cells import EmptyCellStatistics
 from recombo.model.shifts.new_levels import NewLevelConfig

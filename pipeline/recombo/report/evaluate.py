@@ -20,9 +20,15 @@ from recombo.data.writers import combination_frame, factor_titles, write_predict
 from recombo.model.distribution import CALIBRATED_SHARE
 from recombo.report.metrics import Metrics, mean, summary, tracked_metrics
 from recombo.report.outcome_page import render_outcome_report
-from recombo.report.outcome_scoring import outcome_summary, score_outcomes, tracked_outcome_metrics
 from recombo.report.page import render_examples, render_report
-from recombo.report.scoring import Tests, TestSplit, score_methods
+from recombo.report.scoring import (
+    Tests,
+    TestSplit,
+    outcome_summary,
+    score_methods,
+    score_outcomes,
+    tracked_outcome_metrics,
+)
 from recombo.steps.outcomes import GridPredictions, OutcomeTest
 from recombo.training.targets import TARGETS
 

@@ -13,11 +13,10 @@ from recombo.data.schema import Schema, evenly_spaced
 from recombo.data.study import Study
 from recombo.report.charts import BLUE, ORANGE, styled_axes, to_data_uri
 from recombo.report.metrics import Metrics, best_rival
-from recombo.report.outcome_scoring import ORDINARY_METHOD
 from recombo.report.page import render_page
+from recombo.report.scoring import ORDINARY_METHOD
 from recombo.report.verdict import Table, percent, without_empty_columns
-from recombo.steps.outcomes import OutcomeTest
-from recombo.steps.overview import Overview
+from recombo.steps.outcomes import OutcomeTest, Overview
 
 # Further outcomes get a table of scores, and no charts.
 _MAX_CHARTED_OUTCOMES = 6

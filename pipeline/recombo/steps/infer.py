@@ -24,8 +24,13 @@ from recombo.steps.context import (
     training_set,
 )
 from recombo.steps.exhibits import report_examples
-from recombo.steps.export import complete_model, export, required_fits
-from recombo.steps.holes import assess_holes, left_out_accuracies
+from recombo.steps.export import (
+    assess_holes,
+    complete_model,
+    export,
+    left_out_accuracies,
+    required_fits,
+)
 from recombo.steps.predictions import predict_tests
 from recombo.steps.selection import Selection, select_model
 from recombo.steps.slots import search_slots, with_search

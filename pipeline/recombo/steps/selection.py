@@ -16,7 +16,7 @@ from recombo.methods import JOINED, JOINED_FROZEN
 from recombo.methods.base import TrainingContext
 from recombo.methods.grid import MAX_ENUMERATED
 from recombo.methods.networks import SLOTS
-from recombo.model.calibration import Calibration
+from recombo.model.calibration import Calibration, Conformal
 from recombo.model.distribution import Distribution
 from recombo.model.hole_prior import (
     HolePrior,
@@ -26,7 +26,6 @@ from recombo.model.hole_prior import (
     fit_plausibility,
     is_sparse,
 )
-from recombo.model.prediction_sets import Conformal
 from recombo.model.shifts.adaptation import AdaptationConfig
 from recombo.model.shifts.new_levels import NewLevelConfig
 from recombo.steps.calibrating import (
