@@ -12,6 +12,7 @@ from recombo.data.study import Study
 from recombo.model.adapting import Groups, adapt_to_batch
 from recombo.model.files import read_model
 from recombo.model.inference import Inference
+from recombo.model.model import Model
 from stored_rows import accuracy, as_batch, test_rows
 from suite import print_table, studies
 
@@ -48,8 +49,8 @@ def narrow_batches(labels: np.ndarray, is_hole: np.ndarray) -> Iterator[tuple]:
     yield "all the holes", is_hole
 
 
-def adapted(model: Bundle, rows: np.ndarray) -> Bundle:
-    novelties = novelty(model.parts["novelty"], model.projection, model.grid, rows)
+def adapted(model: Model, rows: np.ndarray) -> Model:
+    novelties = model.novelty(model.projection, model.grid, rows)
     batch, groups = as_batch(model, rows), Groups(None, {})
     return adapt_to_batch(model, Inference(model), batch, "", novelties, groups)
 
@@ -59,9 +60,9 @@ def changes(study: Study) -> dict[str, np.ndarray]:
     model = read_model(study.outputs / "model")
     tests = test_rows(study, model)
 
-    def accuracies(bundle: Bundle) -> np.ndarray:
-        inference = Inference(bundle)
-        return np.array([accuracy(bundle, inference, r.unprojected, r.labels, 0.5) for r in tests])
+    def accuracies(used: Model) -> np.ndarray:
+        inference = Inference(used)
+        return np.array([accuracy(used, inference, r.unprojected, r.labels, 0.5) for r in tests])
 
     before = accuracies(model)
     return {
@@ -79,8 +80,8 @@ def own_changes(study: Study) -> Iterator[dict]:
     )
     for name, mask in narrow_batches(labels, np.arange(len(rows)) < len(unseen.labels)):
         before, after = (
-            accuracy(bundle, Inference(bundle), rows[mask], labels[mask], "auto")
-            for bundle in (model, adapted(model, rows[mask]))
+            accuracy(used, Inference(used), rows[mask], labels[mask], "auto")
+            for used in (model, adapted(model, rows[mask]))
         )
         yield {"batch": name, "change": 100 * (after - before)}
 

@@ -9,7 +9,6 @@ import pandas as pd
 import recombo
 from recombo.data.readers.features import feature_names
 from recombo.data.study import Study
-from recombo.model.calibration import Conformal
 from recombo.model.files import read_model
 from recombo.model.inference import Inference
 from recombo.report.verdict import percent
@@ -57,10 +56,10 @@ def sets_and_warnings(study: Study) -> dict[str, float]:
     figures = {
         "drift warnings": np.mean([inference.has_drifted(as_batch(model, b)) for b in batches])
     }
-    conformal = Conformal(model.parts[CONFORMAL_PART].arrays)
     for kind, rows in zip(("holes", "seen"), tests, strict=True):
         values = inference.distribution(rows.batch)
-        sets = conformal.sets(values, inference.known(rows.batch), COVERAGE, values.most_probable())
+        known = inference.known(rows.batch)
+        sets = model.conformal.sets(values, known, COVERAGE, values.most_probable())
         pairs = zip(map(tuple, rows.labels.tolist()), sets, strict=True)
         figures[f"sets cover, {kind}"] = np.mean([truth in members for truth, members in pairs])
         figures[f"size, {kind}"] = np.mean(list(map(len, sets)))
@@ -69,15 +68,15 @@ def sets_and_warnings(study: Study) -> dict[str, float]:
 
 def empty_cells(study: Study) -> dict[str, float]:
     """Accuracy and confidence with some columns empty, and with their training means instead."""
-    bundle, figures = read_model(study.outputs / "model"), {}
-    if bundle.schema.input.kind != "table":
+    stored, figures = read_model(study.outputs / "model"), {}
+    if stored.schema.input.kind != "table":
         return {}
     model, (rows, labels) = (
         recombo.load(study.outputs / "model"),
-        draw(test_rows(study, bundle), 0.5, 1000, 0),
+        draw(test_rows(study, stored), 0.5, 1000, 0),
     )
-    columns, truth = feature_names(bundle.schema.input), list(map(bundle.schema.names_of, labels))
-    means = bundle.projection.invert(np.zeros(bundle.projection.width), slice(None))
+    columns, truth = feature_names(stored.schema.input), list(map(stored.schema.names_of, labels))
+    means = stored.projection.invert(np.zeros(stored.projection.width), slice(None))
     for share in EMPTY_SHARES:
         is_empty = np.random.default_rng(0).permutation(len(columns)) < share * len(columns)
         for name, value in (("empty", np.nan), ("means", means)):

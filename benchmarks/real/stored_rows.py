@@ -7,6 +7,7 @@ import numpy as np
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.study import Study
 from recombo.model.inference import Batch, BatchPredictor, Inference
+from recombo.model.model import Model
 from recombo.steps.features import view_inputs
 
 
@@ -20,7 +21,7 @@ class LabelledBatch:
 
 
 def accuracy(
-    model: Bundle, inference: Inference, rows: np.ndarray, labels: np.ndarray, share: float | str
+    model: Model, inference: Inference, rows: np.ndarray, labels: np.ndarray, share: float | str
 ) -> float:
     """Of unprojected rows that are predicted as one batch."""
     predictor = BatchPredictor(model, inference, as_batch(model, rows), None, share)
@@ -28,11 +29,11 @@ def accuracy(
     return float((predicted == labels).all(1).mean())
 
 
-def as_batch(model: Bundle, unprojected: np.ndarray) -> Batch:
+def as_batch(model: Model, unprojected: np.ndarray) -> Batch:
     return Batch(model.projection(unprojected) if model.reads_features else unprojected)
 
 
-def test_rows(study: Study, model: Bundle) -> list[LabelledBatch]:
+def test_rows(study: Study, model: Model) -> list[LabelledBatch]:
     """The unseen and then the seen ones."""
     batches = []
     for split in ("test_unseen", "test_seen"):

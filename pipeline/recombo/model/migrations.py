@@ -169,7 +169,8 @@ def _model(
     if part := parts.get("adaptation"):
         weights, *limits = (part.notes[key] for key in ("weights", "reach", "false_share"))
         config = AdaptationConfig(tuple(weights), *limits)
-        values["adaptation"] = Adaptation(**part.arrays, config=config)
+        is_new = not part.arrays["counts"].any()
+        values["adaptation"] = Adaptation(**part.arrays, config=config, keeps_prior=is_new)
     if part := parts.get("sessions"):
         values["sessions"] = [Session(**p.arrays) for p in part.unpack().values()]
     if part := parts.get("adapted_on"):

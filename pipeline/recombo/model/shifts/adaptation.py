@@ -95,6 +95,8 @@ class Adaptation(Storable):
     counts: np.ndarray  # (holes,): the expected number of rows so far
     totals: np.ndarray  # (holes, features): the weighted sum of those rows
     config: AdaptationConfig
+    # False in a model that was adapted before format 5, which keeps its answers.
+    keeps_prior: bool = True
 
     @classmethod
     def of(cls, fit: MixedEffects, grid: Grid, config: AdaptationConfig) -> "Adaptation":
@@ -143,8 +145,11 @@ class Adaptation(Storable):
         model_weight, adapted_weight, hole_bias = self.config.weights
         # Given levels may have ruled out all of these combinations.
         original = log_probabilities[:, is_known].clip(min=_IMPOSSIBLE)
-        logits = model_weight * original
-        logits += adapted_weight * log_likelihoods(whitened, means, variances)
+        scores = log_likelihoods(whitened, means, variances)
+        if self.keeps_prior:
+            # A hole may have taken another's cluster. Its own rows must not be pushed out.
+            scores = np.logaddexp(scores, self.log_likelihoods(whitened)[:, is_known])
+        logits = model_weight * original + adapted_weight * scores
         logits += hole_bias * ~self.is_seen[is_known]
         adapted = log_probabilities.copy()
         adapted[:, is_known] = log_softmax(logits, 1) + logsumexp(original, 1, keepdims=True)
