@@ -53,7 +53,7 @@ MODEL_REQUIREMENTS = (
     "h5py",
     "anndata",
     "zarr",
-    "openpyxl",
+    "python-calamine",
     "charset-normalizer",
     "pydantic",
     "ruamel.yaml",
