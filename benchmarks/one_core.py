@@ -24,11 +24,11 @@ from recombo.training.search import (
     CHUNK_ROWS,
     LEARNING_RATES,
     LocalSearcher,
+    choose_stopping,
     run_searches,
     search_chunks,
     static_descents_for,
 )
-from recombo.training.search_tuning import choose_stopping
 
 BF16 = wants_bf16("auto", torch.device(DEVICE))
 # How far below the baseline's accuracy a search may be, and still count as matching it.
@@ -96,7 +96,7 @@ def search_ratios(headline: str, prefix: str, max_rows: int, batch_sizes: tuple[
         predictions = []
         for batch in blocks(inputs, batch_size):
             final_slots = deque(autograd_search(model, batch, spec), maxlen=1)[0]
-            predictions.append(model.predict(final_slots)[0])
+            predictions.append(model.outputs(final_slots)[0])
         return torch.cat(predictions).cpu().numpy()
 
     batch_size = min(batch_sizes, key=lambda size: timed(lambda: run_baseline(3, size), times=2)[0])

@@ -10,6 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from recombo.data.grid import count_combinations
+from recombo.nn.search import Objective, squared_norm
 from recombo.training.batches import Examples
 from recombo.training.config import SearchSpec, TrainConfig
 from recombo.training.loop import REPLAY_START
@@ -21,14 +22,17 @@ from recombo.training.optimizer import one_cycle
 def autograd_search(
     model: SlotNetwork, raw_inputs: np.ndarray, spec: SearchSpec
 ) -> Iterator[Tensor]:
-    """Optimize one batch's slots with Adam, with the weights frozen. Yield them after each step."""
+    """Optimize one batch's slots with Adam, on the memory objective. Yield them after each step."""
     inputs = model.preprocess(raw_inputs)
     start = model.g(inputs)
     slots = start.clone().requires_grad_()
+    objective = Objective(model.h, model.memory)
     optimizer = torch.optim.Adam([slots], spec.learning_rate)
     for _ in range(spec.steps):
         optimizer.zero_grad()
-        search_objective(model, slots, inputs, spec).sum().backward()
+        errors = spec.reconstruction_weight * objective.error(slots, inputs)
+        distances = squared_norm(slots - objective.nearest(slots.detach()))
+        (errors + spec.weight * distances).sum().backward()
         optimizer.step()
         yield start.lerp(slots.detach(), spec.stride)
 

@@ -107,10 +107,11 @@ def test_a_batch_of_few_combinations_does_no_harm(both_scored, same_day, day, se
     cell, holes = rows.gesture + rows.subject, rows[rows.is_hole]
     batches = [batch for _, batch in holes.groupby(cell)][::2]
     batches += [holes, rows[rows.gesture == "fist"], rows[cell == cell[100]]]
+    before = accuracy(model, same_day)
     for batch in batches:
         adapted = model.adapt(features(batch), sessions=sessions)
-        for tested in (batch, same_day):
-            assert accuracy(adapted, tested) >= accuracy(model, tested) - 0.02
+        assert accuracy(adapted, batch) >= accuracy(model, batch) - 0.02
+        assert accuracy(adapted, same_day) >= before - 0.02
 
 
 def session_samples(days, groups=None):

@@ -139,7 +139,7 @@ def test_a_pretrained_encoder_gives_the_features_of_the_cpu(tmp_path, kind):
     }[kind]
     originals = [lambda value=value: value for value in inputs]
     encoder_class = ENCODERS[kind]
-    folder, revision = fetch(str(tmp_path), None, encoder_class.files)
+    folder, revision = fetch(str(tmp_path), None)
     spec = EncoderSpec(kind, str(folder), revision, encoder_class.options_for(folder, originals))
     on_cpu, fp32, bf16 = (
         np.hstack(list(encoder_class(spec, *arguments)(originals).values()))

@@ -8,11 +8,11 @@ import pytest
 import recombo
 from recombo.methods.base import TrainingSet
 from recombo.methods.grid import Grid
+from recombo.methods.mixed_effects import MixedEffects
 from recombo.model.files import read_model
 from recombo.model.shifts.adaptation import Adaptation, AdaptationConfig
 from recombo.steps.calibrating import FoldPredictions
 from recombo.steps.shifts import ValidationBatch, best_config
-from recombo.steps.validation import fit_method
 from recombo_stages.model_commands import adapt
 from support import CHECKOUT, additive_samples, refused
 
@@ -60,9 +60,7 @@ def test_a_batch_with_nothing_to_teach_does_no_harm(model, later_rows, is_right,
 
 
 def test_sums_do_not_depend_on_how_the_rows_are_cut(holed_study):
-    start = Adaptation.from_stored(
-        read_model(holed_study[0] / "outputs/deploy").parts["adaptation"]
-    )
+    start = read_model(holed_study[0] / "outputs/deploy").adaptation
     start, random = replace(start, config=AdaptationConfig()), np.random.default_rng(0)
     rows, log_probabilities, shift = (
         random.normal(size=(90, 24)),
@@ -86,7 +84,7 @@ def test_validation_refuses_an_adaptation_that_hurts():
     """The model is sure and right, and the features are noise, which can only mislead."""
     samples, random = additive_samples(noise=30), np.random.default_rng(0)
     rows = samples.take(samples.labels.sum(1) != 3)
-    grid, fit = Grid.of(rows), fit_method("mixed_effects", {}, TrainingSet(rows), "cpu")
+    grid, fit = Grid.of(rows), MixedEffects().fit(TrainingSet(rows), "cpu")
     start, log_probabilities = (
         Adaptation.of(fit, grid, AdaptationConfig()),
         np.full((320, 16), np.log(0.06)),
@@ -110,7 +108,7 @@ def test_the_command_writes_a_new_model_and_leaves_the_old(
     adapt(old, tmp_path / "new.csv", tmp_path / "adapted")
     assert "of a=a5, b=b2" in capsys.readouterr().out
     assert before == {path.name: path.read_bytes() for path in old.iterdir()}
-    (record,) = json.loads((tmp_path / "adapted/model.json").read_text())["parts"]["adapted_on"]
+    (record,) = json.loads((tmp_path / "adapted/model.json").read_text())["adaptations"]
     assert record["input"].endswith("new.csv") and record["rows"] == len(rows)
     # The labels of a batch are never read.
     labelled = recombo.load(old).adapt(rows.assign(a="a0"))

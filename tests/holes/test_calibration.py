@@ -7,7 +7,7 @@ from scipy.special import softmax
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores
 from recombo.report.metrics import calibration_error
-from recombo.steps.calibrating import FoldPredictions, validation_scores
+from recombo.steps.calibrating import FoldPredictions, fit_calibration, validation_scores
 
 COMBINATIONS = np.indices((3, 3)).reshape(2, -1).T
 GRID = Grid((3, 3), COMBINATIONS[COMBINATIONS[:, 0] != COMBINATIONS[:, 1]])
@@ -22,6 +22,11 @@ def fold(**distortions):
     return FoldPredictions(GRID, labels, scores, np.arange(6000)), softmax(truth, 1)
 
 
+def calibrate(folds, is_gated):
+    members = list(folds[0].scores)
+    return fit_calibration(members, [rows.of_members(members) for rows in folds], is_gated)
+
+
 def test_the_calibration_error_of_known_answers():
     confidence = np.array([0.95, 0.95, 0.55, 0.55])
     assert calibration_error(confidence, np.array([1, 1, 1, 0])) == pytest.approx(0.05)
@@ -31,7 +36,7 @@ def test_the_calibration_error_of_known_answers():
 @pytest.mark.parametrize("is_gated", [False, True])
 def test_an_overconfident_method_gets_its_true_probabilities_back(is_gated):
     rows, truth = fold(loud=lambda scores, _: 40 * scores)
-    calibration = calibrate(["loud"], [rows], is_gated)
+    calibration = calibrate([rows], is_gated)
     probabilities = np.exp(calibration.distribution(rows.scores, GRID).log_probabilities)
     assert np.abs(probabilities - truth).max(1).mean() < 0.08
 
@@ -47,7 +52,7 @@ def test_a_member_that_knows_nothing_gets_no_weight():
     rows, _ = fold(
         good=lambda scores, _: scores, noise=lambda s, random: random.normal(size=s.shape)
     )
-    calibration = calibrate(["good", "noise"], [rows], True)
+    calibration = calibrate([rows], True)
     for good, noise in (calibration.on_holes, calibration.on_seen):
         assert good == pytest.approx(1, abs=0.1) and noise < 0.05
 
@@ -70,7 +75,7 @@ def test_a_calibration_that_memorises_its_rows_gains_nothing_on_validation(copie
         scores = Scores(9.0 * np.eye(9)[columns], evidence=random.normal(size=(30, 600)))
         groups = 30 * number + np.arange(30)
         folds.append(FoldPredictions(GRID, COMBINATIONS[columns], {"method": scores}, groups))
-    calibration = calibrate(["method"], folds, True)
+    calibration = calibrate(folds, True)
     in_sample = calibration.distribution(folds[0].scores, GRID).most_probable()
     assert (in_sample == folds[0].labels).all()
     scores = validation_scores(["method"], copies * folds, True)

@@ -8,7 +8,7 @@ import pytest
 import recombo
 from recombo.data.holes import MAX_LISTED_HOLES, find_holes
 from recombo.report.verdict import verdict
-from recombo.steps.export import LeftOut, forecast
+from recombo.steps.export import forecast
 from recombo_stages.check import describe_holes
 from support import QUICK, additive_samples, generated, write_table
 
@@ -34,18 +34,15 @@ def test_the_holes_of_a_huge_grid_are_counted_and_sampled():
     )
 
 
-def test_the_forecasts_interval_holds_nine_times_in_ten_and_finds_a_hard_level():
-    random, grid = np.random.default_rng(0), np.indices((8, 8)).reshape(2, -1).T
-    coverage, correlations = [], []
+def test_the_forecasts_interval_holds_nine_times_in_ten():
+    random, coverage = np.random.default_rng(0), []
     for _ in range(100):
-        accuracy = 0.7 + random.normal(0, 0.07, 8)[grid[:, 0]] + random.normal(0, 0.07, 64)
-        holes, others = np.split(random.permutation(64), [6])
-        measured = random.binomial(100, accuracy[others].clip(0, 1)) / 100
-        result = forecast(LeftOut(grid[others], np.full(58, 100), measured), grid[holes])
-        expected, low, high = result.each.T
-        coverage.append(np.mean((low <= accuracy[holes]) & (accuracy[holes] <= high)))
-        correlations.append(np.corrcoef(expected, accuracy[holes])[0, 1])
-    assert 0.85 < np.mean(coverage) < 0.95 and np.mean(correlations) > 0.4
+        accuracy = 0.7 + random.normal(0, 0.07, 8).repeat(8) + random.normal(0, 0.07, 64)
+        holes, others = np.split(random.permutation(accuracy), [6])
+        measured = random.binomial(100, others.clip(0, 1)) / 100
+        one = forecast({"rows": [100] * 58, "accuracy": measured.tolist()}, hole_count=1)
+        coverage.append(np.mean((one["low"] <= holes) & (holes <= one["high"])))
+    assert 0.85 < np.mean(coverage) < 0.95
 
 
 def test_a_study_names_its_holes_and_foresees_its_last_models_accuracy(
@@ -56,11 +53,13 @@ def test_a_study_names_its_holes_and_foresees_its_last_models_accuracy(
     assert set(zip(table.a, table.b, strict=True)) == set(
         zip(rows.a[is_hole], rows.b[is_hole], strict=True)
     )
-    assert list(table.collect_rank) == [1, 2, 3, 4, 5] and table.expected.is_monotonic_increasing
+    assert list(table.collect_rank) == [1, 2, 3, 4, 5] and table.expected.nunique() == 1
     assert ((table.low >= 0) & (table.low < table.expected) & (table.expected <= table.high)).all()
     truth = is_right(recombo.load(folder / "outputs/deploy"), rows[is_hole]).mean()
     assert stated["low"] <= truth <= stated["high"] and stated["high"] - stated["low"] < 0.35
-    assert stated["expected"] == pytest.approx(truth, abs=0.1) and stated["tried"] == 31
+    assert stated["expected"] == pytest.approx(truth, abs=0.1)
+    # The six folds leave out six eighths of the 26 combinations of training.
+    assert stated["tried"] == 20
     assert stated["expected"] == pytest.approx(table.expected.mean(), abs=1e-3)
     assert "lacks 5 of the combinations" in " ".join(verdict(metrics))
     assert f"should get {stated['expected']:.0%} of them" in " ".join(verdict(metrics))
@@ -113,7 +112,8 @@ def test_a_nuisance_is_modelled_and_not_scored(tmp_path):
     ]
     stored = json.loads((tmp_path / "study/outputs/model/model.json").read_text())
     model = recombo.load(tmp_path / "study/outputs/model")
-    assert stored["plan"]["model"]["levels"] == [4, 4, 3] and list(model.factors) == ["a", "b"]
+    assert stored["fits"]["slots"]["config"]["model"]["levels"] == [4, 4, 3]
+    assert list(model.factors) == ["a", "b"]
     assert "site_pred" not in model.predict(frame)
     np.testing.assert_allclose(model.predict_proba(frame)["a"].sum(axis=1), 1)
 

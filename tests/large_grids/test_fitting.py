@@ -45,9 +45,8 @@ def test_the_networks_grow_with_the_levels():
     inputs, labels = rows_of(cells[600:], levels, each=3, seed=1, **options)
     accuracy = {}
     for name in ("additive", "slots", "seen_softmax", "logistic", "plain"):
-        method = METHODS[name]
-        fit = method.fit(method.candidates(context)[0], training, "cpu")
-        scores = method.scorer(fit, grid, "cpu", "fp32")(features.projection(inputs))
+        fit = METHODS[name].candidates(context)[0].fit(training, "cpu")
+        scores = fit.scorer(grid, "cpu", "fp32")(features.projection(inputs))
         accuracy[name] = (softmax_of(scores, grid).most_probable() == labels).all(1).mean()
     assert accuracy["slots"] > accuracy["additive"] - 0.07 > 0.4, accuracy
     assert min(accuracy["plain"], accuracy["seen_softmax"]) > 0.7 * accuracy["logistic"], accuracy

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from catalogues import random_cells, rows_of
+from recombo.core.serialization import from_bytes, to_bytes
 from recombo.data.grid import combination_ids, find_among, first_occurrences
 from recombo.data.possible import Possible
 from recombo.data.unordered import Unordered
@@ -76,13 +77,13 @@ def test_the_best_possible_hole_is_found_however_low_it_ranks(both, factors, kno
 
 def test_additive_finds_the_same_nearest_means_without_listing_them(both):
     rows = samples_of(*rows_of(TRAINED, LEVELS, each=4)[::-1], LEVELS)
-    fit = METHODS["additive"].fit({}, TrainingSet(rows), "cpu")
+    fit = METHODS["additive"].fit(TrainingSet(rows), "cpu")
     new = rows_of(random_cells(LEVELS, 100), LEVELS, each=1, seed=1)[0]
 
     def outcomes(grid):
-        scores = METHODS["additive"].scorer(fit, grid, "cpu", "fp32")(new)
+        scores = fit.scorer(grid, "cpu", "fp32")(new)
         if not grid.is_enumerated:
-            scores = Scores.from_stored(scores.stored())
+            scores = from_bytes(to_bytes(scores.compact()))
         return softmax_of(scores, grid).best_seen_and_hole()[:2]
 
     both(outcomes)

@@ -8,7 +8,7 @@ import torch
 from ranks import resume_as_rank
 from recombo.core.storage import Journal, Storage
 from recombo.training.checkpoints import await_fit, load_finished_fit, train_with_checkpoints
-from recombo.training.jobs import TrainJob
+from recombo.training.jobs import Trained, TrainJob
 from recombo.training.loop import run_interleaved, train_network
 from support import additive_samples, as_shards, plan_for, refused
 
@@ -38,8 +38,8 @@ def test_a_truncated_checkpoint_falls_back_to_the_one_before(
         path.write_bytes(path.read_bytes()[:-100])
     run_interleaved([train_with_checkpoints(job, place, PLAN.steps, 10, points.append)])
     assert points[0]["step"] == resumes_after + 2
-    np.testing.assert_equal(load_finished_fit(place).arrays, uninterrupted_weights)
-    assert [point["step"] for point in load_finished_fit(place).notes] == list(range(2, 51, 2))
+    np.testing.assert_equal(load_finished_fit(place).weights, uninterrupted_weights)
+    assert [point["step"] for point in load_finished_fit(place).curve] == list(range(2, 51, 2))
 
 
 def test_work_is_named_by_its_settings_data_and_code_and_not_by_its_place(tmp_path):
@@ -63,9 +63,9 @@ def test_a_storage_that_cannot_be_used_is_named(tmp_path):
 
 def test_a_fit_that_shows_late_is_awaited_and_a_missing_one_is_named(tmp_path, monkeypatch):
     place = Storage(str(tmp_path)) / "train" / "fit"
-    threading.Timer(0.3, save_result, [place / "model", Result({"w": np.ones(2)}, [])]).start()
-    assert await_fit(place).arrays["w"].tolist() == [1, 1]
-    monkeypatch.setattr("recombo.core.journal.MAX_WAIT_SECONDS", 0.1)
+    threading.Timer(0.3, (place / "model").save, [Trained({"w": np.ones(2)}, [])]).start()
+    assert await_fit(place).weights["w"].tolist() == [1, 1]
+    monkeypatch.setattr("recombo.core.storage.MAX_WAIT_SECONDS", 0.1)
     with refused(f"{tmp_path}/other", "missing or damaged", "cluster.storage"):
         await_fit(Storage(str(tmp_path)) / "other")
 
@@ -78,6 +78,6 @@ def test_workers_that_see_different_checkpoints_resume_from_the_same(
         run_interleaved([train_with_checkpoints(job, place, steps, 10)])
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.multiprocessing.spawn(resume_as_rank, (job, tmp_path), 2)
-    weights = load_finished_fit(Storage(str(tmp_path / "view-0"))).arrays
+    weights = load_finished_fit(Storage(str(tmp_path / "view-0"))).weights
     for name, expected in uninterrupted_weights.items():
         np.testing.assert_allclose(weights[name], expected, atol=1e-3, err_msg=name)

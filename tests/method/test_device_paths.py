@@ -17,7 +17,7 @@ from recombo.training.config import LossSpec, ModelSpec, SearchSpec, TrainConfig
 from recombo.training.cuda_graphs import WARM_UP_CALLS, GraphedStep, may_capture
 from recombo.training.loop import Trainer, run_interleaved, train_network
 from recombo.training.networks import SlotNetwork
-from recombo.training.search import LocalSearcher, search_chunks
+from recombo.training.search import LocalSearcher, StaticDescents, search_chunks
 from support import CHECKOUT, additive_samples, as_shards, fitted, plan_for
 
 CPU = torch.device("cpu")
@@ -32,8 +32,8 @@ def task(kind):
         ends = random.integers(1, 14, (64, 1))
         tokens = np.where(np.arange(16) < ends, tokens, np.arange(16) == ends).astype(np.int32)
         structure = None if kind == "seq2seq" else kind
-        spec = ModelSpec("sequence", (16,), (8, 8), "lstm", "mlp", None, 4, 8, None, "sequence")
-        spec = replace(spec, target_shape=(16,), structure=structure)
+        spec = ModelSpec("sequence", (16,), (8, 8), "lstm", "mlp", None, 4, 8)
+        spec = replace(spec, target="sequence", target_shape=(16,), structure=structure)
         plan = TrainConfig(spec, LossSpec(0.3, 0.05, alignment=True), 0, 16, 16, clip=1.0)
         return plan, Examples(tokens, tokens)
     shape = {"table": (12,), "audio": (8, 8), "image": (1, 8, 8)}[kind]
@@ -131,7 +131,7 @@ class RecordedGraphs:
 @pytest.fixture
 def device_feed(monkeypatch):
     monkeypatch.setattr(loop, "build_feed", DeviceFeed)
-    monkeypatch.setattr("recombo.training.feeds._MAX_BLOCK_STEPS", 5)
+    monkeypatch.setattr("recombo.training.batches._MAX_BLOCK_STEPS", 5)
 
 
 def test_the_counter_sees_each_kind_of_read():
@@ -249,9 +249,9 @@ def test_a_replayed_search_with_masked_rows_ends_as_the_plain_one(monkeypatch):
     early = SearchSpec(12, "prior", stride=0.7, skip_below=1.5, tolerance=0.0, confidence=0.999)
     specs = [SearchSpec(4, "prior"), SearchSpec(7, "prior"), early]
     specs += [replace(early, optimizer="newton"), SearchSpec(5, "reconstruction")]
-    monkeypatch.setattr(latent, "graphs_for", lambda model: RecordedGraphs())
+    monkeypatch.setattr("recombo.training.search.graphs_for", lambda model: RecordedGraphs())
     plain, fixed = LocalSearcher(model), LocalSearcher(model)
-    fixed.static_descents = latent.StaticDescents(fixed._kernel)
+    fixed.static_descents = StaticDescents(fixed._kernel)
     for rows in (inputs[::2], inputs[1::2]):
         ours, theirs = fixed(rows, specs), plain(rows, specs)
         assert {0, 2} < set(theirs.steps[2])

@@ -3,6 +3,7 @@ from itertools import product
 import numpy as np
 import pytest
 
+from recombo.core.serialization import from_bytes, to_bytes
 from recombo.model.imagining.tabular import TabularSampler
 from recombo.steps.imagined import Comparison, score_comparisons
 from support import additive_samples
@@ -11,8 +12,7 @@ from support import additive_samples
 def imagined(rows, labels, hole, count=2000):
     """Rows of the hole from a fit without it, and the real ones."""
     is_held, levels = (labels == hole).all(1), tuple(labels.max(0) + 1)
-    stored = TabularSampler.fit(rows[~is_held], labels[~is_held], levels).stored()
-    draw = TabularSampler.from_stored(stored)
+    draw = from_bytes(to_bytes(TabularSampler.fit(rows[~is_held], labels[~is_held], levels)))
     return draw(np.array(hole), count, np.random.default_rng(0)), rows[is_held]
 
 

@@ -63,7 +63,7 @@ def test_replay_trains_g_and_leaves_h_alone():
     noise = torch.zeros(len(rows), 3, plan.model.slot_size)
     loss = TrainingLoss(model, plan.loss, count_combinations([SAMPLES.labels]))
     loss(torch.tensor(SAMPLES.inputs), LABELS, noise, donors)["replay"].backward()
-    assert all(weight.grad.any() for weight in model.encoders.parameters())
+    assert all(weight.grad.any() for weight in model.g.parameters())
     assert all(weight.grad is None for weight in model.h.parameters())
 
 

@@ -6,18 +6,22 @@ import numpy as np
 import pytest
 
 from recombo.core.params import settings_from
+from recombo.core.serialization import from_bytes, to_bytes
 from recombo.data.grid import is_among
 from recombo.data.projection import View
 from recombo.methods import METHODS
 from recombo.methods.base import TrainingContext
 from recombo.methods.grid import Grid
+from recombo.methods.plugins import UserClassifier
 from recombo.model.calibration import softmax_of
+from recombo.steps.calibrating import fit_calibration
 from recombo.steps.features import FeatureSpace, fit_projection
 from recombo.steps.validation import score_fold
 from recombo.training.targets import TARGETS
 from support import QUICK, additive_samples, samples_of
 
-NAMES = [*METHODS, "sklearn.linear_model:LogisticRegression"]
+PLUGIN = "sklearn.linear_model:LogisticRegression"
+ALL_METHODS = METHODS | {PLUGIN: UserClassifier(path=PLUGIN)}
 SMALL, TOO_LARGE = (4, 4), (5,) * 5
 # These learn which combinations occur, which is why they are only rivals.
 MISLED_BY_HOLES = {"plain"}
@@ -60,13 +64,13 @@ def training_and_tests(counts):
 
 @cache
 def fit(name, counts):
-    method, context = get_method(name), additive_task(counts)[0]
-    return method.fit(method.candidates(context)[0], context.training, "cpu")
+    context = additive_task(counts)[0]
+    return ALL_METHODS[name].candidates(context)[0].fit(context.training, "cpu")
 
 
 def scorer(name, counts, fitted=None):
     grid = Grid.of(training_and_tests(counts)[0])
-    return get_method(name).scorer(fitted or fit(name, counts), grid, "cpu", "fp32")
+    return (fitted or fit(name, counts)).scorer(grid, "cpu", "fp32")
 
 
 def is_right(name, counts):
@@ -76,7 +80,7 @@ def is_right(name, counts):
     return (softmax_of(scores, grid).most_probable() == tested.labels).all(1)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ALL_METHODS)
 def test_additive_data_is_learnt(name):
     training, tested = training_and_tests(SMALL)
     is_seen, right = is_among(tested.labels, training.labels), is_right(name, SMALL)
@@ -84,16 +88,15 @@ def test_additive_data_is_learnt(name):
     assert right[~is_seen].mean() > (0.25 if name in MISLED_BY_HOLES else 0.9)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_stored_fit_gives_the_same_scores(name, tmp_path):
-    assert get_method(name).can_be_stored(fit(name, SMALL))
-    write_result(tmp_path / "fit", fit(name, SMALL))
+@pytest.mark.parametrize("name", ALL_METHODS)
+def test_a_stored_fit_gives_the_same_scores(name):
+    assert fit(name, SMALL).can_be_stored
     rows = training_and_tests(SMALL)[1].inputs
-    loaded = scorer(name, SMALL, read_result(tmp_path / "fit"))
+    loaded = scorer(name, SMALL, from_bytes(to_bytes(fit(name, SMALL))))
     np.testing.assert_allclose(loaded(rows).values, scorer(name, SMALL)(rows).values, atol=1e-9)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ALL_METHODS)
 def test_a_rows_scores_do_not_depend_on_its_batch(name):
     score, rows = scorer(name, SMALL), training_and_tests(SMALL)[1].inputs
     together, alone = score(rows), score(rows[7:8])
@@ -102,18 +105,18 @@ def test_a_rows_scores_do_not_depend_on_its_batch(name):
         np.testing.assert_allclose(alone.evidence, together.evidence[7:8], atol=1e-6)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ALL_METHODS)
 def test_a_second_fit_gives_the_same_scores(name):
     rows, again = training_and_tests(SMALL)[1].inputs, fit.__wrapped__(name, SMALL)
     first, second = (scorer(name, SMALL, fitted)(rows).values for fitted in (None, again))
     np.testing.assert_array_equal(first, second)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", ALL_METHODS)
 def test_a_grid_too_large_to_list_is_scored_by_every_method(name):
     training = training_and_tests(TOO_LARGE)[0]
     assert not Grid.of(training).is_enumerated
-    assert get_method(name).applies_to(TARGETS["labels"], TOO_LARGE)
+    assert ALL_METHODS[name].applies_to(TARGETS["labels"])
     assert is_right(name, TOO_LARGE).mean() > (0.25 if name in MISLED_BY_HOLES else 0.9)
 
 
@@ -122,12 +125,11 @@ def test_a_calibration_on_few_wide_rows_holds_for_new_ones(name):
     rows = additive_samples((4, 3), rows_each=10, features=1200)
     rows = rows.take(rows.labels[:, 0] != rows.labels[:, 1])
     context, new = context_and_tests(rows, np.arange(len(rows)) % 2 == 0, fold_count=4)
-    method, grid = get_method(name), Grid.of(context.training.rows)
-    options = method.candidates(context)[0]
-    results = [score_fold(name, options, fold, "cpu") for fold in context.folds]
-    calibration = calibrate([name], fold_predictions(rows.schema, [results]), is_gated=True)
+    method, grid = METHODS[name].candidates(context)[0], Grid.of(context.training.rows)
+    folds = [score_fold(method, name, fold, "cpu").of_members([name]) for fold in context.folds]
+    calibration = fit_calibration([name], folds, is_gated=True)
     assert calibration.gate is not None
-    score = method.scorer(method.fit(options, context.training, "cpu"), grid, "cpu", "fp32")
+    score = method.fit(context.training, "cpu").scorer(grid, "cpu", "fp32")
     assert (
         calibration.distribution({name: score(new.inputs)}, grid).most_probable() == new.labels
     ).all(1).mean() > 0.8

@@ -12,8 +12,8 @@ def fitted(samples, view=View()):  # noqa: B008 (frozen)
     is_held = samples.labels[:, 0] == samples.labels[:, 1]
     training = samples.take(~is_held)
     projection, grid = Projection.fit(view, training.inputs, True), Grid.of(training)
-    stored = fit_novelty(training, projection)
-    return lambda rows: novelty(stored, projection, grid, rows), samples.inputs[is_held]
+    novelty = fit_novelty(training, projection)
+    return lambda rows: novelty(projection, grid, rows), samples.inputs[is_held]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import pytest
 from scipy.stats import binomtest, ttest_rel
 
 from recombo.data.schema import TESTS
+from recombo.report import scoring
 from recombo.report.metrics import (
     accuracy,
     paired_difference_interval,

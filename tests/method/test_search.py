@@ -5,18 +5,17 @@ import pytest
 import torch
 
 from recombo.nn.compositions import Composition
+from recombo.nn.search import Objective
 from recombo.training.batches import Examples
 from recombo.training.config import ModelSpec, SearchSpec
 from recombo.training.kernels import Kernel, NearestMemory, StackedKernel, kernel_for
 from recombo.training.networks import SlotNetwork
-from recombo.training.search import LocalSearcher, run_searches
+from recombo.training.search import MAX_ACCURACY_DROP, LocalSearcher, choose_stopping, run_searches
 from recombo.training.search_tuning import (
     DIVERGED_SCORE,
-    MAX_ACCURACY_DROP,
     SearchScore,
     _score_searches,
     best_search,
-    choose_stopping,
 )
 from support import additive_samples, fitted, plan_for, refused
 
@@ -34,13 +33,24 @@ def model():
     return fitted(PLAN, SAMPLES)
 
 
+def search_objective(model, slots, inputs, spec):
+    """What the search minimises for each row, written out for autograd."""
+    penalty = 0
+    if spec.objective == "memory":
+        penalty = (slots[:, None] - model.memory).square().sum(3).amin(1).sum(1)
+    elif spec.objective == "prior":
+        penalty = -sum(logits.logsumexp(1) for logits in model.f(slots))
+    return spec.reconstruction_weight * model.h.error(slots, inputs) + spec.weight * penalty
+
+
 def ends_of(model, inputs, specs):
     return [end.slots for end in run_searches(kernel_for(model), inputs, specs)]
 
 
 def test_each_slot_finds_its_own_neighbour():
     memory = torch.tensor([[[0.0], [0.0]], [[10.0], [10.0]]])
-    assert memory_term(torch.tensor([[[1.0], [8.0]]]), memory).tolist() == [1 + 4]
+    for nearest in (Objective(None, memory).nearest, NearestMemory(memory, bf16=False)):
+        assert nearest(torch.tensor([[[1.0], [8.0]]])).tolist() == [[[0], [10]]]
 
 
 @pytest.mark.parametrize(("bf16", "slack"), [(False, 1e-4), (True, 0.05)])
@@ -130,7 +140,7 @@ def test_each_kernel_gives_the_plain_gradient(objective, composition, decoder, s
     at, inputs = torch.randn(6, slots, 5).requires_grad_(), torch.rand(6, 3, 6, 5)
     search_objective(model, at, inputs, search).sum().backward()
     kernel = kernel_for(model)
-    errors, gradient = kernel.gradient(at.detach(), inputs, search)
+    errors, gradient = kernel.gradient_for(search, at.detach(), inputs)
     assert type(kernel) is kind
     torch.testing.assert_close(gradient, at.grad, atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(errors, model.h.error(at.detach(), inputs))

@@ -2,7 +2,7 @@ import pytest
 
 import recombo
 from reactions import FACTORS, reactions
-from recombo.methods.outcomes import network
+from recombo.methods.outcomes import gaussian_process, network
 
 
 @pytest.fixture(scope="session")
@@ -15,5 +15,5 @@ def regressor():
 @pytest.fixture
 def few_steps(monkeypatch):
     """For the tests that do not look at accuracy."""
-    monkeypatch.setattr(product_kernel, "_STEPS", 3)
+    monkeypatch.setattr(gaussian_process, "_STEPS", 3)
     monkeypatch.setattr(network, "_MIN_STEPS", 3)

@@ -11,7 +11,9 @@ from recombo.data.design import Design, outcome_spec
 from recombo.data.schema import Schema
 from recombo.data.unordered import Unordered
 from recombo.methods import REGRESSORS
+from recombo.methods.outcomes import gaussian_process
 from recombo.methods.outcomes.base import CombinationMeans
+from recombo.methods.plugins import UserRegressor
 from recombo.model.outcomes import MEASURED_LEVELS, Intervals, error_features
 from recombo.steps.outcome_selection import (
     OutOfFold,
@@ -35,11 +37,10 @@ TRAINING = CombinationMeans.of(DESIGN, LABELS, RANDOM.normal(size=60))
 
 @pytest.mark.parametrize("name", REGRESSORS)
 def test_a_method_ignores_the_order_of_unordered_factors_and_takes_added_levels(few_steps, name):
-    method = REGRESSORS[name]
-    fit = method.fit(TRAINING, 0)
-    predictions = method.predictor(fit, DESIGN)(LABELS)
+    fit = REGRESSORS[name].fit(TRAINING, "cpu")
+    predictions = fit.predictor(DESIGN)(LABELS)
     assert predictions.std() > 0
-    extended = method.predictor(fit, DESIGN.with_levels(2, ["G"]))
+    extended = fit.predictor(DESIGN.with_levels(2, ["G"]))
     assert extended(LABELS[:, ::-1].copy()) == pytest.approx(predictions, abs=1e-5)
     first, second = extended(np.array([[6, 0, 1], [1, 0, 6]]))
     assert first == pytest.approx(second, abs=1e-5)
@@ -52,14 +53,12 @@ def test_the_stored_trees_predict_as_scikit_learn_does():
     )
     grid = np.indices((6, 3, 6)).reshape(3, -1).T
     expected = forest.predict(DESIGN.features(grid, DESIGN.level_counts).toarray())
-    method = REGRESSORS["forest"]
-    assert method.predictor(method.fit(training, 3), DESIGN)(grid) == pytest.approx(
-        expected, abs=1e-5
-    )
+    fit = replace(REGRESSORS["forest"], seed=3).fit(training, "cpu")
+    assert fit.predictor(DESIGN)(grid) == pytest.approx(expected, abs=1e-5)
 
 
 def kernel_parameters(log_std):
-    parameters, _ = product_kernel._initial_parameters(DESIGN, LABELS, np.random.default_rng(0))
+    parameters, _ = gaussian_process._initial_parameters(DESIGN, LABELS, np.random.default_rng(0))
     for name, value in parameters.items():
         value.data += torch.from_numpy(np.random.default_rng(1).normal(0, 0.2, value.shape))
         if name.endswith("stds"):
@@ -70,10 +69,12 @@ def kernel_parameters(log_std):
 def test_the_surrogate_loss_has_the_gradient_of_the_marginal_likelihood():
     parameters, arrays = kernel_parameters(log_std=-30)
     labels, targets, weights = TRAINING.labels, TRAINING.targets, TRAINING.weights
-    product_kernel._likelihood_loss(DESIGN, parameters, labels, targets, weights, RANDOM).backward()
+    gaussian_process._likelihood_loss(
+        DESIGN, parameters, labels, targets, weights, RANDOM
+    ).backward()
 
     def loss(arrays):
-        kernel = product_kernel.ProductKernel(DESIGN, arrays)
+        kernel = gaussian_process.ProductKernel(DESIGN, arrays)
         covariance = kernel(labels, labels) + np.diag(kernel.noise_variance / weights)
         return (
             targets @ np.linalg.solve(covariance, targets) + np.linalg.slogdet(covariance)[1]
@@ -89,10 +90,10 @@ def test_the_surrogate_loss_has_the_gradient_of_the_marginal_likelihood():
 
 def test_the_fitted_kernel_is_the_mean_of_the_sampled_ones():
     parameters, arrays = kernel_parameters(log_std=0.5)
-    kernel, levels = product_kernel.ProductKernel(DESIGN, arrays), np.arange(6)
+    kernel, levels = gaussian_process.ProductKernel(DESIGN, arrays), np.arange(6)
     with torch.no_grad():
         draws = [
-            product_kernel._sample_log_kernel(DESIGN, parameters, 0, levels, RANDOM).exp().numpy()
+            gaussian_process._sample_log_kernel(DESIGN, parameters, 0, levels, RANDOM).exp().numpy()
             for _ in range(2000)
         ]
     assert kernel._expected_kernel(0, levels, levels) == pytest.approx(np.mean(draws, 0), abs=0.03)
@@ -127,12 +128,13 @@ def test_intervals_hold_for_small_and_for_large_errors_although_the_process_is_o
 def test_a_users_method_is_selected_only_for_a_clear_lead_and_if_it_can_be_stored():
     truth, noise = np.zeros(200), np.random.default_rng(0).normal(size=(2, 200))
 
-    def selected(scale, excluded=()):
+    def selected(scale, is_pickled=False):
         predictions = {"gaussian_process": noise[0], "own:Model": scale * noise[1]}
         rows = OutOfFold(np.arange(200)[:, None], truth, np.ones(200), predictions)
-        return select_outcome_model({MEASURED_LEVELS: rows}, "auto", excluded, 0).method
+        methods = REGRESSORS | {"own:Model": UserRegressor(is_pickled=is_pickled)}
+        return select_outcome_model({MEASURED_LEVELS: rows}, "auto", methods, 0).method
 
-    assert [selected(0.5), selected(0.9), selected(0.5, ["own:Model"])] == [
+    assert [selected(0.5), selected(0.9), selected(0.5, is_pickled=True)] == [
         "own:Model",
         "joined",
         "joined",

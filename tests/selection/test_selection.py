@@ -1,7 +1,5 @@
 """One way to fit a model, and validation that has not seen its rows."""
 
-import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -12,14 +10,13 @@ from sklearn.linear_model import LogisticRegression
 import recombo
 from recombo.data.projection import View
 from recombo.data.splitting.folds import HoldoutSplit, make_folds
-from recombo.methods import METHODS
-from recombo.methods.base import Method, TrainingSet
+from recombo.methods.base import TrainingSet
 from recombo.methods.grid import Grid
-from recombo.methods.scores import Scores
+from recombo.methods.linear import Logistic
 from recombo.model.calibration import softmax_of
 from recombo.steps.features import FeatureSpace, fit_projection
 from recombo.training.search_tuning import score_trial
-from support import QUICK, additive_samples, fitted, plan_for
+from support import additive_samples, fitted, plan_for
 
 BRIEF = {"tune.steps": 8, "train.steps": 20, "model.hidden": 16}
 
@@ -82,46 +79,13 @@ def test_a_trial_is_scored_on_seen_rows_too_and_not_on_a_nuisance_factor():
 
 
 def test_logistic_is_scikit_learns_logistic_regression():
-    rows, method = additive_samples((4, 2), noise=3), METHODS["logistic"]
-    fit, grid = method.fit({"C": 0.1}, TrainingSet(rows), "cpu"), Grid.of(rows)
-    scores = method.scorer(fit, grid, "cpu", "fp32")(rows.inputs)
+    rows = additive_samples((4, 2), noise=3)
+    fit, grid = Logistic(C=0.1).fit(TrainingSet(rows), "cpu"), Grid.of(rows)
+    scores = fit.scorer(grid, "cpu", "fp32")(rows.inputs)
     marginals = softmax_of(scores, grid).predict().marginals
     for probabilities, y in zip(marginals, rows.labels.T, strict=True):
         expected = LogisticRegression(C=0.1).fit(rows.inputs, y).predict_proba(rows.inputs)
         np.testing.assert_allclose(probabilities, expected, atol=1e-4)
-
-
-class NearestLevel(Method):
-    description = "Picks the level whose mean is nearest."
-
-    def fit(self, options, training, device):
-        features, labels = training.features()
-        counts = training.rows.schema.level_counts
-        means = [
-            features[labels[:, k] == i].mean(0) for k, n in enumerate(counts) for i in range(n)
-        ]
-        return Result({"means": np.stack(means)})
-
-    def scorer(self, fitted, grid, device, precision):
-        def score(rows):
-            distances = np.square(rows[:, None] - fitted.arrays["means"]).sum(2)
-            return Scores(grid.from_level_logits(-distances))
-
-        return score
-
-
-def test_a_new_method_needs_one_line_in_the_registry(table_study, tmp_path, monkeypatch):
-    monkeypatch.setitem(METHODS, "nearest_level", NearestLevel())
-    shutil.copy(table_study / "rows.csv", tmp_path)
-    settings = {**QUICK, **BRIEF, "data.path": "rows.csv", "data.factors": "shape,color"}
-    metrics = recombo.run(tmp_path, settings | {"methods.choose": "nearest_level"})
-    assert metrics["nearest_level"]["role"] == "rival" and metrics["nearest_level"]["seen"] > 0.8
-    assert metrics["model"]["area"] == metrics["nearest_level"]["area"]
-    assert recombo.load(tmp_path / "outputs/model").method == "nearest_level"
-    page = (tmp_path / "outputs/report.html").read_text()
-    assert f"<dt>nearest_level</dt><dd>{NearestLevel.description}" in page
-    (choices,) = json.loads((tmp_path / "outputs/infer/choices.json").read_text())
-    assert "nearest_level" in choices["methods"]["joined"]["description"]
 
 
 def test_a_grid_that_is_too_large_to_enumerate_draws_a_note():

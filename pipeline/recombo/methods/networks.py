@@ -25,6 +25,7 @@ from recombo.training.jobs import Trial, score_plan, training_source
 from recombo.training.loop import train_network
 from recombo.training.networks import frozen
 from recombo.training.search import local_searcher
+from recombo.training.search_tuning import default_search
 from recombo.training.targets import TARGETS, Target
 
 SLOTS = "slots"
@@ -83,6 +84,10 @@ class Slots(NetworkMethod):
         "second network h rebuilds the input from them, and a third, f, reads the levels off."
     )
     is_rival = False
+
+    def candidates(self, context: TrainingContext) -> list[Self]:
+        plan = context.planner.default_plan(context.seed)
+        return [replace(self, config=plan, search=default_search(context.settings.search, plan))]
 
     def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
         """With many levels, a search ends by trying the levels' own centres as the slots.
