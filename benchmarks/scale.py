@@ -10,6 +10,7 @@ import numpy as np
 
 from common import record, timed
 from recombo.backends.cluster.tasks import prepare_process
+from recombo.backends.local import InProcessBackend
 from recombo.core.params import settings_from
 from recombo.core.progress import no_progress
 from recombo.data.schema import FINAL_FIT, TESTS
@@ -47,7 +48,7 @@ def make_plan(study: Study, steps: int) -> TrainConfig:
 
 
 def split(study: Study) -> None:
-    generate(study, no_progress)
+    generate(study, InProcessBackend(study.settings), no_progress)
 
 
 def train(study: Study, plan: TrainConfig) -> None:
