@@ -129,7 +129,7 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
 
 
 def _add_outcome_stages(add: Callable[..., None], study: Study) -> None:
-    rows = [*_SEEDS, "data.outcome", "data.bounds", "split.holdout", "train.refit"]
+    rows = [*_SEEDS, "data.path", "data.outcome", "data.bounds", "split.holdout", "train.refit"]
     add(
         "train",
         params=[*rows, "methods.compare", "methods.folds"],

@@ -5,6 +5,7 @@ import pickle
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from recombo.core.files import PACKAGE, code_hash, content_hash, read_json, replacing, write_json
 from recombo.core.plugins import is_import_path
@@ -15,13 +16,9 @@ from recombo.data.pretrained.store import DESCRIPTION_FILE, write_features
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.schema import SPLITS
 from recombo.data.study import Study
-from recombo.training.backend import Backend
-from recombo.training.embedding import (
-    compute_embeddings,
-    configure_encoder,
-    find_input_encoder,
-    resolve_precision,
-)
+
+if TYPE_CHECKING:
+    from recombo.training.backend import Backend
 
 # All the code that lies between a file's bytes and its features.
 _CODE = (
@@ -33,7 +30,7 @@ _CODE = (
 )
 
 
-def generate(study: Study, backend: Backend, progress: Progress) -> Record:
+def generate(study: Study, backend: "Backend", progress: Progress) -> Record:
     """The audited splits of every repeat."""
 
     def repeats() -> Iterator[GeneratedSplits]:
@@ -53,8 +50,16 @@ def generate(study: Study, backend: Backend, progress: Progress) -> Record:
     )
 
 
-def embed(study: Study, backend: Backend, progress: Progress) -> Record:
+def embed(study: Study, backend: "Backend", progress: Progress) -> Record:
     """A frozen pretrained encoder's features of every row. Other inputs pass through."""
+    # Late, so that `generate` depends on neither PyTorch nor the training code.
+    from recombo.training.embedding import (
+        compute_embeddings,
+        configure_encoder,
+        find_input_encoder,
+        resolve_precision,
+    )
+
     settings, target = study.settings, study.outputs / "embed"
     spec, notes = find_input_encoder(settings, study.load("inputs.json")["kind"], study.folder)
     if spec is None:

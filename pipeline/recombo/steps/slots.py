@@ -46,9 +46,14 @@ from recombo.training.search_tuning import (
 from recombo.training.targets import TARGETS
 
 
+def _needs_slots(study: Study) -> bool:
+    """An evaluated study always does, so its stages do not depend on the `methods` settings."""
+    return study.is_evaluated or SLOTS in methods_to_fit(study)
+
+
 def tune(study: Study, backend: Backend, progress: Progress) -> Record:
     """Runs short trials on the tuning split. All repeats share one experiment."""
-    if SLOTS not in methods_to_fit(study):
+    if not _needs_slots(study):
         return Record()
     contexts, jobs = [load_context(study, repeat) for repeat in study.repeats], {}
     contexts[0].planner.check()
@@ -99,7 +104,7 @@ def _describe(trial: Trial) -> dict[str, Any]:
 
 def train(study: Study, backend: Backend, progress: Progress) -> Record:
     """Fits each repeat's model on all its training rows, and any refit and ablations."""
-    if SLOTS not in methods_to_fit(study):
+    if not _needs_slots(study):
         return Record()
     plans = [study.load(f"tune/config-{repeat}") for repeat in study.repeats]
     jobs = {
