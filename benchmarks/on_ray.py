@@ -69,7 +69,7 @@ def kept_actors(study: Study, cluster: Cluster) -> None:
         with ray_backend(short, cluster, "tune") as backend:
             return timed(lambda: backend.tune([job], no_progress))[0]
 
-    with patch("recombo.cluster.tuning.keep_idle_actor"):
+    with patch("recombo.backends.cluster.tuning.keep_idle_actor"):
         restarted = seconds(0)
     kept = seconds(1)
     record("kept_actors_saving", restarted - kept, f"s: {kept:.1f} against {restarted:.1f}")
@@ -91,7 +91,7 @@ def tune_ratio(study: Study) -> None:
         slow, results = timed(
             lambda: list(pool.map(score_plan, plans, repeat(job.data), repeat("cpu")))
         )
-    scores = [result.notes["score"] for result in results]
+    scores = [result["score"] for result in results]
     finished = [number for number, trial in enumerate(trials) if trial.weights]
     ours = scores[max(finished, key=lambda number: trials[number].score)]
     record(
@@ -107,7 +107,8 @@ def tune_ratio(study: Study) -> None:
 def prepared(folder: Path) -> Study:
     prepare_process(use_gpu=False)
     study = Study(folder, settings_from(SETTINGS))
-    study.splits.write(0, {name: mnist_splits()[name] for name in PARTS})
+    for name in PARTS:
+        study.splits.write(0, name, iter([mnist_splits()[name]]))
     return study
 
 

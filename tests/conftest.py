@@ -8,15 +8,17 @@ from hypothesis import settings
 
 import recombo
 from recombo_stages.cli import main
-from support import CHECKOUT, QUICK, command, install, write_pairs, write_table
+from support import CHECKOUT, QUICK, command, install, write_images, write_pairs, write_table
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A developer's own tracking server must not receive test runs.
 os.environ.pop("MLFLOW_TRACKING_URI", None)
-# Each takes long to build, so all its tests go to one worker, and early.
-_COSTLY = ("wheel_environment", "sequence_study", "image_study")
+# All the tests of each go to one worker, and early. The first one's servers cannot share a
+# network, and the others take long to build.
+_COSTLY = ("loopback_only", "wheel_environment", "sequence_study", "image_study")
+_LONG = ("cluster", "pipeline")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -30,7 +32,7 @@ def pytest_collection_modifyitems(items):
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(costly(item) or item.path.stem))
     # The short tests come last, so that the workers end together.
-    items.sort(key=lambda item: (not costly(item), item.path.parent.name != "pipeline"))
+    items.sort(key=lambda item: (not costly(item), item.path.parent.name not in _LONG))
 
 
 @pytest.fixture
@@ -62,6 +64,15 @@ def table_study(tmp_path_factory):
     write_table(folder / "rows.csv")
     recombo.run(folder, {**QUICK, "data.path": "rows.csv", "data.factors": "shape,color"})
     return folder
+
+
+@pytest.fixture(scope="session")
+def image_study(tmp_path_factory):
+    """A finished study of raw images, which are in ../files. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("images")
+    settings = {"tune.trials": 0, "tune.steps": 10, "model.composition": "mask_color"}
+    recombo.run(folder / "study", QUICK | write_images(folder / "files") | settings)
+    return folder / "study"
 
 
 @pytest.fixture(scope="session")

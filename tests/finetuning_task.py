@@ -44,7 +44,7 @@ def trained(plan, rows, **options):
 def training_accuracy(fit, rows):
     with rows.file.open() as read, torch.no_grad():
         features = fit.head.preprocess(fit.runner.features(read(rows.indices)))
-        predicted = fit.head.predict(fit.head.g(features))[0].cpu().numpy()
+        predicted = fit.head.outputs(fit.head.g(features))[0].cpu().numpy()
     return (predicted == rows.labels).all(1).mean()
 
 

@@ -1,4 +1,4 @@
-"""Encoders that a user might plug in, for tests of random numbers and of CUDA graphs."""
+"""Networks that a user might plug in."""
 
 import torch
 from torch import nn
@@ -17,3 +17,10 @@ class Synchronizing(WithDropout):
     def forward(self, inputs):
         torch.cuda.synchronize()
         return super().forward(inputs)
+
+
+class Head(nn.Sequential):
+    """An f for one factor."""
+
+    def __init__(self, slot_size, levels):
+        super().__init__(nn.Linear(slot_size, 16), nn.GELU(), nn.Linear(16, levels))

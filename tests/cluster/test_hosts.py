@@ -120,7 +120,7 @@ def test_a_study_crosses_hosts_and_outlives_a_cut_link(site, tmp_path):
     assert metrics["model"]["seen"] > 0.9
     assert metrics["model"]["unseen"] > metrics["plain"]["unseen"] + 0.4
 
-    weights = Path(study, "outputs/train/0/model/weights.safetensors")
+    weights = Path(study, "outputs/train/0/model")
     interrupted = weights.read_bytes()
     site.s3.rm(site.s3.glob("recombo/work/*/train/*/model"))
     command("dvc", "repro", "--force", "--single-item", "train", cwd=study)

@@ -133,7 +133,7 @@ def test_dvc_push_and_pull_restore_the_study_in_a_fresh_clone(site, job, tmp_pat
 def test_a_fit_by_address_matches_the_jobs_and_outlives_its_tracking_server(site, job):
     """This fit loses no node, so it shows what the interrupted one should have given."""
     _, server, port = job
-    weights = site.study / "outputs/train/0/model/weights.safetensors"
+    weights = site.study / "outputs/train/0/model"
     interrupted = weights.read_bytes()
     site.s3.rm(site.s3.glob("recombo/work/*/train/*/model"))
     params = site.study / "params.yaml"

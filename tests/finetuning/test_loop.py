@@ -60,8 +60,8 @@ def test_a_restored_fit_ends_as_an_uninterrupted_one(task):
 
 def test_the_reconstruction_has_no_gradient_through_its_target(task):
     fit = FinetuneTrainer(*task)
-    torch.nn.init.zeros_(fit.head.encoders[0][1].weight)
-    torch.nn.init.zeros_(fit.head.encoders[1][1].weight)
+    torch.nn.init.zeros_(fit.head.g[0][1].weight)
+    torch.nn.init.zeros_(fit.head.g[1][1].weight)
     features = torch.randn(4, 32, requires_grad=True)
     terms = fit._loss.head_loss(features, torch.zeros(4, 2).long(), torch.zeros(4, 2, 16), None)
     terms["reconstruction"].backward()

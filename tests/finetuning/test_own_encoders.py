@@ -89,7 +89,7 @@ def test_a_plug_in_is_one_shared_body_that_is_trained_and_stored(plugins, tmp_pa
     assert metrics["finetuned"]["seen"] > 0.8 and "bodies" not in sys.modules
     folder = Path(shutil.move(plugins.parent / "outputs/model", tmp_path))
     shutil.rmtree(plugins.parent)
-    weights = read_model(folder).parts[FINETUNED_PART].arrays
+    weights = read_model(folder).finetuned.weights
     assert set(weights) == {"0.weight", "0.bias", "3.weight", "3.bias"}
     predicted = recombo.load(folder).predict(tmp_path / "files")
     assert (predicted.color_pred == predicted.id.str[2]).mean() > 0.7

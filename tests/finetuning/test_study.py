@@ -108,12 +108,9 @@ def test_raw_texts_and_a_split_give_the_studys_own_predictions(study):
 
 def test_the_refit_has_an_encoder_of_its_own(study):
     model, deploy = (
-        read_model(study[0] / "outputs" / name).parts[FINETUNED_PART].arrays
-        for name in ("model", "deploy")
+        read_model(study[0] / "outputs" / name).finetuned.weights for name in ("model", "deploy")
     )
-    np.testing.assert_equal(
-        deploy, read_result(study[0] / "outputs/finetune/0/deploy/encoder").arrays
-    )
+    np.testing.assert_equal(deploy, study_in(study[0]).load("finetune/0/deploy/encoder").weights)
     assert any(not np.array_equal(model[name], deploy[name]) for name in model)
 
 
@@ -198,6 +195,7 @@ def test_a_method_that_may_not_be_fitted_cannot_be_chosen(finetune, method):
         settings_from({"model.finetune": finetune, "methods.choose": method})
 
 
+@pytest.mark.slow
 def test_a_run_that_ran_out_of_memory_keeps_its_finished_trials_and_fits(study, tmp_path):
     folder, jobs, start = tmp_path / "study", [], FinetuneJob.start
     folder.mkdir()

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-import recombo
 from recombo.backends.resources import Resources
-from support import CHECKOUT, QUICK, command, set_options, write_images
+from support import CHECKOUT, QUICK, command, set_options
 
 # A private network with a second interface and a default route that lead nowhere. Whatever
 # would pick an outside interface on a real machine picks this one.
@@ -34,15 +33,6 @@ class FinishedStudy:
 
     def dvc(self, *arguments):
         return self.command("python", "-m", "dvc", *arguments)
-
-
-@pytest.fixture(scope="session")
-def image_study(tmp_path_factory):
-    """A finished study of raw images, which are in ../files. Copy it before changing it."""
-    folder = tmp_path_factory.mktemp("images")
-    settings = {"tune.trials": 0, "tune.steps": 10, "model.composition": "mask_color"}
-    recombo.run(folder / "study", QUICK | write_images(folder / "files") | settings)
-    return folder / "study"
 
 
 @pytest.fixture(scope="session")

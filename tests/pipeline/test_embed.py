@@ -45,7 +45,9 @@ WRITERS = {"image": write_images, "audio": write_recordings, "document": write_t
 def run_on_features(folder, kind, settings):
     """These made-up inputs are so plain that validation might well prefer them raw."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(views, "candidate_views", lambda spec, layers: [View(tuple(layers))])
+        patch.setattr(
+            "recombo.steps.project.candidate_views", lambda spec, layers: [View(tuple(layers))]
+        )
         return recombo.run(folder / "study", SHORT | WRITERS[kind](folder / "files") | settings)
 
 
@@ -163,7 +165,7 @@ def test_only_other_inputs_or_another_encoder_are_embedded_again(tmp_path):
         """The rows that were embedded, and what DVC compares to decide whether to call."""
         study, done = Study(tmp_path / "study", settings_from(settings | change)), [0]
         study.folder.mkdir(exist_ok=True)
-        generate(study, no_progress)
+        generate(study, None, no_progress)
         embed(study, InProcessBackend(study.settings), lambda rows, _: done.append(rows))
         return done[-1], (study.outputs / "inputs.json").read_text()
 

@@ -18,8 +18,9 @@ from recombo.data.parquet import read_samples, write_samples
 from recombo.data.schema import FINAL_FIT
 from recombo.data.tokens import encode
 from recombo.model.files import read_model
+from recombo.nn.model import SlotEncoders
 from recombo.steps.infer import infer
-from recombo.steps.slots import tune
+from recombo.steps.slots import train, tune
 from recombo.training.search import LocalSearcher
 from support import QUICK, additive_samples, fitted, plan_for, refused, study_in
 
@@ -61,7 +62,7 @@ def test_no_label_reaches_training_or_any_choice(request, tmp_path, study_name):
         for step in (tune, train, infer):
             step(study, InProcessBackend(study.settings), no_progress)
         files = [study.outputs / name for name in ("tune/choices.json", "infer/searches.json")]
-        return read_model(study.outputs / "model").weights, [f.read_text() for f in files]
+        return read_model(study.outputs / "model").slots.weights, [f.read_text() for f in files]
 
     weights, choices = learnt()
     for split in FINAL_FIT:
@@ -78,8 +79,8 @@ def test_a_probe_finds_its_factor_in_whichever_slot_holds_it():
     samples = additive_samples()
     labelled = fitted(plan_for(samples), samples)
     model = fitted(plan_for(samples, {"model.target": "input", "train.steps": 1}), samples)
-    model.encoders = labelled.encoders[::-1]
-    fit_probes(model, samples, 0)
+    model.g = SlotEncoders(reversed(labelled.g))
+    model.target.finish(model, samples, 0)
     assert model.f.slot_of.tolist() == [1, 0]
     assert (LocalSearcher(model)(samples.inputs).outputs == samples.labels).mean() > 0.98
 
@@ -107,15 +108,16 @@ def test_a_word_seen_alone_is_used_in_company(sequence_study):
     rows = pd.read_parquet(sequence_study / "outputs/predictions.parquet")
     rows = rows[rows.split == "test_unseen"]
     assert (rows.target == rows.target_pred).mean() == metrics["model"]["unseen"]
-    assert not any(
-        name.startswith("h.") for name in read_model(sequence_study / "outputs/model").weights
-    )
+    weights = read_model(sequence_study / "outputs/model").slots.weights
+    assert not any(name.startswith("h.") for name in weights)
 
 
 def test_entropy_regularization_merges_like_functions_and_erases_an_unused_one(sequence_study):
+    study = study_in(sequence_study)
+    verbs = encode(["hop sit nod clap dax"], study.splits.schema().input)
+
     def functions(name):
-        bundle = read_model(sequence_study / "outputs/train/0" / name)
-        model, verbs = bundle.model(), encode(["hop sit nod clap dax"], bundle.schema.input)
+        model = study.load(f"train/0/{name}").network()
         return model.split_vectors(model.g(model.preprocess(verbs)))[1][0, :5]
 
     ours, free = functions("model"), functions("no_entropy")

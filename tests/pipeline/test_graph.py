@@ -155,12 +155,11 @@ def isolated(request, tmp_path_factory):
                 copy(folder / dep, alone / dep)
         step = load_step(name, settings)
         study, given = Study(alone, settings), files_in(alone)
-        arguments = {"generate": [no_progress], "evaluate": [None]}
-        arguments = arguments.get(name, [InProcessBackend(settings), no_progress])
+        backend = InProcessBackend(settings)
         # As in a process of its own.
         shards._read_split_cached.cache_clear()
         with traced(settings) as traces[name]:
-            step(study, *arguments)
+            step(study, backend, no_progress)
         undeclared |= {f for f in files_in(alone) - given if not is_under(f, outputs_of(stage))}
         for output in outputs_of(stage):
             copy(alone / output, folder / output)
@@ -232,10 +231,10 @@ def test_a_stage_reads_and_hashes_a_split_once(isolated):
 
 
 def test_evaluate_loads_no_model_and_does_not_search(isolated):
-    computing = [PACKAGE / name for name in ("search", "serving", "training", "methods")]
+    computing = [PACKAGE / name for name in ("nn", "model", "training", "methods")]
     assert any(is_under(module, computing) for module in isolated.traces["infer"].code)
-    # It writes holes.csv as it would any table.
-    used = isolated.traces["evaluate"].code - {PACKAGE / "serving/export.py"}
+    scoring = {PACKAGE / "training/targets.py", PACKAGE / "model/outcomes.py"}
+    used = isolated.traces["evaluate"].code - scoring
     assert not [module for module in used if is_under(module, computing)]
 
 

@@ -1,6 +1,6 @@
 import base64
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import product
 
 import anndata
@@ -11,7 +11,10 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
 import recombo
+from recombo.methods.networks import Slots
 from recombo.model.imagining.sampler import fit_sampler
+from recombo.model.migrations import migrate_files
+from recombo.model.model import Model
 from recombo.model.predictor import Predictor
 from recombo.report.charts import imagined_examples
 from recombo_stages.model_commands import imagine
@@ -44,11 +47,6 @@ def held_out(study):
 
 def exhibits(study):
     return json.loads((study / "outputs/infer/exhibits.json").read_text())
-
-
-def network_bundle(plan, training):
-    fit = Result(fitted(plan, training).weights(), network_options(plan))
-    return Bundle.of_networks(fit, training)
 
 
 def section(stored):
@@ -197,19 +195,22 @@ def test_h_spells_some_held_out_words_to_the_letter():
     splits = generated({"data.task": "compound-words"}).splits
     training, schema = splits["train"], splits["train"].schema
     plan = plan_for(training, {"train.steps": 1000, "model.hidden": 128})
-    bundle = network_bundle(plan, training)
-    model = Predictor(replace(bundle, parts={"imagination": fit_sampler(bundle, training, {})}))
+    fits = {"slots": Slots(plan, weights=fitted(plan, training).weights())}
+    stored = Model(schema, "labels", np.unique(training.labels, axis=0), "slots", fits)
+    model = Predictor(replace(stored, sampler=fit_sampler(stored, training)))
     names = [schema.names_of(row) for row in splits["test_unseen"].labels]
     found = [model.imagine(dict(zip(schema.factors, row, strict=True)))[0] for row in names]
     assert np.mean(np.array(found) == list(map("".join, names))) > 0.25
 
 
-def test_a_model_of_networks_alone_imagines_from_its_memory():
+def test_an_old_model_of_networks_alone_imagines_from_its_memory(tmp_path):
     samples = additive_samples()
     is_held = (samples.labels == [1, 2]).all(1)
     training = samples.take(~is_held)
     plan = plan_for(training, {"train.steps": 200})
-    model = Predictor(network_bundle(plan, training))
+    old = {"schema": training.schema.to_json(), "plan": asdict(plan), "search": {}}
+    old["training_combinations"] = np.unique(training.labels, axis=0)
+    model = Predictor(migrate_files(old, fitted(plan, training).weights(), tmp_path))
     with pytest.warns(UserWarning, match="earlier release"):
         found = np.stack(model.imagine({"f0": 1, "f1": 2}, 50).iloc[:, 0])
     assert found.mean(0) == pytest.approx(samples.inputs[is_held].mean(0), abs=0.6)

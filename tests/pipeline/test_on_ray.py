@@ -23,6 +23,7 @@ from recombo.core.progress import STATUS, no_progress
 from recombo.data.shards import Shards
 from recombo.model.files import read_model
 from recombo.steps.context import load_context
+from recombo.steps.finetune import _score_trial
 from recombo.training.backend import Call
 from recombo.training.config import SearchSpec
 from recombo.training.finetuning.jobs import FinetuneJob, FinetunePlanner, FinetuneSearch, TrialData
@@ -30,6 +31,8 @@ from recombo.training.jobs import TrainJob, TuneJob
 from recombo.training.loop import train_network
 from recombo.training.search import LocalSearcher
 from support import additive_samples, as_shards, plan_for, refused, study_in
+
+pytestmark = pytest.mark.slow
 
 SAMPLES = additive_samples()
 
@@ -101,12 +104,11 @@ def test_two_ddp_workers_on_uneven_streamed_shards_match_one(backend_with, study
     with backend_with({"train.workers": 2}) as backend:
         (two,) = backend.train([TrainJob(plan, rows)], no_progress)
     (one,) = InProcessBackend(study.settings).train([TrainJob(plan, rows)], no_progress)
-    for name, weight in one.arrays.items():
-        np.testing.assert_allclose(two.arrays[name], weight, atol=1e-3, err_msg=name)
-    assert two.notes == [pytest.approx(point, rel=1e-4) for point in one.notes]
+    for name, weight in one.weights.items():
+        np.testing.assert_allclose(two.weights[name], weight, atol=1e-3, err_msg=name)
+    assert two.curve == [pytest.approx(point, rel=1e-4) for point in one.curve]
 
 
-@pytest.mark.slow
 def test_fits_run_side_by_side_and_outlive_a_killed_worker(backend_with, study, rows):
     jobs = [TrainJob(plan_for(SAMPLES, {"train.steps": 700}, seed), rows) for seed in range(2)]
     killed = kill_when(lambda: any(study.scratch.glob("work/stage/*/checkpoint-*0")), "fit_in")
@@ -114,11 +116,10 @@ def test_fits_run_side_by_side_and_outlive_a_killed_worker(backend_with, study, 
         results = backend.train(jobs, no_progress)
     assert killed
     for job, result in zip(jobs, results, strict=True):
-        np.testing.assert_equal(result.arrays, train_network(job.plan, rows).weights())
-        assert len({point["step"] for point in result.notes}) == len(result.notes)
+        np.testing.assert_equal(result.weights, train_network(job.plan, rows).weights())
+        assert len({point["step"] for point in result.curve}) == len(result.curve)
 
 
-@pytest.mark.slow
 def test_two_workers_fine_tune_as_one_does_and_outlive_a_kill(backend_with, study, tmp_path):
     plan, rows = text_task(tmp_path, steps=80)
     job = FinetuneJob(replace(plan, learning_rate=1e-4), rows, micro_batch_size=4)
@@ -126,17 +127,16 @@ def test_two_workers_fine_tune_as_one_does_and_outlive_a_kill(backend_with, stud
     with backend_with({"train.workers": 2, "train.checkpoint_every": 5}) as backend:
         (two,) = backend.train([job], no_progress)
     assert killed
-    assert_same_weights(two.arrays, trained(job.plan, rows).weights(), 2e-3)
+    assert_same_weights(two.weights, trained(job.plan, rows).weights(), 2e-3)
 
 
-@pytest.mark.slow
 def test_ray_tune_searches_fine_tuning_as_this_process_does(backend_with, study, tmp_path):
     plan, rows = text_task(tmp_path)
     is_held_out = (rows.labels == 0).all(1)
     train = replace(rows, indices=rows.indices[~is_held_out], labels=rows.labels[~is_held_out])
     schema = additive_samples((3, 3)).schema
     planner = FinetunePlanner(study.settings, schema, plan.encoder, 2, 32, is_cached=False)
-    search = FinetuneSearch(planner, 0, TrialData(train, rows, planner.schema), trials=6)
+    search = FinetuneSearch(planner, 0, TrialData(train, rows, schema, _score_trial), trials=6)
     with backend_with({}) as backend:
         (on_ray,) = backend.tune([search], no_progress)
     (here,) = InProcessBackend(study.settings).tune([search], no_progress)
@@ -155,7 +155,7 @@ def test_a_finished_fit_serves_other_workers_and_devices(backend_with, rows):
         np.testing.assert_equal(vars(backend.train([job], no_progress)[0]), vars(first))
 
 
-@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("workers", [1, 2])
 def test_a_diverged_worker_gives_the_advice(backend_with, rows, workers):
     job = TrainJob(replace(plan_for(SAMPLES), learning_rate=1e6), rows)
     with (
@@ -192,7 +192,6 @@ def test_ray_tune_makes_the_choices_of_a_serial_search_and_resumes(backend_with,
         np.testing.assert_equal(list(map(vars, ours)), list(map(vars, theirs)))
 
 
-@pytest.mark.slow
 def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
     job = tune_job(study, seed=0, trials=1)
     shown = set()
@@ -206,15 +205,15 @@ def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
         np.testing.assert_allclose(shared.weights[name], weight, atol=1e-2, err_msg=name)
 
 
-@pytest.mark.parametrize("actors", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("actors", [1, 2])
 def test_actors_answer_each_row_once_though_one_is_killed(backend_with, table_study, actors):
-    bundle, specs = read_model(table_study / "outputs/model"), [SearchSpec(150)]
+    slots, specs = read_model(table_study / "outputs/model").slots, [SearchSpec(150)]
     inputs = np.random.default_rng(0).normal(size=(2900, 12)).astype(np.float32)
     killed = kill_when(lambda: True, "Actor.apply")
     with backend_with({"infer.actors": actors, "infer.precision": "fp32"}) as backend:
-        found = backend.searcher(bundle.plan.model, bundle.weights)(inputs, specs)
+        found = backend.searcher(slots.config.model, slots.weights)(inputs, specs)
     assert killed
-    np.testing.assert_equal(vars(found), vars(LocalSearcher(bundle.model())(inputs, specs)))
+    np.testing.assert_equal(vars(found), vars(LocalSearcher(slots.network())(inputs, specs)))
 
 
 def test_map_is_lazy_and_ordered_and_leaves_its_cores_to_other_work(backend_with):
@@ -232,13 +231,13 @@ def test_map_is_lazy_and_ordered_and_leaves_its_cores_to_other_work(backend_with
         import scipy.linalg  # noqa: F401
 
         pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
-        return Result(notes=[device, *{pool["num_threads"] for pool in pools}])
+        return [device, *{pool["num_threads"] for pool in pools}]
 
     numbers = count()
     with backend_with({}) as backend:
         outcomes = backend.map(Call(build, ()), numbers)
         found = list(islice(outcomes, 20))
-        assert backend.run([Call(blas_threads, (), False)], no_progress)[0].notes == ["cpu", 1]
+        assert backend.run([Call(blas_threads, (), False)], no_progress) == [["cpu", 1]]
         found += islice(outcomes, 40)
         with refused("Sixty."):
             next(outcomes)

@@ -101,6 +101,10 @@ def edit(path, change):
     path.write_text(json.dumps(stored))
 
 
+def narrow_the_networks(stored):
+    stored["fits"]["slots"]["config"]["model"]["hidden"] = 3
+
+
 @pytest.mark.parametrize(
     ("name", "damage", "words"),
     [
@@ -110,7 +114,7 @@ def edit(path, change):
         ("model.json", lambda path: path.write_text("{"), "damaged"),
         ("model.json", lambda path: edit(path, lambda s: s.pop("schema")), "damaged"),
         ("model.json", lambda p: edit(p, lambda s: s.update(format_version=99)), "Upgrade recombo"),
-        ("model.json", lambda p: edit(p, lambda s: s["plan"]["model"].update(hidden=3)), "not fit"),
+        ("model.json", lambda path: edit(path, narrow_the_networks), "not fit"),
     ],
 )
 def test_a_damaged_or_newer_model_is_refused(model, name, damage, words):

@@ -20,7 +20,7 @@ from recombo.report.evaluate import evaluate
 from recombo.steps.context import network_splits
 from recombo.steps.infer import infer
 from recombo.steps.project import project
-from recombo.steps.slots import tune
+from recombo.steps.slots import train, tune
 from recombo.steps.validation import baselines
 from recombo.training.search import LocalSearcher
 from recombo.training.search_tuning import StoppingRule
@@ -32,8 +32,8 @@ FITTED_OUTPUTS = [
     "tune/choices.json",
     "infer/searches.json",
     "baselines/candidates-0",
-    "project/repeats/0/holdout-tuning.parquet",
     "project/repeats/0/holdout-0.parquet",
+    "project/repeats/0/holdout-1.parquet",
     "project/projection-0",
     "model/model.json",
     "model/weights.safetensors",
@@ -48,9 +48,8 @@ def rerun_with_scrambled(folder, splits):
         noise = 50 * random.normal(size=samples.inputs.shape).astype(np.float32)
         scrambled = replace(samples, inputs=noise, labels=random.permutation(samples.labels))
         write_samples(study.splits.path(0, split), scrambled)
-    for step in (project, tune, train, baselines, infer):
+    for step in (project, tune, train, baselines, infer, evaluate):
         step(study, InProcessBackend(study.settings), no_progress)
-    evaluate(study, None)
 
 
 @pytest.mark.parametrize(
@@ -97,14 +96,14 @@ def refitted_study(table_study, tmp_path_factory):
     search = {"search.steps": 2, "search.early_stop": True, "methods.choose": "slots"}
     with pytest.MonkeyPatch.context() as patch:
         # Whether validation would choose to skip rows is beside the point here.
-        patch.setattr(search_tuning, "choose_stopping", skip_half)
+        patch.setattr("recombo.training.search_tuning.choose_stopping", skip_half)
         recombo.run(folder, {**BRIEF, **search, "model.inputs": "raw", "train.refit": True})
     return folder
 
 
 def test_the_scaler_and_the_memory_come_from_training_rows(refitted_study):
     training = study_in(refitted_study).splits.read(0, FINAL_FIT)
-    model = read_model(refitted_study / "outputs/model").model()
+    model = read_model(refitted_study / "outputs/model").slots.network()
     np.testing.assert_allclose(model.scaler.offset, training.inputs.mean(0), atol=1e-5)
     slots = model.g(model.preprocess(training.inputs))
     np.testing.assert_allclose(np.sort(model.memory, 0), np.sort(slots, 0), atol=1e-5)
@@ -130,7 +129,7 @@ def test_repeats_ablations_and_a_refit(tmp_path):
     assert first != second
     model, deploy = (read_model(tmp_path / "outputs" / name) for name in ("model", "deploy"))
     assert (len(model.training_combinations), len(deploy.training_combinations)) == (12, 16)
-    assert len(deploy.weights["memory"]) == 320
+    assert len(deploy.slots.weights["memory"]) == 320
 
 
 @pytest.mark.slow
@@ -147,17 +146,17 @@ def test_a_small_grid_falls_back_to_the_given_settings(tmp_path):
     settings = {**QUICK, "data.path": "rows.csv", "data.factors": "shape,color", "model.alpha": 0.7}
     with pytest.warns(UserWarning, match="too small for validation"):
         recombo.run(tmp_path, settings | BRIEF)
-    bundle = read_model(tmp_path / "outputs/model")
-    assert (bundle.plan.loss.alpha, bundle.search.steps) == (0.7, 0)
+    slots = read_model(tmp_path / "outputs/model").slots
+    assert (slots.config.loss.alpha, slots.search.steps) == (0.7, 0)
 
 
 def test_the_refitted_model_skips_by_its_own_errors(refitted_study):
     seen_inputs = network_splits(study_in(refitted_study), 0).read(0, ["val_seen"]).inputs
-    bundles = [read_model(refitted_study / "outputs" / name) for name in ("model", "deploy")]
-    for bundle in bundles:
-        errors = LocalSearcher(bundle.model())(seen_inputs, with_errors=True).errors[0]
-        assert bundle.search.skip_below == pytest.approx(np.median(errors), rel=1e-4)
-    assert bundles[0].search.skip_below != pytest.approx(bundles[1].search.skip_below, rel=1e-3)
+    fits = [read_model(refitted_study / "outputs" / name).slots for name in ("model", "deploy")]
+    for fit in fits:
+        errors = LocalSearcher(fit.network())(seen_inputs, with_errors=True).errors[0]
+        assert fit.search.skip_below == pytest.approx(np.median(errors), rel=1e-4)
+    assert fits[0].search.skip_below != pytest.approx(fits[1].search.skip_below, rel=1e-3)
 
 
 def test_with_nothing_held_out_the_model_is_fitted_on_every_row(table_study, tmp_path):
@@ -165,5 +164,5 @@ def test_with_nothing_held_out_the_model_is_fitted_on_every_row(table_study, tmp
     metrics = recombo.run(folder, {**BRIEF, "split.holdout": "none"})
     assert metrics["model"]["unseen"] is metrics["model"]["seen"] is None
     assert metrics["model"]["validation_unseen"] > 0.9
-    assert len(read_model(folder / "outputs/model").weights["memory"]) == 320
+    assert len(read_model(folder / "outputs/model").slots.weights["memory"]) == 320
     assert "Nothing was held out" in (folder / "outputs/report.html").read_text()

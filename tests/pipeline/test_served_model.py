@@ -3,10 +3,12 @@
 import base64
 import json
 import re
+import shutil
 
 import mlflow
 import pandas as pd
 import pytest
+from mlflow.models import infer_signature
 
 import recombo
 from recombo.backends.tracking.runs import pyfunc_arguments
@@ -103,3 +105,30 @@ def test_a_model_of_words_takes_records_or_a_list(tmp_path):
     expected = recombo.load(folder / "model").predict(words)
     for payload in ({"inputs": words}, {"dataframe_records": [{"text": word} for word in words]}):
         pd.testing.assert_frame_equal(post(model, payload), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    [
+        (
+            "table",
+            {"known": [], "unseen_share": 0.5, "estimate_unseen_share": False, "coverage": 0.0},
+        ),
+        ("outcome", {"coverage": 0.9}),
+    ],
+)
+def test_a_model_that_the_last_release_logged_still_serves(tmp_path, name, params):
+    """MLflow keeps that release's served_model.py, which imports modules that are gone."""
+    release = CHECKOUT / "tests/fixtures/format-4"
+    mlflow.pyfunc.save_model(
+        tmp_path / "pyfunc",
+        python_model=str(shutil.copy(release / "served_model.txt", tmp_path / "served_model.py")),
+        artifacts={"bundle": str(release / name / "model")},
+        model_config={"read_paths": False},
+        signature=infer_signature(params=params),
+        pip_requirements=[],
+    )
+    model = mlflow.pyfunc.load_model(tmp_path / "pyfunc")
+    found = model.predict(pd.read_csv(release / name / "input.csv"))
+    expected = pd.read_csv(release / name / "expected.csv", dtype=found.dtypes.to_dict())
+    pd.testing.assert_frame_equal(found[list(expected)], expected, atol=1e-4)

@@ -39,7 +39,7 @@ def test_runs_stay_in_a_study_that_has_an_odd_name_moves_or_loses_its_experiment
 @pytest.mark.slow
 def test_studies_may_start_together_on_one_new_file(tmp_path):
     program = (
-        "from pathlib import Path; from recombo.tracking.runs import Store\n"
+        "from pathlib import Path; from recombo.backends.tracking.runs import Store\n"
         "print(Store('sqlite:///shared.db', Path('shared.db').absolute()).open('runs')[1])"
     )
     arguments = [sys.executable, "-c", program]
@@ -66,7 +66,7 @@ def test_a_logged_model_requires_all_that_prediction_imports():
     # The package names its entry points, and imports them only when they are called.
     for entry in graph.find_modules_directly_imported_by("recombo"):
         graph.remove_import(importer="recombo", imported=entry)
-    imported = graph.find_upstream_modules("recombo.serving.predictor")
+    imported = graph.find_upstream_modules("recombo.model.predictor")
     outside = {name for name in imported if "." not in name} - {"recombo", *sys.stdlib_module_names}
     known = packages_distributions()
     needs = {name.replace("-", "_") for name in MODEL_REQUIREMENTS}

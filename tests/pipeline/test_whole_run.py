@@ -108,7 +108,7 @@ def test_a_setting_touches_only_the_stages_that_use_it(finished, setting, stale)
     ("file", "stale"),
     [
         ("plugins/gain_decoder.py", {"tune", "train", "infer", "baselines"}),
-        (".recombo/code/models/encoders.py", set(STAGES) - {"generate"}),
+        (".recombo/code/nn/layers.py", set(STAGES) - {"generate"}),
         (".recombo/code/methods/linear.py", set(STAGES) - {"generate", "embed"}),
         (".recombo/code/report/page.py", {"evaluate"}),
     ],

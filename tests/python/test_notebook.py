@@ -3,12 +3,14 @@
 import re
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 import recombo
 from support import CHECKOUT, environment
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_and_shows_each_stage_of_its_study(tmp_path):
     notebook = nbformat.read(CHECKOUT / "examples/holes.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]

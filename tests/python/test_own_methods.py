@@ -12,11 +12,11 @@ import skops.io
 
 import recombo
 from recombo.core.plugins import importable_from
-from recombo.estimators.base import Estimator
 from recombo.methods.base import TrainingSet
 from recombo.methods.grid import Grid
+from recombo.methods.plugins import UserClassifier
 from recombo.model.calibration import softmax_of
-from recombo.model.files import read_model
+from recombo.model.files import read_model, save_model
 from support import CHECKOUT, QUICK, additive_samples, command, refused, set_options, write_table
 
 MINE = """
@@ -63,10 +63,9 @@ def plugins(tmp_path):
 
 
 def fit_and_predict(path, rows, tested):
-    method, grid = Estimator(path), Grid.of(rows)
-    fit = method.fit({"seed": 0}, TrainingSet(rows), "cpu")
-    scores = method.scorer(fit, grid, "cpu", "fp32")(tested.inputs)
-    return softmax_of(scores, grid).most_probable(), method.can_be_stored(fit)
+    fit, grid = UserClassifier(path).fit(TrainingSet(rows), "cpu"), Grid.of(rows)
+    scores = fit.scorer(grid, "cpu", "fp32")(tested.inputs)
+    return softmax_of(scores, grid).most_probable(), fit.can_be_stored
 
 
 @pytest.mark.parametrize(
@@ -174,14 +173,19 @@ class Marker:
         return open, (self.path, "w")
 
 
+def save_with(study, folder, content, **changes):
+    """Saves the study's model with other bytes in place of its estimators."""
+    model = read_model(study / "outputs/model")
+    fit = replace(model.fits[LOGISTIC], content=np.frombuffer(content, np.uint8), **changes)
+    save_model(folder, replace(model, fits={LOGISTIC: fit}))
+
+
 @pytest.mark.parametrize(
-    ("form", "words"),
-    [("pickle", "holds a pickle"), ("skops", "cannot be loaded"), ("other", "holds a pickle")],
+    ("is_pickled", "words"), [(True, "holds a pickle"), (False, "cannot be loaded")]
 )
-def test_a_stored_model_is_never_unpickled(study, tmp_path, form, words):
-    bundle, content = read_model(study / "outputs/model"), pickle.dumps(Marker(tmp_path / "made"))
-    fit = Result({form: np.frombuffer(content, np.uint8)}, bundle.fits[LOGISTIC].result.notes)
-    save_bundle(tmp_path / "model", replace(bundle, fits={LOGISTIC: FittedMethod(LOGISTIC, fit)}))
+def test_a_stored_model_is_never_unpickled(study, tmp_path, is_pickled, words):
+    content = pickle.dumps(Marker(tmp_path / "made"))
+    save_with(study, tmp_path / "model", content, is_pickled=is_pickled)
     with refused(words):
         recombo.load(tmp_path / "model")
     assert not (tmp_path / "made").exists()
@@ -192,11 +196,7 @@ def test_a_stored_model_imports_no_class_that_it_names(study, tmp_path):
     with importable_from([tmp_path]):
         content = skops.io.dumps([__import__("named").Own()])
     (tmp_path / "named.py.ran").unlink()
-    bundle = read_model(study / "outputs/model")
-    fit = Result({"skops": np.frombuffer(content, np.uint8)}, bundle.fits[LOGISTIC].result.notes)
-    save_bundle(
-        tmp_path / "model", replace(bundle, fits={LOGISTIC: FittedMethod("named:Own", fit)})
-    )
+    save_with(study, tmp_path / "model", content, path="named:Own")
     with importable_from([tmp_path]), refused("named.Own"):
         recombo.load(tmp_path / "model")
     assert not (tmp_path / "named.py.ran").exists()

@@ -58,7 +58,7 @@ def test_a_run_that_stops_late_keeps_the_earlier_data_settings_and_results(
     def fail(*arguments):
         raise error
 
-    monkeypatch.setattr("recombo.steps.evaluate.evaluate", fail)
+    monkeypatch.setattr("recombo.report.evaluate.evaluate", fail)
     (study / "given").mkdir()
     (study / "given/rows.parquet").write_text("the data of an earlier run")
     before, table = contents(study), pd.read_csv(study / "rows.csv")

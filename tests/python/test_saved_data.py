@@ -40,7 +40,7 @@ def dataset_of(tmp_path, monkeypatch):
             recombo.run(tmp_path / "study", settings, **data)
         return stopped.value.args[0]
 
-    monkeypatch.setattr("recombo.steps.in_process._run_stages", read)
+    monkeypatch.setattr("recombo.estimators.in_process._run_stages", read)
     return run
 
 
