@@ -2,6 +2,9 @@ PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# tests/conftest.py deals the tests to the workers.
+PYTEST := OMP_NUM_THREADS=1 tests/offline $(BIN)/pytest \
+	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 
 .PHONY: setup run test test-all tools encoders lint docs picture results bench gpu
@@ -16,15 +19,13 @@ setup: .venv/installed
 run: setup
 	$(BIN)/recombo run
 
-# tests/conftest.py deals the tests to the workers.
 test: setup
-	OMP_NUM_THREADS=1 tests/offline $(BIN)/pytest -m 'not slow' \
-		--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
+	$(PYTEST) -m 'not slow'
 
 # Adds the cluster, the killed drivers and the installs. See CONTRIBUTING.md.
 test-all: setup
 	$(INSTALL) '.[dev,cluster]'
-	tests/offline $(BIN)/pytest
+	$(PYTEST)
 
 # The S3 server and the linters of infra/. Their tests skip without them.
 tools:

@@ -24,9 +24,7 @@ jobs:
         run: |
           sudo apt-get install --yes strace iproute2
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make tools encoders
-      - run: make lint docs
-      - run: make ${{ github.event_name == 'push' && 'test-all' || 'test' }}
+      - run: .ci/run
 
   compose:
     runs-on: ubuntu-latest
