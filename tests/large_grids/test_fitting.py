@@ -19,6 +19,12 @@ from support import samples_of
 pytestmark = pytest.mark.filterwarnings("ignore:The grid has")
 
 
+@pytest.fixture(autouse=True)
+def _one_view(monkeypatch):
+    """These rows are Gaussian, and comparing views of them would take a third of each fit."""
+    monkeypatch.setattr("recombo.steps.project.candidate_views", lambda *_: [View()])
+
+
 def test_one_more_level_past_the_limit_of_enumeration_costs_no_accuracy():
     scores = []
     for levels in ((44, 45), (45, 45)):
