@@ -71,6 +71,10 @@ class OutcomeModel(StoredModel):
     # The (runs, factors) of the user's table, with those that are pending or were held out.
     listed: np.ndarray
 
+    def __post_init__(self) -> None:
+        if any((fit.combinations >= self.schema.level_counts).any() for fit in self.outcomes):
+            raise ValueError("the schema lacks levels that were measured")
+
     @cached_property
     def design(self) -> Design:
         return Design(self.schema)
