@@ -3,6 +3,7 @@ site_dir: build/site
 strict: true
 # The built site then also opens from disk.
 use_directory_urls: false
+exclude_docs: "*.py*"
 
 nav:
   - Overview: index.md
@@ -11,6 +12,7 @@ nav:
       - deployment.md
       - outcomes.md
       - imagine.md
+      - pytorch.md
       - cluster.md
       - finetuning.md
       - large-grids.md
@@ -54,7 +56,8 @@ plugins:
           options:
             docstring_style: numpy
             docstring_section_style: list
-            filters: ["!^_"]
+            extensions: [docs/runtime_docstrings.py]
+            filters: ["!^_", "!^(stored|imagine_like|point_predictions|extra_repr)$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -69,6 +69,15 @@ def test_every_function_that_the_papers_page_names_exists():
         assert all(re.search(rf"(def|class) {part}\b", source) for part in name.split(".")), name
 
 
+def test_the_architecture_fits_a_screen_and_names_the_real_packages_and_files():
+    text, library = (CHECKOUT / "docs/architecture.md").read_text(), CHECKOUT / "pipeline/recombo"
+    assert len(text.splitlines()) <= 50
+    packages = re.findall(r"^\| \d \| `(\w+)`", text, re.M)
+    assert set(packages) == {path.parent.name for path in library.glob("*/__init__.py")}
+    for module in re.findall(r"`([\w/]+\.py)`", text):
+        assert (library / module).is_file(), module
+
+
 def test_a_study_of_sequences_starts_as_the_manual_says(tmp_path):
     write_pairs(tmp_path)
     (block,) = [text for text in blocks(CHECKOUT / "docs/own-data.md", "sh") if "--train" in text]
@@ -77,8 +86,9 @@ def test_a_study_of_sequences_starts_as_the_manual_says(tmp_path):
 
 
 def test_the_api_page_has_every_public_name():
-    listed = re.findall(r"^::: recombo\.(\w+)$", (CHECKOUT / "docs/api.md").read_text(), re.M)
-    assert sorted(listed) == sorted(recombo.__all__)
+    listed = re.findall(r"^::: recombo\.(.+)$", (CHECKOUT / "docs/api.md").read_text(), re.M)
+    public = [*recombo.__all__, *(f"nn.{name}" for name in recombo.nn.__all__)]
+    assert sorted(listed) == sorted(public)
 
 
 def test_the_reference_names_every_metric(table_study):

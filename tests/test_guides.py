@@ -69,3 +69,13 @@ def test_imagining_treated_cells(follow, tmp_path):
     assert cells.shape == (500, 40) and cells.obs.synthetic.all()
     with refused("training_rows=False"):
         recombo.load(tmp_path / "shared").imagine({"cell_type": "NK", "condition": "treated"})
+
+
+def test_the_method_in_pytorch_beats_an_ordinary_network_on_unseen_digits(follow):
+    printed = follow("pytorch.md")
+    accuracy = {name: float(value) for name, value in re.findall(r"^(.*): (.*)%$", printed, re.M)}
+    assert accuracy["with the search, unseen"] > accuracy["ordinary network, unseen"] + 20
+    assert accuracy["with the search, unseen"] > accuracy["without the search, unseen"] + 10
+    assert min(accuracy["ordinary network, seen"], accuracy["with the search, seen"]) > 85
+    errors = [float(error) for error in re.findall(r"\d\.\d+", printed.partition("tensor")[2])]
+    assert len(errors) == 26 and errors[-1] < 0.8 * errors[0]

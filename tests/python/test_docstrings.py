@@ -7,12 +7,14 @@ import re
 import pytest
 
 import recombo
-from recombo.model.outcome_predictor import OutcomePredictor
-from recombo.model.predictor import Predictor
+from recombo import nn
 
 # Users get these from `recombo.load`, and do not construct them.
-LOADED = [Predictor, OutcomePredictor]
-PUBLIC = [*(getattr(recombo, name) for name in recombo.__all__), *LOADED]
+LOADED = [recombo.Predictor, recombo.OutcomePredictor]
+# Only other packages of recombo call these, and mkdocs.yml hides them.
+INTERNAL = ["imagine_like", "point_predictions", "extra_repr"]
+PUBLIC = [getattr(recombo, name) for name in recombo.__all__]
+PUBLIC += [getattr(nn, name) for name in nn.__all__ if name != "SearchResult"]
 each_public_name = pytest.mark.parametrize("public", PUBLIC, ids=lambda public: public.__name__)
 
 
@@ -25,14 +27,23 @@ def with_methods(public):
         if inspect.isfunction(member)
         and member.__module__.startswith("recombo")
         and not member.__name__.startswith("_")
+        and member.__name__ not in INTERNAL
     ]
+
+
+def sections_of(documented):
+    _, *parts = re.split(r"^(\w+)\n-+$", inspect.getdoc(documented), flags=re.M)
+    return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
 @each_public_name
 def test_every_docstring_has_its_parameters_its_return_value_and_an_example(public):
     for documented in with_methods(public):
-        _, *parts = re.split(r"^(\w+)\n-+$", inspect.getdoc(documented), flags=re.M)
-        sections = dict(zip(parts[::2], parts[1::2], strict=True))
+        assert documented.__doc__ and not re.search(r"^ *\$\w+$", documented.__doc__, re.M)
+        # As in PyTorch, a module's own docstring has the parameters and the example.
+        if documented is not public and documented.__module__.startswith("recombo.nn"):
+            continue
+        sections = sections_of(documented)
         assert ">>>" in sections["Examples"], documented
         if documented in (*LOADED, recombo.RecomboError):
             continue
@@ -40,6 +51,11 @@ def test_every_docstring_has_its_parameters_its_return_value_and_an_example(publ
         names = re.findall(r"^(\w+) : ", sections["Parameters"], re.M)
         assert names == [name for name in signature.parameters if name != "self"], documented
         assert ("Returns" in sections) == (signature.return_annotation is not None), documented
+
+
+def test_the_result_of_a_search_describes_its_fields():
+    names = re.findall(r"^(\w+) : ", sections_of(nn.SearchResult)["Attributes"], re.M)
+    assert names == list(inspect.signature(nn.SearchResult).parameters)
 
 
 @each_public_name

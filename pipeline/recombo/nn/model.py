@@ -71,6 +71,8 @@ class SlotHeads(nn.ModuleList):
     """An f with one network for each factor, which reads that factor's slot alone."""
 
     def forward(self, slots: Tensor) -> list[Tensor]:
+        if slots.ndim < 3 or slots.shape[1] < len(self):
+            raise ValueError(f"f reads {len(self)} slot(s), and g gives shape {(*slots.shape,)}.")
         return [head(slots[:, k]) for k, head in enumerate(self)]
 
 
