@@ -1,6 +1,5 @@
 """What `Classifier` and `Regressor` share: fitting in memory, and scikit-learn's conventions."""
 
-import numbers
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from html import escape
@@ -25,6 +24,7 @@ from recombo.core.settings import Settings
 from recombo.data.dataset import Dataset
 from recombo.data.readers.table import column_texts
 from recombo.data.study import MemoryStudy
+from recombo.estimators.kfold import label_columns, resolve_seed
 from recombo.methods import check_methods
 from recombo.model.base import summarise
 from recombo.steps import load_step, stage_names
@@ -109,46 +109,6 @@ def in_memory_settings(overrides: Mapping[str, Any], random_state: Any) -> Setti
         settings = settings.model_copy(update={"methods": methods})
     check_methods(settings)
     return settings
-
-
-def resolve_seed(random_state: Any) -> int:
-    """Convert `random_state` to an integer seed. None draws one, without NumPy's global state."""
-    if random_state is None:
-        random_state = np.random.RandomState()
-    if isinstance(random_state, np.random.RandomState):
-        return int(random_state.randint(2**31 - 1))
-    if not isinstance(random_state, numbers.Integral) or not 0 <= int(random_state) < 2**32:
-        raise ArgumentError(
-            f"random_state is {random_state!r}. Give a whole number from 0, or None."
-        )
-    return int(random_state) % 2**31
-
-
-def label_array(y: Any) -> np.ndarray:
-    """Convert `y` to an array of shape (rows,) or (rows, factors), keeping its dtype."""
-    y = y.to_pandas() if hasattr(y, "to_pandas") else y
-    try:
-        if isinstance(y, Mapping):
-            y = pd.DataFrame({name: list(column) for name, column in y.items()})
-        labels = np.asarray(y)
-    except (ValueError, TypeError) as error:
-        raise ArgumentError(f"y should have a column for each factor ({error}).") from error
-    if isinstance(y, list | tuple):
-        # If a list contains any string, NumPy converts its numbers and NaNs to strings too.
-        objects = np.array(y, object)
-        if (labels.astype(object) != objects).any() and labels.dtype.kind in "US":
-            labels = objects
-    if labels.ndim not in (1, 2) or not labels.size:
-        description = "None" if y is None else f"a {type(y).__name__} of shape {labels.shape}"
-        raise ArgumentError(
-            f"y should be a 1d array, or have a column for each factor, but y is {description}."
-        )
-    return labels
-
-
-def label_columns(labels: np.ndarray) -> np.ndarray:
-    """Reshape labels of shape (rows,) or (rows, factors) to (factors, rows)."""
-    return labels.reshape(len(labels), -1).T
 
 
 def check_categorical_labels(labels: np.ndarray) -> None:

@@ -31,12 +31,11 @@ from recombo.estimators.base import (
     check_numeric_array,
     in_memory_settings,
     is_numeric,
-    label_array,
-    label_columns,
     resolve_column_names,
     sorted_classes,
     with_uniform_names,
 )
+from recombo.estimators.kfold import label_array, label_columns
 from recombo.methods import FINETUNED_METHODS, JOINED, JOINED_FROZEN
 from recombo.methods.networks import SLOTS
 from recombo.model.distribution import AUTO

@@ -2,7 +2,7 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 from warnings import warn
 
@@ -14,7 +14,6 @@ from sklearn.utils import check_consistent_length
 from recombo.core.errors import ArgumentError
 from recombo.data.grid import combinations_of, is_among
 from recombo.data.splitting.folds import assign_combinations, train_test_masks
-from recombo.estimators.base import label_array, label_columns, resolve_seed
 from recombo.model.docstrings import public
 
 
@@ -220,3 +219,46 @@ def _select_test_groups(
             training_counts.subtract(removed)
             untested -= set(combination_ids[rows])
     return is_selected
+
+
+# The estimators use these too. They are here so that the splitter does not import PyTorch.
+
+
+def resolve_seed(random_state: Any) -> int:
+    """Convert `random_state` to an integer seed. None draws one, without NumPy's global state."""
+    if random_state is None:
+        random_state = np.random.RandomState()
+    if isinstance(random_state, np.random.RandomState):
+        return int(random_state.randint(2**31 - 1))
+    if not isinstance(random_state, numbers.Integral) or not 0 <= int(random_state) < 2**32:
+        raise ArgumentError(
+            f"random_state is {random_state!r}. Give a whole number from 0, or None."
+        )
+    return int(random_state) % 2**31
+
+
+def label_array(y: Any) -> np.ndarray:
+    """Convert `y` to an array of shape (rows,) or (rows, factors), keeping its dtype."""
+    y = y.to_pandas() if hasattr(y, "to_pandas") else y
+    try:
+        if isinstance(y, Mapping):
+            y = pd.DataFrame({name: list(column) for name, column in y.items()})
+        labels = np.asarray(y)
+    except (ValueError, TypeError) as error:
+        raise ArgumentError(f"y should have a column for each factor ({error}).") from error
+    if isinstance(y, list | tuple):
+        # If a list contains any string, NumPy converts its numbers and NaNs to strings too.
+        objects = np.array(y, object)
+        if (labels.astype(object) != objects).any() and labels.dtype.kind in "US":
+            labels = objects
+    if labels.ndim not in (1, 2) or not labels.size:
+        description = "None" if y is None else f"a {type(y).__name__} of shape {labels.shape}"
+        raise ArgumentError(
+            f"y should be a 1d array, or have a column for each factor, but y is {description}."
+        )
+    return labels
+
+
+def label_columns(labels: np.ndarray) -> np.ndarray:
+    """Reshape labels of shape (rows,) or (rows, factors) to (factors, rows)."""
+    return labels.reshape(len(labels), -1).T

@@ -38,8 +38,8 @@ from recombo.estimators.base import (
     as_value_errors,
     check_numeric_array,
     in_memory_settings,
-    label_columns,
 )
+from recombo.estimators.kfold import label_columns
 from recombo.model.base import outcome_scores
 from recombo.model.docstrings import public, same_doc
 from recombo.model.outcome_predictor import OutcomePredictor
