@@ -19,7 +19,8 @@ pytestmark = pytest.mark.slow
 
 HEAD, WORKERS = "192.0.2.1", ("192.0.2.2", "192.0.2.3")
 SETTINGS = {**QUICK, "train.steps": 400, "train.workers": 2, "train.checkpoint_every": 50}
-SETTINGS |= {"cluster.storage": "s3://recombo/work"}
+# The model is the one that the hosts train together.
+SETTINGS |= {"cluster.storage": "s3://recombo/work", "methods.choose": "slots"}
 # So that the head gives a silent node up in seconds.
 IMPATIENT = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "3000"}
 

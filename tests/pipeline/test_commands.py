@@ -120,7 +120,7 @@ def test_a_damaged_parquet_file_stops_the_run_with_2(tmp_path):
     (tmp_path / "rows.parquet").write_bytes(b"PAR1 cut short")
     command("recombo", "init", "study", "--data", "rows.parquet", "--factors", "a,b", cwd=tmp_path)
     printed = command("recombo", "run", cwd=tmp_path / "study", status=2)
-    assert "rows.parquet is damaged" in printed
+    assert "rows.parquet is not a readable Parquet file" in printed
     assert not list((tmp_path / "study/data").iterdir())
 
 

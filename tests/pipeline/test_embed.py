@@ -79,7 +79,8 @@ def assert_predicts_as_its_study(folder, kind):
     stored = stored[stored.split == "test_unseen"]
     model = recombo.load(folder / "outputs/model")
     for given in [folder / "data/splits/test_unseen.parquet", *raw_forms(folder, kind, stored.id)]:
-        found = model.predict(given)
+        # A study tests with this share, where the default estimates it from the batch.
+        found = model.predict(given, unseen_share=0.5)
         assert (
             found.filter(like="_pred").values.tolist()
             == stored.filter(like="_pred").values.tolist()

@@ -239,7 +239,8 @@ import sys, recombo
 assert not {"numpy", "pandas", "sklearn", "torch"} & set(sys.modules)
 recombo.CombinationKFold
 assert "torch" not in sys.modules
-X, y = [[n % 2, n % 3, n / 99] for n in range(60)], [[n % 2, n % 3] for n in range(60)]
+X = [[n % 2 + n % 7 / 30, n % 3 - n % 5 / 30, n % 11 / 20] for n in range(60)]
+y = [[n % 2, n % 3] for n in range(60)]
 recombo.Classifier(settings={"train.steps": 2}).fit(X, y).save("model")
 assert not {"ray", "mlflow", "dvc"} & set(sys.modules)
 """
