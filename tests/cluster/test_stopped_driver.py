@@ -23,7 +23,8 @@ SETTINGS = {
     "model.hidden": 24,
     "tune.trials": 12,
     "tune.steps": 60,
-    "train.steps": 600,
+    # Enough that the fit outlasts three stops on a fast machine.
+    "train.steps": 6000,
     "train.batch_size": 16,
     "train.checkpoint_every": 50,
     "methods.folds": 2,
