@@ -5,6 +5,7 @@ It trains on the first study of finetuning.py, at the default learning rate, wit
 
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 
 from finetuning import FOLDER
@@ -15,14 +16,21 @@ from recombo.core.progress import no_progress
 from recombo.core.storage import Storage
 from recombo.data.loading.files import load_dataset
 from recombo.data.pretrained.store import FeatureStore
-from recombo.data.schema import FINAL_FIT, TESTS, Samples
+from recombo.data.schema import FINAL_FIT, Samples
 from recombo.data.study import Study
 from recombo.methods.grid import Grid
 from recombo.methods.networks import FINETUNED, SLOTS, Finetuned
 from recombo.model.calibration import softmax_of
 from recombo.report.metrics import seen_unseen_area
 from recombo.report.verdict import percent
-from recombo.steps.finetune import FinetuningInputs, decide_finetuning, prepare_inputs
+from recombo.steps.finetune import (
+    FinetuningInputs,
+    candidate_searches,
+    decide_finetuning,
+    fit_methods,
+    prepare_inputs,
+    with_features,
+)
 from recombo.training.finetuning.jobs import SOFTMAX, FinetuneJob
 from suite import print_table
 
@@ -36,9 +44,9 @@ MODELS = {
 }
 
 
-def test_scores(fit: Result, grid: Grid, unseen: Samples, seen: Samples) -> list[str]:
+def test_scores(fit: Finetuned, grid: Grid, unseen: Samples, seen: Samples) -> list[str]:
     """The accuracy on unseen and on seen rows, and the area."""
-    score, accuracies, curve = Finetuned().scorer(fit, grid, "cpu", "fp32"), [], []
+    score, accuracies, curve = fit.scorer(grid, "cpu", "fp32"), [], []
     for rows, is_seen in ((seen, True), (unseen, False)):
         distribution = softmax_of(score(rows.inputs), grid)
         accuracies.append((distribution.most_probable() == rows.labels).all(1).mean())
@@ -54,21 +62,17 @@ def ablation(name: str, inputs: FinetuningInputs) -> list[list[str]]:
     values = inputs.planner.initial_values(SLOTS) | dict.fromkeys(zeroed, 0.0)
     plan = inputs.planner.plan(variant, values, STUDY.seed(0), len(training))
     (result,) = backend.train([FinetuneJob(plan, inputs.labelled(training))], no_progress)
-    trained = steps.fit_methods(inputs, plan, result, training, backend)
-    tests = {
-        split.removeprefix("test_"): steps.with_features(
-            inputs, trained.encoder, STUDY.splits.read(0, [split]), backend
-        )
-        for split in TESTS
-    }
+    encoder, fits = fit_methods(inputs, plan, result.weights, training, backend)
+    unseen, seen = (
+        with_features(inputs, encoder, STUDY.splits.read(0, [split]), backend)
+        for split in ("test_unseen", "test_seen")
+    )
     return [
         [
             f"{name}; {search}" if search.steps else name,
-            *test_scores(
-                steps.with_search(trained.fits[FINETUNED], search), Grid.of(training), **tests
-            ),
+            *test_scores(replace(fits[FINETUNED], search=search), Grid.of(training), unseen, seen),
         ]
-        for search in steps.candidate_searches(plan.head)
+        for search in candidate_searches(plan.head)
     ]
 
 

@@ -64,42 +64,32 @@ def in_notebook() -> bool:
     return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))
 
 
-@dataclass(frozen=True)
-class ProgressBars:
-    """Says which steps of a fit get a bar on stderr. By default none does."""
+def shows_bar(verbose: Any, is_long: bool) -> bool:
+    """ "auto" shows all bars in a terminal or a notebook, and elsewhere only the long ones."""
+    if isinstance(verbose, Integral):
+        return bool(verbose)
+    if verbose != "auto":
+        raise ArgumentError(f'verbose should be "auto", True or False, not {verbose!r:.60}.')
+    return is_long or sys.stderr.isatty() or in_notebook()
 
-    shows_short_steps: bool = False
-    shows_long_steps: bool = False
 
-    @classmethod
-    def for_verbose(cls, verbose: Any) -> "ProgressBars":
-        """ "auto" shows all bars in a terminal or a notebook, and elsewhere only the long ones."""
-        if isinstance(verbose, Integral):
-            return cls(bool(verbose), bool(verbose))
-        if verbose != "auto":
-            raise ArgumentError(f'verbose should be "auto", True or False, not {verbose!r:.60}.')
-        return cls(sys.stderr.isatty() or in_notebook(), True)
+@contextmanager
+def progress_bar(title: str, is_shown: bool) -> Iterator[Progress]:
+    """Yields the callback of one step. Its bar appears at the first call, and is erased."""
+    from tqdm import tqdm
 
-    @contextmanager
-    def step(self, title: str, is_long: bool = False) -> Iterator[Progress]:
-        """Yields the callback of one step. Its bar appears at the first call, and is erased."""
-        if not (self.shows_long_steps if is_long else self.shows_short_steps):
-            yield no_progress
-            return
-        from tqdm import tqdm
+    bars: list[Any] = []
 
-        bars: list[Any] = []
+    def update(done: float, total: float) -> None:
+        if not bars:
+            bars.append(tqdm(desc=title, total=100, bar_format=_LAYOUT, leave=False))
+        bars[0].update(round(100 * done / total) - bars[0].n)
 
-        def update(done: float, total: float) -> None:
-            if not bars:
-                bars.append(tqdm(desc=title, total=100, bar_format=_LAYOUT, leave=False))
-            bars[0].update(round(100 * done / total) - bars[0].n)
-
-        try:
-            yield update
-            for bar in bars:
-                bar.n = bar.total
-                bar.refresh()
-        finally:
-            for bar in bars:
-                bar.close()
+    try:
+        yield update if is_shown else no_progress
+        for bar in bars:
+            bar.n = bar.total
+            bar.refresh()
+    finally:
+        for bar in bars:
+            bar.close()

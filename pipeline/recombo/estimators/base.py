@@ -20,7 +20,7 @@ from recombo.backends.local import InProcessBackend, isolated_torch_state
 from recombo.core.errors import ArgumentError, RecomboError
 from recombo.core.params import check_overrides, settings_from
 from recombo.core.plugins import is_plugin
-from recombo.core.progress import ProgressBars
+from recombo.core.progress import progress_bar, shows_bar
 from recombo.core.settings import Settings
 from recombo.data.dataset import Dataset
 from recombo.data.readers.table import column_texts
@@ -55,8 +55,7 @@ class Estimator(BaseEstimator):
 
     def _run_steps(self, dataset: Dataset, settings: Settings) -> Any:
         """The stored model of a study of all the rows. The steps' notes become warnings."""
-        bars, backend = ProgressBars.for_verbose(self.verbose), InProcessBackend(settings)
-        notes = list(dataset.notes)
+        backend, notes = InProcessBackend(settings), list(dataset.notes)
         with (
             TemporaryDirectory(prefix="recombo-") as temp,
             isolated_torch_state(settings.train.threads),
@@ -66,7 +65,7 @@ class Estimator(BaseEstimator):
                 title = (
                     "Cross-validating" if settings.data.outcome else _TITLES.get(name, "Splitting")
                 )
-                with bars.step(title, is_long=name == "finetune") as progress:
+                with progress_bar(title, shows_bar(self.verbose, name == "finetune")) as progress:
                     record = load_step(name, settings)(study, backend, progress)
                 # Those of `generate` are about a study's splits and files.
                 notes += record.notes if name != "generate" else []

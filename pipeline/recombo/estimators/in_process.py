@@ -16,7 +16,7 @@ from recombo.core.errors import RecomboError
 from recombo.core.files import read_json, remove, replacing
 from recombo.core.params import load_settings, save_settings, settings_from
 from recombo.core.plugins import importable_from
-from recombo.core.progress import Progress, ProgressBars, Record, in_notebook
+from recombo.core.progress import Progress, Record, in_notebook, progress_bar
 from recombo.core.settings import Settings
 from recombo.core.storage import Journal, Storage
 from recombo.data.loading.in_memory import (
@@ -51,7 +51,6 @@ class StageProgress:
 
     def __init__(self, stage_count: int) -> None:
         self._cell: Any = sys.modules["IPython"].display.DisplayHandle() if in_notebook() else None
-        self._bars = ProgressBars(shows_short_steps=not self._cell and sys.stderr.isatty())
         self._stage_count = stage_count
         self._finished: list[str] = []
         self._text = ""
@@ -62,7 +61,7 @@ class StageProgress:
         self._show(f"{title} …")
         outcome = "did not finish"
         try:
-            with self._bars.step(title) as bar:
+            with progress_bar(title, not self._cell and sys.stderr.isatty()) as bar:
 
                 def report(done: float, total: float) -> None:
                     bar(done, total)
@@ -203,9 +202,8 @@ def _run_stages(study: Study, backend: InProcessBackend) -> None:
     names = stage_names(study.settings)
     display = StageProgress(len(names))
     for name in names:
-        for note in display.run(
-            name, partial(load_step(name, study.settings), study, backend)
-        ).notes:
+        step = partial(load_step(name, study.settings), study, backend)
+        for note in display.run(name, step).notes:
             warn(note, stacklevel=4)
         if name == "generate" and not study.settings.data.outcome:
             # A failure discards the whole run, so a bad table must show before the training.

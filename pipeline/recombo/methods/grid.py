@@ -125,10 +125,8 @@ class Grid(Storable):
 
     def _without_order(self, logits: np.ndarray) -> np.ndarray:
         """Gives the unordered factors the mean of their logits."""
-        by_factor, factors = (
-            np.split(logits, np.cumsum(self.levels)[:-1], 1),
-            self.unordered.factors,
-        )
+        by_factor = np.split(logits, np.cumsum(self.levels)[:-1], 1)
+        factors = self.unordered.factors
         shared = np.mean([by_factor[factor] for factor in factors], axis=0)
         positions = (
             [shared] * len(factors)

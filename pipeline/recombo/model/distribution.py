@@ -351,10 +351,8 @@ class Distribution:
             # The listed columns come first, so one that the beam finds again is dropped.
             keys = combination_keys(np.hstack([combinations, others]))
             keys[:, : values.shape[1]][values == -np.inf] = np.iinfo(np.uint64).max
-            combinations, values = (
-                np.hstack([combinations, others]),
-                np.hstack([values, other_values]),
-            )
+            combinations = np.hstack([combinations, others])
+            values = np.hstack([values, other_values])
             values[first_occurrences(keys) != np.arange(keys.shape[1])] = -np.inf
         columns, values = top_columns(values, values.shape[1] if self.grid.is_enumerated else limit)
         return np.take_along_axis(combinations, columns[:, :, None], 1), values

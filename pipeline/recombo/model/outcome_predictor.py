@@ -182,10 +182,8 @@ class OutcomePredictor(FittedModel):
         is_measured = design.is_measured(self._measured)
         for index, (factor, levels) in enumerate(design.schema.factors.items()):
             if quantities := design.quantities[index]:
-                known, asked = (
-                    quantities.values[is_measured[index]],
-                    quantities.values[labels[:, index]],
-                )
+                known = quantities.values[is_measured[index]]
+                asked = quantities.values[labels[:, index]]
                 for row in np.flatnonzero((asked < known.min()) | (asked > known.max()))[:1]:
                     warn(
                         f"{factor} {levels[labels[row, index]]} is outside the measured range of "

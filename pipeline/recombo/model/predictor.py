@@ -274,10 +274,8 @@ class Predictor(FittedModel):
         specs = [replace(spec, steps=count) for count in range(steps + 1)]
         slots, errors = [], []
         for chunk in chunks_of(self._unscaled_inputs(inputs)):
-            path, x = (
-                torch.from_numpy(self._searcher(chunk, specs).slots),
-                network.preprocess(chunk),
-            )
+            path = torch.from_numpy(self._searcher(chunk, specs).slots)
+            x = network.preprocess(chunk)
             slots.append(path[-1].clone())
             errors.append(torch.stack([network.h.error(point, x) for point in path]))
         return SearchResult(torch.cat(slots), torch.cat(errors, 1))

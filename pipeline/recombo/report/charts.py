@@ -133,20 +133,15 @@ def grid_chart(grid: GridView) -> str:
                 if cell["accuracy"] is not None:
                     scores[row, column] = 100 * cell["accuracy"]
     with styled_axes(width=8.5, height=min(8, 2 + 0.14 * len(scores))) as axes:
-        colors = mpl.colormaps["Blues"].with_extremes(bad="#d9d9d9")
-        image = axes.imshow(scores, colors, vmin=0, vmax=100, aspect="auto", interpolation="none")
+        heat_map(axes, scores, "Blues", "accuracy, %", vmin=0, vmax=100)
         marker_size = min(20, 4e4 / scores.size)
         y, x = np.nonzero(roles == "held out")
         axes.scatter(x, y, s=marker_size, c="#f08c1a", linewidths=0)
         y, x = np.nonzero(roles == "hole")
         axes.scatter(x, y, s=marker_size, c="#555555", marker="x", linewidths=0.6)
-        row_titles = [title for title, _ in grid.rows]
-        for axis, titles in ((axes.xaxis, grid.columns), (axes.yaxis, row_titles)):
-            step = math.ceil(len(titles) / _MAX_TICKS)
-            axis.set_ticks(range(0, len(titles), step), [title[:28] for title in titles[::step]])
-        axes.tick_params("x", labelrotation=90)
+        set_titles(axes.xaxis, [title[:28] for title in grid.columns])
+        set_titles(axes.yaxis, [title[:28] for title, _ in grid.rows])
         axes.set_title(grid.corner, loc="left")
-        axes.figure.colorbar(image, label="accuracy, %", shrink=0.6)
         return to_data_uri(axes)
 
 
@@ -160,20 +155,10 @@ def summary_charts(summary: GridSummary) -> dict[str, str]:
         if np.isnan(values).all():
             continue
         with styled_axes(width=4.7, height=4) as axes:
-            colors = mpl.colormaps["Blues"].with_extremes(bad="#d9d9d9")
-            image = axes.imshow(
-                100 * values, colors, vmin=0, vmax=top, aspect="auto", interpolation="none"
-            )
-            for axis, titles in (
-                (axes.xaxis, summary.column_titles),
-                (axes.yaxis, summary.row_titles),
-            ):
-                axis.set_ticks(
-                    range(len(titles)), [f"{title[:20]}, …" for title in titles], fontsize=7
-                )
-            axes.tick_params("x", labelrotation=90)
+            heat_map(axes, 100 * values, "Blues", label, vmin=0, vmax=top)
+            set_titles(axes.xaxis, [f"{t[:20]}, …" for t in summary.column_titles], fontsize=7)
+            set_titles(axes.yaxis, [f"{t[:20]}, …" for t in summary.row_titles], fontsize=7)
             axes.set_title(summary.corner, loc="left")
-            axes.figure.colorbar(image, label=label, shrink=0.6)
             charts[label] = to_data_uri(axes)
     return charts
 
@@ -296,3 +281,17 @@ def _spectrogram_chart(series: dict[str, Any]) -> str:
     panels[0].set(ylabel="pitch, mel band")
     figure.colorbar(image, label="loudness, log scale")
     return to_data_uri(panels[0])
+
+
+def heat_map(axes: Any, values: np.ndarray, colors: str, label: str, **limits: Any) -> None:
+    """Draws a table of values, which is grey where they are NaN, and its color bar."""
+    palette = mpl.colormaps[colors].with_extremes(bad="#d9d9d9")
+    image = axes.imshow(values, palette, aspect="auto", interpolation="none", **limits)
+    axes.tick_params("x", labelrotation=90)
+    axes.figure.colorbar(image, label=label, shrink=0.6)
+
+
+def set_titles(axis: Any, titles: list[str], **style: Any) -> None:
+    """Labels the rows or the columns of a heat map, or every n-th one if there are many."""
+    step = math.ceil(len(titles) / _MAX_TICKS)
+    axis.set_ticks(range(0, len(titles), step), titles[::step], **style)

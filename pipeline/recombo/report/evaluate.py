@@ -226,10 +226,8 @@ def _plots(study: Study, metrics: Metrics) -> dict[str, dict[str, Any]]:
 
 
 def _outcome_results(study: Study) -> Results:
-    choices, grid = (
-        study.load("infer/choices.json"),
-        cast(GridPredictions, study.load("infer/grid")),
-    )
+    choices = study.load("infer/choices.json")
+    grid = cast(GridPredictions, study.load("infer/grid"))
     design, columns = Design(grid.schema), Arrays()
     rows = [study.splits.labelled(repeat, "test_unseen") for repeat in study.repeats]
     tests = [study.load(f"infer/predictions-{repeat}") for repeat in study.repeats]

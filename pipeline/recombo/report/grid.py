@@ -81,10 +81,8 @@ class GridLayout:
 
     def summary(self, max_rows: int, max_columns: int) -> GridSummary:
         """Cells may have a number of `tested` rows and their `accuracy`."""
-        row_blocks, column_blocks = (
-            _blocks(self._rows, max_rows),
-            _blocks(self._columns, max_columns),
-        )
+        row_blocks = _blocks(self._rows, max_rows)
+        column_blocks = _blocks(self._columns, max_columns)
         row_of, column_of = (
             {key: number for number, block in enumerate(blocks) for key in block}
             for blocks in (row_blocks, column_blocks)

@@ -115,14 +115,9 @@ def seen_unseen_curve(
     )
 
 
-def curve_scores(
-    seen_margins: np.ndarray,
-    seen_correct: np.ndarray,
-    unseen_margins: np.ndarray,
-    unseen_correct: np.ndarray,
-) -> dict[str, float]:
+def curve_scores(*arguments: np.ndarray) -> dict[str, float]:
     """The usual metrics of compositional zero-shot learning. "best" is a maximum over biases."""
-    arguments = (seen_margins, seen_correct, unseen_margins, unseen_correct)
+    _, seen_correct, _, unseen_correct = arguments
     seen, unseen = seen_unseen_curve(*arguments)
     return {
         "best_seen": float(seen_correct.mean()),

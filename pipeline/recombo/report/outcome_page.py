@@ -1,17 +1,15 @@
 """Fills the template of an outcome study's report.html from stored results."""
 
-import math
 from itertools import product
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
 import pandas as pd
 
 from recombo.data.design import Design
 from recombo.data.schema import Schema, evenly_spaced
 from recombo.data.study import Study
-from recombo.report.charts import BLUE, ORANGE, styled_axes, to_data_uri
+from recombo.report.charts import BLUE, ORANGE, heat_map, set_titles, styled_axes, to_data_uri
 from recombo.report.metrics import Metrics, best_rival
 from recombo.report.page import render_page
 from recombo.report.scoring import ORDINARY_METHOD
@@ -24,7 +22,6 @@ _EXTREME_HOLES = 5
 # Below this R², the model explains too little to be of use.
 _USEFUL_R2 = 0.1
 _MAX_POINTS = 1500
-_MAX_TICKS = 45
 _MAX_BARS = 24
 _MAX_LABEL_LENGTH = 34
 
@@ -198,8 +195,7 @@ def prediction_grid_chart(overview: Overview, schema: Schema, name: str) -> str:
     counts = dict(zip([*overview.rows, *overview.columns], overview.counts, strict=True))
     names, levels = list(schema.factors), list(schema.factors.values())
     with styled_axes(width=9, height=min(8.5, 3 + 0.14 * len(values))) as axes:
-        colors = mpl.colormaps["viridis"].with_extremes(bad="#d9d9d9")
-        image = axes.imshow(values, colors, aspect="auto", interpolation="none")
+        heat_map(axes, values, "viridis", f"predicted {_short(name)}")
         y, x = np.nonzero(overview.is_measured)
         size = min(5, 200 / max(values.shape))
         axes.plot(
@@ -209,11 +205,8 @@ def prediction_grid_chart(overview: Overview, schema: Schema, name: str) -> str:
             cells = product(*(levels[factor][: counts[factor]] for factor in factors))
             limit = _MAX_LABEL_LENGTH // max(1, len(factors)) + 4
             titles = [" / ".join(_short(level, limit) for level in cell) for cell in cells]
-            step = math.ceil(len(titles) / _MAX_TICKS)
-            axis.set_ticks(range(0, len(titles), step), titles[::step], fontsize=7)
+            set_titles(axis, titles, fontsize=7)
             axis.set_label_text(" / ".join(_short(names[factor]) for factor in factors))
-        axes.tick_params("x", labelrotation=90)
-        axes.figure.colorbar(image, label=f"predicted {_short(name)}", shrink=0.6)
         return to_data_uri(axes)
 
 

@@ -167,11 +167,9 @@ def prepare_inputs(
     """
     layers, profile, originals = decision.layers, decision.profile, dataset.originals
     assert originals is not None and profile is not None
-    schema, ids, is_cached = (
-        dataset.samples.schema,
-        dataset.all_ids,
-        profile.caches(layers, settings),
-    )
+    schema = dataset.samples.schema
+    ids = dataset.all_ids
+    is_cached = profile.caches(layers, settings)
     planner = FinetunePlanner(settings, schema, encoder, layers, profile.width, is_cached)
 
     def arrays() -> Iterator[np.ndarray]:
@@ -258,7 +256,7 @@ def _finetune_repeat(
     ]
     results = backend.train(jobs, span_progress(progress, tuning_share, 1))
     trained = [
-        _fit_methods(inputs, plan, result.weights, rows, backend)
+        fit_methods(inputs, plan, result.weights, rows, backend)
         for plan, result, rows in zip(plans, results, row_sets, strict=True)
     ]
     searches = candidate_searches(plans[0].head)
@@ -337,7 +335,7 @@ def with_features(
     return replace(rows, schema=schema, inputs=np.concatenate(chunks))
 
 
-def _fit_methods(
+def fit_methods(
     inputs: FinetuningInputs,
     plan: FinetuneConfig,
     weights: Weights,

@@ -131,10 +131,8 @@ def predict_tests(
             map_sums=partial(backend.map, Call(make_sums_function, (model, precision))),
         )
         model = apply_changes(model, [change], {"input": "the test inputs", "rows": row_count})
-        build, record = (
-            Call(_make_adapted_predictor, (model, assumed, precision)),
-            model.adaptations[-1],
-        )
+        build = Call(_make_adapted_predictor, (model, assumed, precision))
+        record = model.adaptations[-1]
         for item, result in zip(shards, backend.map(build, map(load, pooled)), strict=True):
             results[item] |= result
     for split in TESTS:

@@ -112,10 +112,8 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
     ablations = [name for name in active if name in TRAINED_ABLATIONS]
     # For the progress bar, each repeat's ablations count as much as the final fits.
     phases = 1 + len(plans) if ablations else 1
-    results, record = (
-        backend.train(list(jobs.values()), phase_progress(progress, 0, phases)),
-        Record(),
-    )
+    results = backend.train(list(jobs.values()), phase_progress(progress, 0, phases))
+    record = Record()
     for ((repeat, name), job), trained in zip(jobs.items(), results, strict=True):
         study.save(
             f"train/{repeat}/{name}", _finish(Slots(job.plan, weights=trained.weights), job.rows)

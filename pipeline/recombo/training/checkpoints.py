@@ -5,15 +5,8 @@ from collections.abc import Callable, Iterator
 import torch
 
 from recombo.core.storage import Storage, await_result
-from recombo.training.jobs import (
-    TRIAL_STAGES,
-    Curve,
-    Job,
-    Resumable,
-    Trained,
-    curve_steps,
-    trial_point,
-)
+from recombo.training.jobs import TRIAL_STAGES, Curve, Job, Trained, curve_steps, trial_point
+from recombo.training.loop import Resumable
 
 _CHECKPOINT_PREFIX = "checkpoint-"
 _MODEL_FILE = "model"

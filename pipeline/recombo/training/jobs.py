@@ -16,7 +16,7 @@ from recombo.data.splitting.folds import HoldoutSplit, Rows
 from recombo.training.architectures import Weights
 from recombo.training.batches import Examples
 from recombo.training.config import TrainConfig
-from recombo.training.loop import DivergedError, Trainer, run_interleaved, train_network
+from recombo.training.loop import DivergedError, Resumable, Trainer, run_interleaved, train_network
 from recombo.training.planner import Planner, Variant
 from recombo.training.search_tuning import DIVERGED_SCORE, score_trial
 
@@ -35,22 +35,6 @@ class Plan(Protocol):
 
     @property
     def steps(self) -> int: ...
-
-
-class Resumable(Protocol):
-    """A training loop that can stop and resume at any step. `Trainer` documents it."""
-
-    step: int
-
-    def steps_until(self, step: int) -> Iterator[None]: ...
-
-    def losses(self) -> dict[str, float]: ...
-
-    def weights(self) -> Weights: ...
-
-    def state(self) -> Weights: ...
-
-    def restore(self, state: Weights) -> None: ...
 
 
 class Job(Protocol):

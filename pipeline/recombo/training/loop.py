@@ -141,7 +141,42 @@ class StepRandomState:
             default.graphsafe_set_state(caller_state)
 
 
-class Trainer:
+class Resumable:
+    """A training loop that can stop and resume at any step."""
+
+    step: int
+    _history: LossHistory
+
+    def steps_until(self, step: int) -> Iterator[None]:
+        """Trains up to `step`, yielding after each one. Call `losses` before using the model."""
+        raise NotImplementedError
+
+    def weights(self) -> Weights:
+        """What a finished fit keeps."""
+        raise NotImplementedError
+
+    def _state_tensors(self) -> dict[str, Tensor]:
+        """The weights and the optimizer's state. They are not copies."""
+        raise NotImplementedError
+
+    def losses(self) -> dict[str, float]:
+        """Each loss term's mean per row since the last call, over all workers. Blocks the host."""
+        return self._history.pop_means()
+
+    def state(self) -> Weights:
+        """A checkpoint: all that a resumed fit needs, as a flat dict of arrays."""
+        state = {name: value.cpu().numpy() for name, value in self._state_tensors().items()}
+        return state | {"step": np.array(self.step), "first": np.array(self._history.first_loss)}
+
+    def restore(self, state: Weights) -> None:
+        """Loads a checkpoint made by `state`."""
+        for name, value in self._state_tensors().items():
+            value.copy_(torch.tensor(state[name]))
+        self.step = int(state["step"])
+        self._history.first_loss = float(state["first"])
+
+
+class Trainer(Resumable):
     """Trains one model. With several workers, the caller sets up the process group.
 
     No step waits for the device. On a GPU, a single-worker fit has its own CUDA stream, on which
@@ -201,7 +236,6 @@ class Trainer:
         return self.losses()
 
     def steps_until(self, step: int) -> Iterator[None]:
-        """Trains up to `step`, yielding after each launch. Call `losses` before using the model."""
         self.model.train()
         if self._cuda_stream is not None:
             self._cuda_stream.wait_stream(torch.cuda.current_stream(self._device))
@@ -219,9 +253,8 @@ class Trainer:
             yield
 
     def losses(self) -> dict[str, float]:
-        """Each loss term's mean per row since the last call, over all workers. Blocks the host."""
         with self._use_cuda_stream():
-            return self._history.pop_means()
+            return super().losses()
 
     @without_tf32()
     def _train_step(self, use_replay_loss: bool) -> tuple[tuple[str, ...], Tensor]:
@@ -264,23 +297,9 @@ class Trainer:
         """The weights of `snapshot()`."""
         return self.snapshot().weights()
 
-    def state(self) -> Weights:
-        """A checkpoint: all that a resumed fit needs, as a flat dict of arrays."""
+    def _state_tensors(self) -> dict[str, Tensor]:
         state = {f"model.{name}": value for name, value in self.model.state_dict().items()}
-        state |= self._optimizer.state()
-        state["step"] = torch.tensor(self.step)
-        state["first_loss"] = torch.tensor(self._history.first_loss)
-        return {name: value.cpu().numpy() for name, value in state.items()}
-
-    def restore(self, state: Weights) -> None:
-        """Loads a checkpoint made by `state`."""
-        self.model.load_state_dict(
-            {name: torch.tensor(state[f"model.{name}"]) for name in self.model.state_dict()}
-        )
-        for name, value in self._optimizer.state().items():
-            value.copy_(torch.tensor(state[name]))
-        self.step = int(state["step"])
-        self._history.first_loss = float(state["first_loss"])
+        return state | self._optimizer.state()
 
 
 def _with_every_level(order: np.ndarray, labels: np.ndarray) -> np.ndarray:

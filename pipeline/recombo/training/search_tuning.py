@@ -9,7 +9,6 @@ import numpy as np
 
 from recombo.core.sections import Search
 from recombo.core.serialization import Storable
-from recombo.data.lazy import AnyRows
 from recombo.data.splitting.folds import HoldoutSplit, Rows
 from recombo.training.batches import Examples
 from recombo.training.config import SearchSpec, TrainConfig
@@ -18,7 +17,6 @@ from recombo.training.planner import resolve_auto
 from recombo.training.search import (
     LEARNING_RATES,
     MIN_CONVERGENCE_STEPS,
-    NO_SEARCH,
     LocalSearcher,
     Searcher,
     SearchPredictions,
@@ -237,13 +235,8 @@ def _without_nuisance(searcher: Searcher, split: HoldoutSplit) -> Searcher:
     """A searcher whose outputs leave out the nuisance factors, which are never scored."""
     nuisance = split.train.schema.nuisance
 
-    def search(
-        stored: AnyRows,
-        specs: Sequence[SearchSpec] = NO_SEARCH,
-        with_errors: bool = False,
-        may_diverge: bool = False,
-    ) -> SearchPredictions:
-        results = searcher(stored, specs, with_errors, may_diverge)
+    def search(*arguments: Any, **options: Any) -> SearchPredictions:
+        results = searcher(*arguments, **options)
         return replace(results, outputs=results.outputs[..., :-nuisance])
 
     return search if nuisance else searcher

@@ -4,7 +4,7 @@ Ray's ActorPool drops the work of a dead actor, and assigns work to actors that 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -22,9 +22,8 @@ from recombo.core.errors import RecomboError
 from recombo.data.lazy import AnyRows
 from recombo.training.architectures import Weights
 from recombo.training.backend import Call
-from recombo.training.config import ModelSpec, SearchSpec
+from recombo.training.config import ModelSpec
 from recombo.training.search import (
-    NO_SEARCH,
     Searcher,
     SearchPredictions,
     local_searcher,
@@ -194,23 +193,15 @@ class Pool:
 
 def _build_chunk_searcher(*arguments: Any) -> Callable[[tuple[Any, ...]], SearchPredictions]:
     search = local_searcher(*arguments)
-    return lambda item: search(*item)
+    return lambda item: search(item[0], *item[1], **item[2])
 
 
 def make_pool_searcher(pool: Pool, spec: ModelSpec, weights: Weights, precision: str) -> Searcher:
     """Return a latent searcher that splits its rows into chunks and runs them on the pool."""
     build = Call(_build_chunk_searcher, (spec, weights, precision))
 
-    def search(
-        stored: AnyRows,
-        specs: Sequence[SearchSpec] = NO_SEARCH,
-        with_errors: bool = False,
-        may_diverge: bool = False,
-    ) -> SearchPredictions:
-        items = (
-            (chunk, specs, with_errors, may_diverge)
-            for chunk in search_chunks(stored, pool.uses_gpu)
-        )
+    def search(stored: AnyRows, *arguments: Any, **options: Any) -> SearchPredictions:
+        items = ((chunk, arguments, options) for chunk in search_chunks(stored, pool.uses_gpu))
         return SearchPredictions.concatenate(list(pool.map(build, items)))
 
     return search

@@ -26,7 +26,7 @@ from recombo.training.finetuning.features import (
     explain_out_of_memory,
     split_among_workers,
 )
-from recombo.training.loop import LossHistory, seeded_cpu
+from recombo.training.loop import LossHistory, Resumable, seeded_cpu
 from recombo.training.losses import TrainingLoss
 from recombo.training.networks import SlotNetwork
 from recombo.training.optimizer import AdamW, one_cycle
@@ -114,7 +114,7 @@ class _Loss(nn.Module):
         return self.head_loss(features, batch.labels, batch.noise, None)
 
 
-class FinetuneTrainer:
+class FinetuneTrainer(Resumable):
     """Trains an encoder's top layers and a head. With several workers, the caller sets up DDP.
 
     A step depends only on the seed and its number. A thread reads the next batch meanwhile.
@@ -165,7 +165,6 @@ class FinetuneTrainer:
         self._history = LossHistory(head.batch_size, workers, advice)
 
     def steps_until(self, step: int) -> Iterator[None]:
-        """Trains up to `step`, yielding after each one."""
         if self.step >= step:
             return
         with self._rows.file.open() as read, ThreadPoolExecutor(1) as loader:
@@ -180,10 +179,6 @@ class FinetuneTrainer:
                 if self.step % _LOSS_CHECK_INTERVAL == 0:
                     self._history.flush()
                 yield
-
-    def losses(self) -> dict[str, float]:
-        """Each loss term's mean per row since the last call, over all workers."""
-        return self._history.pop_means()
 
     def _load(self, step: int, read: ReadRows) -> list[MicroBatch]:
         """This worker's share of the global batch of `step`."""
@@ -240,21 +235,6 @@ class FinetuneTrainer:
     def weights(self) -> Weights:
         """The trained weights of the encoder and the head. `split_weights` separates them."""
         return {name: value.cpu().numpy().copy() for name, value in self._weight_tensors().items()}
-
-    def state(self) -> Weights:
-        """A checkpoint: all that a resumed fit needs, as a flat dict of arrays."""
-        state = {name: value.cpu().numpy() for name, value in self._state_tensors().items()}
-        return state | {
-            "step": np.array(self.step),
-            "first_loss": np.array(self._history.first_loss),
-        }
-
-    def restore(self, state: Weights) -> None:
-        """Loads a checkpoint made by `state`."""
-        for name, value in self._state_tensors().items():
-            value.copy_(torch.tensor(state[name]))
-        self.step = int(state["step"])
-        self._history.first_loss = float(state["first_loss"])
 
 
 def _build_head(plan: FinetuneConfig) -> SlotNetwork:
