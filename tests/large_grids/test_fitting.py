@@ -19,6 +19,12 @@ from support import samples_of
 pytestmark = pytest.mark.filterwarnings("ignore:The grid has")
 
 
+@pytest.fixture(autouse=True)
+def _one_view(monkeypatch):
+    """These rows are Gaussian, and comparing views of them would take a third of each fit."""
+    monkeypatch.setattr("recombo.steps.project.candidate_views", lambda *_: [View()])
+
+
 def test_one_more_level_past_the_limit_of_enumeration_costs_no_accuracy():
     scores = []
     for levels in ((44, 45), (45, 45)):
@@ -45,9 +51,8 @@ def test_the_networks_grow_with_the_levels():
     inputs, labels = rows_of(cells[600:], levels, each=3, seed=1, **options)
     accuracy = {}
     for name in ("additive", "slots", "seen_softmax", "logistic", "plain"):
-        method = METHODS[name]
-        fit = method.fit(method.candidates(context)[0], training, "cpu")
-        scores = method.scorer(fit, grid, "cpu", "fp32")(features.projection(inputs))
+        fit = METHODS[name].candidates(context)[0].fit(training, "cpu")
+        scores = fit.scorer(grid, "cpu", "fp32")(features.projection(inputs))
         accuracy[name] = (softmax_of(scores, grid).most_probable() == labels).all(1).mean()
     assert accuracy["slots"] > accuracy["additive"] - 0.07 > 0.4, accuracy
     assert min(accuracy["plain"], accuracy["seen_softmax"]) > 0.7 * accuracy["logistic"], accuracy
