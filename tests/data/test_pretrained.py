@@ -21,8 +21,12 @@ from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.encoders import color_histogram
 from recombo.data.pretrained.weights import fetch
 from recombo.data.schema import InputSpec
-from recombo.data.study import Study
-from recombo.training.embedding import configure_encoder, find_encoder, load_encoder
+from recombo.training.embedding import (
+    configure_encoder,
+    find_encoder,
+    find_input_encoder,
+    load_encoder,
+)
 from support import chord, refused, write_encoder, write_images
 
 COMMIT = "c0ffee" + "0" * 34
@@ -434,10 +438,8 @@ def test_without_a_network_one_try_gives_an_error_or_under_auto_a_note(hub, tmp_
 
 
 def test_a_built_in_task_downloads_nothing(hub, tmp_path):
-    assert find_study_encoder(Study(tmp_path, settings_from({})), "image") == (None, [])
-    spec, (note,) = find_study_encoder(
-        Study(tmp_path, settings_from({"embed.model": "a/b"})), "image"
-    )
+    assert find_input_encoder(settings_from({}), "image", tmp_path) == (None, [])
+    spec, (note,) = find_input_encoder(settings_from({"embed.model": "a/b"}), "image", tmp_path)
     assert spec is None and "not used" in note and not hub.asked
 
 

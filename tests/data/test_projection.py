@@ -7,6 +7,7 @@ import pytest
 
 from recombo.core.files import write_json
 from recombo.core.params import settings_from
+from recombo.core.serialization import from_bytes, to_bytes
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
 from recombo.data.projection import Projection, View, candidate_views
 from recombo.data.schema import InputSpec
@@ -48,10 +49,9 @@ def test_wide_rows_keep_their_principal_components():
     np.testing.assert_allclose(explained, ROWS - ROWS.mean(0), atol=0.1)
 
 
-def test_a_stored_projection_gives_each_row_the_same_features_in_any_batch(tmp_path):
+def test_a_stored_projection_gives_each_row_the_same_features_in_any_batch():
     projection = Projection.fit(View(("2", "4"), True), ROWS, False)
-    write_result(tmp_path / "projection", projection.stored())
-    loaded = Projection.from_stored(read_result(tmp_path / "projection"))
+    loaded = from_bytes(to_bytes(projection))
     assert repr(loaded) == repr(projection) != repr(Projection.fit(loaded.view, ROWS[1:], False))
     np.testing.assert_allclose(loaded(ROWS[5:6]), projection(ROWS)[5:6], atol=1e-6)
     assert loaded(ROWS[:0]).shape == (0, 3)

@@ -127,6 +127,6 @@ def test_a_study_with_a_table_speaks_of_the_possible_holes(study):
     assert pairs(pd.read_csv(folder / "outputs/holes.csv")[FACTORS]) == pairs(named(LACKING))
     assert "100 of the possible combinations" in (folder / "outputs/report.html").read_text()
     stored = json.loads((folder / "outputs/deploy/model.json").read_text())
-    assert "possible" in stored["parts"]
+    assert stored["possible"]["@"] == "Possible"
     named(LACKING).to_csv(folder / "possible.csv", index=False)
     assert "lacks 150 held-out" in " ".join(command("recombo", "check", cwd=folder).split())

@@ -15,7 +15,8 @@ from recombo.core.text import escape_formula, unescape_formula
 from recombo.data.kinds import KINDS
 from recombo.data.loading.files import build_dataset, convert_inputs
 from recombo.data.loading.in_memory import dataset_from_memory, parse_arguments
-from recombo.data.writers import write_imagined
+from recombo.data.writers import write_imagined, write_predictions
+from recombo.report.evaluate import _hole_table
 from support import label_names, loaded, write_recordings
 
 Y = pd.DataFrame({"shape": list("aabb"), "color": list("xyxy")})
@@ -100,7 +101,7 @@ def test_the_hashed_counts_of_a_text_model_are_read_back(tmp_path, suffix):
 def test_the_columns_of_holes_csv_have_different_names(tmp_path):
     estimates = {"expected": 0.5, "low": 0.25, "high": 0.75, "collect_rank": 1, "reachable": True}
     holes = {"holes": [{"names": ["200", "yes", "p1"], **estimates}]}
-    _write_holes(tmp_path / "holes.csv", ["low", "low_level", "who"], holes)
+    write_predictions(_hole_table(["low", "low_level", "who"], holes), tmp_path / "holes.csv")
     (row,) = pd.read_csv(tmp_path / "holes.csv").to_dict("records")
     assert row == {"low_level_level": 200, "low_level": "yes", "who": "p1", **estimates}
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from recombo.core.errors import RecomboError
+from recombo.core.sections import Split
 from recombo.data import grid
 from recombo.data.grid import (
     count_components,
@@ -18,9 +18,6 @@ from recombo.data.grid import (
 from recombo.data.levels import level_index
 from recombo.data.schema import Schema
 
-if TYPE_CHECKING:
-    from recombo.core.sections import Split
-
 _VALIDATION_SHARE = 0.2
 # Limits for bisecting the connected components.
 _MAX_CROSSING_SHARE = 0.6
@@ -28,7 +25,7 @@ _MAX_ATTEMPTS = 20
 
 
 def held_out_combinations(
-    combinations: np.ndarray, schema: Schema, split: "Split", random: np.random.Generator
+    combinations: np.ndarray, schema: Schema, split: Split, random: np.random.Generator
 ) -> np.ndarray:
     """The subset of `combinations` to hold out for testing, as `split.holdout` specifies."""
     if split.holdout == "list":
