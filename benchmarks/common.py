@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from recombo.data.schema import Samples
-from recombo.data.tasks.digits import load_source, overlapping_digits
+from recombo.data.tasks import load_source, overlapping_digits
 from recombo.training.config import LossSpec, ModelSpec, TrainConfig
 
 RESULTS = Path("build/bench.json")

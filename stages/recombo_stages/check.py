@@ -82,12 +82,6 @@ def _describe_data(study: Study, generated: GeneratedSplits, console: Console) -
     else:
         _describe_sequences(schema, facts, console)
     console.print("Rows: " + ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS) + ".")
-    if facts["rows"]["test_unseen"]:
-        console.print(
-            "How the unseen test rows differ from training, from 0 to 1: in their levels (atom "
-            f"divergence {facts['atom_divergence']:.3f}) and in their combinations (compound "
-            f"divergence {facts['compound_divergence']:.3f})."
-        )
     console.print(f"Duplicates: {facts['duplicates']} row(s), each kept with its original.")
     for note in facts["notes"]:
         console.print(f"Note: {note}")

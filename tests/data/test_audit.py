@@ -5,7 +5,7 @@ import pytest
 
 from recombo.core.sections import Split
 from recombo.data.dataset import Dataset
-from recombo.data.grid import atom_divergence, compound_divergence, count_components
+from recombo.data.grid import count_components
 from recombo.data.splitting.audit import audit
 from recombo.data.splitting.splitter import split_dataset
 from support import additive_samples, refused
@@ -13,7 +13,7 @@ from support import additive_samples, refused
 
 @pytest.fixture
 def splits():
-    parts = split_dataset(Dataset(additive_samples()), Split(), np.random.default_rng(0)).splits
+    parts = split_dataset(Dataset(additive_samples()), Split(), np.random.default_rng(0))
     audit(parts)
     return parts
 
@@ -42,10 +42,6 @@ def test_a_level_without_training_rows_fails_the_audit(splits):
         audit({**splits, "train": train.take(train.labels[:, 0] != 2)})
 
 
-def test_divergences_and_blocks_of_a_chequerboard():
+def test_blocks_of_a_chequerboard():
     even, odd = np.array([[0, 0], [1, 1]]), np.array([[0, 1], [1, 0]])
-    assert atom_divergence(even, odd) == pytest.approx(0)
-    assert compound_divergence(even, odd) == 1
-    assert compound_divergence(even, even) == pytest.approx(0)
-    assert atom_divergence(even[:1], even) == pytest.approx(1 - 0.5**0.5)
     assert (count_components(even), count_components(np.concatenate([even, odd[:1]]))) == (2, 1)

@@ -1,4 +1,5 @@
 import gzip
+import hashlib
 import shutil
 import threading
 from functools import partial
@@ -7,7 +8,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import numpy as np
 import pytest
 
-from recombo.data.tasks.digits import MNIST_MD5, load_source
+from recombo.data.tasks import MNIST_MD5, load_source
 from support import generated, refused
 
 
@@ -61,3 +62,37 @@ def test_any_idx_set_makes_a_task(tmp_path):
     (tmp_path / "letters-train-images-idx3-ubyte").write_bytes(idx(images)[:-1])
     with refused("letters-train-images", "cut short"):
         load_source(str(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("t10k-images-idx3-ubyte", idx(np.zeros((9, 4, 4))), "labels-idx1-ubyte"),
+        ("other-train-labels-idx1-ubyte", idx(np.zeros(9)), "other-train-labels"),
+        ("train-labels-idx1-ubyte", idx(np.zeros(8)), "8 labels for 9 images"),
+        ("train-images-idx3-ubyte", idx(np.zeros((9, 4, 5))), "square"),
+        ("train-images-idx3-ubyte", idx(np.zeros(9)), "3 dimension"),
+        ("train-images-idx3-ubyte", gzip.compress(idx(np.zeros((9, 4, 4))))[:-9], "IDX file"),
+    ],
+    ids=["no partner", "two sets", "lengths", "not square", "dimensions", "damaged gzip"],
+)
+def test_a_faulty_idx_set_is_named(tmp_path, name, content, words):
+    (tmp_path / "train-images-idx3-ubyte").write_bytes(idx(np.zeros((9, 4, 4))))
+    (tmp_path / "train-labels-idx1-ubyte").write_bytes(idx(np.zeros(9)))
+    (tmp_path / name).write_bytes(content)
+    with refused(str(tmp_path), words):
+        load_source(str(tmp_path), tmp_path)
+
+
+def test_a_download_is_checked_uncompressed_and_is_kept(mirror, tmp_path, monkeypatch):
+    files = {
+        "train-images-idx3-ubyte": idx(np.ones((9, 4, 4))),
+        "train-labels-idx1-ubyte": idx(np.arange(9)),
+    }
+    checksums = {name: hashlib.md5(content).hexdigest() for name, content in files.items()}
+    monkeypatch.setattr("recombo.data.tasks.MNIST_MD5", checksums)
+    for name, content in files.items():
+        (mirror / f"{name}.gz").write_bytes(gzip.compress(content))
+    assert load_source("mnist", tmp_path).images.shape == (9, 4, 4)
+    shutil.rmtree(mirror)
+    assert load_source("mnist", tmp_path).classes.tolist() == list(range(9))

@@ -23,12 +23,12 @@ def split(samples, seed=0, sides=None, **settings):
 @given(ragged_data(), st.sampled_from(["random", "corner", "like_holes"]), st.integers(0, 99))
 def test_any_split_keeps_the_protocol(samples, holdout, seed):
     try:
-        result = split(samples, seed, holdout=holdout)
+        parts = split(samples, seed, holdout=holdout)
     except RecomboError:
         assume(False)
-    parts = result.splits
-    every_row = [row for part in (*parts.values(), result.unused) for row in part.ids]
+    every_row = [row for part in parts.values() for row in part.ids]
     assert sorted(every_row) == sorted(samples.ids)
+    del parts["unused"]
     trained = combinations(*(parts[name] for name in FINAL_FIT))
     assert combinations(parts["test_unseen"]) and not combinations(parts["test_unseen"]) & trained
     assert not combinations(parts["ceiling"]) & trained
@@ -47,13 +47,13 @@ def test_any_split_keeps_the_protocol(samples, holdout, seed):
 def test_a_full_grid_loses_a_quarter_and_stays_connected(counts, seed):
     samples = additive_samples(counts, rows_each=8, features=3)
     result = split(samples, seed)
-    assert len(combinations(result.splits["test_unseen"])) == round(np.prod(counts) / 4)
-    assert count_components(combinations_of(result.splits["train"].labels)) == 1
-    assert len(result.splits["val_unseen"]) and not len(result.unused)
+    assert len(combinations(result["test_unseen"])) == round(np.prod(counts) / 4)
+    assert count_components(combinations_of(result["train"].labels)) == 1
+    assert len(result["val_unseen"]) and not len(result["unused"])
 
 
 def test_the_seed_fixes_the_split():
-    first, again, other = (split(additive_samples(), s).splits["test_unseen"] for s in (0, 0, 1))
+    first, again, other = (split(additive_samples(), s)["test_unseen"] for s in (0, 0, 1))
     assert list(first.ids) == list(again.ids)
     assert combinations(first) != combinations(other)
 
@@ -62,17 +62,17 @@ def test_many_factors_need_no_full_grid():
     random = np.random.default_rng(0)
     labels = random.integers(0, 10, (300, 12)).repeat(4, 0)
     result = split(samples_of(labels, random.normal(size=(1200, 2)), [10] * 12))
-    assert len(combinations(result.splits["test_unseen"])) == 75
+    assert len(combinations(result["test_unseen"])) == 75
 
 
 def test_a_corner_is_the_last_levels_of_every_factor():
-    unseen = split(additive_samples(), holdout="corner").splits["test_unseen"]
+    unseen = split(additive_samples(), holdout="corner")["test_unseen"]
     assert combinations(unseen) == {(2, 2), (2, 3), (3, 2), (3, 3)}
 
 
 def test_a_list_holds_out_what_it_names():
     listed = [[0, 1], {"f1": 0, "f0": 2}]
-    unseen = split(additive_samples(), holdout="list", combinations=listed).splits["test_unseen"]
+    unseen = split(additive_samples(), holdout="list", combinations=listed)["test_unseen"]
     assert set(label_names(unseen)) == {("0", "1"), ("2", "0")}
 
 
@@ -92,7 +92,7 @@ def test_an_impossible_list_is_refused(listed, words):
 def test_too_large_a_share_is_refused_with_one_that_works():
     with refused("14 of 16", "0.562 or less"):
         split(additive_samples(), share=0.9)
-    assert len(combinations(split(additive_samples(), share=0.562).splits["test_unseen"])) == 9
+    assert len(combinations(split(additive_samples(), share=0.562)["test_unseen"])) == 9
 
 
 def test_a_single_group_cannot_be_split():
@@ -106,7 +106,7 @@ def test_a_split_column_keeps_its_test_rows():
     is_corner = (samples.labels == 3).all(1)
     is_test = is_corner | (np.arange(len(samples)) % 10 == 0)
     sides = np.where(is_test, "test", "train")
-    parts = split(samples, sides=sides, holdout="column", column="side").splits
+    parts = split(samples, sides=sides, holdout="column", column="side")
     assert set(parts["test_unseen"].ids) == set(samples.ids[is_corner])
     assert set(parts["test_seen"].ids) == set(samples.ids[is_test & ~is_corner])
     with refused("holds out no combination"):
@@ -117,8 +117,8 @@ def test_a_split_column_keeps_its_test_rows():
 @given(ragged_data(), st.integers(0, 99))
 def test_holding_out_none_tests_nothing_and_loses_no_row(samples, seed):
     result = split(samples, seed, holdout="none")
-    assert not any(len(result.splits[name]) for name in ("test_seen", "test_unseen", "ceiling"))
-    every_row = [row for part in (*result.splits.values(), result.unused) for row in part.ids]
+    assert not any(len(result[name]) for name in ("test_seen", "test_unseen", "ceiling"))
+    every_row = [row for part in result.values() for row in part.ids]
     assert sorted(every_row) == sorted(samples.ids)
 
 
@@ -127,11 +127,10 @@ def test_holding_out_none_trains_on_all_rows_if_no_other_split_is_valid():
     samples = additive_samples((12, 3))
     samples = samples_of(samples.labels, samples.inputs, (12, 3), groups=samples.labels[:, 0])
     result = split(samples, holdout="none")
-    assert list(result.splits["train"].ids) == list(samples.ids)
-    assert set(result.splits) == {*SPLITS, *EXTRAS}
-    assert not any(len(part) for name, part in result.splits.items() if name != "train")
-    assert not len(result.unused)
-    audit(result.splits)
+    assert list(result["train"].ids) == list(samples.ids)
+    assert set(result) == {*SPLITS, *EXTRAS, "unused"}
+    assert not any(len(part) for name, part in result.items() if name != "train")
+    audit(result)
 
 
 @pytest.mark.parametrize("grouped_by_level", [False, True])
@@ -153,7 +152,7 @@ def test_holding_out_none_accepts_a_grid_without_validation_combinations(
     inputs = np.random.default_rng(0).normal(size=(len(labels), 2))
     samples = samples_of(labels, inputs, level_counts, labels[:, 0] if grouped_by_level else None)
     samples = replace(samples, schema=replace(samples.schema, nuisance=nuisance))
-    splits = split(samples, holdout="none").splits
+    splits = split(samples, holdout="none")
     assert sorted([*splits["train"].ids, *splits["val_seen"].ids]) == sorted(samples.ids)
     assert combinations(splits["train"]) == combinations(samples)
     assert all(part.schema == samples.schema for part in splits.values())
@@ -166,7 +165,7 @@ def test_like_holes_holds_out_the_levels_that_the_real_holes_have():
 
     def share_beside_holes(holdout):
         results = (split(samples, seed, holdout=holdout, share=0.1) for seed in range(20))
-        held = [pair for result in results for pair in combinations(result.splits["test_unseen"])]
+        held = [pair for result in results for pair in combinations(result["test_unseen"])]
         return np.mean([first <= 1 or second <= 3 for first, second in held])
 
     assert share_beside_holes("like_holes") > 0.9 > 0.75 > share_beside_holes("random")

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from recombo.data.schema import FINAL_FIT, SPLITS
-from recombo.data.tasks.digits import load_source
-from recombo.data.tasks.scan import scan_files
+from recombo.data.tasks import load_source, scan_files
 from support import generated, label_names
 
 

@@ -28,7 +28,7 @@ def recombo(tmp_path, monkeypatch, typed):
 def test_check_shows_the_grid_and_saves_nothing(recombo, tmp_path):
     printed = recombo("check")
     assert (printed.count("20*"), printed.count("20v")) == (4, 2)
-    for words in ("compound divergence 1.000", "Duplicates: 0", "are connected", "Leaks: none"):
+    for words in ("Duplicates: 0", "are connected", "Leaks: none"):
         assert words in printed
     assert not (tmp_path / "study/data").exists()
 

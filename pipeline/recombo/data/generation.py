@@ -8,27 +8,27 @@ import numpy as np
 
 from recombo.core.sections import Split
 from recombo.core.settings import Settings
+from recombo.data import tasks
 from recombo.data.dataset import Dataset
 from recombo.data.loading.files import load_dataset
 from recombo.data.loading.outcomes import load_outcomes
-from recombo.data.readers.media import Pair, read_pairs
-from recombo.data.schema import FINAL_FIT, PARTLY_LABELLED, Samples
-from recombo.data.splitting.audit import audit, audit_outcomes
-from recombo.data.splitting.inspection import (
-    data_warnings,
+from recombo.data.readers.media import read_pairs
+from recombo.data.schema import FINAL_FIT, PARTLY_LABELLED, UNUSED, Samples
+from recombo.data.splitting.audit import (
+    audit,
+    audit_outcomes,
     describe_splits,
-    duplicate_count,
+    inspect_rows,
     mirror_notes,
 )
 from recombo.data.splitting.outcomes import PENDING, split_outcomes
 from recombo.data.splitting.sequences import split_pairs
 from recombo.data.splitting.splitter import split_dataset
-from recombo.data.tasks.digits import colored_digits, load_source, overlapping_digits
-from recombo.data.tasks.scan import scan_files
-from recombo.data.tasks.shapes import colored_shapes
-from recombo.data.tasks.words import compound_words
 
-_DIGIT_TASKS = {"overlapping-digits": overlapping_digits, "colored-digits": colored_digits}
+_DIGIT_TASKS = {
+    "overlapping-digits": tasks.overlapping_digits,
+    "colored-digits": tasks.colored_digits,
+}
 
 
 class GeneratedSplits(NamedTuple):
@@ -46,20 +46,21 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[GeneratedSplit
         train = read_pairs(study / Path(data.train).expanduser(), encoding=data.encoding)
         test = read_pairs(study / Path(data.test).expanduser(), encoding=data.encoding)
         for random in generators:
-            yield _split_sequences(train, test, random)
+            yield GeneratedSplits(*split_pairs(train, test, random))
     elif data.task and data.task.startswith("scan-"):
         for random in generators:
-            train, test = scan_files(data.task.removeprefix("scan-"), random)
-            yield _split_sequences(train, test, random)
+            train, test = tasks.scan_files(data.task.removeprefix("scan-"), random)
+            yield GeneratedSplits(*split_pairs(train, test, random))
     elif data.task == "colored-shapes":
         for random in generators:
-            yield _audit_and_describe(colored_shapes(data.rows, random))
+            yield _audit_and_describe(tasks.colored_shapes(data.rows, random))
     elif data.task == "compound-words":
         note = "Each combination is one string, so test_seen repeats the training rows."
         for random in generators:
-            yield _audit_and_describe(compound_words(random), [note], test_seen_repeats_train=True)
+            splits = tasks.compound_words(random)
+            yield _audit_and_describe(splits, [note], test_seen_repeats_train=True)
     elif data.task:
-        source = load_source(data.source, study)
+        source = tasks.load_source(data.source, study)
         for random in generators:
             yield _audit_and_describe(_DIGIT_TASKS[data.task](source, data.rows, random))
     else:
@@ -73,19 +74,15 @@ def split_repeats(dataset: Dataset, settings: Settings) -> Iterator[GeneratedSpl
     if settings.data.outcome:
         yield from (_split_outcomes(dataset, settings.split, random) for random in generators)
         return
-    notes = dataset.notes + data_warnings(dataset.samples)
-    duplicates = duplicate_count(dataset.samples)
+    duplicates, warnings = inspect_rows(dataset.samples)
     for random in generators:
-        result = split_dataset(dataset, settings.split, random)
-        repeat_notes = list(notes)
-        if len(result.unused):
-            repeat_notes.append(
-                f"{len(result.unused)} row(s) are in no split: their group or duplicate "
-                "belongs to a split that may not hold their combination. They are in "
-                "unused.parquet."
+        splits, notes = split_dataset(dataset, settings.split, random), dataset.notes + warnings
+        if unused := len(splits[UNUSED]):
+            notes.append(
+                f"{unused} row(s) are in no split: their group or duplicate belongs to a split "
+                "that may not hold their combination. They are in unused.parquet."
             )
-        generated = _audit_and_describe(result.splits, repeat_notes)
-        generated.splits["unused"] = result.unused
+        generated = _audit_and_describe(splits, notes)
         if dataset.partly_labelled:
             generated.splits[PARTLY_LABELLED] = dataset.partly_labelled
         generated.facts["duplicates"] = duplicates
@@ -93,18 +90,10 @@ def split_repeats(dataset: Dataset, settings: Settings) -> Iterator[GeneratedSpl
         yield generated
 
 
-def _split_sequences(
-    train: list[Pair], test: list[Pair], random: np.random.Generator
-) -> GeneratedSplits:
-    splits, facts = split_pairs(train, test, random)
-    audit({name: samples for name, samples in splits.items() if name != "unused"})
-    return GeneratedSplits(splits, facts)
-
-
 def _split_outcomes(dataset: Dataset, split: Split, random: np.random.Generator) -> GeneratedSplits:
     splits, notes = split_outcomes(dataset, split, random), list(dataset.notes)
     audit_outcomes(splits["train"], splits["test_unseen"])
-    if unused := len(splits["unused"]):
+    if unused := len(splits[UNUSED]):
         notes.append(
             f"{unused:,} row(s) are neither trained on nor tested, because they share a "
             "combination or a group with the other side. They are in unused.parquet."
@@ -134,8 +123,7 @@ def _audit_and_describe(
     splits: dict[str, Samples], notes: Sequence[str] = (), test_seen_repeats_train: bool = False
 ) -> GeneratedSplits:
     audit(splits, test_seen_repeats_train)
-    facts = describe_splits({name: samples.crossed for name, samples in splits.items()})
-    facts |= {"duplicates": 0, "notes": list(notes)}
+    facts = describe_splits(splits) | {"duplicates": 0, "notes": list(notes)}
     if not len(splits["val_unseen"]):
         facts["notes"].append(
             "The grid, or the number of rows or groups, is too small for validation combinations, "

@@ -5,8 +5,7 @@ of the grid is a connected component of that graph. Nothing here enumerates the 
 """
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -137,31 +136,6 @@ def missing_levels(subset: np.ndarray, combinations: np.ndarray) -> list[tuple[i
         for factor in range(combinations.shape[1])
         for level in np.setdiff1d(combinations[:, factor], subset[:, factor])
     ]
-
-
-def divergence(train: Mapping[Any, int], test: Mapping[Any, int], alpha: float) -> float:
-    """1 − Σ pᵅ·q¹⁻ᵅ, one minus the Chernoff coefficient of two counts (Keysers et al. 2020)."""
-    overlap = sum(train[key] ** alpha * test[key] ** (1 - alpha) for key in train if key in test)
-    scale = sum(train.values()) ** alpha * sum(test.values()) ** (1 - alpha)
-    return float(max(0.0, 1 - overlap / (scale or 1)))
-
-
-def atom_divergence(train: np.ndarray, test: np.ndarray) -> float:
-    """How much the frequencies of single levels differ between two label arrays, from 0 to 1."""
-
-    def count_levels(labels: np.ndarray) -> dict[tuple[int, int], int]:
-        return {
-            (factor, level): count
-            for factor, column in enumerate(labels.T)
-            for level, count in enumerate(np.bincount(column).tolist())
-        }
-
-    return divergence(count_levels(train), count_levels(test), alpha=0.5)
-
-
-def compound_divergence(train: np.ndarray, test: np.ndarray) -> float:
-    """How much the frequencies of combinations differ between two label arrays, from 0 to 1."""
-    return divergence(count_combinations([train]), count_combinations([test]), alpha=0.1)
 
 
 def trained_combinations(label_blocks: Iterable[np.ndarray], factors: int) -> np.ndarray:

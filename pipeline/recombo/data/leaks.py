@@ -5,10 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from recombo.data.grid import combination_ids
 from recombo.data.lazy import AnyRows, blocks
-from recombo.data.schema import evenly_spaced
+from recombo.data.schema import Samples, evenly_spaced
 
 # With fewer rows for each value, a column may follow the labels by chance.
 _MIN_ROWS_PER_VALUE = 4
@@ -108,3 +111,14 @@ def subject_effect(
     excess = (subject[nearest] == subject).sum() - chance.sum()
     is_significant = excess > 5 * np.sqrt(1 + chance @ (1 - chance))
     return float(excess / (1 - chance).sum()) if is_significant else 0.0
+
+
+def unit_ids(samples: Samples) -> np.ndarray:
+    """Each row's unit id: its connected component, where a shared group or input links rows."""
+    group_names = pa.array(samples.sources[:, 0], pa.large_string())
+    groups = group_names.dictionary_encode().indices.to_numpy()
+    first_in_group = np.unique(groups, return_index=True)[1][groups]
+    rows = np.tile(np.arange(len(samples)), 2)
+    linked_rows = np.concatenate([first_in_group, first_occurrence(samples.inputs)])
+    graph = coo_array((np.ones(len(rows), bool), (rows, linked_rows)), shape=(len(samples),) * 2)
+    return connected_components(graph, directed=False)[1]

@@ -22,6 +22,8 @@ FINAL_FIT = ("train", "val_seen", "val_unseen", "refit")
 TESTS = ("test_seen", "test_unseen")
 # Rows that lack a label. They could be of any combination, so no tested model is trained on them.
 PARTLY_LABELLED = "partly_labelled"
+# Rows whose group or duplicate is in a split that may not hold their combination.
+UNUSED = "unused"
 # Fields of `Schema` that are stored only where they are set.
 _OPTIONAL_KEYS = ("nuisance", "known", "session")
 _DTYPES: dict[str, type[np.generic]] = {

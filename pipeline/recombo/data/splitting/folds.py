@@ -13,10 +13,10 @@ from recombo.data.grid import (
     missing_levels,
     removable_indices,
 )
+from recombo.data.leaks import unit_ids
 from recombo.data.projection import Projection
 from recombo.data.schema import Samples, Schema
 from recombo.data.shards import Shards
-from recombo.data.splitting.splitter import unit_ids
 
 # For each of a fold's two kinds of validation row.
 _MAX_VALIDATION_ROWS = 500

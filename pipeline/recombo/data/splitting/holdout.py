@@ -7,8 +7,8 @@ import numpy as np
 
 from recombo.core.errors import RecomboError
 from recombo.core.sections import Split
-from recombo.data import grid
 from recombo.data.grid import (
+    component_ids,
     count_components,
     is_among,
     missing_levels,
@@ -161,12 +161,12 @@ def validation_combinations(training: np.ndarray, random: np.random.Generator) -
     if training.shape[1] == 1:
         # With one factor, each combination is the only one of its level.
         return training[:0]
-    if grid.count_components(training) > 1:
+    if count_components(training) > 1:
         is_crossing = _bisect_components(training, random)
         if is_crossing is not None:
             return training[is_crossing]
     count = max(1, round(_VALIDATION_SHARE * len(training)))
-    return training[np.sort(grid.spare_combinations(training, random)[:count])]
+    return training[np.sort(spare_combinations(training, random)[:count])]
 
 
 def _bisect_components(combinations: np.ndarray, random: np.random.Generator) -> np.ndarray | None:
@@ -174,7 +174,7 @@ def _bisect_components(combinations: np.ndarray, random: np.random.Generator) ->
 
     Returns None if every attempt marks none, marks too many, or loses a level.
     """
-    components = grid.component_ids(combinations)
+    components = component_ids(combinations)
     for _ in range(_MAX_ATTEMPTS):
         in_first_half = np.zeros(combinations.shape, bool)
         for component in np.unique(components):
@@ -184,22 +184,6 @@ def _bisect_components(combinations: np.ndarray, random: np.random.Generator) ->
                 in_first_half[mask, factor] = np.isin(column, levels[: len(levels) // 2])
         is_crossing = np.asarray(in_first_half.any(1) & ~in_first_half.all(1))
         has_valid_size = 0 < is_crossing.mean() <= _MAX_CROSSING_SHARE
-        if has_valid_size and not grid.missing_levels(combinations[~is_crossing], combinations):
+        if has_valid_size and not missing_levels(combinations[~is_crossing], combinations):
             return is_crossing
     return None
-
-
-def combinations_by_split(
-    training: np.ndarray, validation: np.ndarray, held_out: np.ndarray
-) -> dict[str, np.ndarray]:
-    """The combinations that each split may hold."""
-    fitted = training[~grid.is_among(training, validation)]
-    return {
-        "train": fitted,
-        "val_seen": fitted,
-        "val_unseen": validation,
-        "test_seen": training,
-        "test_unseen": held_out,
-        "refit": validation,
-        "ceiling": held_out,
-    }

@@ -10,12 +10,12 @@ from recombo.data.dataset import Dataset
 from recombo.data.design import Design
 from recombo.data.grid import combination_ids, combinations_of, is_among
 from recombo.data.loading.outcomes import check_enough_measurements
-from recombo.data.schema import Samples
+from recombo.data.schema import UNUSED, Samples
 from recombo.data.splitting.holdout import held_out_combinations, listed_combinations
 
 # Only `train` is fitted on, and only `test_unseen` is scored. `unused` has the rows that share a
 # combination or a group with the other side.
-OUTCOME_SPLITS = ("train", "test_unseen", "unused")
+OUTCOME_SPLITS = ("train", "test_unseen", UNUSED)
 # The runs that are listed without any result.
 PENDING = "pending"
 # Cross-validation stops after the fold that reaches this number of validation rows.

@@ -1,6 +1,6 @@
 """Splits sequence-to-sequence data. Here a combination is a bigram of the input.
 
-As in Keysers et al. (2020), single words are "atoms" and bigrams are "compounds".
+As in Keysers et al. (2020), single words are called "atoms".
 """
 
 from collections import Counter, defaultdict
@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.data.grid import divergence
 from recombo.data.readers.media import Pair
-from recombo.data.schema import EXTRAS, SPLITS, InputSpec, Samples, Schema
+from recombo.data.schema import EXTRAS, SPLITS, UNUSED, InputSpec, Samples, Schema
+from recombo.data.splitting.audit import audit
 from recombo.data.tokens import encode_inputs, sequence_spec
 
 # A model handles sequences up to these multiples of the longest training input and output.
@@ -39,36 +39,29 @@ def split_pairs(
     target_spec = sequence_spec((pair.target for pair in train), _OUTPUT_LENGTH_MULTIPLE)
     schema = Schema({}, input_spec, target=target_spec)
     text_splits, validation_bigrams = _assign_splits(train, random)
-    rows: dict[str, dict[str, Pair]] = {name: {} for name in (*SPLITS, *EXTRAS, "unused")}
+    rows: dict[str, dict[str, Pair]] = {name: {} for name in (*SPLITS, *EXTRAS, UNUSED)}
     for number, pair in enumerate(train, 1):
         rows[text_splits[pair.text]][f"train-{number}"] = pair
     for number, pair in enumerate(test, 1):
-        rows["unused" if pair.text in text_splits else "test_unseen"][f"test-{number}"] = pair
+        rows[UNUSED if pair.text in text_splits else "test_unseen"][f"test-{number}"] = pair
     if not rows["test_unseen"]:
         raise RecomboError("Every test input is also a training input. Test on new ones.")
     splits = {name: _to_samples(schema, pairs) for name, pairs in rows.items()}
+    audit(splits)
 
     unseen = list(rows["test_unseen"].values())
-    train_words, train_bigrams = _count_words_and_bigrams(train)
-    test_words, test_bigrams = _count_words_and_bigrams(unseen)
-    notes = _data_warnings(train, unseen, len(rows["unused"]), target_spec)
+    train_bigrams = {bigram for pair in train for bigram in word_pairs(pair.text)}
+    test_bigrams = {bigram for pair in unseen for bigram in word_pairs(pair.text)}
+    notes = _data_warnings(train, unseen, len(rows[UNUSED]), target_spec)
     if not validation_bigrams:
         notes.append("No word pair can be held out for validation, so nothing is tuned.")
     return splits, {
         "rows": {name: len(samples) for name, samples in splits.items()},
         "validation_pairs": validation_bigrams,
-        "new_pairs": sorted(set(test_bigrams) - set(train_bigrams)),
-        "atom_divergence": divergence(train_words, test_words, alpha=0.5),
-        "compound_divergence": divergence(train_bigrams, test_bigrams, alpha=0.1),
+        "new_pairs": sorted(test_bigrams - train_bigrams),
         "duplicates": len(train) - len(text_splits),
         "notes": notes,
     }
-
-
-def _count_words_and_bigrams(pairs: list[Pair]) -> tuple[Counter[str], Counter[str]]:
-    words = Counter(word for pair in pairs for word in pair.text.split())
-    bigrams = Counter(bigram for pair in pairs for bigram in word_pairs(pair.text))
-    return words, bigrams
 
 
 def _to_samples(schema: Schema, pairs_by_id: dict[str, Pair]) -> Samples:

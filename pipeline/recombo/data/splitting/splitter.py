@@ -5,19 +5,15 @@ whole, so that no group or duplicate leaks between splits.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from recombo.core.errors import RecomboError
 from recombo.core.sections import Split
 from recombo.data.dataset import Dataset
 from recombo.data.grid import combination_ids, combinations_of, is_among, missing_levels
-from recombo.data.leaks import first_occurrence
-from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples
+from recombo.data.leaks import unit_ids
+from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, UNUSED, Samples
 from recombo.data.splitting.holdout import (
     check_no_level_lost,
     held_out_combinations,
@@ -28,11 +24,10 @@ from recombo.data.splitting.holdout import (
 _FITTED = 0
 _VALIDATION = 1
 _HELD_OUT = 2
-_UNUSED = "unused"
 # A row's split, by the split of its unit (the key) and the role of its combination (the position).
 _ROW_SPLITS = {
     "train": ("train", "refit", "ceiling"),
-    "val": ("val_seen", "val_unseen", _UNUSED),
+    "val": ("val_seen", "val_unseen", UNUSED),
     "test": ("test_seen", "test_seen", "test_unseen"),
 }
 # Stands for the role or the combination of a unit whose rows differ in it.
@@ -55,15 +50,9 @@ _MAX_UNSHUFFLED_ROWS = 50_000
 _MAX_UNSHUFFLED_VALUES = 1 << 24
 
 
-@dataclass(frozen=True)
-class SplitResult:
-    """The splits by name, and the rows that fit in none of them."""
-
-    splits: dict[str, Samples]
-    unused: Samples
-
-
-def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -> SplitResult:
+def split_dataset(
+    dataset: Dataset, split: Split, random: np.random.Generator
+) -> dict[str, Samples]:
     """Holds out combinations, and draws random assignments of the rows until one is valid.
 
     If none is valid this raises, except with `split.holdout: none`, where all rows go to `train`.
@@ -73,12 +62,16 @@ def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -
     has_test = split.holdout != "none"
     combinations = combinations_of(labels)
     units = unit_ids(samples)
-    if not has_test or dataset.split_column is None:
-        held_out = held_out_combinations(combinations, samples.schema, split, random)
-    else:
+    if has_test and dataset.split_column is not None:
         held_out = _held_out_by_column(samples, dataset.split_column, units)
+        # The user's test rows stay. Validation is drawn from all the others.
+        is_drawn, shares = dataset.split_column != "test", _SHARES_WITHOUT_TEST
+    else:
+        held_out = held_out_combinations(combinations, samples.schema, split, random)
+        is_drawn, shares = slice(None), _SHARES if has_test else _SHARES_WITHOUT_TEST
     training = combinations[~is_among(combinations, held_out)]
     is_held_out = is_among(labels, held_out)
+    row_splits = np.array(_ROW_SPLITS["test"], object)[is_held_out * _HELD_OUT]
     for attempt in range(2 * _MAX_ATTEMPTS):
         # With few groups there may be no room for validation combinations, so then try without.
         if attempt < _MAX_ATTEMPTS:
@@ -87,12 +80,9 @@ def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -
             validation = combinations[:0]
         roles = np.where(is_among(labels, validation), _VALIDATION, _FITTED)
         roles[is_held_out] = _HELD_OUT
-        if not has_test:
-            row_splits = _assign_rows(labels, roles, units, _SHARES_WITHOUT_TEST, random)
-        elif dataset.split_column is None:
-            row_splits = _assign_rows(labels, roles, units, _SHARES, random)
-        else:
-            row_splits = _assign_rows_by_column(dataset.split_column, labels, roles, units, random)
+        row_splits[is_drawn] = _assign_rows(
+            labels[is_drawn], roles[is_drawn], units[is_drawn], shares, random
+        )
         if _is_valid(samples, row_splits, combinations, len(validation) > 0, has_test):
             return _build_splits(dataset.samples, row_splits, random)
     if not has_test:
@@ -104,20 +94,9 @@ def split_dataset(dataset: Dataset, split: Split, random: np.random.Generator) -
     )
 
 
-def unit_ids(samples: Samples) -> np.ndarray:
-    """Each row's unit id: its connected component, where a shared group or input links rows."""
-    group_names = pa.array(samples.sources[:, 0], pa.large_string())
-    groups = group_names.dictionary_encode().indices.to_numpy()
-    first_in_group = np.unique(groups, return_index=True)[1][groups]
-    rows = np.tile(np.arange(len(samples)), 2)
-    linked_rows = np.concatenate([first_in_group, first_occurrence(samples.inputs)])
-    graph = coo_array((np.ones(len(rows), bool), (rows, linked_rows)), shape=(len(samples),) * 2)
-    return connected_components(graph, directed=False)[1]
-
-
 def _build_splits(
     samples: Samples, row_splits: np.ndarray, random: np.random.Generator
-) -> SplitResult:
+) -> dict[str, Samples]:
     """Collects the rows of each split, and shuffles them if the data is large."""
     value_count = math.prod(samples.inputs.shape)
     is_large = len(samples) > _MAX_UNSHUFFLED_ROWS or value_count > _MAX_UNSHUFFLED_VALUES
@@ -125,7 +104,7 @@ def _build_splits(
     for name in (*SPLITS, *EXTRAS):
         indices = np.flatnonzero(row_splits == name)
         splits[name] = samples.take(random.permutation(indices) if is_large else indices)
-    return SplitResult(splits, samples.take(row_splits == _UNUSED))
+    return splits | {UNUSED: samples.take(row_splits == UNUSED)}
 
 
 def _assign_rows(
@@ -205,19 +184,3 @@ def _held_out_by_column(samples: Samples, column: np.ndarray, units: np.ndarray)
         )
     check_no_level_lost(combinations_of(samples.labels), held_out, samples.schema, "split.column")
     return held_out
-
-
-def _assign_rows_by_column(
-    column: np.ndarray,
-    labels: np.ndarray,
-    roles: np.ndarray,
-    units: np.ndarray,
-    random: np.random.Generator,
-) -> np.ndarray:
-    """Like `_assign_rows`, but keeps the user's test rows. Validation is drawn from all others."""
-    row_splits = np.where(roles == _HELD_OUT, "test_unseen", "test_seen").astype(object)
-    not_test = column != "test"
-    row_splits[not_test] = _assign_rows(
-        labels[not_test], roles[not_test], units[not_test], _SHARES_WITHOUT_TEST, random
-    )
-    return row_splits

@@ -1,1 +1,0 @@
-"""Built-in tasks. Each makes every split of one repeat."""
