@@ -9,9 +9,9 @@ from ruamel.yaml import YAML
 
 import recombo
 from recombo.core.params import flatten_params, load_settings
+from recombo.data.kinds.text import decode
 from recombo.data.parquet import read_samples
 from recombo.data.readers.media import read_pairs
-from recombo.data.tokens import decode
 
 FIXTURES = Path(__file__).parent / "fixtures/format-1"
 

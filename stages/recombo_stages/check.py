@@ -14,10 +14,9 @@ from recombo.core.params import load_settings, save_settings
 from recombo.core.plugins import importable_from
 from recombo.data.design import Design
 from recombo.data.generation import GeneratedSplits
-from recombo.data.holes import MAX_LISTED_HOLES, find_holes, held_out_notes
+from recombo.data.holes import MAX_LISTED_HOLES, Possible, find_holes, held_out_notes
 from recombo.data.kinds import KINDS
 from recombo.data.loading.possible import read_possible, read_possible_for_outcomes
-from recombo.data.possible import Possible
 from recombo.data.pretrained import ENCODERS, build_encoder
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import View, candidate_views

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from recombo.core.sections import Split
-from recombo.data.dataset import Dataset
 from recombo.data.grid import count_components
+from recombo.data.schema import Dataset
 from recombo.data.splitting.audit import audit
 from recombo.data.splitting.splitter import split_dataset
 from support import additive_samples, refused

@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 from random_grids import combinations, ragged_data
 from recombo import RecomboError
 from recombo.core.sections import Split
-from recombo.data.dataset import Dataset
 from recombo.data.grid import combinations_of, count_components
-from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS
+from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Dataset
 from recombo.data.splitting.audit import audit
 from recombo.data.splitting.splitter import split_dataset
 from support import additive_samples, label_names, refused, samples_of

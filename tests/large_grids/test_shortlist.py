@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 from catalogues import random_cells, rows_of
-from recombo.data.grid import combination_ids, find_among, first_occurrences
-from recombo.data.possible import Possible
-from recombo.data.unordered import Unordered
+from recombo.data.grid import Unordered, combination_ids, find_among, first_occurrences
+from recombo.data.holes import Possible
 from recombo.methods import METHODS
 from recombo.methods import grid as grid_module
 from recombo.methods.base import TrainingSet

@@ -8,8 +8,8 @@ import torch
 from sklearn.ensemble import RandomForestRegressor
 
 from recombo.data.design import Design, outcome_spec
+from recombo.data.grid import Unordered
 from recombo.data.schema import Schema
-from recombo.data.unordered import Unordered
 from recombo.methods import REGRESSORS
 from recombo.methods.outcomes.base import CombinationMeans
 from recombo.model.outcomes import MEASURED_LEVELS, Intervals, error_features

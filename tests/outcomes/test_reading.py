@@ -9,11 +9,10 @@ import pytest
 
 from reactions import FACTORS, reactions
 from recombo.core.params import settings_from
-from recombo.data.design import Design
+from recombo.data.design import Design, Quantities, numeric_levels
 from recombo.data.generation import generate_repeats
 from recombo.data.loading.outcomes import load_outcomes, open_descriptors, read_descriptors
 from recombo.data.loading.possible import read_possible_for_outcomes
-from recombo.data.quantities import Quantities, numeric_levels
 from recombo.data.splitting.audit import audit_outcomes
 from recombo.data.splitting.outcomes import combination_folds, level_folds
 from support import refused

@@ -14,9 +14,9 @@ from PIL import Image
 import recombo
 from recombo.backends.local import InProcessBackend
 from recombo.core.progress import no_progress
+from recombo.data.kinds.text import encode
 from recombo.data.parquet import read_samples, write_samples
 from recombo.data.schema import FINAL_FIT
-from recombo.data.tokens import encode
 from recombo.model.files import read_model
 from recombo.steps.infer import infer
 from recombo.steps.slots import tune

@@ -9,8 +9,8 @@ import pytest
 
 import recombo
 from recombo.core.params import save_settings, settings_from
+from recombo.data.grid import Unordered
 from recombo.data.holes import find_holes
-from recombo.data.unordered import Unordered
 from recombo.training.gaussians import GaussianProcess
 from support import QUICK, refused
 

@@ -9,11 +9,10 @@ import numpy as np
 from recombo.core.sections import Split
 from recombo.core.settings import Settings
 from recombo.data import tasks
-from recombo.data.dataset import Dataset
 from recombo.data.loading.files import load_dataset
 from recombo.data.loading.outcomes import load_outcomes
 from recombo.data.readers.media import read_pairs
-from recombo.data.schema import FINAL_FIT, PARTLY_LABELLED, UNUSED, Samples
+from recombo.data.schema import FINAL_FIT, PARTLY_LABELLED, UNUSED, Dataset, Samples
 from recombo.data.splitting.audit import (
     audit,
     audit_outcomes,
@@ -123,7 +122,8 @@ def _audit_and_describe(
     splits: dict[str, Samples], notes: Sequence[str] = (), test_seen_repeats_train: bool = False
 ) -> GeneratedSplits:
     audit(splits, test_seen_repeats_train)
-    facts = describe_splits(splits) | {"duplicates": 0, "notes": list(notes)}
+    facts = describe_splits(splits)
+    facts |= {"duplicates": 0, "notes": list(notes)}
     if not len(splits["val_unseen"]):
         facts["notes"].append(
             "The grid, or the number of rows or groups, is too small for validation combinations, "

@@ -1,4 +1,4 @@
-"""Finds the holes of the grid: the combinations that have no row in the data."""
+"""Which combinations can occur, and the holes: those of them that have no row in the data."""
 
 import math
 from collections.abc import Callable
@@ -7,13 +7,49 @@ from typing import Any
 
 import numpy as np
 
-from recombo.data.grid import component_ids, is_among
-from recombo.data.possible import Possible
+from recombo.core.serialization import Storable
+from recombo.data.grid import Unordered, combination_ids, component_ids, find_among, is_among
 from recombo.data.schema import Schema
-from recombo.data.unordered import Unordered
 
 MAX_LISTED_HOLES = 1000
 _MAX_ENUMERATED = 500_000
+
+
+@dataclass(frozen=True)
+class Possible(Storable):
+    """The allowed combinations of some of the factors. Any level of the others goes with them."""
+
+    factors: tuple[int, ...]
+    combinations: np.ndarray  # (combinations, len(factors)) of level indices
+
+    def allows(self, labels: np.ndarray) -> np.ndarray:
+        """A mask over the (..., all factors) `labels`."""
+        return find_among(labels[..., list(self.factors)], self.combinations) >= 0
+
+    def including(self, labels: np.ndarray) -> "Possible":
+        """This table and the (rows, all factors) `labels`."""
+        return Possible(
+            self.factors, _distinct(np.vstack([self.combinations, labels[:, list(self.factors)]]))
+        )
+
+    def of_first(self, factor_count: int) -> "Possible":
+        """What it says about the first factors alone."""
+        factors = tuple(factor for factor in self.factors if factor < factor_count)
+        return Possible(factors, _distinct(self.combinations[:, : len(factors)]))
+
+    def count(self, level_counts: tuple[int, ...], unordered: Unordered) -> int:
+        """How many combinations of all the factors it allows."""
+        free = [1 if factor in self.factors else n for factor, n in enumerate(level_counts)]
+        if set(unordered.factors) & set(self.factors):
+            labels = np.zeros((len(self.combinations), len(level_counts)), np.int64)
+            labels[:, self.factors] = self.combinations
+            return int(unordered.is_valid(labels).sum()) * math.prod(free)
+        return len(self.combinations) * unordered.grid_size(free)
+
+
+def _distinct(rows: np.ndarray) -> np.ndarray:
+    """The distinct rows, sorted. Unlike `np.unique`, this takes rows without columns."""
+    return rows[np.unique(combination_ids(rows), return_index=True)[1]]
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,8 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from recombo.core.errors import RecomboError
+
 # Converted inputs larger than this are written to a temporary file.
 SPILL_BYTES = 256 << 20
+# The limit for a file that must be read whole, decompressed.
+MAX_BYTES = 8 << 30
 _BLOCK_VALUES = 1 << 21
 _MAY_SPILL = ContextVar("may_spill", default=True)
 
@@ -135,3 +140,23 @@ def _spill_to_disk(
         return np.frombuffer(data, dtype).reshape(-1, *row_shape)
 
     return LazyRows(read, np.arange(file.tell() // row_size), row_shape, dtype)
+
+
+def check_size(size: int, name: object) -> None:
+    """Raises if `size` bytes are too many to read into memory."""
+    if size > MAX_BYTES:
+        raise RecomboError(
+            f"{name} takes {size / 2**30:.1f} GiB decompressed, and the limit is "
+            f"{MAX_BYTES / 2**30:g} GiB. Use fewer rows, or save it as Parquet or .npy."
+        )
+
+
+def check_disk_space(size: int, name: object) -> None:
+    """Raises if the temporary folder, where large data is converted, lacks `size` free bytes."""
+    folder = tempfile.gettempdir()
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise RecomboError(
+            f"{name} takes {size / 2**30:.1f} GiB decompressed, and {folder} has "
+            f"{free / 2**30:.1f} GiB free. Point TMPDIR at a larger disk, or use fewer rows."
+        )

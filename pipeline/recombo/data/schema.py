@@ -1,15 +1,15 @@
 """Labelled samples, the schema that describes them, and the names of the splits."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from recombo.core.serialization import Storable
+from recombo.data.grid import Unordered
 from recombo.data.lazy import AnyRows
-from recombo.data.unordered import Unordered
 
 # The five splits of the protocol. No source or duplicate row is in two of them. "Seen" splits have
 # combinations that are trained on, and "unseen" splits have combinations that `train` lacks.
@@ -24,6 +24,8 @@ TESTS = ("test_seen", "test_unseen")
 PARTLY_LABELLED = "partly_labelled"
 # Rows whose group or duplicate is in a split that may not hold their combination.
 UNUSED = "unused"
+# The limit for the levels of a factor, and for the words of a vocabulary.
+MAX_LEVELS = 2000
 # Fields of `Schema` that are stored only where they are set.
 _OPTIONAL_KEYS = ("nuisance", "known", "session")
 _DTYPES: dict[str, type[np.generic]] = {
@@ -32,6 +34,10 @@ _DTYPES: dict[str, type[np.generic]] = {
     "sequence": np.int32,
     "outcomes": np.float64,
 }
+
+# One loader per row, small enough to send to a worker. Calling it decodes the input at full
+# quality: an 8-bit RGB PIL image, a (mono float32 waveform, sample rate) pair, or a text.
+Originals = Sequence[Callable[[], Any]]
 
 
 @dataclass(frozen=True)
@@ -235,3 +241,25 @@ def sorted_levels(levels: Iterable[str]) -> tuple[str, ...]:
         return value, words, level
 
     return tuple(sorted(set(levels), key=key))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Labelled rows, with everything else that was learned while loading them."""
+
+    # A row's source is its group, or its id if there are no groups.
+    samples: Samples
+    # "train", "val" or "test" for each row, from the user's split column.
+    split_column: np.ndarray | None = None
+    # Messages about what was skipped, imputed or looks wrong. Always shown to the user.
+    notes: list[str] = field(default_factory=list)
+    # The inputs for a pretrained encoder. None if the input kind has no such encoder.
+    originals: Originals | None = None
+    # Rows that have some labels but not all. A missing label is -1.
+    # With outcomes, the runs that have no result yet.
+    partly_labelled: Samples | None = None
+
+    @property
+    def all_ids(self) -> list[str]:
+        """The id of each of `originals`: the labelled rows, and then the partly labelled ones."""
+        return [*self.samples.ids, *(self.partly_labelled.ids if self.partly_labelled else ())]

@@ -76,9 +76,8 @@ class Shards:
             for group in random.permutation(len(sizes)).tolist()
             if sizes[group]
         ]
-        groups_by_file: list[list[int]] = [[] for _ in self.files]
-        for file_index, group in sorted(shuffled[number :: self.window_count]):
-            groups_by_file[file_index].append(group)
+        chosen = sorted(shuffled[number :: self.window_count])
+        groups_by_file = [[g for k, g in chosen if k == index] for index in range(len(self.files))]
         return Samples.concatenate(list(map(parquet.read_samples, self.files, groups_by_file)))
 
     def sample(self) -> Samples:

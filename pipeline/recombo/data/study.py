@@ -25,9 +25,9 @@ from recombo.core.files import (
 from recombo.core.plugins import is_import_path, refuse_script_classes, top_module
 from recombo.core.settings import Settings
 from recombo.core.storage import Storage
-from recombo.data.dataset import Dataset
 from recombo.data.generation import GeneratedSplits, generate_repeats, split_repeats
 from recombo.data.loading.files import load_dataset
+from recombo.data.schema import Dataset
 from recombo.data.shards import MemorySplits, SplitStore
 
 _RESULT_PATHS = (

@@ -21,9 +21,8 @@ from recombo.core.errors import RecomboError, wrap_parse_errors
 from recombo.core.files import replacing
 from recombo.data.grid import is_among
 from recombo.data.kinds.text import one_hot
-from recombo.data.lazy import LazyRows, blocks, collect
+from recombo.data.lazy import LazyRows, blocks, check_size, collect
 from recombo.data.leaks import first_occurrence
-from recombo.data.limits import check_size
 from recombo.data.readers.media import Pair
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.splitting.holdout import (

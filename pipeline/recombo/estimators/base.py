@@ -22,8 +22,8 @@ from recombo.core.params import check_overrides, settings_from
 from recombo.core.plugins import is_plugin
 from recombo.core.progress import ProgressBars
 from recombo.core.settings import Settings
-from recombo.data.dataset import Dataset
 from recombo.data.readers.table import column_texts
+from recombo.data.schema import Dataset
 from recombo.data.study import MemoryStudy
 from recombo.methods import check_methods
 from recombo.model.base import summarise

@@ -17,13 +17,12 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from recombo.core.errors import ArgumentError, RecomboError, check_names
 from recombo.core.params import check_overrides
 from recombo.core.settings import Settings
-from recombo.data.dataset import Dataset
+from recombo.data.holes import Possible
 from recombo.data.loading.in_memory import dataset_from_memory, split_label_columns
 from recombo.data.loading.possible import read_possible
-from recombo.data.possible import Possible
 from recombo.data.readers.features import has_named_columns
 from recombo.data.readers.table import column_texts
-from recombo.data.schema import Schema
+from recombo.data.schema import Dataset, Schema
 from recombo.estimators.base import (
     Estimator,
     as_value_errors,

@@ -11,10 +11,9 @@ from functools import cached_property, reduce
 import numpy as np
 
 from recombo.core.serialization import Storable
-from recombo.data.grid import combinations_of, find_among, is_among, trained_combinations
+from recombo.data.grid import Unordered, combinations_of, find_among, is_among, trained_combinations
 from recombo.data.schema import Schema, crossed_count
 from recombo.data.splitting.folds import Rows
-from recombo.data.unordered import Unordered
 from recombo.training.gaussians import design_matrix
 
 MAX_ENUMERATED = 2000

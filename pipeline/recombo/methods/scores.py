@@ -14,7 +14,7 @@ import numpy as np
 
 from recombo.core.serialization import Storable
 from recombo.data.grid import combination_keys, first_occurrences
-from recombo.data.possible import Possible
+from recombo.data.holes import Possible
 from recombo.methods.grid import Grid
 from recombo.training.gaussians import design_matrix, squared_distances
 

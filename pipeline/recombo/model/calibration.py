@@ -19,7 +19,7 @@ import numpy as np
 from scipy.special import log_expit
 
 from recombo.core.serialization import Storable
-from recombo.data.possible import Possible
+from recombo.data.holes import Possible
 from recombo.methods.grid import Grid
 from recombo.methods.scores import MemberScores, Scores, with_shortlist
 from recombo.model.distribution import (

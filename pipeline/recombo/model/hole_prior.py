@@ -17,7 +17,7 @@ from scipy.special import log_expit
 
 from recombo.core.serialization import Storable
 from recombo.data.grid import combination_ids, combination_keys, find_among
-from recombo.data.possible import Possible
+from recombo.data.holes import Possible
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.schema import Schema
 from recombo.methods.grid import Grid

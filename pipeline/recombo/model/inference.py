@@ -9,8 +9,8 @@ from warnings import warn
 import numpy as np
 
 from recombo.core.errors import RecomboError
+from recombo.data.holes import Possible
 from recombo.data.lazy import AnyRows, blocks
-from recombo.data.possible import Possible
 from recombo.data.schema import evenly_spaced
 from recombo.data.shards import InputShard
 from recombo.methods.base import Ensemble

@@ -17,10 +17,9 @@ import torch
 from recombo.core.errors import RecomboError, nfkc_casefold, similarity
 from recombo.core.files import read_json
 from recombo.core.precision import wants_bf16
-from recombo.data.dataset import Inputs
 from recombo.data.lazy import AnyRows, collect
 from recombo.data.levels import find_level, level_index
-from recombo.data.loading.files import convert_inputs
+from recombo.data.loading.files import Inputs, convert_inputs
 from recombo.data.pretrained.base import Encoder
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, to_float16
 from recombo.data.pretrained.weights import EncoderSpec

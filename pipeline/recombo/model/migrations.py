@@ -18,9 +18,11 @@ from scipy.spatial.distance import cdist
 import recombo
 from recombo.core.plugins import importable_from, is_plugin
 from recombo.core.serialization import Arrays, from_fields
+from recombo.data.design import Quantities
+from recombo.data.grid import Unordered
+from recombo.data.holes import Possible
 from recombo.data.kinds import KINDS
 from recombo.data.lazy import AnyRows, blocks
-from recombo.data.possible import Possible
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import Projection, View
 from recombo.data.schema import Schema
@@ -377,6 +379,9 @@ def register_old_modules() -> None:
         "methods.calibration": {"Calibration": Calibration},
         "methods.committee": {"Fitted": SimpleNamespace},
         "methods.ensemble": {"FittedMethod": SimpleNamespace},
+        "data.possible": {"Possible": Possible},
+        "data.quantities": {"Quantities": Quantities},
+        "data.unordered": {"Unordered": Unordered},
         "core.journal": {"Result": _Part},
         "models.spec": {"ModelSpec": ModelSpec},
         "training.plan": {"FitPlan": TrainConfig, "LossSpec": LossSpec},

@@ -12,7 +12,7 @@ import numpy as np
 from recombo.core.plugins import is_import_path
 from recombo.core.serialization import Arrays, Storable
 from recombo.data.design import Design
-from recombo.data.possible import Possible
+from recombo.data.holes import Possible
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import Projection
 from recombo.data.schema import Schema

@@ -17,10 +17,10 @@ from torch import Tensor
 from recombo.core.errors import RecomboError, check_integer
 from recombo.core.plugins import importable_from
 from recombo.core.sections import Search
-from recombo.data.dataset import Inputs
+from recombo.data.holes import Possible
 from recombo.data.lazy import AnyRows
+from recombo.data.loading.files import Inputs
 from recombo.data.loading.possible import read_possible
-from recombo.data.possible import Possible
 from recombo.data.writers import combination_frame
 from recombo.methods.networks import Slots
 from recombo.model.adapting import Groups, adapt_to_batch

@@ -13,7 +13,7 @@ import numpy as np
 from recombo.core.serialization import Storable
 from recombo.data.design import Design
 from recombo.data.grid import combination_ids, is_among
-from recombo.data.possible import Possible
+from recombo.data.holes import Possible
 from recombo.model.outcomes import ResponseSurface, in_blocks
 
 # A larger grid is sampled.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from recombo.core.settings import Settings
+from recombo.data.holes import Possible
 from recombo.data.loading.possible import read_possible
-from recombo.data.possible import Possible
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, Samples, Schema
 from recombo.data.shards import UNLIMITED_MIB, SplitStore

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from recombo.data.kinds import KINDS
+from recombo.data.kinds.text import PAD, decode
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.shards import SplitStore
 from recombo.data.study import Study
-from recombo.data.tokens import PAD, decode
 from recombo.methods.base import TrainingContext
 from recombo.model.imagining.sampler import RowSampler
 from recombo.model.model import Model

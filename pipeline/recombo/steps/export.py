@@ -10,10 +10,9 @@ from scipy.special import stdtrit
 
 from recombo.core.files import replacing, write_text
 from recombo.data.grid import combination_ids, is_among
-from recombo.data.holes import find_holes
+from recombo.data.holes import Possible, find_holes
 from recombo.data.kinds import KINDS
 from recombo.data.lazy import blocks
-from recombo.data.possible import Possible
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import PARTLY_LABELLED, Samples, Schema
 from recombo.data.study import Study

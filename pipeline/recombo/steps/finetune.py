@@ -19,12 +19,11 @@ from recombo.core.files import PACKAGE, code_hash, content_hash, write_json
 from recombo.core.progress import Progress, Record, phase_progress, span_progress
 from recombo.core.settings import Settings
 from recombo.core.storage import Storage
-from recombo.data.dataset import Dataset
 from recombo.data.grid import combinations_of
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
 from recombo.data.pretrained.weights import EncoderSpec
-from recombo.data.schema import InputSpec, Samples, Schema, evenly_spaced
+from recombo.data.schema import Dataset, InputSpec, Samples, Schema, evenly_spaced
 from recombo.data.splitting.folds import HoldoutSplit
 from recombo.data.study import Study
 from recombo.methods import FINETUNED_METHODS, study_methods

@@ -13,8 +13,8 @@ from recombo.core.progress import Progress, Record, no_progress, phase_progress,
 from recombo.core.serialization import Storable
 from recombo.data.design import Design
 from recombo.data.grid import is_among
+from recombo.data.holes import Possible
 from recombo.data.loading.possible import read_possible_for_outcomes
-from recombo.data.possible import Possible
 from recombo.data.schema import Samples, Schema
 from recombo.data.shards import UNLIMITED_MIB
 from recombo.data.splitting.outcomes import OUTCOME_SPLITS, PENDING, combination_folds, level_folds

@@ -20,7 +20,7 @@ import numpy as np
 
 from recombo.core.progress import Progress
 from recombo.core.serialization import Arrays, Storable, digest_of
-from recombo.data.possible import Possible
+from recombo.data.holes import Possible
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection
 from recombo.data.schema import TESTS

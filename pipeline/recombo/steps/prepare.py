@@ -9,11 +9,10 @@ from pathlib import Path
 from recombo.core.files import PACKAGE, code_hash, content_hash, read_json, replacing, write_json
 from recombo.core.plugins import is_import_path
 from recombo.core.progress import Progress, Record
-from recombo.data.dataset import Originals
 from recombo.data.generation import GeneratedSplits
 from recombo.data.pretrained.store import DESCRIPTION_FILE, write_features
 from recombo.data.pretrained.weights import EncoderSpec
-from recombo.data.schema import SPLITS
+from recombo.data.schema import SPLITS, Originals
 from recombo.data.study import Study
 from recombo.training.backend import Backend
 from recombo.training.embedding import (

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn.functional import grid_sample, interpolate
 
 from recombo.data.grid import count_combinations
+from recombo.data.kinds.text import PAD
 from recombo.data.schema import Samples
 from recombo.data.shards import Shards
-from recombo.data.tokens import PAD
 from recombo.training.config import TrainConfig
 from recombo.training.optimizer import one_cycle
 from recombo.training.sequences import Spans, decoding_spans

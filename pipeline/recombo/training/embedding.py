@@ -12,11 +12,10 @@ from recombo.core.errors import RecomboError
 from recombo.core.plugins import is_import_path
 from recombo.core.precision import wants_bf16
 from recombo.core.settings import Settings
-from recombo.data.dataset import Originals
 from recombo.data.pretrained import ENCODERS, build_encoder
 from recombo.data.pretrained.base import Encoder, Features, build_network, wrap_encoder_errors
 from recombo.data.pretrained.weights import EncoderSpec, fetch
-from recombo.data.schema import InputSpec
+from recombo.data.schema import InputSpec, Originals
 from recombo.training.backend import Backend, Call
 
 _TEXT_KIND = "document"

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 
+from recombo.data.grid import Unordered
+from recombo.data.kinds.text import END, FIRST_WORD, PAD
 from recombo.data.lazy import blocks
-from recombo.data.tokens import END, FIRST_WORD, PAD
-from recombo.data.unordered import Unordered
 from recombo.nn.compositions import swap_slots
 from recombo.nn.layers import LevelPrior
 from recombo.nn.model import EntropyRegularizer, SlotModel

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, pad
 
-from recombo.data.tokens import END, PAD
+from recombo.data.kinds.text import END, PAD
 from recombo.training.architectures import Network
 from recombo.training.config import ModelSpec
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from recombo.core.errors import RecomboError
 from recombo.data.kinds import KINDS
 from recombo.data.kinds.base import Preset, data_uri
+from recombo.data.kinds.text import decode, encode, token_count
 from recombo.data.schema import InputSpec, Samples, Schema
-from recombo.data.tokens import decode, encode, token_count
 from recombo.nn.compositions import Unstructured, swap_slots
 from recombo.nn.layers import Probes
 from recombo.nn.model import factor_cross_entropy

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from recombo.data.grid import combination_ids
-from recombo.data.unordered import Unordered
+from recombo.data.grid import Unordered, combination_ids
 from recombo.nn.compositions import Sum
 from recombo.nn.layers import LevelPrior
 from recombo.training.gaussians import Moments, whitening

@@ -11,7 +11,6 @@ import numpy as np
 from recombo.core.errors import RecomboError, wrap_parse_errors
 from recombo.data.kinds.base import FileKind, Preset, as_file
 from recombo.data.lazy import AnyRows
-from recombo.data.limits import MAX_AUDIO_SAMPLES, MAX_AUDIO_SECONDS, MAX_SAMPLE_RATE
 from recombo.data.readers.media import named_items
 from recombo.data.readers.table import Request, Source
 from recombo.data.schema import InputSpec
@@ -19,6 +18,8 @@ from recombo.data.schema import InputSpec
 if TYPE_CHECKING:
     from recombo.core.sections import Data
 
+# The limits for one channel of one recording.
+MAX_AUDIO_SECONDS, MAX_AUDIO_SAMPLES, MAX_SAMPLE_RATE = 600, 120_000_000, 768_000
 _MEL_BANDS, _FRAMES = 40, 32
 _TELEPHONE_RATE, _MAX_RATE = 8000, 16_000
 _WINDOW_SECONDS, _HOP_SECONDS = 0.025, 0.010

@@ -12,8 +12,7 @@ import numpy as np
 from PIL import Image
 
 from recombo.core.errors import RecomboError
-from recombo.data.lazy import AnyRows, LazyItems, collect
-from recombo.data.limits import check_disk_space
+from recombo.data.lazy import AnyRows, LazyItems, check_disk_space, collect
 from recombo.data.readers import media
 from recombo.data.readers.table import Request, Source
 from recombo.data.schema import InputSpec
@@ -105,7 +104,7 @@ class Kind:
         return np.zeros(len(rows), bool)
 
     def originals(self, source: Source, spec: InputSpec) -> LazyItems | None:
-        """Return a function per row that decodes it at full quality. See `dataset.Originals`."""
+        """Return a function per row that decodes it at full quality. See `schema.Originals`."""
         return None
 
     def describe(self, spec: InputSpec) -> str:

@@ -15,7 +15,6 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from recombo.core.errors import RecomboError, wrap_parse_errors
 from recombo.data.kinds.base import FileKind, Preset, as_file, report_image
 from recombo.data.lazy import AnyRows, LazyItems, blocks, collect
-from recombo.data.limits import MAX_PIXELS
 from recombo.data.readers.arrays import require_numbers
 from recombo.data.readers.media import named_items
 from recombo.data.readers.table import Request, Source
@@ -24,6 +23,7 @@ from recombo.data.schema import InputSpec, evenly_spaced
 if TYPE_CHECKING:
     from recombo.core.sections import Data
 
+MAX_PIXELS = 150_000_000  # of one file
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _CHANNELS = (1, 3, 4)
 _EXIF_ORIENTATION = 0x0112

@@ -11,9 +11,8 @@ import pandas as pd
 
 from recombo.core.errors import RecomboError
 from recombo.data.kinds.base import Kind, Preset
-from recombo.data.lazy import AnyRows, blocks, collect
+from recombo.data.lazy import AnyRows, blocks, check_disk_space, collect
 from recombo.data.leaks import determines_a_factor, find_label_codes
-from recombo.data.limits import check_disk_space, check_width
 from recombo.data.readers.arrays import require_numbers
 from recombo.data.readers.cells import MARK_NAMES
 from recombo.data.readers.features import (
@@ -33,6 +32,7 @@ from recombo.data.schema import InputSpec, evenly_spaced
 if TYPE_CHECKING:
     from recombo.core.sections import Data
 
+MAX_ROW_VALUES = 200_000
 # An array that has less than this share of a model's features is other data, not filtered data.
 _MIN_SHARE_PRESENT = 0.5
 # float32 has seven digits. If a feature's magnitude exceeds its range by this factor, too few
@@ -189,7 +189,11 @@ class TableKind(Kind):
         def convert(**more: Any) -> tuple[InputSpec, AnyRows]:
             options.update(more, columns=[column.to_json() for column in columns])
             spec = InputSpec("table", (sum(column.width for column in columns),), dict(options))
-            check_width(spec.shape[0])
+            if spec.shape[0] > MAX_ROW_VALUES:
+                raise RecomboError(
+                    f"A row has {spec.shape[0]:,} values, and the limit is {MAX_ROW_VALUES:,}. "
+                    "Choose fewer data.features."
+                )
             return spec, _to_float32(source, spec, columns, mark)
 
         spec, rows = convert()

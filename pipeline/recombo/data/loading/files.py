@@ -1,11 +1,11 @@
 """Loads the files that the settings name, lists them for DVC, and converts new inputs alike."""
 
-import math
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, cast
@@ -16,12 +16,10 @@ import pandas as pd
 from recombo.core.errors import RecomboError
 from recombo.core.sections import Data
 from recombo.data import parquet
-from recombo.data.dataset import Dataset, Inputs
 from recombo.data.kinds import KINDS
 from recombo.data.kinds.base import Kind
 from recombo.data.lazy import AnyRows, LazyItems, blocks
 from recombo.data.leaks import first_occurrence, subject_effect
-from recombo.data.limits import check_width
 from recombo.data.readers import labels as labelling
 from recombo.data.readers import media
 from recombo.data.readers.arrays import ARRAY_SUFFIXES
@@ -31,7 +29,7 @@ from recombo.data.readers.folders import CZSL_LAYOUT, files_under, open_path
 from recombo.data.readers.objects import open_object
 from recombo.data.readers.table import Request, Source, Table
 from recombo.data.readers.table_files import TABLE_READERS, suffix_of
-from recombo.data.schema import InputSpec, Samples, Schema
+from recombo.data.schema import Dataset, InputSpec, Originals, Samples, Schema
 
 # Repeated subjects are sought in so many rows.
 _MAX_SUBJECT_ROWS = 100_000
@@ -129,7 +127,6 @@ def build_dataset(
     if kind is None:
         raise RecomboError(f"{source.where(0)} is not in a supported image or audio format.")
     spec, inputs = kind.fit_convert(replace(source, labels=labels, notes=notes), data)
-    check_width(math.prod(spec.shape))
     _find_blank_rows(source, inputs, kind, notes)
     reading = {**source.reading, **spec.options.get("reading", {})}
     spec = replace(spec, options={**spec.options, "reading": reading})
@@ -243,6 +240,19 @@ def extra_dependencies(data: Data, study: Path) -> list[Path]:
 def _input_paths(data: Data, request: Request, study: Path) -> list[Path]:
     items = open_source(data, request, study).items or ()
     return [item for item in items if isinstance(item, Path)]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """New rows without labels, converted in the same way as the training rows."""
+
+    ids: Sequence[Any]
+    stored: AnyRows  # (rows, *shape), unscaled, as a split would store them
+    is_blank: np.ndarray  # (rows,): whether a row holds nothing to predict from
+    originals: Originals | None = None
+    index: Any = None  # The index of the data frame, if the rows came in one.
+    notes: list[str] = field(default_factory=list)  # Warnings for the user.
+    table: Table | None = None  # The rows' named columns, if they have any.
 
 
 def convert_inputs(inputs: Any, spec: InputSpec, reads_paths: bool = True) -> Inputs:

@@ -17,7 +17,6 @@ from recombo.core.errors import RecomboError, did_you_mean, wrap_parse_errors
 from recombo.core.files import replacing
 from recombo.core.sections import MAX_UNORDERED, NO_GROUP, Data
 from recombo.data import lazy
-from recombo.data.dataset import Dataset
 from recombo.data.loading.files import build_dataset, build_request
 from recombo.data.readers import media
 from recombo.data.readers.arrays import write_anndata
@@ -28,6 +27,7 @@ from recombo.data.readers.labels import check_factor_names, factor_name
 from recombo.data.readers.media import with_texts
 from recombo.data.readers.objects import open_object
 from recombo.data.readers.table import Request, Source, Table, normalize_name, series_to_arrow
+from recombo.data.schema import Dataset
 
 SAVED_DATA_FOLDER = "given"
 _SAVED_ROWS = f"{SAVED_DATA_FOLDER}/rows.parquet"

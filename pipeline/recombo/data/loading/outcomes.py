@@ -14,10 +14,8 @@ import pyarrow as pa
 from recombo.core.errors import RecomboError, did_you_mean, wrap_parse_errors
 from recombo.core.files import replacing
 from recombo.core.sections import NO_GROUP, Data
-from recombo.data.dataset import Dataset
-from recombo.data.design import outcome_spec
+from recombo.data.design import Quantities, match_levels, numeric_levels, outcome_spec
 from recombo.data.levels import note_similar_levels, round_off
-from recombo.data.limits import MAX_LEVELS, MAX_OUTCOMES
 from recombo.data.loading.files import build_request, unique_ids
 from recombo.data.loading.in_memory import (
     SAVED_DATA_FOLDER,
@@ -26,7 +24,6 @@ from recombo.data.loading.in_memory import (
     split_label_columns,
     write_rows,
 )
-from recombo.data.quantities import Quantities, match_levels, numeric_levels
 from recombo.data.readers import cells as cell
 from recombo.data.readers import labels as labelling
 from recombo.data.readers.features import read_number_column, read_numbers, select_features
@@ -42,8 +39,9 @@ from recombo.data.readers.table import (
     series_to_arrow,
 )
 from recombo.data.readers.table_files import TABLE_READERS, read_all_rows, read_table, suffix_of
-from recombo.data.schema import Samples, Schema, sorted_levels
+from recombo.data.schema import MAX_LEVELS, Dataset, Samples, Schema, sorted_levels
 
+MAX_OUTCOMES = 100
 # Validation needs two combinations to fit on, and one to predict.
 MIN_COMBINATIONS = 3
 _GROUP_COLUMN = "recombo_group"

@@ -12,15 +12,13 @@ import numpy as np
 import pandas as pd
 
 from recombo.core.errors import RecomboError, did_you_mean, nfkc_casefold, similarity
-from recombo.data.design import Design
-from recombo.data.limits import MAX_LEVELS
-from recombo.data.possible import Possible
-from recombo.data.quantities import match_levels
+from recombo.data.design import Design, match_levels
+from recombo.data.holes import Possible
 from recombo.data.readers.non_data import find_index_columns, without_non_data
 from recombo.data.readers.objects import as_frame, has_column_names
 from recombo.data.readers.table import Request, Table, format_names, frame_table
 from recombo.data.readers.table_files import read_table
-from recombo.data.schema import Schema
+from recombo.data.schema import MAX_LEVELS, Schema
 
 # A column whose name is this similar to an absent factor's is taken for a misspelling.
 _MIN_SIMILARITY = 0.6

@@ -15,9 +15,9 @@ from recombo.core.errors import RecomboError
 from recombo.core.files import content_hash
 from recombo.core.plugins import build_plugin
 from recombo.core.precision import without_tf32
-from recombo.data.dataset import Originals
 from recombo.data.kinds.audio import resample
 from recombo.data.pretrained.weights import EncoderSpec, fetch
+from recombo.data.schema import Originals
 
 # Relative depths of the layers to use. Early layers encode style, voice and colour, and late
 # layers encode meaning.

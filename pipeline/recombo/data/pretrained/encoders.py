@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.nn.functional import gelu
 
 from recombo.core.files import read_json
-from recombo.data.dataset import Originals
 from recombo.data.kinds.audio import resample
 from recombo.data.pretrained.base import Encoder, select_layers, silence_transformers
 from recombo.data.projection import COLOR_LAYER
+from recombo.data.schema import Originals
 
 _COLOR_BINS = 8
 # These models accept any multiple of their patch size, so small images need little upscaling.

@@ -17,8 +17,7 @@ from scipy.sparse import csr_array
 
 from recombo.core.errors import RecomboError, wrap_parse_errors
 from recombo.data import lazy
-from recombo.data.lazy import AnyRows, LazyRows
-from recombo.data.limits import check_disk_space
+from recombo.data.lazy import AnyRows, LazyRows, check_disk_space
 from recombo.data.readers.cells import to_arrow
 from recombo.data.readers.table import (
     Request,

@@ -9,15 +9,15 @@ import pandas as pd
 
 from recombo.core.errors import RecomboError, did_you_mean
 from recombo.core.sections import Data
+from recombo.data.grid import Unordered
 from recombo.data.levels import bin_values, note_similar_levels
-from recombo.data.limits import MAX_FACTORS, MAX_LEVELS
 from recombo.data.parquet import SESSION_COLUMN
 from recombo.data.readers.cells import unit_of
 from recombo.data.readers.features import read_number_column
 from recombo.data.readers.table import Source, Table, format_names, normalize_name
-from recombo.data.schema import sorted_levels
-from recombo.data.unordered import Unordered
+from recombo.data.schema import MAX_LEVELS, sorted_levels
 
+MAX_FACTORS = 16
 _RESERVED_COLUMNS = ("id", "sources", "input", "split", "repeat", "seen_combination")
 _UNMATCHED_GROUP = "(unmatched)"
 _SPLITS = {"train": "train(ing)?", "val": "val|valid|validation|dev", "test": "test(ing)?"}

@@ -14,11 +14,11 @@ from PIL import Image
 from recombo.core.errors import RecomboError
 from recombo.core.text import decode_text
 from recombo.data.lazy import collect_contents
-from recombo.data.limits import MAX_WORDS
 from recombo.data.readers.cells import cell_text, is_binary, is_text, map_cells
 from recombo.data.readers.table import Request, Source, Table, match_globs, normalize_name
 from recombo.data.readers.table_files import TextFile
 
+MAX_WORDS = 500  # of one sequence
 # Conventional names of a column of file names, in order of preference.
 FILE_COLUMNS = ("file_name", "file name", "filename", "file", "path", "image", "audio")
 # Columns that describe a file, and so are no features to use in its place.

@@ -22,7 +22,7 @@ import pyarrow.csv
 
 from recombo.core.errors import RecomboError, wrap_parse_errors
 from recombo.core.text import decoding_error, detect_encoding, unescape_formula
-from recombo.data.limits import MAX_LINE, check_disk_space, check_size
+from recombo.data.lazy import check_disk_space, check_size
 from recombo.data.parquet import open_parquet
 from recombo.data.readers import table as tables
 from recombo.data.readers.cells import simplify_array, to_arrow, to_mask
@@ -38,6 +38,7 @@ from recombo.data.readers.table import (
 
 # A row's number in its file, from 1, and its cells.
 Row = tuple[int, list[Any]]
+MAX_LINE = 1 << 26  # characters in a line, or in a cell, of a text file
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # The header is sought in so many rows.

@@ -6,11 +6,10 @@ import numpy as np
 
 from recombo.core.errors import RecomboError
 from recombo.core.sections import Split
-from recombo.data.dataset import Dataset
 from recombo.data.design import Design
 from recombo.data.grid import combination_ids, combinations_of, is_among
 from recombo.data.loading.outcomes import check_enough_measurements
-from recombo.data.schema import UNUSED, Samples
+from recombo.data.schema import UNUSED, Dataset, Samples
 from recombo.data.splitting.holdout import held_out_combinations, listed_combinations
 
 # Only `train` is fitted on, and only `test_unseen` is scored. `unused` has the rows that share a

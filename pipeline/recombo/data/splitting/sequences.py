@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from recombo.core.errors import RecomboError
+from recombo.data.kinds.text import encode_inputs, sequence_spec
 from recombo.data.readers.media import Pair
 from recombo.data.schema import EXTRAS, SPLITS, UNUSED, InputSpec, Samples, Schema
 from recombo.data.splitting.audit import audit
-from recombo.data.tokens import encode_inputs, sequence_spec
 
 # A model handles sequences up to these multiples of the longest training input and output.
 _INPUT_LENGTH_MULTIPLE = 2

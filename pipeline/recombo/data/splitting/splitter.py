@@ -10,10 +10,9 @@ import numpy as np
 
 from recombo.core.errors import RecomboError
 from recombo.core.sections import Split
-from recombo.data.dataset import Dataset
 from recombo.data.grid import combination_ids, combinations_of, is_among, missing_levels
 from recombo.data.leaks import unit_ids
-from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, UNUSED, Samples
+from recombo.data.schema import EXTRAS, FINAL_FIT, SPLITS, UNUSED, Dataset, Samples
 from recombo.data.splitting.holdout import (
     check_no_level_lost,
     held_out_combinations,

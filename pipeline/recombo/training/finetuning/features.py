@@ -20,10 +20,10 @@ from recombo.core.errors import RecomboError
 from recombo.core.precision import Fp32Attention, without_tf32
 from recombo.core.serialization import Storable, digest_of
 from recombo.core.storage import Storage
-from recombo.data.dataset import Originals
 from recombo.data.pretrained.base import wrap_encoder_errors
 from recombo.data.pretrained.store import to_float16
 from recombo.data.pretrained.weights import EncoderSpec
+from recombo.data.schema import Originals
 from recombo.training.architectures import Weights
 from recombo.training.finetuning.backbones import Backbone, load_backbone
 

@@ -12,9 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from recombo.core.sections import Tune
 from recombo.core.settings import Settings
-from recombo.data.dataset import Originals
 from recombo.data.pretrained.weights import EncoderSpec
-from recombo.data.schema import Schema
+from recombo.data.schema import Originals, Schema
 from recombo.training.config import LossSpec, ModelSpec, TrainConfig
 from recombo.training.finetuning.backbones import ALL_LAYERS, backbone_class, load_backbone
 from recombo.training.finetuning.features import BackboneRunner
