@@ -25,9 +25,7 @@ from recombo.data.lazy import LazyRows, blocks, check_size, collect
 from recombo.data.leaks import first_occurrence
 from recombo.data.readers.media import Pair
 from recombo.data.schema import InputSpec, Samples, Schema
-from recombo.data.splitting.holdout import (
-    validation_combinations,
-)
+from recombo.data.splitting.holdout import validation_combinations
 
 MNIST_URL = "https://ossci-datasets.s3.amazonaws.com/mnist/"
 # Checksums of the uncompressed bytes, because mirrors compress them differently.
@@ -37,6 +35,7 @@ MNIST_MD5 = {
     "t10k-images-idx3-ubyte": "2646ac647ad5339dbf082846283269ea",
     "t10k-labels-idx1-ubyte": "27ae3e4e09519cfbb04c329615203637",
 }
+# The largest of them is smaller, so a wrong download is never unpacked whole.
 _MAX_MNIST_BYTES = 64 << 20
 # The share of each class's source images that is reserved for a split. Training gets the rest.
 _POOL_SHARES = {"val_seen": 0.05, "val_unseen": 0.09, "test_seen": 0.08, "test_unseen": 0.14}
@@ -47,6 +46,7 @@ _CHANNELS = {"red": 0, "blue": 2, "green": 1}
 
 # Maps source image indices (rows, images per row) and labels (rows, factors) to input images.
 Compose = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
 _IMAGE_SIZE = 24
 _MIN_RADIUS = 6.0
 _MAX_RADIUS = 10.0
@@ -62,7 +62,9 @@ COLORS = {
     "blue": (0, 0, 1),
     "magenta": (1, 0, 1),
 }
+
 _MONTHS = "january february march april may june july august september october"
+
 _VERBS = {"walk": ["I_WALK"], "look": ["I_LOOK"], "run": ["I_RUN"], "jump": ["I_JUMP"]}
 _TURNS = {"left": ["I_TURN_LEFT"], "right": ["I_TURN_RIGHT"]}
 _MAX_TRAINING_ACTIONS = 22

@@ -55,10 +55,8 @@ def _level_names(table: Table, column: str) -> np.ndarray:
 def _unknown_level(
     table: Table, column: str, name: str, levels: Sequence[str], remedy: str
 ) -> RecomboError:
-    location, hint = (
-        table.where(list(_level_names(table, column)).index(name)),
-        did_you_mean(name, levels),
-    )
+    location = table.where(list(_level_names(table, column)).index(name))
+    hint = did_you_mean(name, levels)
     return RecomboError(f"{location}: {name!r:.80} is not a level of {column}.{hint} {remedy}")
 
 

@@ -134,10 +134,8 @@ class VisionEncoder(Encoder):
         if self.network.config.model_type == "siglip2_vision_model":
             side = self.network.config.patch_size
             grid = pixels.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1)
-            patches, shapes = (
-                grid.flatten(3).flatten(1, 2),
-                torch.tensor([grid.shape[1:3]] * len(grid)),
-            )
+            patches = grid.flatten(3).flatten(1, 2)
+            shapes = torch.tensor([grid.shape[1:3]] * len(grid))
             return self.network(patches, patches.new_ones(patches.shape[:2]), shapes, **options)
         return self.network(pixel_values=pixels, **options)
 
@@ -272,13 +270,9 @@ class LanguageEncoder(Encoder):
                 states = select_layers(self.network(ids, output_hidden_states=True).hidden_states)
                 owners += [(row, length) for row in batch[:, 0].tolist()]
                 for layer, state in states.items():
-                    is_last, mask = (
-                        layer == max(states),
-                        state.new_ones(state.shape[:2], dtype=torch.bool),
-                    )
-                    parts[layer].append(
-                        (self.pool(state, mask) if is_last else state.mean(1), state.amax(1))
-                    )
+                    mask = state.new_ones(state.shape[:2], dtype=torch.bool)
+                    pooled = self.pool(state, mask) if layer == max(states) else state.mean(1)
+                    parts[layer].append((pooled, state.amax(1)))
         # A text's windows count in proportion to their lengths.
         rows, lengths = torch.tensor(owners, device=self._device).T
         shares = (lengths / rows.bincount(lengths.float())[rows])[:, None]

@@ -283,7 +283,10 @@ def _read_workbook(path: Path, request: Request) -> Table:
         book = CalamineWorkbook.from_filelike(io.BytesIO(path.read_bytes()))
         titles = [s.name for s in book.sheets_metadata if s.typ == SheetTypeEnum.WorkSheet]
         named = [t for t in titles if normalize_name(t) == normalize_name(request.sheet or "")]
-        sheets = {title: _sheet_rows(book.get_sheet_by_name(title)) for title in named or titles}
+        sheets = {
+            title: _sheet_rows(book.get_sheet_by_name(title, load_merged_cells=True))
+            for title in named or titles
+        }
     if request.sheet and not (named or request.for_prediction):
         raise RecomboError(f"{path} has no sheet {request.sheet}. It has {', '.join(titles)}.")
     scores = {}
