@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.core.sections import Split
 from recombo.data.grid import (
     component_ids,
     count_components,
@@ -18,6 +18,10 @@ from recombo.data.grid import (
 from recombo.data.levels import level_index
 from recombo.data.schema import Schema
 
+if TYPE_CHECKING:
+    # The built-in tasks must import without pydantic, as `make gpu` does.
+    from recombo.core.sections import Split
+
 _VALIDATION_SHARE = 0.2
 # Limits for bisecting the connected components.
 _MAX_CROSSING_SHARE = 0.6
@@ -25,7 +29,7 @@ _MAX_ATTEMPTS = 20
 
 
 def held_out_combinations(
-    combinations: np.ndarray, schema: Schema, split: Split, random: np.random.Generator
+    combinations: np.ndarray, schema: Schema, split: "Split", random: np.random.Generator
 ) -> np.ndarray:
     """The subset of `combinations` to hold out for testing, as `split.holdout` specifies."""
     if split.holdout == "list":
@@ -43,7 +47,7 @@ def held_out_combinations(
     size = max(1, round(split.share * len(combinations)))
     if split.holdout == "corner":
         return _corner_combinations(combinations, schema, size)
-    if size > len(spare) and split.share > Split.model_fields["share"].default:
+    if size > len(spare) and split.share > type(split).model_fields["share"].default:
         max_share = math.floor(1000 * len(spare) / len(combinations)) / 1000
         raise RecomboError(
             f"split.share: {split.share:g} asks for {size} of {len(combinations)} "
