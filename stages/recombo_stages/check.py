@@ -14,10 +14,9 @@ from recombo.core.params import load_settings, save_settings
 from recombo.core.plugins import importable_from
 from recombo.data.design import Design
 from recombo.data.generation import GeneratedSplits
-from recombo.data.holes import MAX_LISTED_HOLES, find_holes, held_out_notes
+from recombo.data.holes import MAX_LISTED_HOLES, Possible, find_holes, held_out_notes
 from recombo.data.kinds import KINDS
 from recombo.data.loading.possible import read_possible, read_possible_for_outcomes
-from recombo.data.possible import Possible
 from recombo.data.pretrained import ENCODERS, build_encoder
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import View, candidate_views
@@ -82,12 +81,6 @@ def _describe_data(study: Study, generated: GeneratedSplits, console: Console) -
     else:
         _describe_sequences(schema, facts, console)
     console.print("Rows: " + ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS) + ".")
-    if facts["rows"]["test_unseen"]:
-        console.print(
-            "How the unseen test rows differ from training, from 0 to 1: in their levels (atom "
-            f"divergence {facts['atom_divergence']:.3f}) and in their combinations (compound "
-            f"divergence {facts['compound_divergence']:.3f})."
-        )
     console.print(f"Duplicates: {facts['duplicates']} row(s), each kept with its original.")
     for note in facts["notes"]:
         console.print(f"Note: {note}")
