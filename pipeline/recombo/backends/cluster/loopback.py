@@ -9,7 +9,7 @@ from typing import Any
 from uuid import uuid4
 
 import ray
-from ray._private import auto_init_hook, ray_constants, utils, worker
+from ray._private import ray_constants, utils, worker
 from ray._private.node import Node
 
 
@@ -17,11 +17,6 @@ def use_loopback_address() -> None:
     """Make Ray listen on loopback. By default it finds its address by probing a public one."""
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
-
-
-def disable_auto_init() -> None:
-    """Keep a thread that calls Ray after shutdown from starting a new Ray with default options."""
-    auto_init_hook.enable_auto_connect = False
 
 
 @contextmanager

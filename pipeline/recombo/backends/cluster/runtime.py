@@ -17,7 +17,6 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from recombo.backends.cluster.attached import connect_to_cluster
 from recombo.backends.cluster.loopback import (
-    disable_auto_init,
     disable_dashboard,
     use_loopback_address,
 )
@@ -122,7 +121,6 @@ class Cluster(ExitStack):
     def _connect(self) -> str:
         """Start or join Ray. Return why its GPUs cannot be used, or an empty string."""
         os.environ.update(_ENVIRONMENT)
-        disable_auto_init()
         study = self._study
         sigterm_handler = signal.getsignal(signal.SIGTERM)
         if self._address:
