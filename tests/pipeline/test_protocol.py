@@ -22,8 +22,7 @@ from recombo.steps.infer import infer
 from recombo.steps.project import project
 from recombo.steps.slots import train, tune
 from recombo.steps.validation import baselines
-from recombo.training.search import LocalSearcher
-from recombo.training.search_tuning import StoppingRule
+from recombo.training.search import LocalSearcher, StoppingRule
 from support import QUICK, SHAPES, study_in, write_table
 
 BRIEF = {"train.steps": 30, "tune.steps": 8}

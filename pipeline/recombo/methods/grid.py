@@ -11,10 +11,9 @@ from functools import cached_property, reduce
 import numpy as np
 
 from recombo.core.serialization import Storable
-from recombo.data.grid import combinations_of, find_among, is_among, trained_combinations
+from recombo.data.grid import Unordered, combinations_of, find_among, is_among, trained_combinations
 from recombo.data.schema import Schema, crossed_count
 from recombo.data.splitting.folds import Rows
-from recombo.data.unordered import Unordered
 from recombo.training.gaussians import design_matrix
 
 MAX_ENUMERATED = 2000
@@ -125,10 +124,8 @@ class Grid(Storable):
 
     def _without_order(self, logits: np.ndarray) -> np.ndarray:
         """Gives the unordered factors the mean of their logits."""
-        by_factor, factors = (
-            np.split(logits, np.cumsum(self.levels)[:-1], 1),
-            self.unordered.factors,
-        )
+        by_factor = np.split(logits, np.cumsum(self.levels)[:-1], 1)
+        factors = self.unordered.factors
         shared = np.mean([by_factor[factor] for factor in factors], axis=0)
         positions = (
             [shared] * len(factors)

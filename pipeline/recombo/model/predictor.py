@@ -17,10 +17,10 @@ from torch import Tensor
 from recombo.core.errors import RecomboError, check_integer
 from recombo.core.plugins import importable_from
 from recombo.core.sections import Search
-from recombo.data.dataset import Inputs
+from recombo.data.holes import Possible
 from recombo.data.lazy import AnyRows
+from recombo.data.loading.files import Inputs
 from recombo.data.loading.possible import read_possible
-from recombo.data.possible import Possible
 from recombo.data.writers import combination_frame
 from recombo.methods.networks import Slots
 from recombo.model.adapting import Groups, adapt_to_batch
@@ -274,10 +274,8 @@ class Predictor(FittedModel):
         specs = [replace(spec, steps=count) for count in range(steps + 1)]
         slots, errors = [], []
         for chunk in chunks_of(self._unscaled_inputs(inputs)):
-            path, x = (
-                torch.from_numpy(self._searcher(chunk, specs).slots),
-                network.preprocess(chunk),
-            )
+            path = torch.from_numpy(self._searcher(chunk, specs).slots)
+            x = network.preprocess(chunk)
             slots.append(path[-1].clone())
             errors.append(torch.stack([network.h.error(point, x) for point in path]))
         return SearchResult(torch.cat(slots), torch.cat(errors, 1))

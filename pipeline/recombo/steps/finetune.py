@@ -19,12 +19,11 @@ from recombo.core.files import PACKAGE, code_hash, content_hash, write_json
 from recombo.core.progress import Progress, Record, phase_progress, span_progress
 from recombo.core.settings import Settings
 from recombo.core.storage import Storage
-from recombo.data.dataset import Dataset
 from recombo.data.grid import combinations_of
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
 from recombo.data.pretrained.weights import EncoderSpec
-from recombo.data.schema import InputSpec, Samples, Schema, evenly_spaced
+from recombo.data.schema import Dataset, InputSpec, Samples, Schema, evenly_spaced
 from recombo.data.splitting.folds import HoldoutSplit
 from recombo.data.study import Study
 from recombo.methods import FINETUNED_METHODS, study_methods
@@ -167,11 +166,9 @@ def prepare_inputs(
     """
     layers, profile, originals = decision.layers, decision.profile, dataset.originals
     assert originals is not None and profile is not None
-    schema, ids, is_cached = (
-        dataset.samples.schema,
-        dataset.all_ids,
-        profile.caches(layers, settings),
-    )
+    schema = dataset.samples.schema
+    ids = dataset.all_ids
+    is_cached = profile.caches(layers, settings)
     planner = FinetunePlanner(settings, schema, encoder, layers, profile.width, is_cached)
 
     def arrays() -> Iterator[np.ndarray]:
@@ -258,7 +255,7 @@ def _finetune_repeat(
     ]
     results = backend.train(jobs, span_progress(progress, tuning_share, 1))
     trained = [
-        _fit_methods(inputs, plan, result.weights, rows, backend)
+        fit_methods(inputs, plan, result.weights, rows, backend)
         for plan, result, rows in zip(plans, results, row_sets, strict=True)
     ]
     searches = candidate_searches(plans[0].head)
@@ -337,7 +334,7 @@ def with_features(
     return replace(rows, schema=schema, inputs=np.concatenate(chunks))
 
 
-def _fit_methods(
+def fit_methods(
     inputs: FinetuningInputs,
     plan: FinetuneConfig,
     weights: Weights,

@@ -20,7 +20,7 @@ import numpy as np
 
 from recombo.core.progress import Progress
 from recombo.core.serialization import Arrays, Storable, digest_of
-from recombo.data.possible import Possible
+from recombo.data.holes import Possible
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import Projection
 from recombo.data.schema import TESTS
@@ -131,10 +131,8 @@ def predict_tests(
             map_sums=partial(backend.map, Call(make_sums_function, (model, precision))),
         )
         model = apply_changes(model, [change], {"input": "the test inputs", "rows": row_count})
-        build, record = (
-            Call(_make_adapted_predictor, (model, assumed, precision)),
-            model.adaptations[-1],
-        )
+        build = Call(_make_adapted_predictor, (model, assumed, precision))
+        record = model.adaptations[-1]
         for item, result in zip(shards, backend.map(build, map(load, pooled)), strict=True):
             results[item] |= result
     for split in TESTS:

@@ -35,14 +35,8 @@ from recombo.training.backend import Backend
 from recombo.training.config import SearchSpec, TrainConfig
 from recombo.training.jobs import TrainJob, Trial, TuneJob, best_trial
 from recombo.training.planner import TRAINED_ABLATIONS, Variant, ablated_plan, active_ablations
-from recombo.training.search import local_searcher
-from recombo.training.search_tuning import (
-    SEEN_ROWS,
-    SearchChoice,
-    StoppingRule,
-    default_search,
-    tune_search,
-)
+from recombo.training.search import StoppingRule, local_searcher
+from recombo.training.search_tuning import SEEN_ROWS, SearchChoice, default_search, tune_search
 from recombo.training.targets import TARGETS
 
 
@@ -117,10 +111,8 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
     ablations = [name for name in active if name in TRAINED_ABLATIONS]
     # For the progress bar, each repeat's ablations count as much as the final fits.
     phases = 1 + len(plans) if ablations else 1
-    results, record = (
-        backend.train(list(jobs.values()), phase_progress(progress, 0, phases)),
-        Record(),
-    )
+    results = backend.train(list(jobs.values()), phase_progress(progress, 0, phases))
+    record = Record()
     for ((repeat, name), job), trained in zip(jobs.items(), results, strict=True):
         study.save(
             f"train/{repeat}/{name}", _finish(Slots(job.plan, weights=trained.weights), job.rows)
