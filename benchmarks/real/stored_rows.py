@@ -24,13 +24,13 @@ def accuracy(
     model: Model, inference: Inference, rows: np.ndarray, labels: np.ndarray, share: float | str
 ) -> float:
     """Of unprojected rows that are predicted as one batch."""
-    predictor = BatchPredictor(model, inference, as_batch(model, rows), None, share)
+    predictor = BatchPredictor(inference, as_batch(model, rows), None, share)
     predicted = np.concatenate([prediction.levels for prediction in predictor.predictions()])
     return float((predicted == labels).all(1).mean())
 
 
 def as_batch(model: Model, unprojected: np.ndarray) -> Batch:
-    return Batch(model.projection(unprojected) if model.reads_features else unprojected)
+    return Batch(model.projection(unprojected) if model.is_projected else unprojected)
 
 
 def test_rows(study: Study, model: Model) -> list[LabelledBatch]:
