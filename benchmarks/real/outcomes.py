@@ -9,6 +9,7 @@ import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 
 import numpy as np
@@ -76,14 +77,14 @@ def run_draw(name: str, share: float, by_pairs: bool, seed: int) -> dict[str, fl
     scores["coverage"] = np.mean((predicted[:, 1] <= truth) & (truth <= predicted[:, 2]))
 
     # Each method alone, on the same rows, features and scale.
-    bundle = regressor.model_.stored
-    design, labels = read_combinations(frame_table(X, name), bundle.design)
-    labels, (fit,) = design.schema.unordered.canonical(labels), bundle.outcomes
+    stored = regressor.model_.stored
+    design, labels = read_combinations(frame_table(X, name), stored.design)
+    labels, (fit,) = design.schema.unordered.canonical(labels), stored.outcomes
     values = to_model_scale(y.to_numpy()[train], fit.knee)
     training = CombinationMeans.of(design, labels[train], values)
     for method_name, method in REGRESSORS.items():
-        result = fit.fits.get(method_name) or method.fit(training, seed)
-        standardised = in_blocks(method.predictor(result, design), labels[test])
+        fitted = fit.fits.get(method_name) or replace(method, seed=seed).fit(training, "cpu")
+        standardised = in_blocks(fitted.predictor(design), labels[test])
         predictions = to_user_scale(training.offset + training.scale * standardised, fit.knee)
         alone = regression_scores(truth, predictions)
         scores |= {method_name: alone["r2"], f"{method_name} spearman": alone["spearman"]}
