@@ -18,7 +18,7 @@ os.environ.pop("MLFLOW_TRACKING_URI", None)
 # All the tests of each go to one worker, and early. The first one's servers cannot share a
 # network, and the others take long to build.
 _COSTLY = ("loopback_only", "wheel_environment", "sequence_study", "image_study")
-_LONG = ("cluster", "pipeline")
+_LONG = {"cluster", "pipeline", "test_guides"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(costly(item) or item.path.stem))
     # The short tests come last, so that the workers end together.
-    items.sort(key=lambda item: (not costly(item), item.path.parent.name not in _LONG))
+    items.sort(key=lambda i: (not costly(i), _LONG.isdisjoint([i.path.parent.name, i.path.stem])))
 
 
 @pytest.fixture

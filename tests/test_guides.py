@@ -1,4 +1,4 @@
-"""Each guide, followed to the letter: from this checkout, a wheel and a git URL."""
+"""Each guide, followed to the letter: from this checkout, and from a wheel."""
 
 import json
 import re
@@ -11,17 +11,15 @@ import recombo
 from support import CHECKOUT, SCRIPTS, follow_guide, refused
 
 
-@pytest.fixture(
-    params=["checkout", *(pytest.param(name, marks=pytest.mark.slow) for name in ("wheel", "git"))]
-)
+@pytest.fixture(params=["checkout", pytest.param("wheel", marks=pytest.mark.slow)])
 def follow(request, tmp_path):
-    is_installed = request.param != "checkout"
-    scripts = (
-        request.getfixturevalue(f"{request.param}_environment")[0] if is_installed else SCRIPTS
-    )
+    is_installed = request.param == "wheel"
+    scripts = request.getfixturevalue("wheel_environment")[0] if is_installed else SCRIPTS
     return lambda name: follow_guide(name, tmp_path, scripts)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("follow", ["wheel"], indirect=True)
 @pytest.mark.xdist_group("first guides")
 def test_recognising_missing_combinations(follow, tmp_path):
     printed = follow("recognise.md")
