@@ -12,7 +12,6 @@ from recombo.core.files import replacing, write_text
 from recombo.data.grid import combination_ids, is_among
 from recombo.data.holes import Possible, find_holes
 from recombo.data.kinds import KINDS
-from recombo.data.lazy import blocks
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import PARTLY_LABELLED, Samples, Schema
 from recombo.data.study import Study
@@ -23,6 +22,7 @@ from recombo.methods.networks import SLOTS
 from recombo.model.files import save_model
 from recombo.model.hole_prior import HolePrior
 from recombo.model.imagining.sampler import fit_sampler
+from recombo.model.inference import chunks_of
 from recombo.model.model import Fallback, Model, StoredModel
 from recombo.model.shifts.adaptation import Adaptation
 from recombo.model.shifts.empty_cells import EmptyCellStatistics
@@ -43,7 +43,6 @@ IMAGINING_SAMPLE = (1 << 24, 2000, 20_000)
 _NOVELTY_SAMPLE = (1 << 22, 1000, 4000)
 # Imagining holds many arrays with a row for each combination, so with more it takes fewer rows.
 _MANY_COMBINATIONS = 8000
-_CHUNK_ROWS = 1000
 _COVERAGE = 0.9
 _MIN_COMBINATIONS = 3
 # Real holes are no random draw of the grid, so this much uncertainty about their mean remains.
@@ -179,7 +178,7 @@ def refit_with_pseudo_labels(
     rows = partly_labelled.subsample(row_limit(grid.levels))
     ensemble = Ensemble({name: fits[name] for name in selection.members}, grid, training.projection)
     completed = []
-    chunks = zip(blocks(rows.inputs, _CHUNK_ROWS), blocks(rows.labels, _CHUNK_ROWS), strict=True)
+    chunks = zip(chunks_of(rows.inputs), chunks_of(rows.labels), strict=True)
     for inputs, known in chunks:
         # A missing label is −1, as a level that is not given is.
         distribution = selection.calibration.distribution(ensemble.scores(inputs), grid, known)
