@@ -69,9 +69,9 @@ class Schema(Storable):
     composition: str | None = None
     # The output to predict, if it is an image or a sequence rather than the labels.
     target: InputSpec | None = None
-    # So many of the last factors are modelled but not scored.
+    # This many of the last factors are modelled but not scored.
     nuisance: int = 0
-    # So many of those, the first ones, are given for each new row.
+    # This many of those, the first ones, are given for each new row.
     known: int = 0
     # The name of the column that held the training rows' sessions.
     session: str | None = None

@@ -166,7 +166,7 @@ class SplitStore:
                 hashes = {split: file_hash(draft.path(repeat, split)) for split in splits}
                 all_facts.append({**facts, "hashes": hashes})
             write_json(draft.audit_path, {"repeats": all_facts})
-            # The audit is removed first and replaced last, so that it never describes other files.
+            # audit.json goes first and returns last, so a crash cannot pair it with wrong splits.
             remove(self.audit_path)
             for name in ("splits", "repeats", self.audit_path.name):
                 remove(self.folder / name)

@@ -35,7 +35,7 @@ MNIST_MD5 = {
     "t10k-images-idx3-ubyte": "2646ac647ad5339dbf082846283269ea",
     "t10k-labels-idx1-ubyte": "27ae3e4e09519cfbb04c329615203637",
 }
-# The largest of them is smaller, so a wrong download is never unpacked whole.
+# Every MNIST file is under this size. Decompression stops here, in case a download is wrong.
 _MAX_MNIST_BYTES = 64 << 20
 # The share of each class's source images that is reserved for a split. Training gets the rest.
 _POOL_SHARES = {"val_seen": 0.05, "val_unseen": 0.09, "test_seen": 0.08, "test_unseen": 0.14}

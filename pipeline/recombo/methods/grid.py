@@ -25,9 +25,9 @@ class Grid(Storable):
 
     levels: tuple[int, ...]
     trained: np.ndarray
-    # So many of the last factors are modelled, but summed out of predictions.
+    # This many of the last factors are modelled, but summed out of predictions.
     nuisance: int = 0
-    # So many of those, the first ones, are given for each row.
+    # This many of those, the first ones, are given for each row.
     known: int = 0
     # `trained` has every permutation of the unordered levels. Predictions are always sorted.
     unordered: Unordered = Unordered()

@@ -23,7 +23,7 @@ from recombo.training.kriging import AdditiveKriging, Kriging
 # of the covariance between combinations is added to theirs.
 _BETWEEN_SHARE = 0.1
 _WIDE_FACTOR = 30
-# The nearest hole is sought among so many.
+# The nearest hole is sought among this many.
 _HOLE_CANDIDATES = 8
 
 

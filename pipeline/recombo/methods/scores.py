@@ -19,10 +19,10 @@ from recombo.methods.grid import Grid
 from recombo.training.gaussians import design_matrix, squared_distances
 
 _MIN_DISTANCE = 1e-6
-# A method lists so many seen combinations for each row, and so many holes.
+# A method lists this many seen combinations for each row, and this many holes.
 SHORTLIST_SIZE = 100
 _BEAM_MULTIPLE = 3
-# Rows are scored in blocks of about so many values.
+# Rows are scored in blocks of about this many values.
 _BLOCK_VALUES = 1 << 21
 _MIN_BLOCK_COLUMNS = 2000
 # A beam might miss the few holes of a nearly full grid, so there they are listed.
@@ -117,7 +117,7 @@ class Scores(Storable):
 
 
 def row_blocks(rows: int, columns: int) -> Iterator[slice]:
-    """Slices of the rows, each small enough to hold a score for so many columns."""
+    """Slices of the rows, each small enough to hold a score for this many columns."""
     size = max(1, _BLOCK_VALUES // max(columns, _MIN_BLOCK_COLUMNS))
     return (slice(start, start + size) for start in range(0, max(rows, 1), size))
 

@@ -25,7 +25,7 @@ NOT_GIVEN = -1
 NEW_LEVEL = -2
 CALIBRATED_SHARE = 0.5
 AUTO = "auto"
-# The Beta prior counts as so many rows of each kind.
+# The Beta prior counts as this many rows of each kind.
 _PRIOR_ROWS = 3
 # Holes differ from those of validation, which biases an estimate by up to about this much.
 _TOLERANCE = 0.2

@@ -32,7 +32,7 @@ _MAX_PAIR_CELLS = 1 << 24
 # With fewer filled cells, a pattern among them is more likely the design of an experiment.
 _MIN_FILLED = 50
 _MIN_LEFT_OUT = 20
-# A gain counts if it is so many standard errors above zero.
+# A gain counts if it is this many standard errors above zero.
 _MIN_GAIN = 2.0
 _MAX_WEIGHT = 3.0
 _MAX_BIAS = 20.0

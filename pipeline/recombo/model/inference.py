@@ -37,7 +37,7 @@ from recombo.training.targets import TARGETS
 
 _CHUNK_ROWS = 1000
 _MAX_DRIFT_ROWS = 2000
-# The share of unseen rows is estimated from so many rows at most.
+# The share of unseen rows is estimated from this many rows at most.
 _SHARE_ROWS = 5000
 
 
@@ -66,7 +66,7 @@ class Batch:
         return Batch(*(None if column is None else column[indices] for column in columns))
 
     def sample(self, count: int) -> "Batch":
-        """Up to so many evenly spaced rows."""
+        """Up to this many evenly spaced rows."""
         return self.take(evenly_spaced(len(self.inputs), count))
 
     def without(self, mask: np.ndarray | None) -> "Batch":

@@ -17,7 +17,7 @@ from recombo.methods.scores import MemberScores, Scores
 from recombo.model.calibration import Calibration, gate_inputs
 from recombo.model.distribution import Distribution
 
-# The gate needs so many rows of seen combinations, and as many of unseen ones.
+# The gate needs this many rows of seen combinations, and as many of unseen ones.
 MIN_ROWS_FOR_GATE = 10
 # Scores are first scaled so that this is the median margin between a row's best two.
 _MEDIAN_MARGIN = 4.0
@@ -25,7 +25,7 @@ _MEDIAN_MARGIN = 4.0
 _MAX_SCORES = 400_000
 _MAX_SHORTLIST_SCORES = 150_000
 _MIN_ROWS = 500
-# Rows of one combination err alike, so for the gate they count as no more than so many.
+# Rows of one combination err alike, so for the gate they count as no more than this many.
 _EFFECTIVE_ROWS_PER_COMBINATION = 10
 # A softmax regression: (rows, columns, members) values, (rows, blocks) targets, allowed columns.
 _Problem = tuple[np.ndarray, np.ndarray, np.ndarray]

@@ -154,7 +154,7 @@ def unprojected_sample(
     min_rows: int,
     max_rows: int,
 ) -> Samples:
-    """Rows as the model's projection reads them, in memory: as many as hold so many `values`."""
+    """Rows as the model's projection reads them, in memory: as many as hold this many `values`."""
     assert model.projection is not None
     rows = replace(raw, inputs=view_inputs(raw, model.projection.view, store))
     count = int(np.clip(values // math.prod(rows.inputs.shape[1:]), min_rows, max_rows))
@@ -208,7 +208,7 @@ def left_out_accuracies(selection: Selection, possible: Possible | None) -> Left
 
 
 def forecast(left_out: LeftOut, hole_count: int) -> dict[str, float | None]:
-    """The expected mean accuracy of so many holes, with Student's prediction interval."""
+    """The expected mean accuracy of this many holes, with Student's prediction interval."""
     rows, accuracy = np.array(left_out["rows"]), np.array(left_out["accuracy"])
     if len(rows) < _MIN_COMBINATIONS or not hole_count:
         return dict.fromkeys(_ESTIMATES)
@@ -222,7 +222,7 @@ def forecast(left_out: LeftOut, hole_count: int) -> dict[str, float | None]:
 
 
 def assess_holes(study: Study, selection: Selection, left_out: LeftOut) -> dict[str, Any]:
-    """The contents of holes.json, for a model of all the rows. No choice depends on it."""
+    """Lists the missing combinations with their expected accuracy, for holes.json."""
     # A built-in task has a full grid, and sequences have none.
     if not study.settings.data.path:
         return {"count": 0, "holes": []}

@@ -64,7 +64,7 @@ from recombo.training.finetuning.loop import FinetuneConfig, LabelledRows, split
 from recombo.training.jobs import Trial, best_trial
 from recombo.training.search_tuning import balanced_accuracy
 
-# The methods on top of a trained encoder are fitted on at most so many rows.
+# The methods on top of a trained encoder are fitted on at most this many rows.
 _MAX_FEATURE_ROWS = 4000
 _TRIAL_ROWS = 400
 _SEARCH_STEPS = 10

@@ -30,7 +30,7 @@ _WEIGHTS = (
 # The outlier threshold leaves out this share of validation rows. Thresholds get a safety margin.
 _OUTLIER_SHARE = 0.01
 _SAFETY_MARGIN = 1.2
-# A point lost on seen or on unseen combinations counts as so many gained on the others.
+# A point lost on seen or on unseen combinations counts as this many gained on the others.
 _LOSS_WEIGHT = 3
 _DRIFT_TRAINING_ROWS = 300
 # The first wins a tie.

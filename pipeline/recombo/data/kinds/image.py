@@ -258,7 +258,7 @@ def _array_range(source: Source, options: dict[str, Any]) -> Sequence[float]:
     white = _FILE_WHITES[mode] if mode == "F" or options.get("reading", {}).get("is_deep") else 255
     own = [0.0, options.get("white", white if is_deep or mode == "F" else 255.0)]
     low, high = ranges.get("array") or (is_deep and ranges.get(mode)) or own
-    # Between 0 to 1 and 0 to 255, the type tells the scale: bytes are never fractions.
+    # The dtype decides between the ranges 0-1 and 0-255: uint8 values are never fractions.
     if (low, high) == (0, 1) and array.dtype == "u1" and highest > 2:
         return [0.0, 255.0]
     # New images may be somewhat brighter or darker than any in training, and are clipped.

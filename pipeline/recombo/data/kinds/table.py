@@ -40,7 +40,7 @@ _MIN_SHARE_PRESENT = 0.5
 _MAX_MAGNITUDE_TO_RANGE = 1e4
 # Beyond this magnitude, or below its inverse, sums of squares may overflow or underflow.
 _MAX_MAGNITUDE = 2.0**40
-# Codes of the labels are sought in a sample of so many values, or rows if that is more.
+# Codes of the labels are sought in a sample of this many values, or rows if that is more.
 _CHECKED_VALUES, _MIN_CHECKED_ROWS = 1 << 20, 500
 
 

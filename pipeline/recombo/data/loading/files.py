@@ -31,13 +31,13 @@ from recombo.data.readers.table import Request, Source, Table
 from recombo.data.readers.table_files import TABLE_READERS, suffix_of
 from recombo.data.schema import Dataset, InputSpec, Originals, Samples, Schema
 
-# Repeated subjects are sought in so many rows.
+# The most rows that are checked for repeated subjects.
 _MAX_SUBJECT_ROWS = 100_000
 # An id such as mouse7_3 may name the subject before its last separator.
 _PREFIX = r"^(.+)[_/-]"
 # A table with more columns of whole numbers than this holds counts, and not ids.
 _MAX_WHOLE_COLUMNS = 20
-# The smallest `subject_effect` that stops. A feature may well go with the others, so it needs more.
+# The `subject_effect` at which a fit is refused. It is higher for a column that is a feature.
 _MIN_EFFECT, _MIN_FEATURE_EFFECT = 0.2, 0.6
 
 

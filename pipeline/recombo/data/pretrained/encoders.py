@@ -67,7 +67,7 @@ class VisionEncoder(Encoder):
         settings = processor.to_dict() if processor else settings
         config = read_json(folder / "config.json")
         if patches := settings.get("max_num_patches"):
-            # SigLIP 2 takes any grid of so many patches. Its processor would cut them out itself.
+            # SigLIP 2 takes any grid of this many patches. Its processor would cut them out itself.
             return {"side": settings["patch_size"] * math.isqrt(patches), "processor": False}
         is_cropped = settings.get("do_center_crop") is not False and settings.get("crop_size")
         if not (size := is_cropped or settings.get("size") or config.get("image_size")):

@@ -180,7 +180,7 @@ def shared_unit(table: Table, name: str, counts: Counter[str]) -> str:
     signs = (unit for unit in totals if re.fullmatch(f"%|{cell.CURRENCY}", unit))
     shared = max(totals, key=totals.__getitem__, default="") or next(signs, "")
     if shared == "%":
-        # A spreadsheet stores 85% as 0.85.
+        # Spreadsheets store 85% as 0.85, so a column that mixes the two forms is ambiguous.
         sizes = {text: abs(parse_number(text, BOTH_MARKS, "%")) for text in units}
         bare = [text for text in units if not units[text] and sizes[text]]
         large = [text for text in units if units[text] == "%" and sizes[text] > 1]

@@ -33,7 +33,7 @@ _NUMBERING = re.compile(
     r"(run|exp|experiment|entry|trial|row|sample|std)[ _.]?(id|no\.?|nr|number|order|#)?"
     r"|no\.?|nr\.?|#|.+[ _]id"
 )
-# Headers and totals are sought in so many rows at each end, and are compared with so many.
+# The rows at each end to search for headers and totals, and the rows to compare them with.
 _END_ROWS, _COMPARED_ROWS, _COMPARED_COLUMNS = 5, 500, 30
 # Totals are made in spreadsheets. No longer table is added up to look for one.
 _MAX_SUMMED_ROWS = 100_000

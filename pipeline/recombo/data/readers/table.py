@@ -198,7 +198,7 @@ class Table:
         for batch in self.read(names) if names else ():
             yield start, batch
             start += len(batch[names[0]])
-        # Arrow would keep what a pass has freed, where NumPy cannot use it.
+        # Return freed memory from Arrow's pool to the system, so that NumPy can use it.
         pa.default_memory_pool().release_unused()
 
     def head(self, n_rows: int = 20) -> Batch:

@@ -41,7 +41,7 @@ Row = tuple[int, list[Any]]
 MAX_LINE = 1 << 26  # characters in a line, or in a cell, of a text file
 PARQUET_SUFFIXES = (".parquet", ".pq")
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-# The header is sought in so many rows.
+# The number of leading rows that are searched for the header.
 _HEAD_ROWS = 50
 _CHARACTERS_PER_CELL = 5
 _SAMPLE_BYTES = 1 << 16
@@ -114,9 +114,9 @@ def _head(rows: Iterable[Row]) -> list[Row]:
 
 
 def _find_header(head: list[Row], request: Request) -> Row:
-    """Return the row that names the most expected columns, or else the first that is no title.
+    """Return the header row: the one with the most expected column names.
 
-    A title has at most half as many cells as the widest row.
+    A tie goes to the first row with over half the cells of the widest row, which skips titles.
     """
     widths = {number: sum(not _is_blank([cell]) for cell in cells) for number, cells in head}
     widest = max(widths.values())

@@ -23,7 +23,7 @@ _MAX_VALIDATION_ROWS = 500
 # The gate learns from the folds what a seen row and a hole's row look like. That holds for the
 # final model only if a fold lacks little of the data, so fewer folds than this do not get larger.
 MIN_COMBINATION_PARTS = 8
-# A fold sets aside at most one in so many groups of rows.
+# A fold sets aside at most one in this many groups of rows.
 _MIN_ROW_PARTS = 5
 _MIN_FOLDS = 3
 _MAX_LEFT_OUT_SESSIONS = 200

@@ -29,7 +29,7 @@ _N_QUANTILES = 128
 _MAX_SCORE = 3.7
 _BISECTION_STEPS = 14
 _BISECTION_SAMPLES = 256
-# A value is a point mass if this fraction of the rows have it, and at least so many.
+# A value is a point mass if this fraction of the rows have it, and at least this many.
 _POINT_MASS_FRACTION = 0.1
 _MIN_TIES = 3
 _MAX_SATURATED_SPREAD = 0.7
@@ -45,7 +45,7 @@ _PRIOR_ROWS = 2
 _NEIGHBOUR_FRACTION = 0.125
 _MIN_NEIGHBOURS = 30
 _REFERENCE_ROWS = 1024
-# Each stored residual is a mixture of at least so many rows.
+# Each stored residual is a mixture of at least this many rows.
 _MIXED_ROWS = 32
 _SIDES: tuple[Literal["left", "right"], ...] = ("left", "right")
 

@@ -24,7 +24,7 @@ _EM_PASSES = 5
 # A hole with fewer expected rows than this is not adapted.
 _MIN_ROWS = 5.0
 # Adapting moves all the rows of a cluster one way, right or wrong. That gains only on average, so a
-# batch needs so many combinations.
+# batch needs this many combinations.
 MIN_COMBINATIONS = 5
 # The pseudo-count that smooths the batch's class prior.
 _PRIOR_ROWS = 50

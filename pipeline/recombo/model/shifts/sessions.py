@@ -19,7 +19,7 @@ from recombo.model.distribution import NOT_GIVEN, agrees_with
 from recombo.model.shifts.adaptation import Adaptation, Subgrid, log_likelihoods, log_of
 from recombo.training.gaussians import squared_distances
 
-# A session needs so many rows, and so many for each combination that they may be of.
+# A session needs this many rows, and this many for each combination that they may be of.
 _MIN_ROWS, _MIN_ROWS_PER_COMBINATION = 10, 5
 # The lowest values of `breadth` at which rows count as spread over the grid.
 _MIN_EVENNESS, _MIN_PREDICTED_EVENNESS, _MIN_VARIANCE_RATIO = 0.8, 0.55, 0.9

@@ -24,7 +24,7 @@ from recombo.training.planner import memory_size
 # Two cores of a typical laptop, in fp32.
 _FLOPS_PER_MINUTE = 60 * 2 * 45e9
 MAX_AUTO_MINUTES = 20
-# With their gradients and AdamW's state, so many weights take 6 GB.
+# With their gradients and AdamW's state, this many weights take 6 GB.
 _MAX_TRAINED_WEIGHTS = 400_000_000
 # Training fewer of the layers than this is not worth the time.
 _MIN_AUTO_SHARE = 1 / 4
@@ -98,7 +98,7 @@ def profile_encoder(spec: EncoderSpec, sample: Originals) -> EncoderProfile:
 
 
 def training_steps(settings: Settings, rows: int) -> int:
-    """The steps of a full fit on so many rows."""
+    """The steps of a full fit on this many rows."""
     epochs, steps_per_epoch = settings.finetune.epochs, rows / settings.finetune.batch_size
     if isinstance(epochs, str):
         epochs = min(max(_EPOCHS, _MIN_STEPS / steps_per_epoch), _MAX_EPOCHS)
@@ -120,7 +120,7 @@ class Budget:
     refit_rows: int = 0
 
     def minutes(self, layers: int) -> float:
-        """The time that two CPU cores would take to train so many top layers."""
+        """The time that two CPU cores would take to train this many top layers."""
         settings, profile = self.settings, self.profile
         fold_steps = training_steps(settings, math.ceil(_FOLD_SHARE * self.training_rows))
         short_fits = fold_count(settings) + TRIAL_SHARE * settings.tune.trials
@@ -263,7 +263,7 @@ class FinetunePlanner:
         return {name: math.sqrt(low * high) for name, (low, high) in self.bounds(variant).items()}
 
     def plan(self, variant: str, values: dict[str, float], seed: int, rows: int) -> FinetuneConfig:
-        """A full fit on so many rows."""
+        """A full fit on this many rows."""
         settings, levels, has_slots = self.settings, self.schema.level_counts, variant == WITH_SLOTS
         model = ModelSpec(
             kind="features",
