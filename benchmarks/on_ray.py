@@ -21,7 +21,7 @@ from recombo.core.params import settings_from
 from recombo.core.progress import no_progress
 from recombo.data.splitting.folds import HoldoutSplit
 from recombo.data.study import Study
-from recombo.steps.features import PARTS, is_cross_validated
+from recombo.steps.features import PARTS
 from recombo.training.config import SearchSpec
 from recombo.training.jobs import TrainJob, TuneJob, score_plan
 from recombo.training.loop import train_network
@@ -34,7 +34,7 @@ SETTINGS = {"train.steps": 900, "tune.steps": 120, "train.gpus": 0}
 def tune_job(study: Study, seed: int, trials: int) -> TuneJob:
     """Build a hyperparameter search on the study's raw training and validation splits."""
     shards = [study.splits.shards(0, [name]) for name in PARTS]
-    split = HoldoutSplit(*shards, is_balanced=is_cross_validated(study.settings))
+    split = HoldoutSplit(*shards, is_balanced=study.settings.is_cross_validated)
     return TuneJob(Planner(study.settings, split.train.sample()), seed, split, trials)
 
 

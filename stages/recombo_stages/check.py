@@ -1,26 +1,30 @@
 """`recombo check`: reports on the data, leakage, the planned models and the resources."""
 
+import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from rich.console import Console
 
 from recombo.backends.resources import Resources, cluster_address
-from recombo.core.errors import RecomboError, error_message
+from recombo.core.errors import RecomboError, error_message, format_names
 from recombo.core.params import load_settings, save_settings
 from recombo.core.plugins import importable_from
+from recombo.core.precision import wants_bf16
 from recombo.data.design import Design
 from recombo.data.generation import GeneratedSplits
 from recombo.data.holes import MAX_LISTED_HOLES, Possible, find_holes, held_out_notes
 from recombo.data.kinds import KINDS
 from recombo.data.loading.possible import read_possible, read_possible_for_outcomes
 from recombo.data.pretrained import ENCODERS, build_encoder
+from recombo.data.pretrained.encoders import VisionEncoder
 from recombo.data.pretrained.weights import EncoderSpec
-from recombo.data.projection import View, candidate_views
-from recombo.data.readers.table import format_names
+from recombo.data.projection import JOINT_LAYER, View, candidate_views
 from recombo.data.schema import SPLITS, InputSpec, Samples, Schema
 from recombo.data.splitting.outcomes import OUTCOME_SPLITS, combination_folds
 from recombo.data.study import Study
@@ -32,7 +36,6 @@ from recombo.report.grid import GridLayout, GridView
 from recombo.steps.context import final_splits, needs_refit
 from recombo.steps.features import (
     fit_projection,
-    needs_raw_inputs,
     networks_read_features,
     project_rows,
 )
@@ -52,6 +55,8 @@ _SUMMARY_SHAPE = (10, 6)
 _TITLE_LENGTH = 8
 _MAX_COMBINATIONS_SHOWN = 15
 _ROWS = 200
+# Of one core, for each photo.
+_LARGER_ENCODER_SECONDS = {"bf16": 0.15, "fp32": 0.45}
 
 
 def check_study(study: Study, console: Console) -> None:
@@ -173,7 +178,9 @@ def describe_holes(schema: Schema, facts: dict[str, Any], possible: Possible | N
         return np.asarray(FillPattern(present, schema.level_counts).features(holes).sum(-1))
 
     ranking = plausibility if is_ranked else None
-    holes = find_holes(present, schema.level_counts, schema.unordered, possible, ranking)
+    holes = find_holes(
+        present, schema.level_counts, schema.unordered, possible, ranking, bool(schema.prompt)
+    )
     if not holes.count:
         return lines
     names = _format_combinations(holes.combinations, schema)
@@ -267,7 +274,7 @@ def describe_plan(
     rows = generated.splits["train"]
     with importable_from(study.plugin_folders):
         check_methods(study.settings)
-        encoder = _describe_encoder(study, rows.schema.input.kind, console)
+        encoder = _describe_encoder(study, generated, has_gpu, console)
         is_finetuned = _describe_finetuning(study, generated, encoder, has_gpu, console)
     planners = dict(_planners(study, rows, encoder is not None))
     for inputs, planner in planners.items():
@@ -298,21 +305,44 @@ def _applicable_methods(study: Study, is_finetuned: bool) -> list[str]:
     return names
 
 
-def _describe_encoder(study: Study, kind: str, console: Console) -> EncoderSpec | None:
-    spec, notes = find_input_encoder(study.settings, kind, study.folder)
+def _describe_encoder(
+    study: Study, generated: GeneratedSplits, has_gpu: bool, console: Console
+) -> EncoderSpec | None:
+    schema = generated.splits["train"].schema
+    kind = schema.input.kind
+    spec, notes = find_input_encoder(study.settings, kind, study.folder, has_gpu)
     if spec:
         build_encoder(spec)
         console.print(
             f"Encoder: {spec}, which reads the original inputs. Its weights are on this machine, "
             "so a run needs no network."
         )
-        if needs_raw_inputs(study.settings):
+        if study.settings.needs_raw_inputs:
             notes.append("These model settings need raw inputs. embed.model: none saves time.")
+        elif spec.name == VisionEncoder.default:
+            console.print(_larger_encoder_advice(schema, sum(map(len, generated.splits.values()))))
     elif kind in ENCODERS and not notes:
         console.print("Encoder: none.")
     for note in notes:
         console.print(f"Note: {note}")
     return spec
+
+
+def _larger_encoder_advice(schema: Schema, rows: int) -> str:
+    """It learnt from captions, so it knows best what a word can name."""
+    named = [
+        f"{{{factor}}}"
+        for factor, levels in schema.scored.factors.items()
+        if 2 * sum(bool(re.search(r"[^\W\d_]{3}", level)) for level in levels) > len(levels)
+    ]
+    seconds = _LARGER_ENCODER_SECONDS["bf16" if wants_bf16("auto", torch.device("cpu")) else "fp32"]
+    verdict = "may not pay, since no factor's levels are words"
+    if named:
+        verdict = f"is likely to pay. Try it with embed.prompt: a photo of {' '.join(named)}"
+    return (
+        f"The larger encoder {VisionEncoder.larger} {verdict}. It would download 1.5 GB, and take "
+        f"about {math.ceil(rows * seconds / 60):,} minute(s) of one core, once."
+    )
 
 
 def _describe_finetuning(
@@ -341,7 +371,7 @@ def _describe_finetuning(
 def _planners(study: Study, rows: Samples, has_encoder: bool) -> Iterator[tuple[str, Planner]]:
     """A planner for each form in which the networks may get their inputs."""
     settings, spec = study.settings, rows.schema.input
-    views = candidate_views(spec, ["any"] if has_encoder else [])
+    views = candidate_views(spec, [JOINT_LAYER] if has_encoder else [], bool(rows.schema.prompt))
     for is_projected in dict.fromkeys(networks_read_features(settings, spec, v) for v in views):
         if is_projected:
             # Nothing is embedded here. The variants are the same for features of any origin.

@@ -100,6 +100,10 @@ def init(
     unordered: Annotated[
         list[str] | None, Option(help="Factors whose order does not matter, such as drug_a,drug_b.")
     ] = None,
+    ordered: Annotated[
+        list[str] | None,
+        Option(help="Factors whose levels are numbers with an order, such as dose."),
+    ] = None,
     possible: Annotated[
         str | None, Option(help="A table of the combinations that can occur.")
     ] = None,
@@ -142,7 +146,7 @@ def init(
     from recombo_stages.scaffold import create_study, parse_bins, parse_bounds, parse_descriptors
 
     names = {"factors": factors, "known": known, "nuisance": nuisance, "outcome": outcome}
-    names |= {"unordered": unordered, "features": features}
+    names |= {"unordered": unordered, "ordered": ordered, "features": features}
     data_only_options = {
         **{key: values and ",".join(values) for key, values in names.items()},
         "bounds": parse_bounds(bounds) if bounds else None,

@@ -113,10 +113,12 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
             "outs": _yaml_list(outs),
         }
 
+    # With a prompt, the table of what is possible can add levels.
+    has_prompt = study.settings.embed.prompt is not None
     add(
         "generate",
-        params=[*_SEEDS, "data", "split"],
-        inputs=data,
+        params=[*_SEEDS, "data", "split", "embed.prompt", *["predict.possible"] * has_prompt],
+        inputs=[*data, *possible_dependencies(study) * has_prompt],
         code=_READING_CODE,
         outs=[*_SPLITS, "data/audit.json", "outputs/inputs.json"],
     )
@@ -197,8 +199,8 @@ def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: l
     )
     add(
         "baselines",
-        params=[*_PLAN, "methods", "ablations"],
-        inputs=_PROJECTED,
+        params=[*_PLAN, "methods", "ablations", "embed.prompt"],
+        inputs=[*_PROJECTED, "outputs/embed"],
         code=_FITTING_CODE,
         outs=["outputs/baselines"],
     )

@@ -111,7 +111,7 @@ def test_the_ridge_solve_leaves_out_each_combination_as_a_refit_does(is_mirrored
     labels, rows = unordered.mirrors(labels)
     moments = Moments.of(features[rows], labels)
     groups = combination_ids(unordered.canonical(moments.combinations))
-    found = AdditiveKriging.of(moments, (9, 9), groups).leave_one_out_residuals
+    found = AdditiveKriging.of(moments, (9, 9), groups, {}).leave_one_out_residuals
     design = design_matrix(moments.combinations, (9, 9)).toarray()
     means = moments.means - moments.means.mean(0)
     variances = _sampling_variances(moments, means @ whitening(moments.noise))

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import SequenceMatcher
 from numbers import Integral
@@ -130,3 +130,9 @@ def check_names(value: Any, argument_name: str) -> list[str]:
 
 def describe_value(value: Any) -> str:
     return "None" if value is None else f"of type {type(value).__name__} ({value!r:.60})"
+
+
+def format_names(names: Sequence[str], limit: int = 30) -> str:
+    """Join the first `limit` names with commas for a message, and count the rest."""
+    text = ", ".join(names[:limit])
+    return f"{text} and {len(names) - limit:,} more" if len(names) > limit else text

@@ -28,6 +28,7 @@ _STRING_KEYS = (
     "data.nuisance",
     "data.outcome",
     "data.unordered",
+    "data.ordered",
     "data.session",
     "data.features",
     "data.text",
@@ -35,7 +36,7 @@ _STRING_KEYS = (
     "data.sheet",
 )
 # These values are dicts by factor. One entry can be set on its own, as data.bins.dose.
-_DICT_KEYS = ("data.bins", "data.bounds", "data.descriptors")
+_DICT_KEYS = ("data.bins", "data.bounds", "data.descriptors", "data.ordered")
 _ADDRESS_KEYS = ("tracking.uri", "cluster.address", "cluster.storage")
 
 

@@ -27,7 +27,7 @@ Task = Literal[
 ]
 _KEYS_OF_OWN_DATA = (
     *("known", "nuisance", "session", "bins", "text"),
-    *("outcome", "descriptors", "unordered"),
+    *("outcome", "descriptors", "unordered", "ordered"),
 )
 _KEYS_OF_CLASSIFYING = ("known", "nuisance", "session", "text", "features", "pattern", "labels")
 # The cost grows with the number of permutations of the unordered factors.
@@ -120,6 +120,9 @@ class Data(Section):
         {}, description="numbers about the levels: {ligand: FILE}, or a folder"
     )
     unordered: Names = Field([], description="factors that share their levels, in any order")
+    ordered: Names | dict[Text, Names] = Field(
+        [], description="factors with an order: [dose], or {size: [S, M, L]}"
+    )
     bins: dict[Text, Bins] = Field({}, description="{dose: 4} quantiles, or {dose: [1, 10]} edges")
     pattern: str | None = Field(None, description="labels in file names: {digit}_{speaker}.wav")
     labels: Text | None = Field(None, description="a table of labels for a folder or an array")
@@ -222,6 +225,11 @@ class Data(Section):
             if self.descriptors:
                 raise ValueError("has descriptors, which need an outcome")
             return
+        if self.ordered:
+            raise ValueError(
+                "has ordered, but an outcome uses numeric levels as they are. Give any other "
+                "order as descriptors"
+            )
         if given := [key for key in _KEYS_OF_CLASSIFYING if getattr(self, key)]:
             raise ValueError(
                 f"has {given[0]}, which does not apply to an outcome. Name every column that "
@@ -257,6 +265,9 @@ class Embed(Section):
         "auto", description="auto, none, a Hugging Face name, a folder or module:Class"
     )
     precision: Precision = "auto"
+    prompt: Text | None = Field(
+        None, description="for an image-text encoder: a photo of {colour} {article}"
+    )
     level_names: Text = Field("auto", description="a text encoder for the names of the levels")
 
 

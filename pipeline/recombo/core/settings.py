@@ -74,6 +74,11 @@ class Settings(Section):
         self._check_target()
         if self.predict.possible and self.target in ("image", "sequence"):
             raise ValueError(f"predict.possible is set, but this study predicts a {self.target}")
+        if self.embed.prompt is not None and (self.needs_raw_inputs or not self.is_cross_validated):
+            raise ValueError(
+                "embed.prompt needs your own labelled photos, and networks that read their "
+                "features in place of the raw inputs"
+            )
         choice = self.methods.choose
         if choice in _FINETUNING_CHOICES and not self.requires_finetuning:
             raise ValueError(
@@ -119,6 +124,25 @@ class Settings(Section):
     def requires_finetuning(self) -> bool:
         """Whether the encoder must be trained whatever it costs, as opposed to `auto` or false."""
         return self.model.finetune not in ("auto", False)
+
+    @property
+    def is_cross_validated(self) -> bool:
+        """If not, the published protocol applies: one validation split, no gate, and g, h and f."""
+        return self.target == "labels" and not self.data.task
+
+    @property
+    def needs_raw_inputs(self) -> bool:
+        """Whether the networks must read the inputs as they are stored."""
+        model = self.model
+        if model.inputs != "auto":
+            return model.inputs == "raw"
+        return (
+            not self.is_cross_validated
+            or model.encoder not in ("auto", "mlp", "linear")
+            or model.composition not in ("auto", "sum", "interacting")
+            or model.decoder != "mlp"
+            or self.train.augment is True
+        )
 
     def _check_target(self) -> None:
         """Reject settings that do not apply to a target other than labels."""

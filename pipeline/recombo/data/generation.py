@@ -1,6 +1,7 @@
 """Makes and audits the splits of each repeat, for a built-in task or a user's data."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from recombo.core.settings import Settings
 from recombo.data import tasks
 from recombo.data.loading.files import load_dataset
 from recombo.data.loading.outcomes import load_outcomes
+from recombo.data.loading.possible import with_prompt
+from recombo.data.order import with_order
 from recombo.data.readers.media import read_pairs
 from recombo.data.schema import FINAL_FIT, PARTLY_LABELLED, UNUSED, Dataset, Samples
 from recombo.data.splitting.audit import (
@@ -37,7 +40,9 @@ class GeneratedSplits(NamedTuple):
     facts: dict[str, Any]
 
 
-def generate_repeats(settings: Settings, study: Path) -> Iterator[GeneratedSplits]:
+def generate_repeats(
+    settings: Settings, study: Path, possible: Path | None = None
+) -> Iterator[GeneratedSplits]:
     """Reads the data once, and splits it with each repeat's seed. `study` is the study folder."""
     data = settings.data
     generators = (np.random.default_rng(settings.seed + r) for r in range(settings.repeats))
@@ -64,7 +69,25 @@ def generate_repeats(settings: Settings, study: Path) -> Iterator[GeneratedSplit
             yield _audit_and_describe(_DIGIT_TASKS[data.task](source, data.rows, random))
     else:
         load = load_outcomes if data.outcome else load_dataset
-        yield from split_repeats(load(data, settings.split.column, study), settings)
+        dataset = with_declarations(load(data, settings.split.column, study), settings, possible)
+        yield from split_repeats(dataset, settings)
+
+
+def with_declarations(dataset: Dataset, settings: Settings, possible: Any) -> Dataset:
+    """Adds the order of the levels and the prompt to the schema."""
+    if settings.data.outcome:
+        return dataset
+    schema, notes = dataset.samples.schema, list[str]()
+    if settings.embed.prompt is not None:
+        schema, notes = with_prompt(schema, settings.embed.prompt, possible)
+    schema = with_order(schema, settings.data.ordered, list(settings.data.bins))
+    partly = dataset.partly_labelled
+    return replace(
+        dataset,
+        samples=replace(dataset.samples, schema=schema),
+        partly_labelled=None if partly is None else replace(partly, schema=schema),
+        notes=dataset.notes + notes,
+    )
 
 
 def split_repeats(dataset: Dataset, settings: Settings) -> Iterator[GeneratedSplits]:

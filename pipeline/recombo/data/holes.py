@@ -72,6 +72,7 @@ def find_holes(
     unordered: Unordered | None = None,
     possible: Possible | None = None,
     plausibility: Callable[[np.ndarray], np.ndarray] | None = None,
+    has_prompt: bool = False,
 ) -> Holes:
     """Finds the `possible` holes, given the distinct combinations that are `present` in the data.
 
@@ -83,7 +84,7 @@ def find_holes(
     possible = (possible or Possible((), np.zeros((1, 0), np.int64))).including(present)
     candidates = _candidates(level_counts, possible, random)
     holes = candidates[unordered.is_valid(candidates) & ~is_among(candidates, present)]
-    is_reachable = _is_reachable(holes, present, level_counts)
+    is_reachable = _is_reachable(holes, present, level_counts) | has_prompt
     if plausibility:
         listed = np.argsort(-plausibility(holes), kind="stable")[:MAX_LISTED_HOLES]
     else:

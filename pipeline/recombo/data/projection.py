@@ -14,6 +14,8 @@ from recombo.data.schema import InputSpec
 # Pretrained encoders learn to ignore colour jitter, and so tell close colours apart poorly. A
 # photo's histogram is stored among their layers, and validation decides whether it is used.
 COLOR_LAYER = "colors"
+# The layer of an image-text model that has unit vectors in the space of its texts.
+JOINT_LAYER = "pooled"
 _COMPONENT_LIMITS = (256, 768)
 _COMPONENTS_PER_LEVEL = 8
 _MIN_COMPONENTS = 12
@@ -38,13 +40,18 @@ class View(Storable):
         return f"{source}, squashed" if self.is_squashed else source
 
 
-def candidate_views(spec: InputSpec, layers: list[str]) -> list[View]:
+def candidate_views(spec: InputSpec, layers: list[str], has_prompt: bool = False) -> list[View]:
     """All layers, each neighbouring pair, all with the colours, and the raw input.
 
-    The first is the default.
+    The first is the default. With a prompt, each ends in the layer that the prompts score.
     """
     depths = [layer for layer in layers if layer != COLOR_LAYER]
     groups = [depths, *(depths[start : start + 2] for start in range(len(depths) - 1)), layers]
+    if has_prompt:
+        groups = [
+            [*(n for n in g if n != JOINT_LAYER), JOINT_LAYER] for g in groups if JOINT_LAYER in g
+        ]
+        return list(map(View, dict.fromkeys(map(tuple, groups))))
     views = [View(group) for group in dict.fromkeys(map(tuple, groups)) if group]
     views.append(View())
     if KINDS[spec.kind].has_units:

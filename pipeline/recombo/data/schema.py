@@ -27,7 +27,7 @@ UNUSED = "unused"
 # The limit for the levels of a factor, and for the words of a vocabulary.
 MAX_LEVELS = 2000
 # Fields of `Schema` that are stored only where they are set.
-_OPTIONAL_KEYS = ("nuisance", "known", "session")
+_OPTIONAL_KEYS = ("nuisance", "known", "session", "ordered", "prompt")
 _DTYPES: dict[str, type[np.generic]] = {
     "image": np.uint8,
     "text": np.uint8,
@@ -76,6 +76,10 @@ class Schema(Storable):
     # The name of the column that held the training rows' sessions.
     session: str | None = None
     unordered: Unordered = Unordered()
+    # For each factor whose levels have an order, each level's place in it.
+    ordered: dict[str, list[int]] | None = None
+    # The text of a combination, for an image-text encoder. Its factors may have levels with no row.
+    prompt: str | None = None
 
     @property
     def scored(self) -> "Schema":
@@ -112,6 +116,11 @@ class Schema(Storable):
     @property
     def unordered_names(self) -> list[str]:
         return [list(self.factors)[factor] for factor in self.unordered.factors]
+
+    @property
+    def prompted(self) -> list[int]:
+        """The indices of the factors that `prompt` names."""
+        return [k for k, name in enumerate(self.factors) if f"{{{name}}}" in (self.prompt or "")]
 
     def names_of(self, combination: Iterable[int]) -> list[str]:
         """The level names of a combination of level indices."""

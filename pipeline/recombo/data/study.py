@@ -25,7 +25,12 @@ from recombo.core.files import (
 from recombo.core.plugins import is_import_path, refuse_script_classes, top_module
 from recombo.core.settings import Settings
 from recombo.core.storage import Storage
-from recombo.data.generation import GeneratedSplits, generate_repeats, split_repeats
+from recombo.data.generation import (
+    GeneratedSplits,
+    generate_repeats,
+    split_repeats,
+    with_declarations,
+)
 from recombo.data.loading.files import load_dataset
 from recombo.data.schema import Dataset
 from recombo.data.shards import MemorySplits, SplitStore
@@ -80,11 +85,12 @@ class Study:
         return SplitStore(self.outputs / "project")
 
     def generate(self) -> Iterator[GeneratedSplits]:
-        return generate_repeats(self.settings, self.data_root)
+        return generate_repeats(self.settings, self.data_root, self.possible_path)
 
     def dataset(self) -> Dataset:
         """The user's data with its original inputs, for an encoder."""
-        return load_dataset(self.settings.data, None, self.data_root)
+        dataset = load_dataset(self.settings.data, None, self.data_root)
+        return with_declarations(dataset, self.settings, self.possible_path)
 
     def save(self, name: str, value: Any) -> None:
         """Keeps a step's result as `outputs/NAME`. People can read one whose name ends in .json."""

@@ -178,7 +178,13 @@ def sorted_classes(
     as given and as an array. The classes are taken from `values`, so they keep its dtype.
     """
     row_of_level = {name: row for row, name in enumerate(column_texts(column, "y"))}
-    classes = values[[row_of_level[name] for name in levels]]
+    if all(name in row_of_level for name in levels):
+        classes = values[[row_of_level[name] for name in levels]]
+    else:
+        # A level that only `possible` names is text.
+        classes = np.array(
+            [values[row_of_level[n]] if n in row_of_level else n for n in levels], object
+        )
     order = np.arange(len(levels))
     # Labels of mixed types, such as int and str, cannot be sorted, so they keep their order.
     with suppress(TypeError):

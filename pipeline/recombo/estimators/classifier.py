@@ -17,6 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from recombo.core.errors import ArgumentError, RecomboError, check_names
 from recombo.core.params import check_overrides
 from recombo.core.settings import Settings
+from recombo.data.generation import with_declarations
 from recombo.data.holes import Possible
 from recombo.data.loading.in_memory import dataset_from_memory, split_label_columns
 from recombo.data.loading.possible import read_possible
@@ -46,6 +47,7 @@ from recombo.model.predictor import Predictor
 _PARAMETERS = {
     "methods.choose": "method",
     "embed.model": "encoder",
+    "embed.prompt": "prompt",
     "methods.folds": "folds",
     "model.finetune": "finetune",
 }
@@ -69,6 +71,9 @@ class Classifier(ClassifierMixin, Estimator):
     encoder : str or class, default="auto"
         The pretrained encoder of photos, recordings or texts: "auto", "none", a Hugging Face name,
         a folder or the class of a module.
+    prompt : str, default=None
+        The text of a photo, such as "a photo of {colour} {article}". An image-text encoder then
+        adds its own evidence, and can predict levels that only `possible` names.
     finetune : "auto", bool or int, default="auto"
         Whether to train the encoder too, or how many of its top layers. "auto" does so on a GPU,
         or if it would take two CPU cores at most 20 minutes.
@@ -80,13 +85,16 @@ class Classifier(ClassifierMixin, Estimator):
     unordered : list of str, default=None
         Factors that share their levels and have no order, such as `["drug_a", "drug_b"]`. Their
         levels are predicted in sorted order, and `score` accepts any order.
+    ordered : list of str or dict, default=None
+        Factors whose levels have an order, so that neighbours share what is known of them:
+        `["dose"]` for numbers, or `{"size": ["S", "M", "L"]}`.
     unseen_share : float or "auto", default="auto"
         The share of new rows that are of combinations missing from training. "auto" estimates it
         from each batch, and a number makes each row's prediction independent of the others.
         Changing it needs no new fit.
     possible : DataFrame or path, default=None
         The combinations that can occur, with a column for some or all of the factors. Those of
-        training always can. Changing it needs no new fit.
+        training always can. Changing it needs no new fit, unless it names further levels.
     folds : int, default=4
         The number of cross-validation folds.
     settings : dict, default=None
@@ -124,10 +132,12 @@ class Classifier(ClassifierMixin, Estimator):
         method: str | type = "auto",
         *,
         encoder: str | type = "auto",
+        prompt: str | None = None,
         finetune: str | bool | int = "auto",
         known: str | Sequence[str] | None = None,
         nuisance: str | Sequence[str] | None = None,
         unordered: Sequence[str] | None = None,
+        ordered: Sequence[str] | Mapping[str, Sequence[Any]] | None = None,
         unseen_share: float | str = AUTO,
         possible: Any = None,
         folds: int = 4,
@@ -137,10 +147,12 @@ class Classifier(ClassifierMixin, Estimator):
     ) -> None:
         self.method = method
         self.encoder = encoder
+        self.prompt = prompt
         self.finetune = finetune
         self.known = known
         self.nuisance = nuisance
         self.unordered = unordered
+        self.ordered = ordered
         self.unseen_share = unseen_share
         self.possible = possible
         self.folds = folds
@@ -195,6 +207,7 @@ class Classifier(ClassifierMixin, Estimator):
             dataset = dataset_from_memory(
                 inputs, y, groups, sessions, known, nuisance, unordered, settings.data.features
             )
+            dataset = with_declarations(dataset, settings, self.possible)
             possible = self._read_possible(dataset.samples.schema)
             stored = self._run_steps(dataset, settings)
             model = Predictor(replace(stored, unseen_share=share).with_possible(possible))
@@ -259,6 +272,10 @@ class Classifier(ClassifierMixin, Estimator):
                     f"{', '.join(_SECTIONS)} but model.target, and data.features."
                 )
         overrides |= {key: getattr(self, name) for key, name in _PARAMETERS.items()}
+        if isinstance(self.ordered, Mapping):
+            overrides["data.ordered"] = {k: list(map(str, v)) for k, v in self.ordered.items()}
+        else:
+            overrides["data.ordered"] = check_names(self.ordered, "ordered")
         overrides = {"tune.trials": 0, **overrides, **_PLACEHOLDER_DATA}
         return in_memory_settings(overrides, self.random_state)
 

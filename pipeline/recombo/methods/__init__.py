@@ -18,8 +18,9 @@ from recombo.methods.outcomes.base import RegressionMethod
 from recombo.methods.outcomes.gaussian_process import ProductKernelProcess
 from recombo.methods.outcomes.network import EmbeddingNetwork
 from recombo.methods.outcomes.rivals import AdditiveRegression, Boosting, Forest
-from recombo.methods.plugins import UserClassifier, UserRegressor
+from recombo.methods.plugins import UserClassifier, UserEstimator, UserRegressor
 from recombo.methods.seen_softmax import SeenSoftmax
+from recombo.methods.zero_shot import ZERO_SHOT, ZeroShot
 from recombo.training.targets import TARGETS
 
 METHODS: dict[str, ClassificationMethod] = {
@@ -56,7 +57,9 @@ def study_methods(settings: Settings) -> dict[str, Any]:
         return REGRESSORS | {name: UserRegressor(path=name) for name in names}
     target = TARGETS[settings.target]
     methods = {name: method for name, method in METHODS.items() if method.applies_to(target)}
-    names = [name for name in settings.methods.compare if name not in METHODS]
+    if settings.embed.prompt is not None:
+        methods[ZERO_SHOT] = ZeroShot()
+    names = [name for name in settings.methods.compare if name not in (*METHODS, *methods)]
     return methods | {name: UserClassifier(path=name) for name in names}
 
 
@@ -64,7 +67,7 @@ def check_methods(settings: Settings) -> None:
     """Refuses an unknown or unusable method. The study's plug-ins must be importable."""
     methods, choose = study_methods(settings), settings.methods.choose
     registered, example = (REGRESSORS, "SVR") if settings.data.outcome else (METHODS, "SVC")
-    for name in [name for name in methods if name not in registered]:
+    for name in [name for name, m in methods.items() if isinstance(m, UserEstimator)]:
         if not is_plugin(name):
             raise RecomboError(
                 f"methods.compare: {name} is not a method. Give an import path, such as "

@@ -127,7 +127,8 @@ class Tuning(Storable):
 class ClassificationMethod(Method):
     """A way to score combinations. Subclasses write `fit`, of a `TrainingSet`, and `scorer`."""
 
-    # The projected "features", the networks' "inputs", or the "finetuned" encoder's features.
+    # The projected "features", the networks' "inputs", the "finetuned" encoder's features, or the
+    # frozen encoder's "unprojected" ones.
     reads = "features"
     # Whether calibration may move probability between seen combinations and holes.
     is_gated = True
@@ -179,9 +180,11 @@ class Ensemble:
     def features(self, rows: np.ndarray) -> np.ndarray:
         return self._projection(rows) if self._projection else rows
 
-    def scores(self, rows: np.ndarray, finetuned: Any = None) -> dict[str, Scores]:
-        """`finetuned` has the same rows' fine-tuned features, if any member reads those."""
-        forms = {"inputs": rows}
+    def scores(
+        self, rows: np.ndarray, finetuned: Any = None, unprojected: Any = None
+    ) -> dict[str, Scores]:
+        """The further arguments are other forms of the same rows, if any member reads those."""
+        forms = {"inputs": rows, "unprojected": unprojected}
         if "features" in self._reads.values():
             forms["features"] = self.features(rows)
         if "finetuned" in self._reads.values():

@@ -80,6 +80,15 @@ class Grid(Storable):
         count = len(self.scored.levels)
         return np.asarray((predicted[:, :count] == labels[:, :count]).all(1))
 
+    def has_untrained_level(self, combinations: np.ndarray) -> np.ndarray:
+        """A mask of the (..., factors) `combinations` that only a prompt can predict."""
+        is_trained = [np.isin(combinations[..., k], c) for k, c in enumerate(self.trained.T)]
+        return np.asarray(~np.all(is_trained, axis=0))
+
+    @cached_property
+    def lacks_levels(self) -> bool:
+        return any(len(set(c)) < n for c, n in zip(self.trained.T, self.levels, strict=True))
+
     @cached_property
     def combinations(self) -> np.ndarray:
         """(combinations, factors), in the order of the score columns of an enumerated grid."""

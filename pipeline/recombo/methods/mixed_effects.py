@@ -6,17 +6,19 @@ close to no seen mean is likely to be of a hole, however the factors interact.
 """
 
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
 from recombo.data.grid import combination_ids
+from recombo.data.order import level_ranks
 from recombo.data.projection import Projection, View
 from recombo.methods.additive import large_grid_scores
 from recombo.methods.base import ClassificationMethod, Scorer, TrainingSet, learnt
 from recombo.methods.grid import Grid
-from recombo.methods.scores import Distances, Scores, best_holes, row_blocks
-from recombo.training.gaussians import Moments, design_matrix, squared_distances, whitening
+from recombo.methods.scores import Distances, Product, Scores, best_holes, decode, row_blocks
+from recombo.training.gaussians import Moments, squared_distances, whitening
 from recombo.training.kriging import AdditiveKriging, Kriging
 
 # A few leave-one-out residuals do not span all the ways in which a hole can differ, so this share
@@ -25,6 +27,58 @@ _BETWEEN_SHARE = 0.1
 _WIDE_FACTOR = 30
 # The nearest hole is sought among this many.
 _HOLE_CANDIDATES = 8
+
+
+@dataclass(frozen=True)
+class KrigedMeans:
+    """The means of all combinations, or on a large grid those of the seen and the effects."""
+
+    moments: Moments
+    # Both (combinations of `moments`, features). The residuals are leave-one-out.
+    seen_means: np.ndarray
+    residuals: np.ndarray
+    # (listed combinations, features), and each one's index in `moments`, or −1.
+    means: np.ndarray
+    indices: np.ndarray
+    effects: np.ndarray | None
+    product: Product | None
+
+    @classmethod
+    def of(
+        cls, training: TrainingSet, product: Product | None = None, metric: np.ndarray | None = None
+    ) -> "KrigedMeans":
+        """Kriges what the `product` term leaves of the seen means. See `Kriging` for `metric`."""
+        moments, schema = Moments.of(*training.features()), training.rows.schema
+        grid = Grid(schema.level_counts, moments.combinations)
+        # The sample may have no row of a rare combination, which then counts as a hole here.
+        listed = grid.combinations if grid.is_enumerated else Grid.of(training.rows).trained
+
+        def known(combinations: np.ndarray) -> np.ndarray | float:
+            return product.code(grid, combinations) @ product.output if product else 0.0
+
+        rest = replace(moments, means=moments.means - known(grid.trained))
+        mirror_ids = combination_ids(schema.unordered.canonical(grid.trained))
+        arguments, effects = (rest, grid.levels, mirror_ids, level_ranks(schema)), None
+        if grid.is_enumerated:
+            kriging = Kriging.of(*arguments, metric)
+            means = kriging.weights(listed) @ rest.means + known(listed)
+            seen_means, residuals = means[grid.is_seen], kriging.leave_one_out_residuals(rest.means)
+        else:
+            additive = AdditiveKriging.of(*arguments)
+            effects, residuals = additive.effects, additive.leave_one_out_residuals
+            means = decode(grid, listed, effects, product)
+            seen_means = additive.seen_means + known(grid.trained)
+        return cls(
+            moments, seen_means, residuals, means, grid.find_trained(listed), effects, product
+        )
+
+    @cached_property
+    def interaction(self) -> np.ndarray:
+        """The (features, features) covariance of a hole's true mean around its predicted one."""
+        return self.residuals.T @ self.residuals / len(self.residuals)
+
+    def with_seen(self, seen_means: np.ndarray) -> np.ndarray:
+        return np.where(self.indices[:, None] >= 0, seen_means[self.indices], self.means)
 
 
 @dataclass(frozen=True)
@@ -46,42 +100,36 @@ class MixedEffects(ClassificationMethod):
     noise_whitener: np.ndarray = learnt()
     hole_whitener: np.ndarray = learnt()
     residual_whitener: np.ndarray = learnt()
+    # On a large grid, what h adds to the effects, if these are the means of g, h and f.
+    product: Product | None = learnt()
 
     def fit(self, training: TrainingSet, device: str) -> Self:
-        moments = Moments.of(*training.features())
-        grid = Grid(training.rows.schema.level_counts, moments.combinations)
-        mirror_ids = combination_ids(training.rows.schema.unordered.canonical(grid.trained))
-        if grid.is_enumerated:
-            kriging = Kriging.of(moments, grid.levels, mirror_ids)
-            means = kriging.weights(grid.combinations) @ moments.means
-            residuals = kriging.leave_one_out_residuals(moments.means)
-            arrays = {"means": means, "left_out_means": means.copy()}
-            arrays["left_out_means"][grid.is_seen] = moments.means - residuals
-        else:
-            additive = AdditiveKriging.of(moments, grid.levels, mirror_ids)
-            residuals, trained = additive.leave_one_out_residuals, Grid.of(training.rows).trained
-            # The sample may have no row of a rare combination, whose mean is then purely additive.
-            indices = grid.find_trained(trained)
-            sums = design_matrix(trained, grid.levels) @ additive.effects
-            sampled = {"means": additive.seen_means, "left_out_means": moments.means - residuals}
-            arrays = {
-                k: np.where(indices[:, None] >= 0, m[indices], sums) for k, m in sampled.items()
-            }
-            arrays["effects"] = additive.effects
-        interaction, between = residuals.T @ residuals / len(residuals), moments.between_covariance
-        arrays |= {
-            "noise_whitener": whitening(moments.noise),
-            "hole_whitener": whitening(moments.noise + interaction + _BETWEEN_SHARE * between),
-            "residual_whitener": whitening(moments.noise + _WIDE_FACTOR * (interaction + between)),
+        kriged = KrigedMeans.of(training)
+        noise, between = kriged.moments.noise, kriged.moments.between_covariance
+        return self.of(kriged, noise, noise + kriged.interaction + _BETWEEN_SHARE * between)
+
+    @classmethod
+    def of(cls, kriged: KrigedMeans, of_seen: np.ndarray, of_holes: np.ndarray) -> Self:
+        """From the means, and the covariances of a row around that of each kind of combination."""
+        moments = kriged.moments
+        wide = moments.noise + _WIDE_FACTOR * (kriged.interaction + moments.between_covariance)
+        arrays = {
+            "means": kriged.with_seen(kriged.seen_means),
+            "left_out_means": kriged.with_seen(moments.means - kriged.residuals),
+            "noise_whitener": whitening(of_seen),
+            "hole_whitener": whitening(of_holes),
+            "residual_whitener": whitening(wide),
+            **({} if kriged.effects is None else {"effects": kriged.effects}),
         }
-        return replace(self, **{name: array.astype(np.float32) for name, array in arrays.items()})
+        fields: dict[str, Any] = {name: a.astype(np.float32) for name, a in arrays.items()}
+        return cls(**fields, product=kriged.product)
 
     @property
     def whiteners(self) -> list[np.ndarray]:
         return [self.noise_whitener, self.hole_whitener, self.residual_whitener]
 
     def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
-        return (_enumerated_scorer if grid.is_enumerated else _large_grid_scorer)(self, grid)
+        return (_enumerated_scorer if grid.is_enumerated else large_grid_scorer)(self, grid)
 
 
 @dataclass(frozen=True)
@@ -138,11 +186,15 @@ def _enumerated_scorer(fit: MixedEffects, grid: Grid) -> Scorer:
     return score
 
 
-def _large_grid_scorer(fit: MixedEffects, grid: Grid) -> Scorer:
+def large_grid_scorer(fit: MixedEffects, grid: Grid, propose: Scorer | None = None) -> Scorer:
+    """`propose` gives level scores that choose the candidates. By default, coordinate ascent."""
     (by_noise, by_hole, by_residual), means = fit.whiteners, fit.means
     noise_means, hole_means = means @ by_noise, means @ by_hole
     left_out_means = fit.left_out_means @ by_hole
     noise_effects, hole_effects = fit.effects @ by_noise, fit.effects @ by_hole
+    noise_product, hole_product = (
+        fit.product and fit.product.transformed(w) for w in (by_noise, by_hole)
+    )
     log_normalisers = np.array([_log_normaliser(by_hole), _log_normaliser(by_noise)])
 
     def to_seen(rows: np.ndarray) -> np.ndarray:
@@ -159,15 +211,19 @@ def _large_grid_scorer(fit: MixedEffects, grid: Grid) -> Scorer:
         rows = rows.astype(np.float32)
         noise_rows = rows @ by_noise
         distances = Distances(
-            rows @ by_hole, hole_effects, noise_rows, noise_means, log_normalisers
+            rows @ by_hole, hole_effects, noise_rows, noise_means, log_normalisers, hole_product
         )
-        scores = large_grid_scores(distances, grid)
+        scores = (
+            replace(propose(rows), distances=distances)
+            if propose
+            else large_grid_scores(distances, grid)
+        )
         holes = best_holes(scores, grid, _HOLE_CANDIDATES)[0]
         # Padding repeats the best hole. Without any, the evidence only has to be finite.
         holes = np.where(holes < 0, holes[:, :1], holes).clip(min=0)
         evidence = _evidence(
             distances.squared(grid, holes).min(1),
-            Distances(noise_rows, noise_effects).squared(grid, holes).min(1),
+            Distances(noise_rows, noise_effects, product=noise_product).squared(grid, holes).min(1),
             *np.hstack([to_seen(rows[block]) for block in row_blocks(len(rows), len(means))]),
         )
         return replace(scores, evidence=evidence)

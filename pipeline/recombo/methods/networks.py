@@ -17,7 +17,9 @@ from recombo.methods.base import (
     learnt,
 )
 from recombo.methods.grid import Grid
-from recombo.methods.scores import Distances, Scores
+from recombo.methods.memory import fit_memory
+from recombo.methods.mixed_effects import MixedEffects, large_grid_scorer
+from recombo.methods.scores import Distances, Product, Scores
 from recombo.training.architectures import Weights
 from recombo.training.backend import Backend, Call
 from recombo.training.config import LossSpec, SearchSpec, TrainConfig
@@ -51,7 +53,7 @@ class NetworkMethod(ClassificationMethod):
         return True
 
     def for_folds(self, context: TrainingContext) -> Self:
-        return replace(self, config=context.planner.trial_plan(self.config), weights={})
+        return type(self)(context.planner.trial_plan(self.config), self.search)
 
     def fit(self, training: TrainingSet, device: str) -> Self:
         rows = training_source(training.rows, self.config)
@@ -76,6 +78,7 @@ class NetworkMethod(ClassificationMethod):
         return score
 
 
+@dataclass(frozen=True)
 class Slots(NetworkMethod):
     """g, h and f. Its fit is so long that `steps.slots` gives it stages of its own."""
 
@@ -85,36 +88,67 @@ class Slots(NetworkMethod):
     )
     is_rival = False
 
+    # For the exact search. Without it, h alone decides.
+    memory: MixedEffects | None = learnt()
+
     def candidates(self, context: TrainingContext) -> list[Self]:
         plan = context.planner.default_plan(context.seed)
-        return [replace(self, config=plan, search=default_search(context.settings.search, plan))]
+        search = default_search(context.settings.search, plan)
+        return [replace(self, config=plan, search=search)]
+
+    def fit(self, training: TrainingSet, device: str) -> Self:
+        fit = super().fit(training, device)
+        return fit.with_memory(training) if self.search.is_exact else fit
+
+    def with_memory(self, training: TrainingSet) -> Self:
+        """Adds the memory of the seen combinations, if h has a product term."""
+        if not self.config.model.product_rank:
+            return self
+        network = self.network()
+        product, metric = _at_centres(network)[1], network.scaler.metric.double().numpy()
+        assert product is not None
+        return replace(
+            self, memory=fit_memory(training, product.transformed(np.linalg.inv(metric)), metric)
+        )
 
     def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
-        """With many levels, a search ends by trying the levels' own centres as the slots.
+        """The exact search tries the levels' centres as the slots, and h says which fit best.
 
-        Gradient steps stop at a local optimum there. With a linear h, the reconstruction error of
-        any combination of centres is a distance, which costs less than one more step.
+        On an enumerated grid it tries them all. On a larger one, g proposes the candidates, from
+        slots that the gradient search has refined.
         """
-        score, spec = super().scorer(grid, device, precision), self.config.model
-        is_searched = self.search.steps and spec.composition == "interacting"
-        if not (self.config.warm_start and spec.prior_scale and is_searched):
-            return score
-        model = self.network()
-        pairs = zip(model.h.decoders, model.f.centres, strict=True)
-        effects = np.concatenate([decoder(centres).numpy() for decoder, centres in pairs])
+        if not self.search.is_exact:
+            return super().scorer(grid, device, precision)
+        if self.memory and grid.is_enumerated:
+            return self.memory.scorer(grid, device, precision)
+        propose = super().scorer(grid, device, precision)
+        if self.memory:
+            return large_grid_scorer(self.memory, grid, propose)
+        network = self.network()
+        effects, product = _at_centres(network)
 
-        def rescore(rows: np.ndarray) -> Scores:
-            scores, distances = score(rows), Distances(model.preprocess(rows).numpy(), effects)
+        def score(rows: np.ndarray) -> Scores:
+            distances = Distances(network.preprocess(rows).numpy(), effects, product=product)
             if grid.is_enumerated:
-                return replace(scores, values=distances.of_holes(grid, grid.combinations[None]))
-            return replace(scores, distances=distances)
+                return Scores(distances.of_holes(grid, grid.combinations[None]))
+            return replace(propose(rows), distances=distances)
 
-        return rescore
+        return score
 
     def with_variants(self, name: str) -> Fits:
         if self.config.model.composition is None:
             return {name: self}
-        return {name: self, ENCODER_ONLY: replace(self, search=SearchSpec())}
+        return {name: self, ENCODER_ONLY: replace(self, search=SearchSpec(), memory=None)}
+
+
+def _at_centres(network: Any) -> tuple[np.ndarray, Product | None]:
+    """h's part for each level's centre, (all levels, whitened features), and its product term."""
+    h, centres = network.h, list(enumerate(network.f.centres))
+    effects = torch.cat([h.decoders[k](slots) for k, slots in centres]).numpy()
+    if h.product is None:
+        return effects, None
+    codes = torch.cat([h.product.code(slots, k) for k, slots in centres])
+    return effects, Product(codes.numpy(), h.product.output.numpy())
 
 
 class Finetuned(NetworkMethod):

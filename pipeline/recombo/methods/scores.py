@@ -16,6 +16,7 @@ from recombo.core.serialization import Storable
 from recombo.data.grid import combination_keys, first_occurrences
 from recombo.data.holes import Possible
 from recombo.methods.grid import Grid
+from recombo.nn.compositions import pairwise_products
 from recombo.training.gaussians import design_matrix, squared_distances
 
 _MIN_DISTANCE = 1e-6
@@ -31,10 +32,38 @@ _MAX_LISTED_GRID = 200_000
 
 
 @dataclass(frozen=True)
+class Product(Storable):
+    """h's product term at the levels' centres: (all levels, rank) and (rank, features)."""
+
+    codes: np.ndarray
+    output: np.ndarray
+
+    def code(self, grid: Grid, combinations: np.ndarray) -> np.ndarray:
+        """(count, rank), which `output` turns into the term of each of (count, factors)."""
+        codes = [
+            self.codes[b][levels] for b, levels in zip(grid.blocks, combinations.T, strict=True)
+        ]
+        return np.asarray(pairwise_products(codes))
+
+    def transformed(self, matrix: np.ndarray) -> "Product":
+        return Product(self.codes, (self.output @ matrix).astype(np.float32))
+
+
+def decode(
+    grid: Grid, combinations: np.ndarray, effects: np.ndarray, product: Product | None
+) -> np.ndarray:
+    """The (count, features) means of (count, factors): their effects' sum, and any product term."""
+    means = design_matrix(combinations, grid.levels) @ effects
+    return np.asarray(
+        means + product.code(grid, combinations) @ product.output if product else means
+    )
+
+
+@dataclass(frozen=True)
 class Distances(Storable):
     """Scores any combination of a large grid by the rows' distance to its mean.
 
-    A mean is the sum of its levels' effects, so the means of the holes are never stored.
+    A mean is the sum of its levels' effects and of any product term, so none is stored for a hole.
     """
 
     # (rows, features) and (all levels, features), both whitened.
@@ -45,27 +74,41 @@ class Distances(Storable):
     seen_rows: np.ndarray | None = None
     seen_means: np.ndarray | None = None
     log_normalisers: np.ndarray | None = None
+    product: Product | None = None
 
     def take(self, rows: np.ndarray | slice) -> "Distances":
         seen_rows = None if self.seen_rows is None else self.seen_rows[rows]
         return replace(self, rows=self.rows[rows], seen_rows=seen_rows)
 
     def squared(self, grid: Grid, combinations: np.ndarray) -> np.ndarray:
-        """(rows, count) squared distances to the additive means of (rows or 1, count, factors)."""
+        """(rows, count) squared distances to the means of (rows or 1, count, factors)."""
         by_level = np.square(self.effects).sum(1) - 2 * self.rows @ self.effects.T
         total = Grid(grid.levels, grid.trained).sum_over_levels(by_level, combinations)
         for first, second in pairs_of(range(len(grid.levels)), 2):
             products = self.effects[grid.blocks[first]] @ self.effects[grid.blocks[second]].T
             total += 2 * products[combinations[..., first], combinations[..., second]]
         total += np.square(self.rows).sum(1, keepdims=True)
+        if self.product:
+            total += self._added_by(self.product, grid, combinations)
         return total.clip(min=_MIN_DISTANCE)
+
+    def _added_by(self, product: Product, grid: Grid, combinations: np.ndarray) -> np.ndarray:
+        """‖p‖² − 2·p·(row − effects) for the product term p, in the few dimensions of its codes."""
+        keys = combination_keys(combinations).ravel()
+        _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        distinct, output = combinations.reshape(len(keys), len(grid.levels))[firsts], product.output
+        codes, inverse = product.code(grid, distinct), inverse.reshape(combinations.shape[:2])
+        additive = decode(grid, distinct, self.effects @ output.T, None)
+        constants = (codes * (codes @ (output @ output.T) + 2 * additive)).sum(1)
+        overlaps = codes[inverse] @ (self.rows @ output.T)[:, :, None]
+        return np.asarray(constants[inverse] - 2 * overlaps[:, :, 0])
 
     def of_holes(self, grid: Grid, combinations: np.ndarray) -> np.ndarray:
         return self._score(self.squared(grid, combinations), is_seen=False)
 
     def of_seen(self, grid: Grid) -> np.ndarray:
         if self.seen_rows is None or self.seen_means is None:
-            means = design_matrix(grid.trained, grid.levels) @ self.effects
+            means = decode(grid, grid.trained, self.effects, self.product)
             return self._score(squared_distances(self.rows, means.astype(np.float32)), True)
         return self._score(squared_distances(self.seen_rows, self.seen_means), is_seen=True)
 
@@ -74,6 +117,25 @@ class Distances(Storable):
             return -squared / 2
         log_normaliser = float(self.log_normalisers[int(is_seen)])
         return np.asarray(log_normaliser - self.rows.shape[1] / 2 * np.log(squared))
+
+
+@dataclass(frozen=True)
+class ScoreTable(Storable):
+    """In place of `Distances`, the (rows, combinations) scores of some of the factors."""
+
+    values: np.ndarray
+    factors: tuple[int, ...]
+
+    def take(self, rows: np.ndarray | slice) -> "ScoreTable":
+        return ScoreTable(self.values[rows], self.factors)
+
+    def of_holes(self, grid: Grid, combinations: np.ndarray) -> np.ndarray:
+        levels = [combinations[..., factor] for factor in self.factors]
+        columns = np.ravel_multi_index(levels, [grid.levels[k] for k in self.factors], "clip")
+        return np.take_along_axis(self.values, columns, 1)
+
+    def of_seen(self, grid: Grid) -> np.ndarray:
+        return self.of_holes(grid, grid.trained[None])
 
 
 @dataclass(frozen=True)
@@ -90,7 +152,7 @@ class Scores(Storable):
     # (rows,): the steps of the latent search.
     search_steps: np.ndarray | None = None
     # On a large grid, the exact scores, if the sums of `values` only approximate them.
-    distances: Distances | None = None
+    distances: Distances | ScoreTable | None = None
     # On a large grid, each row's best combinations: (rows, count, factors), padded with −1.
     shortlist: np.ndarray | None = None
 
@@ -266,7 +328,7 @@ def agreeing_levels(grid: Grid, known: np.ndarray) -> np.ndarray:
 def exact_scores(scores: Scores, grid: Grid, combinations: np.ndarray) -> np.ndarray:
     """The (rows, count) scores of (rows, count, factors) `combinations`, seen or not."""
     values = scores.of_holes(grid, combinations)
-    if scores.distances and scores.distances.seen_means is not None:
+    if isinstance(scores.distances, Distances) and scores.distances.seen_means is not None:
         indices = grid.find_trained(combinations)
         for rows in row_blocks(len(values), len(grid.trained)):
             seen = np.take_along_axis(scores.take(rows).of_seen(grid), indices[rows], 1)

@@ -9,8 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from recombo.core.errors import check_path
-from recombo.data.readers.table import format_names
+from recombo.core.errors import check_path, format_names
 from recombo.data.schema import Schema
 from recombo.model.files import decode_model, encode_model, read_model
 from recombo.model.model import Model, OutcomeModel, StoredModel

@@ -14,6 +14,7 @@ make the true combination more probable, so there are thresholds for each choice
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.special import log_expit
@@ -22,6 +23,7 @@ from recombo.core.serialization import Storable
 from recombo.data.holes import Possible
 from recombo.methods.grid import Grid
 from recombo.methods.scores import MemberScores, Scores, with_shortlist
+from recombo.methods.zero_shot import ZERO_SHOT
 from recombo.model.distribution import (
     Distribution,
     Remainder,
@@ -88,6 +90,11 @@ class Calibration(Storable):
             mask, weights, log_total = kinds.pop(-1 if grid.is_mostly_holes else 0)
             remainder, log_listed_share = remainder.sharing_with(mask, log_total)
             kinds.append((mask, weights, log_total + log_listed_share))
+        if ZERO_SHOT in self.members and grid.lacks_levels:
+            is_named, weights, log_named, log_others = self._by_name(scores)
+            kinds = [(mask & ~is_named, w, log_total + log_others) for mask, w, log_total in kinds]
+            kinds.append((is_named, weights, log_named))
+            remainder = remainder and remainder.scaled(log_others)
         result = np.full(scores.values.shape[:2], -np.inf)
         for mask, weights, log_total in kinds:
             logits = np.where(mask, scores.values @ weights, -np.inf)
@@ -95,6 +102,22 @@ class Calibration(Storable):
             result = np.where(mask, logits + offsets[:, None], result)
         distribution = Distribution(grid, scores.combinations, result, remainder)
         return distribution.reweighted(np.zeros(1)) if remainder else distribution
+
+    def _by_name(self, scores: MemberScores) -> tuple[np.ndarray, list[float], Any, Any]:
+        """The columns with a level that has no row, their weights, and their and the others' mass.
+
+        Only the prompts can say whether a row has such a level, and which. To the other members
+        those levels are all alike, so they only help with the remaining factors.
+        """
+        member = self.members.index(ZERO_SHOT)
+        is_named = scores.is_valid & scores.grid.has_untrained_level(scores.combinations)
+        named, others = (
+            log_sum_exp(np.where(mask, scores.values[..., member], -np.inf))
+            for mask in (is_named, scores.is_valid & ~is_named)
+        )
+        weights, total = [*self.on_holes], np.logaddexp(named, others)
+        weights[member] = 1.0
+        return is_named, weights, named - total, others - total
 
 
 def softmax_of(scores: Scores, grid: Grid, known: np.ndarray | None = None) -> Distribution:

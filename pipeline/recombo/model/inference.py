@@ -53,8 +53,9 @@ class Batch:
     known: np.ndarray | None = None
     # (rows,): whether a row holds nothing to predict from.
     is_blank: np.ndarray | None = None
-    # If any row of a table has unusual empty cells: a mask of those, and the unprojected rows.
+    # (rows,): whether a row of a table has unusual empty cells.
     is_incomplete: np.ndarray | None = None
+    # What the projection reads, for those rows and for prompts.
     unprojected: AnyRows | None = None
 
     @property
@@ -122,7 +123,7 @@ class Inference:
         return EmptyCells(model.empty_cells, fit, model.projection, self.grid)
 
     def unadapted(self, batch: Batch, possible: Possible | None = None) -> Distribution:
-        scores = self.ensemble.scores(batch.inputs, batch.finetuned)
+        scores = self.ensemble.scores(batch.inputs, batch.finetuned, batch.unprojected)
         return self._calibration.distribution(scores, self.grid, batch.known, possible)
 
     def evidence(self, batch: Batch, possible: Possible | None = None) -> Distribution:

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from recombo.core.errors import RecomboError, nfkc_casefold, similarity
+from recombo.core.errors import RecomboError, format_names, nfkc_casefold, similarity
 from recombo.core.files import read_json
 from recombo.core.precision import wants_bf16
 from recombo.data.lazy import AnyRows, collect
@@ -24,7 +24,7 @@ from recombo.data.pretrained.base import Encoder
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, to_float16
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.readers.labels import factor_name
-from recombo.data.readers.table import column_texts, format_names
+from recombo.data.readers.table import column_texts
 from recombo.data.schema import Schema
 from recombo.model.distribution import AUTO, NEW_LEVEL, NOT_GIVEN
 from recombo.model.imagining.sampler import imagined_feature_spec

@@ -147,7 +147,13 @@ def migrate_files(stored: dict[str, Any], arrays: Arrays, folder: Path) -> Store
 def _model(
     old: dict[str, Any], slots: Slots, fits: Mapping[str, _Part], parts: Mapping[str, _Part]
 ) -> Model:
-    slots = replace(slots, weights=_weights(slots.weights))
+    # After a warm start, any search ended with the exact one.
+    plan = slots.config
+    is_exact = (
+        plan.warm_start and plan.model.prior_scale and plan.model.composition == "interacting"
+    )
+    search = replace(slots.search, is_exact=bool(is_exact and slots.search.steps))
+    slots = replace(slots, search=search, weights=_weights(slots.weights))
     projection, values = old.get("projection"), dict[str, Any]()
     if projection and "as_new" in projection.arrays:
         rows = [projection.arrays.pop(name) for name in ("own", "as_new", "reach")]

@@ -10,13 +10,13 @@ from warnings import warn
 import numpy as np
 import pandas as pd
 
-from recombo.core.errors import RecomboError, check_integer, did_you_mean
+from recombo.core.errors import RecomboError, check_integer, did_you_mean, format_names
 from recombo.core.serialization import Arrays
 from recombo.data.design import Design
 from recombo.data.grid import is_among
 from recombo.data.loading.possible import open_table, read_combinations, read_possible_for_outcomes
 from recombo.data.readers.media import paths_forbidden_error
-from recombo.data.readers.table import Source, format_names, normalize_name
+from recombo.data.readers.table import Source, normalize_name
 from recombo.data.writers import combination_frame
 from recombo.model.base import FittedModel
 from recombo.model.docstrings import public

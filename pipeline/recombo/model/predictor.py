@@ -522,6 +522,7 @@ class Predictor(FittedModel):
                 known=known_indices(names, schema),
                 finetuned=self._reader.finetuned_features(inputs, converted),
                 is_blank=converted.is_blank,
+                unprojected=unprojected if schema.prompt else None,
             )
         if cells := self._inference.empty_cells:
             is_incomplete = np.concatenate(list(map(cells.is_unusual, chunks_of(unprojected))))

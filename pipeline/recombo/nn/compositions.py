@@ -4,7 +4,8 @@ A part is one slot's contribution to the input.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -87,13 +88,47 @@ class Sum(Composition):
         return inputs + (swap_slots(donors, parts) - parts).sum(1)
 
 
-class Interacting(Sum):
-    """A sum, and an interaction that no slot holds: x = Σₖ partₖ(Hₖ) + interaction + noise.
+def pairwise_products(codes: Sequence[Any]) -> Any:
+    """Σ(j<k) codeⱼ ⊙ codeₖ in linear time, as in a factorization machine. Tensors or arrays."""
+    return (sum(codes) ** 2 - sum(code**2 for code in codes)) / 2
 
-    The interaction is marginalised out, so the error is a Mahalanobis distance under the
-    covariance of interaction plus noise. The model whitens its inputs by that covariance, and h
-    sums in the whitened space.
+
+class ProductTerm(nn.Module):
+    """What each two slots add together: W·Σ(j<k) (UⱼHⱼ ⊙ UₖHₖ). It starts at zero."""
+
+    # (slots, 1): the typical size of a coordinate of each slot.
+    scales: Tensor
+
+    def __init__(self, slots: int, slot_size: int, rank: int, features: int) -> None:
+        super().__init__()
+        self.register_buffer("scales", torch.ones(slots, 1))
+        self.inputs = nn.Parameter(torch.randn(slots, slot_size, rank) / slot_size**0.5)
+        self.output = nn.Parameter(torch.zeros(rank, features))
+
+    def code(self, slot: Tensor, k: int) -> Tensor:
+        """UₖHₖ, for (rows, slot size) values of slot k."""
+        return (slot / self.scales[k]) @ self.inputs[k]
+
+    def forward(self, slots: Tensor) -> Tensor:
+        codes = [self.code(slot, k) for k, slot in enumerate(slots.unbind(1))]
+        return pairwise_products(codes) @ self.output
+
+
+class Interacting(Sum):
+    """A sum in which the factors interact: x = Σₖ partₖ(Hₖ) + product(H) + interaction + noise.
+
+    The interaction that is left is marginalised out, so the error is a Mahalanobis distance under
+    the covariance of interaction plus noise. The model whitens its inputs by that covariance, and h
+    works in the whitened space.
     """
+
+    def __init__(self, decoders: Iterable[nn.Module], product: ProductTerm | None = None) -> None:
+        super().__init__(decoders)
+        self.product = product
+
+    def forward(self, slots: Tensor) -> Tensor:
+        total = super().forward(slots)
+        return total + self.product(slots) if self.product else total
 
 
 class BoundedSum(Sum):

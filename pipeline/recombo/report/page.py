@@ -72,7 +72,9 @@ def render_report(study: Study, metrics: Metrics, tests: Tests) -> str:
         details["combinations"] = breakdown.by_combination(facts[0]["cells"], holes, tests)
         details["effects"] = breakdown.search_effects(tests)
         details["steps_chart"] = (
-            charts.steps_chart(curve, details["measure"]) if len(curve) > 1 else None
+            charts.steps_chart(curve, details["measure"])
+            if len(curve) > 1 and not searches[0]["chosen"]["is_exact"]
+            else None
         )
     else:
         details["sequences"] = breakdown.sequences(facts[0]["new_pairs"], tests)

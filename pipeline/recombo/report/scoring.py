@@ -99,6 +99,8 @@ def _score_method(
             if test.rows.schema.factors
         ]
     )
+    if mean_errors := _mean_errors(method, list(unseen.values())):
+        scores["mean_error"] = mean_errors
     # Rows of one group or source image are not independent evidence, and nor are repeats.
     units = float(np.mean([len(set(test.rows.sources[:, 0])) for test in unseen.values()]))
     scores["unseen_units"] = units
@@ -109,6 +111,20 @@ def _score_method(
         errors = [_calibration_error(method, splits) for splits in repeats.values()]
         scores["calibration_error"] = mean(errors)
     return scores
+
+
+def _mean_errors(method: str, tests: list[TestSplit]) -> dict[str, float | None]:
+    """For each ordered factor, how many levels a prediction is off on unseen rows."""
+    schema, errors = tests[0].rows.schema, {}
+    for k, factor in enumerate(schema.scored.factors):
+        if ranks := (schema.ordered or {}).get(factor):
+            pairs = [
+                (t.predictions[method].values[:, k], t.truth[:, k]) for t in tests if len(t.rows)
+            ]
+            errors[factor] = mean(
+                [np.abs(np.diff(np.take(ranks, p), axis=0)).mean() for p in pairs]
+            )
+    return errors
 
 
 def _accuracies(split: str, method: str, tests: dict[str, TestSplit]) -> dict[str, Any]:

@@ -81,10 +81,13 @@ def world_table(metrics: Metrics) -> Table:
 def factor_table(metrics: Metrics) -> Table:
     """Per-factor accuracy, and the share of errors on unseen rows that name a seen combination."""
     factors = list(metrics["model"]["unseen_by_factor"])
-    rows = [("method", *factors, "transfer error %")]
+    ordered = list(metrics["model"].get("mean_error", ()))
+    rows = [("method", *factors, *(f"{f}: levels off" for f in ordered), "transfer error %")]
     for method, scores in metrics.items():
         unseen, seen = scores["unseen_by_factor"], scores["seen_by_factor"]
         cells = [f"{percent(unseen[f]) or '–'} / {percent(seen[f]) or '–'}" for f in factors]
+        errors = [scores["mean_error"][factor] for factor in ordered]
+        cells += ["" if error is None else f"{error:.2f}" for error in errors]
         rows.append((method, *cells, percent(scores["transfer_error_rate"])))
     return without_empty_columns(rows)
 

@@ -11,6 +11,7 @@ from scipy.optimize import minimize
 from scipy.special import expit, log_expit
 
 from recombo.core.serialization import Storable
+from recombo.data.grid import combination_keys
 from recombo.data.schema import evenly_spaced
 from recombo.methods.grid import Grid
 from recombo.methods.scores import MemberScores, Scores
@@ -34,6 +35,10 @@ _PROBABILITY_FLOOR = 2e-3
 # Below this, exp is slow and its result negligible.
 _MIN_LOGIT = -100.0
 _GATE_PENALTY = 0.2
+# These members can be sure and wrong on a whole hole, and the folds have only a few holes to show
+# it, however many rows those have. So among holes, their weights get a ridge penalty for each hole.
+_AUXILIARY_MEMBERS = ("seen_softmax", "additive", "plain")
+_AUXILIARY_PENALTY = 1.0
 # The accuracy on "unseen" and on "seen" combinations. None where there are no such rows.
 Accuracies = dict[str, float | None]
 
@@ -103,6 +108,8 @@ def fit_calibration(
     scales = _MEDIAN_MARGIN / np.median(margins, 0).clip(min=1e-3)
     counts = np.bincount(is_seen, minlength=2)
     row_weights = 1 / counts[is_seen.astype(int)]
+    keys = np.concatenate([combination_keys(fold.labels) for fold in folds])
+    is_auxiliary = np.isin(members, _AUXILIARY_MEMBERS)
     max_scores = _MAX_SCORES if grid.is_enumerated else _MAX_SHORTLIST_SCORES
 
     def fit(
@@ -116,7 +123,13 @@ def fit_calibration(
             # Seen rows alone would favour a member that knows nothing else, so all count alike.
             values = values.mean(2, keepdims=True)
         blocks = grid.blocks if problem is _by_level else [slice(0, None)]
-        weights = fit_member_weights(values, targets, is_allowed, row_weights[rows], blocks)
+        # This keeps the weights finite where validation makes no mistake.
+        penalties = np.full(values.shape[2], 0.05 / len(rows))
+        if not (is_seen[rows].any() or is_auxiliary.all()):
+            penalties += is_auxiliary * _AUXILIARY_PENALTY / len(np.unique(keys[rows]))
+        weights = fit_member_weights(
+            values, targets, is_allowed, row_weights[rows], blocks, penalties
+        )
         return list((weights * scales * values.shape[2] / len(members)).tolist())
 
     on_levels = None
@@ -183,21 +196,20 @@ def fit_member_weights(
     is_allowed: np.ndarray,
     row_weights: np.ndarray,
     blocks: list[slice],
+    penalties: np.ndarray,
 ) -> np.ndarray:
     """The members' positive weights that maximise the likelihood of the true combinations.
 
     `values` is (rows, columns, members), and `targets` (rows, blocks). The softmax of a row runs
-    over the columns that `is_allowed` marks.
+    over the columns that `is_allowed` marks. Each member has its own L2 penalty.
     """
     row_weights = row_weights / row_weights.sum()
     rows, members = np.arange(len(values)), values.shape[2]
     by_member = np.ascontiguousarray(np.moveaxis(values, 2, 0), float).reshape(members, -1)
     mask = np.where(is_allowed, 0, -np.inf)
-    # This keeps the weights finite where validation makes no mistake.
-    penalty = 0.05 / len(values)
 
     def loss_and_gradient(weights: np.ndarray) -> tuple[float, np.ndarray]:
-        loss = penalty * weights @ weights
+        loss = penalties @ np.square(weights)
         # The logits become their own gradient, in place.
         logits = np.dot(weights, by_member).reshape(mask.shape)
         logits += mask
@@ -211,7 +223,7 @@ def fit_member_weights(
             loss -= row_weights @ np.log(floored)
             part[true_column] -= totals
             part *= (row_weights * true_probability / floored / totals)[:, None]
-        return loss, 2 * penalty * weights + by_member @ logits.ravel()
+        return loss, 2 * penalties * weights + by_member @ logits.ravel()
 
     start, bounds = np.full(members, 0.5 / members), [(1e-3, None)] * members
     return minimize(loss_and_gradient, start, jac=True, bounds=bounds, options={"maxiter": 30}).x

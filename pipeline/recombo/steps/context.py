@@ -16,7 +16,7 @@ from recombo.data.splitting.folds import HoldoutSplit, Rows, Subset
 from recombo.data.study import Study
 from recombo.methods import GAUSSIAN_PROCESS, study_methods
 from recombo.methods.base import TrainingContext, TrainingSet
-from recombo.steps.features import PARTS, FeatureSpace, is_cross_validated
+from recombo.steps.features import PARTS, FeatureSpace
 
 
 def all_splits(study: Study) -> tuple[str, ...]:
@@ -91,7 +91,7 @@ def training_set(study: Study, repeat: int, splits: Sequence[str]) -> TrainingSe
 def load_context(study: Study, repeat: int) -> TrainingContext:
     tuning_split, *folds = load_holdouts(study, repeat)
     has_scores = tuning_split.projection is not None and len(tuning_split.val_unseen) > 0
-    if has_scores and not is_cross_validated(study.settings):
+    if has_scores and not study.settings.is_cross_validated:
         folds = [tuning_split]
     return TrainingContext(
         study.settings,
@@ -129,7 +129,7 @@ def load_holdouts(study: Study, repeat: int) -> Iterator[HoldoutSplit]:
             Subset(rows, indices[k]) if indices else network_rows(study, repeat, [part])
             for k, part in enumerate(PARTS)
         )
-        is_balanced = is_cross_validated(study.settings)
+        is_balanced = study.settings.is_cross_validated
         yield HoldoutSplit(train, val_unseen, val_seen, projection, is_balanced)
 
 

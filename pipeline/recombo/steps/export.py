@@ -13,6 +13,7 @@ from recombo.data.grid import combination_ids, is_among
 from recombo.data.holes import Possible, find_holes
 from recombo.data.kinds import KINDS
 from recombo.data.pretrained.store import FeatureStore
+from recombo.data.projection import JOINT_LAYER
 from recombo.data.schema import PARTLY_LABELLED, Samples, Schema
 from recombo.data.study import Study
 from recombo.methods.base import Ensemble, Fits, TrainingSet, row_limit
@@ -22,7 +23,7 @@ from recombo.methods.networks import SLOTS
 from recombo.model.files import save_model
 from recombo.model.hole_prior import HolePrior
 from recombo.model.imagining.sampler import fit_sampler
-from recombo.model.inference import chunks_of
+from recombo.model.inference import Batch
 from recombo.model.model import Fallback, Model, StoredModel
 from recombo.model.shifts.adaptation import Adaptation
 from recombo.model.shifts.empty_cells import EmptyCellStatistics
@@ -82,7 +83,7 @@ def build_model(study: Study, repeat: int, name: str, selection: Selection, fits
     is_untested = name == "deploy" or study.settings.split.holdout == "none"
     if is_untested and study.splits.has(repeat, PARTLY_LABELLED):
         rows = features.training_set(study.splits.read(repeat, [PARTLY_LABELLED])).rows.sample()
-        fits = refit_with_pseudo_labels(selection, fits, training, rows)
+        fits = refit_with_pseudo_labels(selection, fits, training, rows, features.store)
     grid, projection, store = Grid.of(training.rows), features.projection, features.store
     adaptation = None
     if config := selection.adaptation:
@@ -166,6 +167,7 @@ def refit_with_pseudo_labels(
     fits: Fits,
     training: TrainingSet,
     partly_labelled: Samples,
+    store: FeatureStore | None = None,
 ) -> Fits:
     """`fits`, with those that need no network fitted again on these rows too.
 
@@ -177,11 +179,12 @@ def refit_with_pseudo_labels(
     grid = Grid.of(training.rows)
     rows = partly_labelled.subsample(row_limit(grid.levels))
     ensemble = Ensemble({name: fits[name] for name in selection.members}, grid, training.projection)
+    joint = store.rows(rows.ids, [JOINT_LAYER]) if store and rows.schema.prompt else None
     completed = []
-    chunks = zip(chunks_of(rows.inputs), chunks_of(rows.labels), strict=True)
-    for inputs, known in chunks:
-        # A missing label is −1, as a level that is not given is.
-        distribution = selection.calibration.distribution(ensemble.scores(inputs), grid, known)
+    # A missing label is −1, as a level that is not given is.
+    for chunk in Batch(rows.inputs, known=rows.labels, unprojected=joint).chunks():
+        scores = ensemble.scores(chunk.inputs, unprojected=chunk.unprojected)
+        distribution = selection.calibration.distribution(scores, grid, chunk.known)
         completed.append(distribution.most_probable(len(grid.levels)))
     labels = np.concatenate(completed)
     rows = replace(rows, labels=labels).take(is_among(labels, grid.trained))
@@ -232,7 +235,9 @@ def assess_holes(study: Study, selection: Selection, left_out: LeftOut) -> dict[
     if selection.plausibility and not possible and grid.levels == full_grid.levels:
         log_weights = HolePrior(full_grid, selection.plausibility, True).log_weights
     allowed = possible and possible.including(full_grid.trained).of_first(len(grid.levels))
-    holes = find_holes(grid.trained, grid.levels, grid.unordered, allowed, log_weights)
+    holes = find_holes(
+        grid.trained, grid.levels, grid.unordered, allowed, log_weights, bool(rows.schema.prompt)
+    )
     if not holes.count:
         return {"count": 0, "holes": []}
     columns = zip(grid.trained.T, holes.combinations.T, grid.levels, strict=True)
@@ -245,7 +250,9 @@ def assess_holes(study: Study, selection: Selection, left_out: LeftOut) -> dict[
         hole |= {"collect_rank": rank, "reachable": is_reachable}
         if log_weights:
             hole["plausibility"] = float(np.exp(log_weights(levels)))
-        listed.append(hole | forecast(left_out, int(is_reachable)))
+        # No fold leaves out a whole level, so none shows how a name alone does.
+        is_validated = is_reachable and not grid.has_untrained_level(levels)
+        listed.append(hole | forecast(left_out, int(is_validated)))
     return {
         "count": holes.count,
         "prior": "possible" if possible else "learnt" if log_weights else "uniform",

@@ -20,29 +20,10 @@ PARTS = ("train", "val_unseen", "val_seen")
 _PROJECTION_ROWS = 4000
 
 
-def is_cross_validated(settings: Settings) -> bool:
-    """If not, the published protocol applies: one validation split, no gate, and g, h and f."""
-    return settings.target == "labels" and not settings.data.task
-
-
-def needs_raw_inputs(settings: Settings) -> bool:
-    """Whether the networks must read the inputs as they are stored."""
-    model = settings.model
-    if model.inputs != "auto":
-        return model.inputs == "raw"
-    return (
-        not is_cross_validated(settings)
-        or model.encoder not in ("auto", "mlp", "linear")
-        or model.composition not in ("auto", "sum", "interacting")
-        or model.decoder != "mlp"
-        or settings.train.augment is True
-    )
-
-
 def networks_read_features(settings: Settings, spec: InputSpec, view: View) -> bool:
     """Convolutions do better on raw pictures and sound than on their principal components."""
     is_flat = bool(view.layers) or not KINDS[spec.kind].conv_domain
-    return not needs_raw_inputs(settings) and (is_flat or settings.model.inputs == "features")
+    return not settings.needs_raw_inputs and (is_flat or settings.model.inputs == "features")
 
 
 def view_inputs(rows: Samples, view: View, store: FeatureStore | None) -> AnyRows:

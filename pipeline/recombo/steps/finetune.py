@@ -35,7 +35,7 @@ from recombo.model.calibration import softmax_of
 from recombo.model.distribution import keep_factors
 from recombo.steps.calibrating import FoldPredictions
 from recombo.steps.context import all_splits, final_splits, has_refit, load_context
-from recombo.steps.features import is_cross_validated, needs_raw_inputs, subsample
+from recombo.steps.features import subsample
 from recombo.steps.validation import Candidate, score_validation_rows, validation_score
 from recombo.training.architectures import Weights
 from recombo.training.backend import Backend, Call
@@ -85,7 +85,7 @@ def may_finetune(settings: Settings, encoder: EncoderSpec | None) -> bool:
         )
     if settings.model.finetune is False or encoder is None:
         return False
-    is_usual_study = is_cross_validated(settings) and not needs_raw_inputs(settings)
+    is_usual_study = settings.is_cross_validated and not settings.needs_raw_inputs
     return settings.requires_finetuning or is_usual_study
 
 

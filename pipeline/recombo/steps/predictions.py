@@ -8,13 +8,13 @@ A split's predictions have these arrays for each method, with a row for each tes
 - `confidence`
 - `best_seen`, `best_hole` and `margin` (see `Distribution.best_seen_and_hole`) over the whole grid,
   and the same with `closed_` before them over the combinations that are listed
-- `search_steps`, for the networks
+- `search_steps`, the gradient steps of `slots`
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,13 +22,13 @@ from recombo.core.progress import Progress
 from recombo.core.serialization import Arrays, Storable, digest_of
 from recombo.data.holes import Possible
 from recombo.data.pretrained.store import FeatureStore
-from recombo.data.projection import Projection
+from recombo.data.projection import JOINT_LAYER, Projection
 from recombo.data.schema import TESTS
 from recombo.data.shards import InputShard
 from recombo.data.study import Study
 from recombo.methods.base import Ensemble, Fits, TrainingContext
 from recombo.methods.grid import Grid
-from recombo.methods.networks import SLOTS, Slots
+from recombo.methods.networks import ENCODER_ONLY, SLOTS, Slots
 from recombo.methods.scores import with_shortlist
 from recombo.model.adapting import (
     EARLY_PASS_ROWS,
@@ -103,7 +103,8 @@ def predict_tests(
     shards = [(split, shard) for split in TESTS for shard in rows[split].input_shards()]
     precision, grid = study.settings.infer.precision, Grid.of(context.training.rows)
     folder = study.outputs / f"finetune/{repeat}/model"
-    load = partial(_as_batch, FeatureStore(folder) if folder.exists() else None, grid.known_factors)
+    joint = FeatureStore(study.outputs / "embed") if context.training.rows.schema.prompt else None
+    load = partial(_as_batch, FeatureStore(folder) if folder.exists() else None, joint, grid)
     assumed = study_assumptions(study, repeat, selection, grid)
     arguments = (
         *_all_methods(context, selection, ablations, assumed),
@@ -142,11 +143,13 @@ def predict_tests(
 
 
 def _as_batch(
-    store: FeatureStore | None, known_factors: tuple[int, ...], shard: InputShard
+    finetuned: FeatureStore | None, joint: FeatureStore | None, grid: Grid, shard: InputShard
 ) -> Batch:
-    finetuned = np.asarray(store.rows(shard.read_ids(), [FEATURE_LAYER])) if store else None
-    known = keep_factors(shard.read_labels(), known_factors) if known_factors else None
-    return Batch(shard, finetuned, known)
+    def read(store: FeatureStore | None, layer: str) -> np.ndarray | None:
+        return np.asarray(store.rows(shard.read_ids(), [layer])) if store else None
+
+    known = keep_factors(shard.read_labels(), grid.known_factors) if grid.known else None
+    return Batch(shard, read(finetuned, FEATURE_LAYER), known, unprojected=read(joint, JOINT_LAYER))
 
 
 def _all_methods(
@@ -164,8 +167,11 @@ def _all_methods(
     if context.planner.target.predicts_levels:
         calibrations = {name: Calibration.identity(name) for name in fits} | selection.calibrations
         # An ablation has no folds of its own, and is calibrated as the whole method is.
-        for name in ablations:
-            calibrations[name] = replace(calibrations[SLOTS], members=[name])
+        # The gate of the exact search reads the memory, so one without that takes g's.
+        has_memory = cast(Slots, fits[SLOTS]).memory is not None
+        for name, fit in ablations.items():
+            source = ENCODER_ONLY if has_memory and not fit.memory else SLOTS
+            calibrations[name] = replace(calibrations[source], members=[name])
     # Methods without a gate stand for ordinary practice, which knows of no prior over the holes.
     ordinary = replace(assumed, plausibility=None)
     # The plausibility was fitted to the selected model, and suits the others if that has a gate.
@@ -193,13 +199,15 @@ def _make_predictor(
     listed = next(iter(assumptions.values())).listed
 
     def predict(chunk: Batch) -> Predictions:
-        scores = ensemble.scores(chunk.inputs, chunk.finetuned)
+        scores = ensemble.scores(chunk.inputs, chunk.finetuned, chunk.unprojected)
         arrays: Predictions = {name: {} for name in [*scores, *calibrations]}
         for name, method_scores in scores.items():
             if not calibrations:
                 arrays[name]["predicted"] = method_scores.values
-            if method_scores.search_steps is not None:
-                arrays[name]["search_steps"] = method_scores.search_steps
+            if name == SLOTS:
+                steps = method_scores.search_steps
+                no_steps = np.zeros(len(chunk.inputs), np.int32)
+                arrays[name]["search_steps"] = no_steps if steps is None else steps
         if not calibrations:
             return arrays
         # The open world's shortlists must not gain from the list.
@@ -235,9 +243,10 @@ def _predict_shard(predict: Callable[[Batch], Predictions], shard: Batch) -> Pre
     if parts := [predict(chunk) for chunk in shard.chunks()]:
         return _concatenate(parts)
     # One made-up row gives the shapes of the empty arrays.
-    rows, finetuned = shard.inputs, shard.finetuned
-    made_up = None if finetuned is None else np.ones((1, finetuned.shape[1]))
-    arrays = predict(Batch(np.ones((1, *rows.shape[1:]), rows.dtype), made_up))
+    columns = vars(replace(shard, rows=shard.inputs, known=None)).values()
+    arrays = predict(
+        Batch(*(None if c is None else np.ones((1, *c.shape[1:]), c.dtype) for c in columns))
+    )
     return {name: {key: a[:0] for key, a in method.items()} for name, method in arrays.items()}
 
 

@@ -39,7 +39,9 @@ def generate(study: Study, backend: "Backend", progress: Progress) -> Record:
 
     study.splits.write_all(repeats())
     # This is all that `embed` needs of this stage, and a new split leaves it unchanged.
-    study.save("inputs.json", asdict(study.splits.schema().input))
+    # Any prompt changes the default encoder, and another prompt must not compute it all again.
+    schema = study.splits.schema()
+    study.save("inputs.json", asdict(schema.input) | {"has_prompt": bool(schema.prompt)})
     facts = study.splits.facts()[0]
     shown = ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS if name in facts["rows"])
     return Record(
@@ -60,7 +62,9 @@ def embed(study: Study, backend: "Backend", progress: Progress) -> Record:
     )
 
     settings, target = study.settings, study.outputs / "embed"
-    spec, notes = find_input_encoder(settings, study.load("inputs.json")["kind"], study.folder)
+    kind = study.load("inputs.json")["kind"]
+    has_gpu = kind == "image" and bool(settings.data.path) and backend.trains_on_gpu()
+    spec, notes = find_input_encoder(settings, kind, study.folder, has_gpu)
     if spec is None:
         with replacing(target) as folder:
             write_json(folder / DESCRIPTION_FILE, {"encoder": None, "layers": [], "notes": notes})

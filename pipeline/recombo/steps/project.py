@@ -19,8 +19,6 @@ from recombo.steps.features import (
     PARTS,
     FeatureSpace,
     fit_projection,
-    is_cross_validated,
-    needs_raw_inputs,
     networks_read_features,
     project_rows,
     subsample,
@@ -58,7 +56,7 @@ def _project_repeat(study: Study, repeat: int) -> dict[str, Any] | None:
     training = raw_rows(study, repeat, final_splits(study))
     features, tried = choose_features(settings, training.sample(), store, seed)
     holdouts = [features.holdout({name: raw_rows(study, repeat, [name]) for name in PARTS})]
-    if is_cross_validated(settings):
+    if settings.is_cross_validated:
         holdouts += features.folds(training, settings.methods.folds, seed)
     save_holdouts(study, repeat, holdouts)
     if (projection := features.projection) is None:
@@ -85,8 +83,8 @@ def choose_features(
     if not TARGETS[settings.target].predicts_levels:
         return FeatureSpace(None), []
     rows = training.take(subsample(training.labels, _MAX_ROWS)).sample()
-    layers = store.layers if store and not needs_raw_inputs(settings) else []
-    views = candidate_views(rows.schema.input, layers)
+    layers = store.layers if store and not settings.needs_raw_inputs else []
+    views = candidate_views(rows.schema.input, layers, bool(rows.schema.prompt))
 
     def evaluate(view: View) -> tuple[Projection, dict[str, Any]]:
         projection = fit_projection(rows, view, store)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import cast
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -14,8 +15,9 @@ from recombo.core.serialization import Arrays
 from recombo.data.splitting.folds import HoldoutSplit
 from recombo.methods import JOINED, JOINED_FROZEN
 from recombo.methods.base import TrainingContext
-from recombo.methods.grid import MAX_ENUMERATED
-from recombo.methods.networks import SLOTS
+from recombo.methods.grid import MAX_ENUMERATED, Grid
+from recombo.methods.networks import SLOTS, Slots
+from recombo.methods.zero_shot import ZERO_SHOT
 from recombo.model.calibration import Calibration, Conformal
 from recombo.model.distribution import Distribution
 from recombo.model.hole_prior import (
@@ -38,7 +40,6 @@ from recombo.steps.calibrating import (
     fit_calibration,
     join_folds,
 )
-from recombo.steps.features import is_cross_validated
 from recombo.steps.shifts import best_config, drift_reference, tune_new_levels, validation_batches
 from recombo.steps.validation import Candidate
 from recombo.training.search_tuning import balanced_accuracy
@@ -48,7 +49,7 @@ from recombo.training.search_tuning import balanced_accuracy
 _ENSEMBLE_DISCOUNT = 0.9
 _THREADS = 2
 # The ensemble's members where there are too few rows to validate them.
-_FALLBACK_MEMBERS = ("seen_softmax", "additive")
+_FALLBACK_MEMBERS = ("seen_softmax", "additive", ZERO_SHOT)
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def select_model(
 
     `name_vectors` embeds the levels' names, and is called only for a sparse grid.
     """
-    may_gate = is_cross_validated(context.settings)
+    may_gate = context.settings.is_cross_validated
     requested = context.settings.methods.choose
     if requested == "auto" and not may_gate:
         requested = SLOTS
@@ -150,6 +151,9 @@ def select_model(
     eligible += [name for name, candidate in scored.items() if candidate.fit.can_be_stored]
 
     def best_of(names: list[str]) -> str:
+        if schema.prompt and Grid.of(context.training.rows).lacks_levels:
+            # Validation has no row of those levels, so it cannot show what the others would lose.
+            names = [name for name in names if ZERO_SHOT in models[name].members]
         comparable = [name for name in names if _has_enough_rows(models[name].folds)]
         return _best({name: validation[name] for name in comparable or names[:1]})
 
@@ -260,7 +264,11 @@ def _list_models(
 def _ensemble_members(candidates: Mapping[str, Candidate], can_compare: bool) -> list[str]:
     if not can_compare:
         return [name for name in candidates if name in _FALLBACK_MEMBERS]
-    return [name for name, candidate in candidates.items() if candidate.fit.in_ensemble]
+    members = [name for name, candidate in candidates.items() if candidate.fit.in_ensemble]
+    # The exact search knows all that mixed effects does.
+    if SLOTS in candidates and cast(Slots, candidates[SLOTS].fit).memory:
+        return [name for name in members if name != "mixed_effects"]
+    return members
 
 
 def _best(validation: Mapping[str, Accuracies]) -> str:

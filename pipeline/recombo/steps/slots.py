@@ -23,7 +23,6 @@ from recombo.steps.context import (
     methods_to_fit,
     network_rows,
 )
-from recombo.steps.features import is_cross_validated
 from recombo.steps.validation import (
     Candidate,
     fit_method,
@@ -132,10 +131,10 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
 
 
 def _finish(fit: Slots, rows: Rows) -> Slots:
-    """The fit, with whatever its target fits once g and h are final."""
+    """The fit, with its memory and whatever its target fits once g and h are final."""
     network = fit.network()
     TARGETS[network.spec.target].finish(network, rows.sample(), fit.config.seed)
-    return replace(fit, weights=network.weights())
+    return replace(fit, weights=network.weights()).with_memory(TrainingSet(rows))
 
 
 def _all_rows(study: Study) -> Rows:
@@ -188,6 +187,8 @@ def search_slots(
         path = f"tune/best-{repeat}" if trained_as == "model" else f"train/{repeat}/{name}.short"
         short_fit = study.load(path) if study.has(path) else None
         choice = _choose_search(context, fit.config, short_fit, settings, backend)
+        if name == "no_memory":
+            fit = replace(fit, memory=None)
         if name == "model":
             choice, folds = _validate(context, fit, short_fit, choice, backend, progress)
         fits[name] = with_search(context, fit, choice)
@@ -224,14 +225,16 @@ def _validate(
 ) -> tuple[SearchChoice, list[FoldPredictions]]:
     """Scores the folds. One tuning split may favour a search by luck, so they must confirm it."""
     spec = choice.rule.spec
-    if not is_cross_validated(context.settings):
+    if not context.settings.is_cross_validated:
         if short_fit is None or not context.planner.target.uses_labels:
             return choice, []
         # The one fold is the tuning split, on which the best trial was fitted already.
         short_fit = replace(short_fit, search=spec)
+        if spec.is_exact:
+            short_fit = short_fit.with_memory(TrainingSet(context.tuning_split.train))
         return choice, [score_validation_rows(short_fit, SLOTS, context.tuning_split, "cpu")]
     folds = backend.run(fold_calls(context, SLOTS, replace(fit, search=spec)), progress)
-    if not spec.steps or context.settings.search.steps != "auto":
+    if spec.is_exact or not spec.steps or context.settings.search.steps != "auto":
         return choice, folds
     if validation_score(SLOTS, folds, True) > validation_score(ENCODER_ONLY, folds, True):
         return choice, folds
@@ -241,6 +244,8 @@ def _validate(
 
 def with_search(context: TrainingContext, fit: Slots, choice: SearchChoice) -> Slots:
     """The error below which a row skips the search is measured on this fit."""
+    if not choice.rule.spec.is_exact:
+        fit = replace(fit, memory=None)
     if not choice.rule.skipped_share:
         return replace(fit, search=choice.rule.spec)
     searcher = local_searcher(

@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -10,6 +11,8 @@ import numpy as np
 
 from recombo.core.progress import Progress, Record, phase_progress
 from recombo.core.serialization import Storable
+from recombo.data.pretrained.store import FeatureStore
+from recombo.data.projection import JOINT_LAYER
 from recombo.data.schema import FINAL_FIT
 from recombo.data.splitting.folds import HoldoutSplit
 from recombo.data.study import Study
@@ -25,12 +28,13 @@ from recombo.methods.base import (
 from recombo.methods.grid import Grid
 from recombo.methods.networks import SLOTS, NetworkMethod, Plain
 from recombo.methods.scores import with_shortlist
+from recombo.methods.zero_shot import ZERO_SHOT, ZeroShot
 from recombo.model.distribution import keep_factors
 from recombo.steps.calibrating import FoldPredictions, validation_scores
 from recombo.steps.context import load_context, methods_to_fit, training_set
-from recombo.steps.features import is_cross_validated
 from recombo.training.backend import Backend, Call
 from recombo.training.config import LossSpec
+from recombo.training.embedding import embed_prompts
 from recombo.training.planner import active_ablations
 from recombo.training.search_tuning import balanced_accuracy
 
@@ -72,8 +76,8 @@ def score_validation_rows(
     groups = np.array([zlib.crc32(str(group).encode()) for group in rows.sources[:, 0]])
     ensemble = Ensemble(fit.with_variants(name), grid, fold.projection, device)
     known = keep_factors(rows.labels, grid.known_factors)
-    # A fine-tuned method's fold has that encoder's features as its inputs.
-    scores = ensemble.scores(rows.inputs, finetuned=rows.inputs)
+    # If a method reads an encoder's own features, its fold has those as its inputs.
+    scores = ensemble.scores(rows.inputs, rows.inputs, rows.inputs)
     compact = {key: with_shortlist(s, grid, known).compact() for key, s in scores.items()}
     return FoldPredictions(grid, rows.labels, compact, groups)
 
@@ -133,12 +137,15 @@ def _fit_baselines(
 ) -> dict[str, Candidate]:
     context, settings = load_context(study, repeat), study.settings
     methods = {name: method for name, method in methods_to_fit(study).items() if name != SLOTS}
+    prompted = {}
+    if methods.pop(ZERO_SHOT, None):
+        prompted[ZERO_SHOT] = _zero_shot(study, context, backend)
     tunings = {
         n: m.tune(context, backend, phase_progress(progress, 0, 2)) for n, m in methods.items()
     }
     to_validate, fit_only = {}, {}
     for name, tuning in tunings.items():
-        may_be_selected = is_cross_validated(settings) or settings.methods.choose in (name, JOINED)
+        may_be_selected = settings.is_cross_validated or settings.methods.choose in (name, JOINED)
         if may_be_selected or len(tuning.candidates) > 1:
             to_validate[name] = tuning.candidates
         else:
@@ -146,7 +153,22 @@ def _fit_baselines(
     if study.is_evaluated:
         fit_only |= _further_plain_fits(study, repeat, context, tunings["plain"])
     fitted = cross_validate(context, to_validate, fit_only, backend, phase_progress(progress, 1, 2))
-    return {name: fitted[name] for name in [*tunings, *fit_only]}
+    return {name: fitted[name] for name in [*tunings, *fit_only]} | prompted
+
+
+def _zero_shot(study: Study, context: TrainingContext, backend: Backend) -> Candidate:
+    """It is fitted on nothing, but the folds show how far to trust it."""
+    store, folds = FeatureStore(study.outputs / "embed"), []
+    assert store.encoder is not None
+    embed = partial(embed_prompts, store.encoder, backend=backend)
+    fit = ZeroShot().with_prompts(context.training.rows.schema, embed)
+    for fold in context.folds:
+        parts = (fold.val_unseen.sample(), fold.val_seen.sample())
+        unseen, seen = (replace(r, inputs=store.rows(r.ids, [JOINT_LAYER])) for r in parts)
+        folds.append(
+            score_validation_rows(fit, ZERO_SHOT, HoldoutSplit(fold.train, unseen, seen), "cpu")
+        )
+    return Candidate(fit, folds)
 
 
 def _further_plain_fits(

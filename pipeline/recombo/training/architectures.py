@@ -18,6 +18,7 @@ from recombo.nn.compositions import (
     MaskColor,
     MaskTint,
     PluggedIn,
+    ProductTerm,
     Sum,
 )
 from recombo.nn.layers import FrameEncoder, ImageEncoder, LevelPrior, ResidualEncoder, mlp
@@ -145,6 +146,8 @@ def build_composition(name: str, spec: ModelSpec) -> Composition:
     if name in _MASKS:
         return _MASKS[name](build_decoder(spec, (1, *shape[1:])), size, shape[0])
     decoders = [build_decoder(spec, shape) for _ in spec.levels]
+    if spec.product_rank:
+        return Interacting(decoders, ProductTerm(spec.slots, size, spec.product_rank, shape[0]))
     return _SUMS[name](decoders) if name in _SUMS else Concatenation(decoders, size, shape[1])
 
 

@@ -6,7 +6,7 @@ batch. So any number of workers, and a resumed run, see the same rows, noise and
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from torch.nn.functional import grid_sample, interpolate
 
 from recombo.data.grid import count_combinations
 from recombo.data.kinds.text import PAD
+from recombo.data.order import Ranks, level_ranks
 from recombo.data.schema import Samples
 from recombo.data.shards import Shards
 from recombo.training.config import TrainConfig
@@ -43,11 +44,14 @@ class Examples:
 
     inputs: np.ndarray
     targets: np.ndarray
+    # The order of the levels, for a warm start.
+    ranks: Ranks = field(default_factory=dict)
 
     @classmethod
     def from_samples(cls, samples: Samples, target: str) -> "Examples":
         """Extracts X and Y from `samples`. `target` is a key of `TARGETS`."""
-        return cls(np.asarray(samples.inputs), TARGETS[target].values(samples))
+        inputs, targets = np.asarray(samples.inputs), TARGETS[target].values(samples)
+        return cls(inputs, targets, level_ranks(samples.schema))
 
     def __len__(self) -> int:
         return len(self.inputs)

@@ -1,7 +1,7 @@
 """The settings of one network's architecture, loss, training and latent search, as plain values."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recombo.core.serialization import Storable
 
@@ -32,6 +32,8 @@ class ModelSpec(Storable):
     structure: str | None = None
     # The factors whose order does not matter.
     unordered: tuple[int, ...] = ()
+    # The rank of the product term of an interacting h. With one, the search can be exact.
+    product_rank: int = 0
 
     @property
     def slots(self) -> int:
@@ -110,12 +112,17 @@ class SearchSpec(Storable):
     tolerance: float | None = None
     confidence: float | None = None
     optimizer: str = "adam"  # Or "newton".
+    # Whether h decides among the combinations of the levels' centres. f then only proposes them.
+    is_exact: bool = False
 
     @property
     def stops_early(self) -> bool:
         return (self.skip_below, self.tolerance, self.confidence) != (0, None, None)
 
     def __str__(self) -> str:
+        if self.is_exact:
+            proposals = replace(self, is_exact=False)
+            return f"the exact search, after {proposals}" if self.steps else "the exact search"
         if not self.steps:
             return "no search"
         text = f"{self.steps} search steps" if self.steps > 1 else f"{self.steps} search step"

@@ -14,6 +14,7 @@ from recombo.core.precision import wants_bf16
 from recombo.core.settings import Settings
 from recombo.data.pretrained import ENCODERS, build_encoder
 from recombo.data.pretrained.base import Encoder, Features, build_network, wrap_encoder_errors
+from recombo.data.pretrained.encoders import TextTower, VisionEncoder, is_image_text
 from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.data.schema import InputSpec, Originals
 from recombo.training.backend import Backend, Call
@@ -22,14 +23,30 @@ _TEXT_KIND = "document"
 
 
 def find_input_encoder(
-    settings: Settings, kind: str, base: Path
+    settings: Settings, kind: str, base: Path, has_gpu: bool = False
 ) -> tuple[EncoderSpec | None, list[str]]:
     """`find_encoder` for a study's inputs. Only the user's own data has an encoder."""
-    if settings.data.path:
-        return find_encoder(settings.embed.model, kind, base)
-    if settings.embed.model in ("auto", "none"):
-        return None, []
-    return None, ["embed.model is for the files of data.path, so it is not used."]
+    setting, has_prompt = settings.embed.model, settings.embed.prompt is not None
+    if not settings.data.path:
+        is_set = setting not in ("auto", "none")
+        return None, ["embed.model is for the files of data.path, so it is not used."] * is_set
+    if (setting, kind) == ("auto", "image") and (has_gpu or has_prompt):
+        try:
+            return find_encoder(VisionEncoder.larger, kind, base)
+        except RecomboError:
+            if has_prompt:
+                raise
+    spec, notes = find_encoder(setting, kind, base)
+    if has_prompt and not (spec and kind == "image" and _reads_texts(spec)):
+        raise RecomboError(
+            "A prompt needs photos, and an image-text encoder such as CLIP or SigLIP. Set "
+            f"embed.model to auto, which takes {VisionEncoder.larger}, or remove the prompt."
+        )
+    return spec, notes
+
+
+def _reads_texts(spec: EncoderSpec) -> bool:
+    return not is_import_path(spec.name) and is_image_text(fetch(spec.name, spec.revision)[0])
 
 
 def find_encoder(setting: str, kind: str, base: Path) -> tuple[EncoderSpec | None, list[str]]:
@@ -79,6 +96,17 @@ def embed_texts(spec: EncoderSpec, texts: list[str], backend: Backend) -> np.nda
     """The (texts, features) output of a text encoder's last layer."""
     chunks = compute_embeddings(spec, [partial(str, text) for text in texts], backend)
     return np.concatenate([[*features.values()][-1] for features in chunks])
+
+
+def embed_prompts(spec: EncoderSpec, texts: list[str], backend: Backend) -> np.ndarray:
+    """The (texts, features) vectors of an image-text model's `TextTower`."""
+    size = ENCODERS[spec.kind].chunk_rows
+    chunks = (texts[start : start + size] for start in range(0, len(texts), size))
+    return np.concatenate(list(backend.map(Call(_load_text_tower, (spec,)), chunks)))
+
+
+def _load_text_tower(spec: EncoderSpec, device: str) -> TextTower:
+    return TextTower(spec, device, wants_bf16(spec.options["precision"], torch.device(device)))
 
 
 def resolve_precision(setting: str, backend: Backend) -> str:

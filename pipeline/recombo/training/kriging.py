@@ -3,15 +3,20 @@
 The kernel is the additive model plus an interaction. The interaction is correlated between
 combinations that share one level and have similar levels of the other factors, so an unseen
 combination borrows most from those that resemble it. Leave-one-out residuals select the
-hyperparameters, and estimate the error for an unseen combination.
+hyperparameters, and estimate the error for an unseen combination. The levels of an ordered factor
+count as partly the same, by a Matérn kernel on their ranks.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import product
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import block_diag
 
+from recombo.data.order import Ranks
 from recombo.training.gaussians import (
     GaussianProcess,
     Moments,
@@ -25,8 +30,13 @@ from recombo.training.gaussians import (
 # Candidates for (interaction_variance, gamma). The first wins a tie.
 _KERNELS = ((1.0, 1.0), (0.0, 1.0), (0.3, 1.0), (0.3, 3.0), (3.0, 1.0), (3.0, 3.0), (1.0, 3.0))
 _NUGGETS = (0.1, 0.03, 0.3, 1.0)
-# With more seen combinations than this, only the first kernel is tried.
+# With more seen combinations than this, only the first five candidates are tried.
 _MAX_COMBINATIONS_FOR_SEARCH = 300
+# Candidates for the distance, in levels, over which an ordered factor's effects are alike.
+_LENGTHS = (2.0, 5.0, 12.0)
+# By the index of an ordered factor, the (levels, levels) correlations of its effects.
+Correlations = Mapping[int, np.ndarray]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -45,39 +55,39 @@ class Kriging:
     sampling_variances: np.ndarray
     # Group ids for leave-one-group-out, so that A + B and B + A are left out together.
     groups: np.ndarray | None = None
+    correlations: Correlations = field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, moments: Moments, level_counts: tuple[int, ...], groups: np.ndarray | None = None
+        cls,
+        moments: Moments,
+        level_counts: tuple[int, ...],
+        groups: np.ndarray,
+        ranks: Ranks,
+        metric: np.ndarray | None = None,
     ) -> "Kriging":
-        """Select the hyperparameters that have the lowest leave-one-out error."""
+        """Select the hyperparameters that have the lowest leave-one-out error.
+
+        Levels are similar if their effects are close under the whitener `metric`, or the noise's.
+        """
         whitener = whitening(moments.noise)
         means = (moments.means - moments.means.mean(0)) @ whitener
-        effects = fit_effects(moments, level_counts)[0] @ whitener
+        effects = fit_effects(moments, level_counts)[0] @ (whitener if metric is None else metric)
         level_distances = []
         for factor_effects in np.split(effects, np.cumsum(level_counts)[:-1]):
             distances = squared_distances(factor_effects, factor_effects)
             pairwise = distances[np.triu_indices(len(distances), 1)]
             level_distances.append(distances / (np.median(pairwise) if len(pairwise) else 1))
-        sampling_variances = _sampling_variances(moments, means)
-        kernels = _KERNELS if len(means) <= _MAX_COMBINATIONS_FOR_SEARCH else _KERNELS[:1]
-        candidates = [
-            cls(
-                moments.combinations,
-                level_distances,
-                variance,
-                gamma,
-                nugget,
-                sampling_variances,
-                groups,
-            )
-            for (variance, gamma), nugget in product(kernels, _NUGGETS)
-        ]
+        variances = _sampling_variances(moments, means)
 
-        def mean_log_error(candidate: Kriging) -> float:
-            return _mean_log_error(candidate.leave_one_out_residuals(means))
+        def fit(values: tuple[float, float, float], order: Correlations) -> tuple[Kriging, float]:
+            kriging = cls(moments.combinations, level_distances, *values, variances, groups, order)
+            return kriging, _mean_log_error(kriging.leave_one_out_residuals(means))
 
-        return min(candidates, key=mean_log_error)
+        candidates = [(*kernel, nugget) for kernel, nugget in product(_KERNELS, _NUGGETS)]
+        if len(means) > _MAX_COMBINATIONS_FOR_SEARCH:
+            candidates = candidates[: len(_NUGGETS) + 1]
+        return _select(fit, candidates, ranks)
 
     def leave_one_out_residuals(self, means: np.ndarray) -> np.ndarray:
         """The leave-one-out residuals of the (seen combinations, features) `means`."""
@@ -103,9 +113,11 @@ class Kriging:
         total_distance = sum(factor_distances)
         covariance = np.ones((len(combinations), len(self.seen)))
         for factor, distance in enumerate(factor_distances):
-            is_same_level = combinations[:, factor, None] == self.seen[:, factor]
+            levels = combinations[:, factor, None], self.seen[:, factor]
+            order = self.correlations.get(factor)
+            sameness = np.equal(*levels) if order is None else order[levels]
             similarity_of_others = np.exp(-self.gamma * (total_distance - distance))
-            covariance += is_same_level * (1 + self.interaction_variance * similarity_of_others)
+            covariance += sameness * (1 + self.interaction_variance * similarity_of_others)
         return covariance
 
 
@@ -124,7 +136,7 @@ class AdditiveKriging:
 
     @classmethod
     def of(
-        cls, moments: Moments, level_counts: tuple[int, ...], groups: np.ndarray
+        cls, moments: Moments, level_counts: tuple[int, ...], groups: np.ndarray, ranks: Ranks
     ) -> "AdditiveKriging":
         """Selects the nugget as `Kriging` does. Combinations of one group have the same mean."""
         whitener, mean = whitening(moments.noise), moments.means.mean(0)
@@ -136,22 +148,48 @@ class AdditiveKriging:
         # Each row of the design, summed with those that are left out together with it.
         group_design = (membership.T @ (membership @ design)).tocoo()
 
-        def fit(nugget: float) -> AdditiveKriging:
+        def fit(nugget: float, order: Correlations) -> tuple[AdditiveKriging, float]:
+            priors = [
+                symmetric_inverse(order[factor]) if factor in order else np.eye(count)
+                for factor, count in enumerate(level_counts)
+            ]
             weights = 1 / (nugget + sampling_variances)
             weighted = design.T @ sparse.diags_array(weights)
-            inverse = symmetric_inverse((weighted @ design).toarray() + np.eye(sum(level_counts)))
+            inverse = symmetric_inverse((weighted @ design).toarray() + block_diag(*priors))
             effects = inverse @ (weighted @ centred)
             residuals = centred - design @ effects
             entries = inverse[columns[group_design.row], group_design.col[:, None]].sum(1)
             leverages = weights * np.bincount(group_design.row, entries * group_design.data)
             effects[: level_counts[0]] += mean
             seen_means = moments.means - (1 - nugget * weights)[:, None] * residuals
-            return cls(effects, seen_means, residuals / (1 - leverages)[:, None])
+            left_out = residuals / (1 - leverages)[:, None]
+            return cls(effects, seen_means, left_out), _mean_log_error(left_out @ whitener)
 
-        return min(
-            map(fit, _NUGGETS),
-            key=lambda fitted: _mean_log_error(fitted.leave_one_out_residuals @ whitener),
-        )
+        return _select(fit, _NUGGETS, ranks)
+
+
+def _select(
+    fit: Callable[[Any, Correlations], tuple[T, float]], candidates: Sequence[Any], ranks: Ranks
+) -> T:
+    """The fit with the lowest error. Each factor's order is kept only if it lowers that."""
+
+    def best_of(options: Iterable[tuple[Any, Correlations]]) -> tuple[float, T, Any, Correlations]:
+        results = ((*fit(*option)[::-1], *option) for option in options)
+        return min(results, key=lambda result: result[0])
+
+    best = best_of((values, {}) for values in candidates)
+    for factor, rank in ranks.items():
+        error, _, values, order = best
+        distances = np.abs(rank[:, None] - rank)
+        ordered = best_of((values, {**order, factor: _matern(distances / n)}) for n in _LENGTHS)
+        best = ordered if ordered[0] < error else best
+    return (best_of((values, best[3]) for values in candidates) if best[3] else best)[1]
+
+
+def _matern(distances: np.ndarray) -> np.ndarray:
+    """The Matérn 3/2 kernel, with a little on the diagonal to keep it invertible."""
+    scaled = np.sqrt(3) * distances
+    return np.asarray((1 + scaled) * np.exp(-scaled) + 1e-3 * np.eye(len(distances)))
 
 
 def _sampling_variances(moments: Moments, whitened_means: np.ndarray) -> np.ndarray:

@@ -32,6 +32,8 @@ from recombo.training.warm_start import warm_start
 _MAX_LOSS_GROWTH = 1e6
 # The fraction of training after which the replay loss is added.
 REPLAY_START = 0.3
+# A warm start is close to its optimum, and at the full learning rate it would only overfit.
+_WARM_RATE = 0.0125
 # Losses are read from the device at least this often, so that a diverged fit soon ends.
 _LOSS_CHECK_INTERVAL = 200
 # How many fits may share a GPU. PyTorch has only 32 streams per device, and reuses them in turn.
@@ -202,7 +204,7 @@ class Trainer(Resumable):
         if workers > 1:
             self._loss = nn.parallel.DistributedDataParallel(self._loss, broadcast_buffers=False)
         self._trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self._optimizer = AdamW(self._trainable, plan.weight_decay)
+        self._optimizers = self._build_optimizers()
         self._feed = build_feed(plan, self._data, rank, workers, self._device)
         advice = (
             f"Lower train.learning_rate (now {plan.learning_rate:g}), or lower model.alpha, "
@@ -223,9 +225,17 @@ class Trainer(Resumable):
             return SequenceLoss(self.model, plan.loss, self._data.sample)
         self.model.prepare(self._data.sample.inputs, self._data.sample.targets)
         if plan.warm_start:
-            warm_start(self.model, self._data.sample.inputs, self._data.sample.targets)
+            warm_start(self.model, self._data.sample)
         counts = self._data.label_counts() if plan.loss.seen_softmax else {}
         return TrainingLoss(self.model, plan.loss, counts, wants_bf16(plan.precision, self._device))
+
+    def _build_optimizers(self) -> list[tuple[AdamW, float]]:
+        """Each with its share of the learning rate. A product term never starts warm."""
+        plan, named = self.plan, self.model.named_parameters()
+        cold = [weight for name, weight in named if name.startswith("h.product.")]
+        others = [weight for weight in self._trainable if weight not in set(cold)]
+        optimizers = [(AdamW(others, plan.weight_decay), _WARM_RATE if plan.warm_start else 1.0)]
+        return optimizers + [(AdamW(cold, plan.weight_decay, "product"), 1.0)] * bool(cold)
 
     def _use_cuda_stream(self) -> AbstractContextManager[object]:
         return nullcontext() if self._cuda_stream is None else torch.cuda.stream(self._cuda_stream)
@@ -268,7 +278,8 @@ class Trainer(Resumable):
         (stacked.sum() * self._workers / self.plan.batch_size).backward()
         if self.plan.clip:
             nn.utils.clip_grad_norm_(self._trainable, self.plan.clip, foreach=True)
-        self._optimizer.step(batch.learning_rate)
+        for optimizer, share in self._optimizers:
+            optimizer.step(share * batch.learning_rate)
         return tuple(terms), stacked.detach()
 
     def _loss_terms(self, batch: TrainingBatch, use_replay_loss: bool) -> dict[str, Tensor]:
@@ -299,7 +310,9 @@ class Trainer(Resumable):
 
     def _state_tensors(self) -> dict[str, Tensor]:
         state = {f"model.{name}": value for name, value in self.model.state_dict().items()}
-        return state | self._optimizer.state()
+        for optimizer, _ in self._optimizers:
+            state |= optimizer.state()
+        return state
 
 
 def _with_every_level(order: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -10,10 +10,11 @@ from torch.nn.functional import cross_entropy, pad
 from recombo.data.grid import Unordered
 from recombo.data.kinds.text import END, FIRST_WORD, PAD
 from recombo.data.lazy import blocks
+from recombo.data.schema import evenly_spaced
 from recombo.nn.compositions import swap_slots
 from recombo.nn.layers import LevelPrior
 from recombo.nn.model import EntropyRegularizer, SlotModel
-from recombo.nn.search import squared_norm
+from recombo.nn.search import pairwise_squared_distances, squared_norm
 from recombo.training.batches import Examples
 from recombo.training.config import LossSpec
 from recombo.training.networks import SlotNetwork
@@ -21,6 +22,11 @@ from recombo.training.sequences import PrimitiveFunctionModel, Seq2Seq, Sequence
 
 # The weight of replay's slot error, when there is also a prediction loss.
 REPLAY_SLOT_WEIGHT = 0.25
+# The softmax through h: its weight beside the squared error, what divides the squared distances to
+# give its logits, and the most seen combinations that it runs over.
+_DECODER_SOFTMAX_WEIGHT = 30.0
+_DECODER_TEMPERATURE = 10.0
+_MAX_DECODED = 512
 _ALIGNMENT_EXPONENT = 4
 _MIN_ALIGNMENT = 1e-3
 _BLOCK_ROWS = 4096
@@ -81,6 +87,7 @@ class TrainingLoss(SlotModel):
         counts = torch.tensor([label_counts[combination] for combination in combinations])
         self.register_buffer("combinations", torch.tensor(combinations))
         self.register_buffer("log_frequencies", (counts / counts.sum()).log())
+        self._decoded = evenly_spaced(len(combinations), _MAX_DECODED)
 
     def forward(  # type: ignore[override]
         self, inputs: Tensor, targets: Tensor, noise: Tensor, donors: Tensor | None
@@ -91,10 +98,33 @@ class TrainingLoss(SlotModel):
             targets = self._target.scaled(targets, self._architecture)
             with self._autocast():
                 slots = self.g(inputs)
-            terms = self._loss_terms(inputs, targets, slots, noise)
+            if self._architecture.product_rank:
+                terms = self._supervised_terms(slots, self.regularizer(slots, noise), targets)
+                terms |= self._centre_terms(inputs, targets, noise)
+            else:
+                terms = self._loss_terms(inputs, targets, slots, noise)
             if self.h is not None and donors is not None:
                 terms["replay"] = self._replay_loss(inputs, targets, slots.detach(), donors).mean()
         return {name: len(inputs) * term for name, term in terms.items()}
+
+    def _centre_terms(self, x: Tensor, y: Tensor, noise: Tensor) -> dict[str, Tensor]:
+        """h's loss at the levels' centres, which is where the exact search evaluates it.
+
+        The product term reads noisy slots, with α in units of their own size. That keeps it near
+        zero unless many combinations agree on it.
+        """
+        centres, product = self.f.centres_of(y).detach(), self.h.product
+        additive = self.h.parts(centres).sum(1)
+        noisy = self.regularizer(centres, noise * product.scales)
+        terms = {"reconstruction": squared_norm(additive + product(noisy) - x).mean()}
+        if self._has_seen_softmax:
+            seen = self.combinations[self._decoded]
+            others = pairwise_squared_distances(x, self.h(self.f.centres_of(seen).detach()))
+            others = others.masked_fill((y[:, None] == seen).all(2), torch.inf)
+            own = squared_norm(additive + product(centres) - x)
+            logits = torch.cat([own[:, None], others], 1) / -_DECODER_TEMPERATURE
+            terms["decoder_softmax"] = -_DECODER_SOFTMAX_WEIGHT * logits.log_softmax(1)[:, 0].mean()
+        return {name: self.reconstruction_weight * term for name, term in terms.items()}
 
     def _supervised_terms(self, slots: Tensor, noisy: Tensor, y: Tensor) -> dict[str, Tensor]:
         """With unordered factors, the mean over all permutations of the labels."""

@@ -23,8 +23,11 @@ class AdamW:
     That class imports the compiler, which takes seconds in each worker.
     """
 
-    def __init__(self, parameters: list[nn.Parameter], weight_decay: float) -> None:
+    def __init__(
+        self, parameters: list[nn.Parameter], weight_decay: float, name: str = "optimizer"
+    ) -> None:
         self._parameters = parameters
+        self._name = name
         self._weight_decay = weight_decay
         self._state = {
             "mean": [torch.zeros_like(p) for p in parameters],
@@ -35,7 +38,7 @@ class AdamW:
     def state(self) -> dict[str, Tensor]:
         """The state tensors by name. They are not copies, so writing to them restores a state."""
         return {
-            f"optimizer.{name}.{index}": tensor
+            f"{self._name}.{name}.{index}": tensor
             for name, tensors in self._state.items()
             for index, tensor in enumerate(tensors)
         }

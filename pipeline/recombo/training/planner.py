@@ -28,9 +28,11 @@ _MANY_LEVELS = 24
 _MAX_WIDTH = 512
 _MIN_EPOCHS = 6
 _MAX_STEP_MULTIPLE = 3
-# A warm start is close to its optimum, and a higher rate would only lead it to overfit.
-_WARM_START_LEARNING_RATE = 1e-4
-_WARM_START_STEPS = 60
+_WARM_START_STEPS = 100
+_PRODUCT_RANK = 32
+# With less noise, a product term fits the few seen combinations and is wild in the holes.
+_PRODUCT_ALPHA = 1.5
+
 T = TypeVar("T")
 # These start from the paper's recipe, with the λ and α that tuning would start from.
 PAPER_ABLATIONS = ("paper", "only_seen_softmax", "only_level_prior", "only_replay")
@@ -96,7 +98,9 @@ class Planner:
             Variant(resolve_auto(model.recipe, "full"), composition, is_augmented)
             for is_augmented, composition in product(augments, compositions)
         ]
-        # The full recipe is known to win on the built-in tasks.
+        # No other variant has won against a product term, nor the paper's on a built-in task.
+        if self._has_product(variants[0]):
+            return variants[:1]
         if model.recipe == "auto" and not self._settings.data.task:
             # Fourth at the latest, so that the default number of trials still reaches it.
             variants.insert(3, replace(variants[0], recipe="paper"))
@@ -108,7 +112,9 @@ class Planner:
         model = self._settings.model
         return (
             resolve_auto(model.norm_weight, preset.norm_weight),
-            resolve_auto(model.alpha, preset.alpha),
+            resolve_auto(
+                model.alpha, _PRODUCT_ALPHA if self._has_product(variant) else preset.alpha
+            ),
         )
 
     def default_plan(self, seed: int) -> TrainConfig:
@@ -116,19 +122,39 @@ class Planner:
         return self.plan(variant, *self.initial_values(variant), seed)
 
     def plan(self, variant: Variant, norm_weight: float, alpha: float, seed: int) -> TrainConfig:
-        """The plan of g, h and f. On features with many levels, they are linear and start warm."""
+        """The plan of g, h and f. On features they are usually linear, and start warm."""
         plan = self.plan_from_scratch(variant, norm_weight, alpha, seed)
-        spec, train = plan.model, self._settings.train
-        is_linear = (spec.kind, spec.encoder) == ("features", "linear") and not spec.predictor
-        is_additive = spec.composition in ("sum", "interacting")
-        if not (self.has_many_levels and self.target.uses_labels and is_linear and is_additive):
+        has_product = self._has_product(variant)
+        if not (has_product or (self._can_start_warm(variant) and self.has_many_levels)):
             return plan
+        replay = plan.loss.replay and (not has_product or self._settings.model.replay is True)
         return replace(
             plan,
-            model=replace(spec, decoder="linear"),
+            model=replace(plan.model, decoder="linear", product_rank=_PRODUCT_RANK * has_product),
+            loss=replace(plan.loss, replay=replay),
             warm_start=True,
-            steps=resolve_auto(train.steps, _WARM_START_STEPS),
-            learning_rate=resolve_auto(train.learning_rate, _WARM_START_LEARNING_RATE),
+            steps=resolve_auto(self._settings.train.steps, _WARM_START_STEPS),
+        )
+
+    def _can_start_warm(self, variant: Variant) -> bool:
+        model = self._settings.model
+        encoder = resolve_auto(model.encoder, self._preset.encoder)
+        is_linear = (self._schema.input.kind, encoder, model.predictor) == (
+            "features",
+            "linear",
+            "auto",
+        )
+        return (
+            is_linear and self.target.uses_labels and variant.composition in ("sum", "interacting")
+        )
+
+    def _has_product(self, variant: Variant) -> bool:
+        """Whether h has a product term and decides, which takes the level prior's centres."""
+        has_prior = resolve_auto(self._settings.model.level_prior, variant.recipe == "full")
+        return (
+            self._can_start_warm(variant)
+            and variant.composition == "interacting"
+            and bool(has_prior)
         )
 
     def plan_from_scratch(
@@ -262,7 +288,8 @@ def ablated_plan(name: str, tuned: TrainConfig, paper: TrainConfig) -> TrainConf
     model, loss = plan.model, plan.loss
     if name in PAPER_ABLATIONS:
         has_prior = name == "only_level_prior"
-        model = replace(model, prior_scale=prior_scale(loss.norm_weight) if has_prior else None)
+        scale = prior_scale(loss.norm_weight) if has_prior else None
+        model = replace(model, prior_scale=scale, product_rank=0)
         loss = replace(loss, seen_softmax=name == "only_seen_softmax", replay=name == "only_replay")
     elif name == "no_noise":
         loss = replace(loss, alpha=0.0)
@@ -271,6 +298,6 @@ def ablated_plan(name: str, tuned: TrainConfig, paper: TrainConfig) -> TrainConf
     elif name == "no_entropy":
         loss = replace(loss, alpha=0.0, norm_weight=0.0)
     elif name == "no_h":
-        model = replace(model, composition=None)
+        model = replace(model, composition=None, product_rank=0)
         loss = replace(loss, reconstruction_weight=0.0, replay=False)
     return replace(plan, model=model, loss=loss)

@@ -5,13 +5,17 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from recombo.core.sections import Search
 from recombo.core.serialization import Storable
+from recombo.data.grid import combinations_of
+from recombo.data.schema import Samples
 from recombo.data.splitting.folds import HoldoutSplit, Rows
+from recombo.nn.search import pairwise_squared_distances
 from recombo.training.batches import Examples
 from recombo.training.config import SearchSpec, TrainConfig
-from recombo.training.networks import AnyNetwork
+from recombo.training.networks import AnyNetwork, SlotNetwork
 from recombo.training.planner import resolve_auto
 from recombo.training.search import (
     LEARNING_RATES,
@@ -86,6 +90,7 @@ def tune_search(
         early_stopping, curve = choose_stopping(searcher, spec, unseen, seen)
         if stops_early:
             stopping = early_stopping
+    stopping = replace(stopping, spec=replace(stopping.spec, is_exact=_is_exact(settings, plan)))
     return SearchChoice(stopping, scores, curve)
 
 
@@ -94,6 +99,8 @@ def score_trial(model: AnyNetwork, plan: TrainConfig, split: HoldoutSplit) -> di
 
     It reads no search setting, so that changing one never retrains.
     """
+    if isinstance(model, SlotNetwork) and plan.model.product_rank:
+        return _score_decoder(model, split)
     specs = [SearchSpec()]
     if plan.model.composition is not None:
         settings = Search.model_validate({"steps": _TRIAL_SEARCH_STEPS})
@@ -109,11 +116,32 @@ def score_trial(model: AnyNetwork, plan: TrainConfig, split: HoldoutSplit) -> di
     return {"val_unseen": best.unseen, "val_seen": best.seen or 0.0, "score": criterion(best)}
 
 
+def _score_decoder(model: SlotNetwork, split: HoldoutSplit) -> dict[str, float]:
+    """The accuracy of the exact search, among the split's own combinations."""
+    parts = [rows.sample().subsample(_TRIAL_ROWS) for rows in (split.val_unseen, split.val_seen)]
+    combinations = combinations_of(np.concatenate([split.train.sample().labels, parts[0].labels]))
+    decoded = model.h(model.f.centres_of(torch.tensor(combinations, device=model.device)))
+
+    def accuracy(rows: Samples) -> float | None:
+        nearest = pairwise_squared_distances(model.preprocess(rows.inputs), decoded).argmin(1)
+        predicted = replace(rows, labels=combinations[nearest.cpu().numpy()]).scored.labels
+        return float((predicted == rows.scored.labels).all(1).mean()) if len(rows) else None
+
+    unseen, seen = map(accuracy, parts)
+    score = balanced_accuracy(unseen, seen)
+    return {"val_unseen": unseen or 0.0, "val_seen": seen or 0.0, "score": score}
+
+
 def default_search(settings: Search, plan: TrainConfig) -> SearchSpec:
-    """The search to use without validation rows: none, unless the settings give its steps."""
+    """The search without validation rows. It takes no step, unless the settings give those."""
     if plan.model.composition is None or settings.steps in ("auto", 0):
-        return SearchSpec()
+        return SearchSpec(is_exact=_is_exact(settings, plan))
     return search_candidates(settings, plan)[0]
+
+
+def _is_exact(settings: Search, plan: TrainConfig) -> bool:
+    """A number of steps in the settings asks for the paper's search, after which f decides."""
+    return plan.model.product_rank > 0 and settings.steps == "auto"
 
 
 def search_candidates(settings: Search, plan: TrainConfig) -> list[SearchSpec]:
@@ -224,7 +252,7 @@ def _optimizers(settings: Search, plan: TrainConfig) -> list[tuple[str, float]]:
     """Pairs of an optimizer and a learning rate. The first is the default."""
     names = list(LEARNING_RATES) if settings.optimizer == "auto" else [settings.optimizer]
     if plan.warm_start and settings.optimizer == "auto":
-        # h is linear, so its curvature is exact, and whole steps converge at once.
+        # h is nearly linear, so its curvature is known, and whole steps converge at once.
         return [("newton", resolve_auto(settings.learning_rate, 1.0))]
     if settings.learning_rate != "auto":
         return [(names[0], settings.learning_rate)]

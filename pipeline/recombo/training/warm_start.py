@@ -13,19 +13,20 @@ from torch import nn
 from recombo.data.grid import Unordered, combination_ids
 from recombo.nn.compositions import Sum
 from recombo.nn.layers import LevelPrior
+from recombo.training.batches import Examples
 from recombo.training.gaussians import Moments, whitening
 from recombo.training.kriging import AdditiveKriging
 from recombo.training.networks import SlotNetwork
 
 
 @torch.no_grad()
-def warm_start(model: SlotNetwork, inputs: np.ndarray, labels: np.ndarray) -> None:
-    """Sets the weights from stored (rows, features) `inputs`. The scaler must be fitted."""
+def warm_start(model: SlotNetwork, examples: Examples) -> None:
+    """Sets the weights from stored rows of features. The scaler must be fitted."""
     spec, unordered = model.spec, Unordered(model.spec.unordered)
-    labels, rows = unordered.mirrors(labels)
-    moments = Moments.of(model.preprocess(inputs).numpy()[rows], labels)
+    labels, rows = unordered.mirrors(examples.targets)
+    moments = Moments.of(model.preprocess(examples.inputs).numpy()[rows], labels)
     groups = combination_ids(unordered.canonical(moments.combinations))
-    kriging = AdditiveKriging.of(moments, spec.levels, groups)
+    kriging = AdditiveKriging.of(moments, spec.levels, groups, examples.ranks)
     residuals = kriging.leave_one_out_residuals
     interaction = residuals.T @ residuals / len(residuals)
     effects = np.split(kriging.effects, np.cumsum(spec.levels)[:-1])
@@ -48,6 +49,13 @@ def warm_start(model: SlotNetwork, inputs: np.ndarray, labels: np.ndarray) -> No
         if isinstance(model.h, Sum):
             decoder = axes.T @ np.linalg.inv(whitener) / scale
             _set_linear(model.h.decoders[factor], decoder, mean / spec.slots)
+        if spec.product_rank:
+            # A softmax would bend the parts to suit the seen combinations, at the holes' cost.
+            model.h.decoders[factor].requires_grad_(False)
+            dimensions = max(min(len(centres) - 1, spec.slot_size), 1)
+            model.h.product.scales[factor] = (
+                np.square(centres).sum(1).mean() / dimensions
+            ) ** 0.5 or 1
 
 
 def _set_linear(network: nn.Module, weights: np.ndarray, bias: np.ndarray) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from recombo.core.errors import RecomboError
+from recombo.core.errors import RecomboError, format_names
 from recombo.data.kinds.base import Kind, Preset
 from recombo.data.lazy import AnyRows, blocks, check_disk_space, collect
 from recombo.data.leaks import determines_a_factor, find_label_codes
@@ -26,7 +26,7 @@ from recombo.data.readers.features import (
     has_named_columns,
     select_features,
 )
-from recombo.data.readers.table import Request, Source, Table, deduplicate_names, format_names
+from recombo.data.readers.table import Request, Source, Table, deduplicate_names
 from recombo.data.schema import InputSpec, evenly_spaced
 
 if TYPE_CHECKING:

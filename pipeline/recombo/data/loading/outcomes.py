@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from recombo.core.errors import RecomboError, did_you_mean, wrap_parse_errors
+from recombo.core.errors import RecomboError, did_you_mean, format_names, wrap_parse_errors
 from recombo.core.files import replacing
 from recombo.core.sections import NO_GROUP, Data
 from recombo.data.design import Quantities, match_levels, numeric_levels, outcome_spec
@@ -33,7 +33,6 @@ from recombo.data.readers.table import (
     Request,
     Source,
     Table,
-    format_names,
     frame_table,
     normalize_name,
     series_to_arrow,

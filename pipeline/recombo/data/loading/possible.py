@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from warnings import warn
@@ -11,12 +12,12 @@ from warnings import warn
 import numpy as np
 import pandas as pd
 
-from recombo.core.errors import RecomboError, did_you_mean, nfkc_casefold, similarity
+from recombo.core.errors import RecomboError, did_you_mean, format_names, nfkc_casefold, similarity
 from recombo.data.design import Design, match_levels
 from recombo.data.holes import Possible
 from recombo.data.readers.non_data import find_index_columns, without_non_data
 from recombo.data.readers.objects import as_frame, has_column_names
-from recombo.data.readers.table import Request, Table, format_names, frame_table
+from recombo.data.readers.table import Request, Table, frame_table
 from recombo.data.readers.table_files import read_table
 from recombo.data.schema import MAX_LEVELS, Schema
 
@@ -109,10 +110,46 @@ def read_possible(given: Any, schema: Schema) -> Possible:
         levels = list(schema.factors.values())[index]
         indices, unknown = match_levels(_level_names(table, column), levels, None)
         for name in unknown:
-            remedy = "A model can only predict the levels of its training data."
+            remedy = (
+                "A model predicts the levels of its training data, and further ones only if it was "
+                "fitted with a prompt and a table that names them."
+            )
             raise _unknown_level(table, column, name, levels, remedy)
         labels.append(indices)
     return _as_possible(np.stack(labels, 1), list(columns), schema)
+
+
+def with_prompt(schema: Schema, prompt: str, possible: Any) -> tuple[Schema, list[str]]:
+    """The schema with the prompt, and with the further levels of its factors that `possible` names.
+
+    Also returns a note on those.
+    """
+    schema, names = replace(schema, prompt=prompt), re.findall(r"\{([^{}]*)\}", prompt)
+    if not names or set(names) - set(schema.factors):
+        example = " ".join(f"{{{factor}}}" for factor in schema.scored.factors)
+        raise RecomboError(
+            f"The prompt must have the names of factors in braces, and nothing else in them, as in "
+            f"'a photo of {example}'. It is {prompt!r:.200}."
+        )
+    if possible is None:
+        return schema, []
+    table, factors, notes = open_table(possible, "possible", schema, "possible"), {}, []
+    for index, column in _factor_columns(table, schema, ()).items():
+        factor, levels = list(schema.factors.items())[index]
+        unknown = match_levels(_level_names(table, column), levels, None)[1]
+        if not unknown or index not in schema.prompted or index in schema.unordered.factors:
+            continue
+        spellings = set(map(_letters_and_digits, levels))
+        for name in [name for name in unknown if _letters_and_digits(name) in spellings]:
+            raise _unknown_level(table, column, name, levels, "Spell it as the data does.")
+        if len(levels) + len(unknown) > MAX_LEVELS:
+            raise RecomboError(f"{table.name} gives {column} more than {MAX_LEVELS:,} levels.")
+        factors[factor] = (*levels, *unknown)
+        notes.append(
+            f"{len(unknown):,} level(s) of {factor} have no row, and are predicted by their names "
+            f"alone: {format_names(unknown, 10)}."
+        )
+    return replace(schema, factors=schema.factors | factors), notes
 
 
 def read_possible_for_outcomes(given: Any, design: Design) -> tuple[Design, Possible]:

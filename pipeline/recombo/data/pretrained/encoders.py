@@ -10,13 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
-from torch.nn.functional import gelu
+from torch import Tensor, nn
+from torch.nn.functional import gelu, normalize
 
 from recombo.core.files import read_json
 from recombo.data.kinds.audio import resample
-from recombo.data.pretrained.base import Encoder, select_layers, silence_transformers
-from recombo.data.projection import COLOR_LAYER
+from recombo.data.pretrained.base import (
+    Encoder,
+    select_layers,
+    silence_transformers,
+    wrap_encoder_errors,
+)
+from recombo.data.pretrained.weights import EncoderSpec, fetch
+from recombo.data.projection import COLOR_LAYER, JOINT_LAYER
 from recombo.data.schema import Originals
 
 _COLOR_BINS = 8
@@ -50,6 +56,17 @@ def _load_processor(folder: Path) -> tuple[Any, dict[str, Any]]:
     return None, settings
 
 
+def is_image_text(folder: Path) -> bool:
+    """Whether a model maps images and texts into one space, as CLIP and SigLIP do."""
+    from transformers import MODEL_MAPPING, AutoConfig
+
+    if "text_config" not in read_json(folder / "config.json"):
+        return False
+    silence_transformers()
+    model_class = MODEL_MAPPING[type(AutoConfig.from_pretrained(folder, trust_remote_code=False))]
+    return hasattr(model_class, "get_text_features") and hasattr(model_class, "get_image_features")
+
+
 class VisionEncoder(Encoder):
     """Pooled features of the whole image, which is resized and never cropped.
 
@@ -58,6 +75,8 @@ class VisionEncoder(Encoder):
     """
 
     default = "facebook/dinov2-small"
+    # The default on a GPU, and with a prompt.
+    larger = "google/siglip2-base-patch16-224"
     input_names = ("pixel_values",)
 
     @classmethod
@@ -66,9 +85,11 @@ class VisionEncoder(Encoder):
         processor, settings = _load_processor(folder)
         settings = processor.to_dict() if processor else settings
         config = read_json(folder / "config.json")
+        options = {"is_image_text": True} if is_image_text(folder) else {}
         if patches := settings.get("max_num_patches"):
             # SigLIP 2 takes any grid of this many patches. Its processor would cut them out itself.
-            return {"side": settings["patch_size"] * math.isqrt(patches), "processor": False}
+            side = settings["patch_size"] * math.isqrt(patches)
+            return options | {"side": side, "processor": False}
         is_cropped = settings.get("do_center_crop") is not False and settings.get("crop_size")
         if not (size := is_cropped or settings.get("size") or config.get("image_size")):
             raise ValueError("its preprocessor_config.json does not give the size of an image")
@@ -81,12 +102,13 @@ class VisionEncoder(Encoder):
             target_side = max(_MIN_SIDE, _MAX_UPSCALE * median_side)
             patch_size = config["patch_size"]
             height = width = min(height, patch_size * round(target_side / patch_size))
-        return {"side": int(height), "width": int(width), "processor": processor is not None}
+        return options | {"side": int(height), "width": int(width), "processor": bool(processor)}
 
     def _select_submodule(self, model: Any) -> Any:
         # A masked autoencoder would hide random patches, even in evaluation mode.
         if model.config.model_type == "vit_mae":
             model.config.mask_ratio = 0.0
+        self._to_joint_space = getattr(model, "visual_projection", nn.Identity()).to(self._device)
         return getattr(model, "vision_model", model)
 
     def _load_preprocessing(self, folder: Path) -> None:
@@ -144,18 +166,59 @@ class VisionEncoder(Encoder):
         # The axes of a timm model's last layer differ between architectures.
         if self.network.config.model_type == "timm_wrapper":
             return outputs.pooler_output.float()
+        if self.spec.options.get("is_image_text"):
+            return torch.cat([outputs.pooler_output, outputs.last_hidden_state.mean(1)], 1).float()
         return _pool(outputs.last_hidden_state.float())
 
     def _encode_batch(self, prepared: list[Any]) -> Mapping[Any, Tensor]:
         batches = []
         for batch in self.pixel_values(prepared).split(_BATCH_IMAGES):
             outputs = self.run_network(batch, output_hidden_states=True)
-            *earlier, last = select_layers(outputs.hidden_states).items()
-            pooled = {layer: _pool(state) for layer, state in earlier}
-            batches.append(pooled | {last[0]: self.pool_output(outputs)})
+            states = select_layers(outputs.hidden_states)
+            pooled: dict[Any, Tensor]
+            if self.spec.options.get("is_image_text"):
+                # The first token may be an ordinary patch, and the model has its own pooling.
+                pooled = {layer: state.mean(1) for layer, state in states.items()}
+                pooled[JOINT_LAYER] = normalize(self._to_joint_space(outputs.pooler_output).float())
+            else:
+                pooled = {layer: _pool(state) for layer, state in states.items()}
+                pooled[max(states)] = self.pool_output(outputs)
+            batches.append(pooled)
         layers = {layer: torch.cat([pooled[layer] for pooled in batches]) for layer in batches[0]}
         colors = np.stack([color_histogram(np.asarray(image)) for image in prepared])
         return {**layers, COLOR_LAYER: torch.from_numpy(colors)}
+
+
+class TextTower:
+    """The text half of an image-text model. A vector times `JOINT_LAYER` is the model's logit."""
+
+    def __init__(self, spec: EncoderSpec, device: str, bf16: bool) -> None:
+        from transformers import AutoModel, AutoTokenizer
+
+        folder, _ = fetch(spec.name, spec.revision)
+        silence_transformers()
+        self._name, self._device, self._bf16 = spec.name, torch.device(device), bf16
+        with wrap_encoder_errors(spec.name):
+            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            options: dict[str, Any] = {"use_safetensors": True, "trust_remote_code": False}
+            self._model = AutoModel.from_pretrained(folder, dtype=torch.float32, **options).to(
+                device
+            )
+
+    @torch.inference_mode()
+    def __call__(self, texts: list[str]) -> np.ndarray:
+        # SigLIP was trained on lower case, padded to its full length, and reads the last token.
+        length = self._model.config.text_config.max_position_embeddings
+        options = {"padding": "max_length", "truncation": True, "max_length": length}
+        with (
+            wrap_encoder_errors(self._name),
+            torch.autocast(self._device.type, torch.bfloat16, self._bf16),
+        ):
+            tokens = self._tokenizer(
+                [text.lower() for text in texts], return_tensors="pt", **options
+            )
+            vectors = self._model.get_text_features(**tokens.to(self._device)).pooler_output
+            return np.asarray((normalize(vectors.float()) * self._model.logit_scale.exp()).cpu())
 
 
 def _pool(state: Tensor) -> Tensor:

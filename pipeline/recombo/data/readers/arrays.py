@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from recombo.core.errors import RecomboError, wrap_parse_errors
+from recombo.core.errors import RecomboError, format_names, wrap_parse_errors
 from recombo.data import lazy
 from recombo.data.lazy import AnyRows, LazyRows, check_disk_space
 from recombo.data.readers.cells import to_arrow
@@ -24,7 +24,6 @@ from recombo.data.readers.table import (
     Source,
     Table,
     deduplicate_names,
-    format_names,
     frame_table,
     match_globs,
     normalize_name,

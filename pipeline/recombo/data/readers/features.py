@@ -12,12 +12,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from recombo.core.errors import RecomboError
+from recombo.core.errors import RecomboError, format_names
 from recombo.data.levels import note_similar_levels
 from recombo.data.readers import cells as cell
 from recombo.data.readers.cells import BOTH_MARKS, MARK_NAMES, MIXED, OTHER_MARK, parse_number
 from recombo.data.readers.non_data import find_index_columns
-from recombo.data.readers.table import Table, format_names, match_globs
+from recombo.data.readers.table import Table, match_globs
 from recombo.data.schema import InputSpec, sorted_levels
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)

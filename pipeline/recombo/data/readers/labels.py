@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from recombo.core.errors import RecomboError, did_you_mean
+from recombo.core.errors import RecomboError, did_you_mean, format_names
 from recombo.core.sections import Data
 from recombo.data.grid import Unordered
 from recombo.data.levels import bin_values, note_similar_levels
 from recombo.data.parquet import SESSION_COLUMN
 from recombo.data.readers.cells import unit_of
 from recombo.data.readers.features import read_number_column
-from recombo.data.readers.table import Source, Table, format_names, normalize_name
+from recombo.data.readers.table import Source, Table, normalize_name
 from recombo.data.schema import MAX_LEVELS, sorted_levels
 
 MAX_FACTORS = 16

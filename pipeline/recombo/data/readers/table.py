@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from recombo.core.errors import RecomboError
+from recombo.core.errors import RecomboError, format_names
 from recombo.data.lazy import AnyRows
 from recombo.data.readers.cells import cell_text, label_text, map_cells, simplify_array, to_arrow
 
@@ -78,12 +78,6 @@ def match_globs(names: Sequence[str], globs: Sequence[str], location: object) ->
             )
         selected |= matches
     return [name for name in names if normalize_name(name) in selected]
-
-
-def format_names(names: Sequence[str], limit: int = 30) -> str:
-    """Join the first `limit` names with commas for a message, and count the rest."""
-    text = ", ".join(names[:limit])
-    return f"{text} and {len(names) - limit:,} more" if len(names) > limit else text
 
 
 def deduplicate_names(titles: Sequence[str]) -> tuple[list[str], dict[str, str]]:

@@ -72,7 +72,11 @@ def _combination_leaks(splits: dict[str, Samples]) -> list[str]:
         split: schema.unordered.with_mirrors(combinations_of(samples.labels))
         for split, samples in splits.items()
     }
+    trained = np.concatenate([combinations[split] for split in FINAL_FIT])
     untrained = missing_levels(combinations["train"], np.concatenate(list(combinations.values())))
+    held_out = np.concatenate([combinations["test_unseen"], combinations["ceiling"]])
+    by_name = [m for m in missing_levels(trained, held_out) if m[0] in schema.prompted]
+    untrained = [level for level in untrained if level not in by_name]
     leaks = [f"{schema.describe_level(*level)} has no training row." for level in untrained]
 
     disjoint_pairs = [("test_unseen", split) for split in (*FINAL_FIT, "test_seen")]
@@ -82,7 +86,6 @@ def _combination_leaks(splits: dict[str, Samples]) -> list[str]:
         for combination in shared[:3]:
             leaks.append(f"{schema.describe(combination)} is in {unseen} and in {other}.")
 
-    trained = np.concatenate([combinations[split] for split in FINAL_FIT])
     not_trained = combinations["test_seen"][~is_among(combinations["test_seen"], trained)]
     for combination in not_trained[:3]:
         leaks.append(f"{schema.describe(combination)} is in test_seen but never trained on.")

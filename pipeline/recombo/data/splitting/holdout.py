@@ -76,7 +76,8 @@ def check_no_level_lost(
 ) -> None:
     """Raises if holding out leaves a level with no training row. `key` names the setting."""
     training = schema.unordered.with_mirrors(combinations[~is_among(combinations, held_out)])
-    missing = missing_levels(training, combinations)
+    # A level that a prompt names needs no row.
+    missing = [m for m in missing_levels(training, combinations) if m[0] not in schema.prompted]
     if missing:
         raise RecomboError(
             f"{key} leaves no training row for {_format_levels(missing, schema)}. A level must be "

@@ -82,7 +82,7 @@ def split_dataset(
         row_splits[is_drawn] = _assign_rows(
             labels[is_drawn], roles[is_drawn], units[is_drawn], shares, random
         )
-        if _is_valid(samples, row_splits, combinations, len(validation) > 0, has_test):
+        if _is_valid(samples, row_splits, training, len(validation) > 0, has_test):
             return _build_splits(dataset.samples, row_splits, random)
     if not has_test:
         return _build_splits(dataset.samples, np.full(len(samples), "train", object), random)

@@ -75,14 +75,13 @@ class RowSampler:
         """A mask over the rows of `labels`. The decoder's examples may lack a rare level."""
         if isinstance(self._sampler, DecoderSampler):
             return np.array([self._sampler.can_draw(combination) for combination in labels])
-        return np.ones(len(labels), bool)
+        return ~self._model.grid.has_untrained_level(labels)
 
     def _check_can_draw(self, combination: np.ndarray) -> None:
         if not self.can_draw(combination[None]).all():
             raise RecomboError(
                 "This model holds no training row for one of the levels in "
-                f"{self._model.schema.describe(combination)}. "
-                "Run its study again to get a model that does."
+                f"{self._model.schema.describe(combination)}. Train it on rows that have it."
             )
 
     @property
