@@ -1,7 +1,7 @@
 stages:
   generate:
     cmd: recombo stage generate
-    params: [seed, repeats, data, split]
+    params: [seed, repeats, data, split, embed.prompt]
     deps:
       - pipeline/recombo/core
       - pipeline/recombo/data
@@ -225,10 +225,12 @@ stages:
       - tune.steps
       - methods
       - ablations
+      - embed.prompt
     deps:
       - data/splits
       - data/repeats
       - outputs/project
+      - outputs/embed
       - pipeline/recombo/core
       - pipeline/recombo/data
       - pipeline/recombo/nn

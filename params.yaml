@@ -13,6 +13,7 @@ data:
   bounds: {}                    # an outcome's limits: {yield: [0, 100]}
   descriptors: {}               # numbers about the levels: {ligand: FILE}, or a folder
   unordered: []                 # factors that share their levels, in any order
+  ordered: []                   # factors with an order: [dose], or {size: [S, M, L]}
   bins: {}                      # {dose: 4} quantiles, or {dose: [1, 10]} edges
   pattern: null                 # labels in file names: {digit}_{speaker}.wav
   labels: null                  # a table of labels for a folder or an array
@@ -35,6 +36,7 @@ split:                          # for your own data
 embed:
   model: auto                   # auto, none, a Hugging Face name, a folder or module:Class
   precision: auto
+  prompt: null                  # for an image-text encoder: a photo of {colour} {article}
   level_names: auto             # a text encoder for the names of the levels
 methods:
   compare: []                   # further methods, as module:Class
@@ -109,7 +111,7 @@ cluster:
   address: null                 # auto, or HOST:PORT; null starts a private Ray
   storage: null                 # a path or s3:// URI that every node can reach
   code: upload                  # how workers get recombo
-  wait: 600                     # seconds to wait for an autoscaler
+  wait: 600.0                   # seconds to wait for an autoscaler
 ablations: []                   # all, or a list such as [no_noise, no_h]
 tracking:
   uri: null                     # null: MLFLOW_TRACKING_URI, or else mlflow.db

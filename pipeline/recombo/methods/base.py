@@ -156,8 +156,18 @@ class ClassificationMethod(Method):
         """This fit under `name`, followed by any other ways to predict with it."""
         return {name: self}
 
+    def members(self, name: str) -> list[str]:
+        """Those of its variants whose scores calibration combines into its own prediction."""
+        return [name]
+
 
 Fits = dict[str, ClassificationMethod]
+
+
+def with_all_variants(fits: Mapping[str, ClassificationMethod], names: Sequence[str] = ()) -> Fits:
+    """The fits and their variants, or those of them that have these `names`."""
+    variants = {key: v for name, fit in fits.items() for key, v in fit.with_variants(name).items()}
+    return {name: variants[name] for name in names or variants}
 
 
 class Ensemble:

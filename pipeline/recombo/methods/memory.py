@@ -15,8 +15,8 @@ from recombo.training.gaussians import Moments, ledoit_wolf_shrinkage, whitening
 
 # Rows of one combination are seldom independent, so this many count as one. However many there
 # are, a seen mean keeps at most the given share of its residual.
-_ROWS_PER_SAMPLE = 6
-_MAX_KEPT = 0.9
+_ROWS_PER_SAMPLE = 12
+_MAX_KEPT = 0.6
 # The shares of the residuals' covariance that widen the noise, for a seen combination and a hole.
 _SEEN_SHARE, _HOLE_SHARE = 0.1, 0.5
 # Letting a hole's slots move from their centres, against a quadratic penalty, is the same as adding
@@ -34,7 +34,9 @@ def fit_memory(training: TrainingSet, product: Product, metric: np.ndarray) -> M
         moments.noise + _HOLE_SHARE * interaction + _BETWEEN_SHARE * moments.between_covariance
     )
     of_holes += _ISOTROPIC_SHARE * of_holes.diagonal().mean() * np.eye(len(of_holes))
-    kriged = replace(kriged, seen_means=moments.means - _noise_in(kriged.residuals, moments))
+    # The part of a residual that its levels' effects take up stays in the mean.
+    noise = (1 - kriged.leverages[:, None]) * _noise_in(kriged.residuals, moments)
+    kriged = replace(kriged, seen_means=moments.means - noise)
     return MixedEffects.of(kriged, moments.noise + _SEEN_SHARE * interaction, of_holes)
 
 

@@ -34,9 +34,11 @@ class KrigedMeans:
     """The means of all combinations, or on a large grid those of the seen and the effects."""
 
     moments: Moments
-    # Both (combinations of `moments`, features). The residuals are leave-one-out.
+    # Both (combinations of `moments`, features). The residuals are leave-one-out. For the
+    # leverages, see `AdditiveKriging`.
     seen_means: np.ndarray
     residuals: np.ndarray
+    leverages: np.ndarray
     # (listed combinations, features), and each one's index in `moments`, or −1.
     means: np.ndarray
     indices: np.ndarray
@@ -59,18 +61,17 @@ class KrigedMeans:
         rest = replace(moments, means=moments.means - known(grid.trained))
         mirror_ids = combination_ids(schema.unordered.canonical(grid.trained))
         arguments, effects = (rest, grid.levels, mirror_ids, level_ranks(schema)), None
+        additive = AdditiveKriging.of(*arguments)
         if grid.is_enumerated:
             kriging = Kriging.of(*arguments, metric)
             means = kriging.weights(listed) @ rest.means + known(listed)
             seen_means, residuals = means[grid.is_seen], kriging.leave_one_out_residuals(rest.means)
         else:
-            additive = AdditiveKriging.of(*arguments)
             effects, residuals = additive.effects, additive.leave_one_out_residuals
             means = decode(grid, listed, effects, product)
             seen_means = additive.seen_means + known(grid.trained)
-        return cls(
-            moments, seen_means, residuals, means, grid.find_trained(listed), effects, product
-        )
+        indices, leverages = grid.find_trained(listed), additive.leverages
+        return cls(moments, seen_means, residuals, leverages, means, indices, effects, product)
 
     @cached_property
     def interaction(self) -> np.ndarray:

@@ -138,7 +138,15 @@ class Slots(NetworkMethod):
     def with_variants(self, name: str) -> Fits:
         if self.config.model.composition is None:
             return {name: self}
-        return {name: self, ENCODER_ONLY: replace(self, search=SearchSpec(), memory=None)}
+        return {name: self, _without_search(name): replace(self, search=SearchSpec(), memory=None)}
+
+    def members(self, name: str) -> list[str]:
+        """After the exact search, f's reading of g(X) still counts, as far as validation says."""
+        return [name, _without_search(name)] if self.memory else [name]
+
+
+def _without_search(name: str) -> str:
+    return ENCODER_ONLY if name == SLOTS else f"{name}.{ENCODER_ONLY}"
 
 
 def _at_centres(network: Any) -> tuple[np.ndarray, Product | None]:

@@ -11,6 +11,7 @@ import pandas as pd
 
 from recombo.core.errors import check_path, format_names
 from recombo.data.schema import Schema
+from recombo.methods.networks import SLOTS
 from recombo.model.files import decode_model, encode_model, read_model
 from recombo.model.model import Model, OutcomeModel, StoredModel
 from recombo.model.outcomes import MEASURED_LEVELS
@@ -113,7 +114,11 @@ def outcome_scores(model: OutcomeModel) -> pd.DataFrame:
 
 
 def _describe_method(name: str, members: Sequence[str]) -> str:
-    return f"{name}, an ensemble of {', '.join(members)}" if len(members) > 1 else name
+    return (
+        f"{name}, an ensemble of {', '.join(members)}"
+        if name != SLOTS and len(members) > 1
+        else name
+    )
 
 
 def _describe_grid(schema: Schema, filled: int, state: str) -> str:

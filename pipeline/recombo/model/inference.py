@@ -13,7 +13,7 @@ from recombo.data.holes import Possible
 from recombo.data.lazy import AnyRows, blocks
 from recombo.data.schema import evenly_spaced
 from recombo.data.shards import InputShard
-from recombo.methods.base import Ensemble
+from recombo.methods.base import Ensemble, with_all_variants
 from recombo.methods.mixed_effects import MixedEffects
 from recombo.model.calibration import MAX_SET_SIZE, ROW_KINDS, Conformal
 from recombo.model.distribution import (
@@ -101,7 +101,7 @@ class Inference:
         self.model = model
         self.grid = grid = model.grid
         self._calibration = model.calibration_or_identity
-        members = {name: model.fits[name] for name in self._calibration.members}
+        members = with_all_variants(model.fits, self._calibration.members)
         projection = None if model.is_projected else model.projection
         self.ensemble = Ensemble(members, grid, projection, device, precision)
         self.hole_prior = HolePrior(grid, model.plausibility, self._calibration.gate is not None)

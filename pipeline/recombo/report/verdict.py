@@ -224,7 +224,7 @@ def _difference(lead: float) -> str:
 def _selected(model: MethodMetrics) -> str:
     first, *others = dict.fromkeys(model["chosen"])
     count = len(model["members"])
-    name = f"an ensemble of {count} methods ({first})" if count > 1 else first
+    name = f"an ensemble of {count} methods ({first})" if first.startswith("joined") else first
     if others:
         return f"The selected model is {name}. Other repeats selected {', '.join(others)}."
     return f"The selected model is {name}."

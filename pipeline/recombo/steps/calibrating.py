@@ -37,7 +37,7 @@ _MIN_LOGIT = -100.0
 _GATE_PENALTY = 0.2
 # These members can be sure and wrong on a whole hole, and the folds have only a few holes to show
 # it, however many rows those have. So among holes, their weights get a ridge penalty for each hole.
-_AUXILIARY_MEMBERS = ("seen_softmax", "additive", "plain")
+_AUXILIARY_MEMBERS = ("encoder_only", "seen_softmax", "additive", "plain")
 _AUXILIARY_PENALTY = 1.0
 # The accuracy on "unseen" and on "seen" combinations. None where there are no such rows.
 Accuracies = dict[str, float | None]

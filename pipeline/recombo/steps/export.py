@@ -16,7 +16,7 @@ from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import JOINT_LAYER
 from recombo.data.schema import PARTLY_LABELLED, Samples, Schema
 from recombo.data.study import Study
-from recombo.methods.base import Ensemble, Fits, TrainingSet, row_limit
+from recombo.methods.base import Ensemble, Fits, TrainingSet, row_limit, with_all_variants
 from recombo.methods.grid import Grid
 from recombo.methods.mixed_effects import MixedEffects
 from recombo.methods.networks import SLOTS
@@ -178,7 +178,7 @@ def refit_with_pseudo_labels(
         return dict(fits)
     grid = Grid.of(training.rows)
     rows = partly_labelled.subsample(row_limit(grid.levels))
-    ensemble = Ensemble({name: fits[name] for name in selection.members}, grid, training.projection)
+    ensemble = Ensemble(with_all_variants(fits, selection.members), grid, training.projection)
     joint = store.rows(rows.ids, [JOINT_LAYER]) if store and rows.schema.prompt else None
     completed = []
     # A missing label is −1, as a level that is not given is.

@@ -26,7 +26,7 @@ from recombo.data.projection import JOINT_LAYER, Projection
 from recombo.data.schema import TESTS
 from recombo.data.shards import InputShard
 from recombo.data.study import Study
-from recombo.methods.base import Ensemble, Fits, TrainingContext
+from recombo.methods.base import Ensemble, Fits, TrainingContext, with_all_variants
 from recombo.methods.grid import Grid
 from recombo.methods.networks import ENCODER_ONLY, SLOTS, Slots
 from recombo.methods.scores import with_shortlist
@@ -159,10 +159,9 @@ def _all_methods(
     assumed: Assumptions,
 ) -> tuple[Fits, dict[str, Calibration], dict[str, Assumptions]]:
     """Every fit to test, and the calibration and the assumptions of every result."""
-    fits: Fits = {}
-    for name, candidate in selection.candidates.items():
-        fits |= candidate.fit.with_variants(name)
-    fits |= ablations
+    fits = with_all_variants({name: c.fit for name, c in selection.candidates.items()})
+    for name, fit in ablations.items():
+        fits |= with_all_variants({name: fit}, fit.members(name))
     calibrations = {}
     if context.planner.target.predicts_levels:
         calibrations = {name: Calibration.identity(name) for name in fits} | selection.calibrations
@@ -171,7 +170,7 @@ def _all_methods(
         has_memory = cast(Slots, fits[SLOTS]).memory is not None
         for name, fit in ablations.items():
             source = ENCODER_ONLY if has_memory and not fit.memory else SLOTS
-            calibrations[name] = replace(calibrations[source], members=[name])
+            calibrations[name] = replace(calibrations[source], members=fit.members(name))
     # Methods without a gate stand for ordinary practice, which knows of no prior over the holes.
     ordinary = replace(assumed, plausibility=None)
     # The plausibility was fitted to the selected model, and suits the others if that has a gate.

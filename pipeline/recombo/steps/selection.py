@@ -48,6 +48,8 @@ from recombo.training.search_tuning import balanced_accuracy
 # than the ensemble to replace it.
 _ENSEMBLE_DISCOUNT = 0.9
 _THREADS = 2
+# Beside the exact search, these add nothing to the ensemble.
+_REPLACED_BY_EXACT_SEARCH = ("mixed_effects", "additive")
 # The ensemble's members where there are too few rows to validate them.
 _FALLBACK_MEMBERS = ("seen_softmax", "additive", ZERO_SHOT)
 
@@ -250,7 +252,8 @@ def _list_models(
         is_gated = may_gate and candidate.fit.is_gated
         folds = all_folds if name in frozen else first_folds
         for variant in candidate.fit.with_variants(name):
-            models[variant] = _Model([variant], is_gated, name not in frozen, folds)
+            members = candidate.fit.members(name) if variant == name else [variant]
+            models[variant] = _Model(members, is_gated, name not in frozen, folds)
     members = _ensemble_members(frozen, _has_enough_rows(all_folds))
     if may_join and len(members) > 1:
         models[JOINED] = _Model(members, may_gate, False, all_folds)
@@ -264,11 +267,10 @@ def _list_models(
 def _ensemble_members(candidates: Mapping[str, Candidate], can_compare: bool) -> list[str]:
     if not can_compare:
         return [name for name in candidates if name in _FALLBACK_MEMBERS]
-    members = [name for name, candidate in candidates.items() if candidate.fit.in_ensemble]
-    # The exact search knows all that mixed effects does.
-    if SLOTS in candidates and cast(Slots, candidates[SLOTS].fit).memory:
-        return [name for name in members if name != "mixed_effects"]
-    return members
+    fits = {name: c.fit for name, c in candidates.items() if c.fit.in_ensemble}
+    if SLOTS in fits and cast(Slots, fits[SLOTS]).memory:
+        fits = {name: fit for name, fit in fits.items() if name not in _REPLACED_BY_EXACT_SEARCH}
+    return [member for name, fit in fits.items() for member in fit.members(name)]
 
 
 def _best(validation: Mapping[str, Accuracies]) -> str:

@@ -133,6 +133,8 @@ class AdditiveKriging:
     # Both (seen combinations, features).
     seen_means: np.ndarray
     leave_one_out_residuals: np.ndarray
+    # (seen combinations,): how much of its own mean each one's sum of effects takes up.
+    leverages: np.ndarray
 
     @classmethod
     def of(
@@ -163,7 +165,9 @@ class AdditiveKriging:
             effects[: level_counts[0]] += mean
             seen_means = moments.means - (1 - nugget * weights)[:, None] * residuals
             left_out = residuals / (1 - leverages)[:, None]
-            return cls(effects, seen_means, left_out), _mean_log_error(left_out @ whitener)
+            return cls(effects, seen_means, left_out, leverages), _mean_log_error(
+                left_out @ whitener
+            )
 
         return _select(fit, _NUGGETS, ranks)
 
