@@ -282,6 +282,7 @@ stages:
       - train.refit
       - ablations
       - embed.level_names
+      - embed.prompt
     deps:
       - data/splits
       - data/repeats

@@ -19,6 +19,8 @@ SCRIPTS = (
     "shifts",
     "imagining",
     "few_folds",
+    "fonts",
+    "ordered",
     "outcomes",
     "campaigns",
     "finetuning",

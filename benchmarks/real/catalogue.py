@@ -1,4 +1,4 @@
-"""Catalogue photos, a large sparse grid, with a quarter of the filled cells held out.
+"""Catalogue photos, a large sparse grid, with SigLIP 2 and a prompt.
 
 Usage: python benchmarks/real/catalogue.py LABELS
 
@@ -9,22 +9,39 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from recombo.report.verdict import percent
-from suite import FOLDER, print_table, run_once
+from suite import FOLDER, SIDES, holdout_settings, print_table, run_once
 
 SEEDS = (0, 1, 2)
-METHODS = ("model", "slots", "additive", "mixed_effects", "seen_softmax", "plain", "logistic")
+METHODS = ("model", "slots", "additive", "mixed_effects", "plain", "logistic", "zero_shot")
+FACTORS = ["article", "colour"]
+SETTINGS = {
+    "data.factors": FACTORS,
+    "embed.prompt": "a photo of {colour} {article}.",
+    "model.finetune": False,
+}
 
 
-def run_seed(labels: Path, seed: int) -> dict:
-    folder, first = (FOLDER.with_name(f"catalogue-{number}") for number in (seed, SEEDS[0]))
-    settings = {"data.path": str(labels), "data.factors": "article,colour", "seed": seed}
-    return run_once(folder, settings | {"model.finetune": False}, features_from=first)
+def without_some_articles(labels: Path, seed: int) -> dict:
+    """Holds out a tenth of the articles altogether, and a quarter of all the filled cells."""
+    cells, random = pd.read_csv(labels)[FACTORS].drop_duplicates(), np.random.default_rng(seed)
+    articles = cells.article.unique()
+    is_named = cells.article.isin(random.choice(articles, len(articles) // 10, replace=False))
+    return holdout_settings(cells[is_named | (random.random(len(cells)) < 0.25)].values.tolist())
+
+
+def run_seed(labels: Path, seed: int, lacks_articles: bool) -> dict:
+    settings = SETTINGS | {"data.path": str(labels), "seed": seed}
+    if lacks_articles:
+        settings |= without_some_articles(labels, seed)
+    folder = FOLDER.with_name(f"catalogue-{seed}{'-named' * lacks_articles}")
+    return run_once(folder, settings, features_from=FOLDER.with_name(f"catalogue-{SEEDS[0]}"))
 
 
 def row(method: str, runs: list[dict]) -> list[str]:
-    cells = [" / ".join(percent(np.mean([r[method][k] for r in runs])) for k in ("unseen", "seen"))]
+    cells = [" / ".join(percent(np.mean([r[method][k] for r in runs])) for k in SIDES)]
     for world in ("open_world", "closed_world"):
         areas = [run[method][world]["area"] for run in runs]
         cells.append(f"{percent(np.mean(areas))} ({', '.join(map(percent, areas))})")
@@ -32,9 +49,10 @@ def row(method: str, runs: list[dict]) -> list[str]:
 
 
 def main() -> None:
-    runs = [run_seed(Path(sys.argv[1]).absolute(), seed) for seed in SEEDS]
-    header = ["method", "unseen / seen", "area (each seed)", "told which cells occur"]
-    print_table(header, (row(method, runs) for method in METHODS))
+    for lacks_articles in (False, True):
+        runs = [run_seed(Path(sys.argv[1]).absolute(), seed, lacks_articles) for seed in SEEDS]
+        header = ["method", "unseen / seen", "area (each seed)", "told which cells occur"]
+        print_table(header, (row(method, runs) for method in METHODS))
 
 
 if __name__ == "__main__":

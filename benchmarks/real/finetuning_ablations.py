@@ -86,7 +86,14 @@ def main() -> None:
         ProcessPoolExecutor(2, get_context("spawn")) as processes,
     ):
         inputs = prepare_inputs(
-            settings, decision, encoder, dataset, Storage(folder), backend, no_progress
+            settings,
+            decision,
+            encoder,
+            dataset,
+            study.splits.schema(),
+            Storage(folder),
+            backend,
+            no_progress,
         )
         results = processes.map(ablation, MODELS, [inputs] * len(MODELS))
         print_table(["model", "unseen", "seen", "area"], (row for rows in results for row in rows))

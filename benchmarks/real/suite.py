@@ -21,6 +21,7 @@ DATA = Path(os.environ.get("RECOMBO_DATA", ".")).absolute()
 FOLDER = Path(os.environ.get("RECOMBO_RESULTS", "build/results")).absolute() / "suite"
 SETS = json.loads(Path(__file__).with_name("suite.json").read_text(encoding="utf-8"))
 SIDES = ("unseen", "seen")
+ABLATIONS = ["no_noise", "no_norm", "no_h", "no_search", "no_memory"]
 
 
 def data_settings(name: str) -> dict:
@@ -53,7 +54,8 @@ def run_once(folder: Path, settings: dict, features_from: Path | None = None) ->
 def run_set(name: str) -> list[dict]:
     runs = []
     for number, held_out in enumerate(SETS[name]["held_out"]):
-        settings = data_settings(name) | {"model.finetune": False} | holdout_settings(held_out)
+        settings = data_settings(name) | holdout_settings(held_out)
+        settings |= {"model.finetune": False, "ablations": ABLATIONS}
         runs.append(run_once(FOLDER / f"{name}-{number}", settings, FOLDER / f"{name}-0"))
     return runs
 
@@ -80,13 +82,13 @@ def triple(runs: list[dict], method: str) -> str:
 
 def headline(name: str, runs: list[dict]) -> list[str]:
     rivals = [method for method in common_methods(runs) if runs[0][method]["role"] == "rival"]
-    rival = max(rivals, key=lambda method: mean(runs, method, "unseen"))
+    rival = max(rivals, key=lambda method: mean(runs, method, "area"))
     each = chosen = ""
     if name != "mean":
-        each = ", ".join(percent(metrics["model"]["unseen"]) for metrics in runs)
+        each = ", ".join(percent(metrics["model"]["area"]) for metrics in runs)
         chosen = ", ".join(dict.fromkeys(metrics["model"]["chosen"][0] for metrics in runs))
-    scores = [triple(runs, "model"), triple(runs, "logistic"), f"{triple(runs, rival)} `{rival}`"]
-    return [name, *scores, each, chosen]
+    scores = [triple(runs, method) for method in ("model", "slots", "logistic")]
+    return [name, *scores, f"{triple(runs, rival)} `{rival}`", each, chosen]
 
 
 def validation_against_test(name: str, runs: list[dict]) -> list[str]:
@@ -111,7 +113,7 @@ def main() -> None:
         by_set = dict(zip(SETS, processes.map(run_set, SETS), strict=True))
     by_set["mean"] = [metrics for runs in by_set.values() for metrics in runs]
     print_table(
-        ["set", "`model`", "`logistic`", "strongest rival", "`model`, each hold-out", "selected"],
+        ["set", "`model`", "`slots`", "`logistic`", "strongest rival", "each area", "selected"],
         (headline(name, runs) for name, runs in by_set.items()),
     )
     print_table(

@@ -310,7 +310,9 @@ def _describe_encoder(
 ) -> EncoderSpec | None:
     schema = generated.splits["train"].schema
     kind = schema.input.kind
-    spec, notes = find_input_encoder(study.settings, kind, study.folder, has_gpu)
+    spec, notes = find_input_encoder(
+        study.settings, kind, study.folder, has_gpu, bool(schema.prompt)
+    )
     if spec:
         build_encoder(spec)
         console.print(

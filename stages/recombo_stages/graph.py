@@ -215,7 +215,7 @@ def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: l
             "methods",
             "train.refit",
             "ablations",
-            "embed.level_names",
+            *("embed.level_names", "embed.prompt"),
         ],
         inputs=[*fitted, "outputs/baselines", "outputs/finetune", *possible_dependencies(study)],
         code=_FITTING_CODE,

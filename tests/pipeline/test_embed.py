@@ -46,7 +46,7 @@ def run_on_features(folder, kind, settings):
     """These made-up inputs are so plain that validation might well prefer them raw."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "recombo.steps.project.candidate_views", lambda spec, layers: [View(tuple(layers))]
+            "recombo.steps.project.candidate_views", lambda spec, layers, _: [View(tuple(layers))]
         )
         return recombo.run(folder / "study", SHORT | WRITERS[kind](folder / "files") | settings)
 

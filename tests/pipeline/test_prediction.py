@@ -102,7 +102,7 @@ def edit(path, change):
 
 
 def narrow_the_networks(stored):
-    stored["fits"]["slots"]["config"]["model"]["hidden"] = 3
+    stored["fits"]["slots"]["config"]["model"]["slot_size"] = 3
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_the_curves_have_the_reported_areas_and_pass_through_the_reported_points
 def test_the_searchs_fixes_and_steps_add_up(table_study, tmp_path):
     folder = shutil.copytree(table_study, tmp_path / "study")
     settings = {"tune.trials": 0, "tune.steps": 4, "train.steps": 12}
-    settings |= {"search.steps": 20, "search.stride": 1}
+    settings |= {"search.steps": 20, "search.stride": 1, "model.composition": "sum"}
     metrics = recombo.run(folder, settings)
     (row,) = re.findall(r"<tr><th>unseen</th>(.*?)</tr>", page_of(folder))
     rows, fixed, broke, steps, _ = map(float, re.findall(r"<td>(.*?)</td>", row))

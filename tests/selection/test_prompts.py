@@ -10,16 +10,19 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from rich.console import Console
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import recombo
 from recombo.core.params import settings_from
 from recombo.data.pretrained.encoders import VisionEncoder
 from recombo.data.schema import InputSpec, Schema
+from recombo.data.study import Study
 from recombo.methods import zero_shot
 from recombo.methods.grid import Grid
 from recombo.model.calibration import softmax_of
 from recombo.training.embedding import find_input_encoder
+from recombo_stages.check import check_study
 from support import QUICK, refused, write_encoder, write_images
 
 PLACES, COLORS = ["top", "upper", "middle", "lower", "bottom", "floor"], ["red", "green", "blue"]
@@ -141,12 +144,38 @@ def test_a_gpu_or_a_prompt_takes_the_larger_encoder(encoder, tmp_path, monkeypat
     monkeypatch.setattr(VisionEncoder, "default", str(tmp_path / "small"))
     monkeypatch.setattr(VisionEncoder, "larger", str(encoder))
 
-    def chosen(has_gpu, **overrides):
-        settings = settings_from({"data.path": "X", "data.factors": "a,b", **overrides})
-        return find_input_encoder(settings, "image", tmp_path, has_gpu)[0].name
+    def chosen(**facts):
+        settings = settings_from({"data.path": "X", "data.factors": "a,b"})
+        return find_input_encoder(settings, "image", tmp_path, **facts)[0].name
 
-    assert chosen(False) == str(tmp_path / "small")
-    assert chosen(True) == chosen(False, **{"embed.prompt": "{a}"}) == str(encoder)
+    assert chosen() == str(tmp_path / "small")
+    assert chosen(has_gpu=True) == chosen(has_prompt=True) == str(encoder)
+
+
+def test_check_advises_the_larger_encoder_for_levels_that_are_words(tmp_path, monkeypatch):
+    write_encoder(tmp_path / "small", "image")
+    monkeypatch.setattr(VisionEncoder, "default", str(tmp_path / "small"))
+    settings = settings_from(write_images(tmp_path / "files"))
+
+    def advice():
+        console = Console(record=True, width=1000)
+        check_study(Study(tmp_path, settings), console)
+        return console.export_text()
+
+    assert "may not pay" in advice()
+    for path in list((tmp_path / "files").iterdir()):
+        place, color, take = path.name.split("_")
+        path.rename(path.with_name(f"{place}_{COLORS['rgb'.index(color)]}_{take}"))
+    assert "embed.prompt: a photo of {color}. It would download 1.5 GB" in advice()
+
+
+def test_an_image_text_encoder_is_fine_tuned_beside_its_prompts(encoder):
+    y = repeated(CELLS[CELLS.place != "floor"].drop([0, 4]), 10)
+    model = classifier(encoder, prompt=PROMPT, possible=CELLS).set_params(finetune=True)
+    with pytest.warns(UserWarning, match="predicted by their names alone: floor"):
+        model.fit(photos(y), y)
+    assert "finetuned" in model.validation_.index
+    assert model.score(photos(CELLS, 1), CELLS) > 0.9
 
 
 @pytest.mark.parametrize("counts", [(4, 5), (60, 50), (90, 80)], ids=["small", "table", "sums"])

@@ -29,7 +29,6 @@ from recombo.data.generation import (
     GeneratedSplits,
     generate_repeats,
     split_repeats,
-    with_declarations,
 )
 from recombo.data.loading.files import load_dataset
 from recombo.data.schema import Dataset
@@ -85,12 +84,12 @@ class Study:
         return SplitStore(self.outputs / "project")
 
     def generate(self) -> Iterator[GeneratedSplits]:
-        return generate_repeats(self.settings, self.data_root, self.possible_path)
+        possible = self.possible_path if self.settings.embed.prompt else None
+        return generate_repeats(self.settings, self.data_root, possible)
 
     def dataset(self) -> Dataset:
         """The user's data with its original inputs, for an encoder."""
-        dataset = load_dataset(self.settings.data, None, self.data_root)
-        return with_declarations(dataset, self.settings, self.possible_path)
+        return load_dataset(self.settings.data, None, self.data_root)
 
     def save(self, name: str, value: Any) -> None:
         """Keeps a step's result as `outputs/NAME`. People can read one whose name ends in .json."""

@@ -156,6 +156,7 @@ def prepare_inputs(
     decision: FinetuneDecision,
     encoder: EncoderSpec,
     dataset: Dataset,
+    schema: Schema,
     folder: Storage,
     backend: Backend,
     progress: Progress,
@@ -166,7 +167,6 @@ def prepare_inputs(
     """
     layers, profile, originals = decision.layers, decision.profile, dataset.originals
     assert originals is not None and profile is not None
-    schema = dataset.samples.schema
     ids = dataset.all_ids
     is_cached = profile.caches(layers, settings)
     planner = FinetunePlanner(settings, schema, encoder, layers, profile.width, is_cached)
@@ -214,7 +214,10 @@ def _finetune_repeats(
     key = content_hash(store.description["key"], code, layers, settings.finetune.augment)
     (folder := study.storage / "finetune-inputs").keep_only({key})
     part = span_progress(progress, 0, _INPUTS_SHARE)
-    inputs = prepare_inputs(settings, decision, encoder, dataset, folder / key, backend, part)
+    schema = study.splits.schema()
+    inputs = prepare_inputs(
+        settings, decision, encoder, dataset, schema, folder / key, backend, part
+    )
     record, choices = Record(params={"layers": layers}), []
     for repeat in study.repeats:
         models = {"model": labelled(repeat, final_splits(study))} | (refit if repeat == 0 else {})

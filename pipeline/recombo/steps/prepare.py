@@ -62,9 +62,9 @@ def embed(study: Study, backend: "Backend", progress: Progress) -> Record:
     )
 
     settings, target = study.settings, study.outputs / "embed"
-    kind = study.load("inputs.json")["kind"]
+    kind, has_prompt = (study.load("inputs.json")[key] for key in ("kind", "has_prompt"))
     has_gpu = kind == "image" and bool(settings.data.path) and backend.trains_on_gpu()
-    spec, notes = find_input_encoder(settings, kind, study.folder, has_gpu)
+    spec, notes = find_input_encoder(settings, kind, study.folder, has_gpu, has_prompt)
     if spec is None:
         with replacing(target) as folder:
             write_json(folder / DESCRIPTION_FILE, {"encoder": None, "layers": [], "notes": notes})

@@ -23,10 +23,10 @@ _TEXT_KIND = "document"
 
 
 def find_input_encoder(
-    settings: Settings, kind: str, base: Path, has_gpu: bool = False
+    settings: Settings, kind: str, base: Path, has_gpu: bool = False, has_prompt: bool = False
 ) -> tuple[EncoderSpec | None, list[str]]:
     """`find_encoder` for a study's inputs. Only the user's own data has an encoder."""
-    setting, has_prompt = settings.embed.model, settings.embed.prompt is not None
+    setting = settings.embed.model
     if not settings.data.path:
         is_set = setting not in ("auto", "none")
         return None, ["embed.model is for the files of data.path, so it is not used."] * is_set
