@@ -21,7 +21,7 @@ from recombo.core.params import settings_from
 from recombo.core.progress import no_progress
 from recombo.data.splitting.folds import HoldoutSplit
 from recombo.data.study import Study
-from recombo.steps.features import PARTS
+from recombo.steps.context import PARTS
 from recombo.training.config import SearchSpec
 from recombo.training.jobs import TrainJob, TuneJob, score_plan
 from recombo.training.loop import train_network

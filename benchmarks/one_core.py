@@ -27,7 +27,6 @@ from recombo.training.search import (
     choose_stopping,
     run_searches,
     search_chunks,
-    static_descents_for,
 )
 
 BF16 = wants_bf16("auto", torch.device(DEVICE))
@@ -156,11 +155,10 @@ def peak_ratio(name: str, model: SlotNetwork, raw_inputs: np.ndarray, spec: Sear
     """
     kernel = kernel_for(model, BF16)
     inputs = model.preprocess(raw_inputs)
-    static = static_descents_for(kernel)
 
     def time_search(steps: int) -> float:
         specs = [replace(spec, steps=steps)]
-        return timed(lambda: run_searches(kernel, inputs, specs, static), times=7)[0]
+        return timed(lambda: run_searches(kernel, inputs, specs), times=7)[0]
 
     steps = 30
     seconds = time_search(steps) - time_search(0)

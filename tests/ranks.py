@@ -3,7 +3,7 @@
 import torch
 
 from recombo.core.storage import Storage
-from recombo.training.checkpoints import train_with_checkpoints
+from recombo.training.jobs import train_with_checkpoints
 from recombo.training.loop import run_interleaved
 
 

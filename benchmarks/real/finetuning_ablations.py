@@ -90,7 +90,7 @@ def main() -> None:
             decision,
             encoder,
             dataset,
-            study.splits.schema(),
+            STUDY.splits.schema(),
             Storage(folder),
             backend,
             no_progress,

@@ -8,7 +8,7 @@ from recombo.data.pretrained.store import FeatureStore
 from recombo.data.study import Study
 from recombo.model.inference import Batch, BatchPredictor, Inference
 from recombo.model.model import Model
-from recombo.steps.features import view_inputs
+from recombo.steps.context import view_inputs
 
 
 @dataclass(frozen=True)

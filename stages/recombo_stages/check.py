@@ -33,9 +33,10 @@ from recombo.methods.networks import SLOTS
 from recombo.model.hole_prior import FillPattern
 from recombo.model.suggest import unmeasured_combinations
 from recombo.report.grid import GridLayout, GridView
-from recombo.steps.context import final_splits, needs_refit
-from recombo.steps.features import (
+from recombo.steps.context import (
+    final_splits,
     fit_projection,
+    needs_refit,
     networks_read_features,
     project_rows,
 )
@@ -49,10 +50,9 @@ from recombo_stages.graph import refresh_graph
 
 _ROLE_MARKS = {"training": " ", "validation": "v", "held out": "*"}
 _MAX_WORD_PAIRS_SHOWN = 12
-# In rows and columns. A larger grid is summarised.
+# In rows and columns. Of a larger grid, only a part is shown.
 _MAX_TABLE_SHAPE = (60, 12)
-_SUMMARY_SHAPE = (10, 6)
-_TITLE_LENGTH = 8
+_PART_SHAPE = (10, 6)
 _MAX_COMBINATIONS_SHOWN = 15
 _ROWS = 200
 # Of one core, for each photo.
@@ -125,20 +125,7 @@ def _grid_table(grid: GridView) -> str:
     for title, cells in grid.rows:
         counts = [f"{cell['rows']}{_ROLE_MARKS[cell['role']]}" if cell else "- " for cell in cells]
         table.append([title, *counts])
-    return f"{format_table(table)}\nRows in each combination."
-
-
-def _summary_table(layout: GridLayout) -> str:
-    summary = layout.summary(*_SUMMARY_SHAPE)
-    table = [[summary.corner, *(f"{title[:_TITLE_LENGTH]}…" for title in summary.column_titles)]]
-    for title, shares in zip(summary.row_titles, summary.filled, strict=True):
-        cells = ["-" if not s else "<1%" if s < 0.005 else f"{s:.0%}" for s in shares]
-        table.append([f"{title[: 3 * _TITLE_LENGTH]}…", *cells])
-    rows, columns = summary.shape
-    return (
-        f"{format_table(table)}\nThe share of each block's combinations that the data has. The "
-        f"{rows:,} rows and {columns:,} columns are sorted with the fullest first."
-    )
+    return f"{format_table(table)}\nRows in each combination. {grid.note}".rstrip()
 
 
 def _describe_grid(
@@ -149,14 +136,13 @@ def _describe_grid(
     if conversion := _describe_conversion(schema.input):
         console.print(conversion)
     layout = GridLayout(schema, facts["cells"])
-    is_small = layout.fits(*_MAX_TABLE_SHAPE)
-    console.print(_grid_table(layout.view()) if is_small else _summary_table(layout))
-    marks = ("(*) ", " (v)") if is_small else ("", "")
+    shape = _MAX_TABLE_SHAPE if layout.fits(*_MAX_TABLE_SHAPE) else _PART_SHAPE
+    console.print(_grid_table(layout.view(*shape)))
     roles = Counter(combination["role"] for combination in facts["cells"])
     console.print(
-        f"Of {schema.grid_size:,} combinations, {roles['held out']:,} are held out {marks[0]}"
+        f"Of {schema.grid_size:,} combinations, {roles['held out']:,} are held out (*) "
         f"and {roles['training'] + roles['validation']:,} are for training, of which "
-        f"{roles['validation']:,} also serve for validation{marks[1]}."
+        f"{roles['validation']:,} also serve for validation (v)."
     )
     for line in describe_holes(schema, facts, possible):
         console.print(line)

@@ -196,8 +196,6 @@ def test_a_gpu_learns_and_searches_as_the_cpu_does(kind, precision):
         search = LocalSearcher(model, bf16)
         assert (search(inputs, specs).outputs == on_cpu).mean() > 0.95
         assert (search(inputs[::-1].copy(), specs).outputs[:, ::-1] == on_cpu).mean() > 0.95
-        descents = search.static_descents.cache.values()
-        assert [descent.graphed_step.is_captured for descent in descents] == [True, True]
 
 
 @pytest.mark.parametrize("structure", ["primitive_function", None])

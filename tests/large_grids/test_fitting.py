@@ -13,7 +13,7 @@ from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores
 from recombo.model.calibration import softmax_of
 from recombo.model.hole_prior import HolePrior, fit_plausibility
-from recombo.steps.features import FeatureSpace, fit_projection
+from recombo.steps.context import FeatureSpace, fit_projection
 from support import samples_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The grid has")

@@ -106,7 +106,7 @@ def test_a_study_without_a_table_lists_the_likeliest_holes(study):
     holes = pd.read_csv(folder / "outputs/holes.csv").nlargest(200, "plausibility")
     assert len(pairs(holes[FACTORS]) & pairs(named(clustered_cells(LEVELS, 880)))) > 180
     page = (folder / "outputs/report.html").read_text()
-    assert "The likeliest to occur" in page and "110 × 40 table in blocks" in page
+    assert "The likeliest to occur" in page and "columns of the 110 × 40 table" in page
     assert "Closed and open world" in page and len(page) < 1_000_000
     printed = command("recombo", "check", cwd=folder)
     assert "The likeliest" in printed and len(printed.splitlines()) < 45

@@ -7,8 +7,13 @@ import torch
 
 from ranks import resume_as_rank
 from recombo.core.storage import Journal, Storage
-from recombo.training.checkpoints import await_fit, load_finished_fit, train_with_checkpoints
-from recombo.training.jobs import Trained, TrainJob
+from recombo.training.jobs import (
+    Trained,
+    TrainJob,
+    await_fit,
+    load_finished_fit,
+    train_with_checkpoints,
+)
 from recombo.training.loop import run_interleaved, train_network
 from support import additive_samples, as_shards, plan_for, refused
 

@@ -15,9 +15,10 @@ from recombo.training import loop
 from recombo.training.batches import BatchStream, DeviceFeed, Examples, learning_rate
 from recombo.training.config import LossSpec, ModelSpec, SearchSpec, TrainConfig
 from recombo.training.cuda_graphs import WARM_UP_CALLS, GraphedStep, may_capture
+from recombo.training.kernels import kernel_for
 from recombo.training.loop import Trainer, run_interleaved, train_network
 from recombo.training.networks import SlotNetwork
-from recombo.training.search import LocalSearcher, StaticDescents, search_chunks
+from recombo.training.search import LocalSearcher, run_searches, search_chunks
 from support import CHECKOUT, additive_samples, as_shards, fitted, plan_for
 
 CPU = torch.device("cpu")
@@ -242,32 +243,12 @@ def test_a_plug_in_is_captured_only_if_it_says_so(monkeypatch, part):
         assert may_capture(model) == says
 
 
-def test_a_replayed_search_with_masked_rows_ends_as_the_plain_one(monkeypatch):
-    model = fitted(plan_for(SAMPLES), SAMPLES)
-    noise = np.random.default_rng(0).normal(size=(320, 12)) * np.linspace(0, 2, 320)[:, None]
-    inputs = (SAMPLES.inputs + noise).astype(np.float32)
-    early = SearchSpec(12, "prior", stride=0.7, skip_below=1.5, tolerance=0.0, confidence=0.999)
-    specs = [SearchSpec(4, "prior"), SearchSpec(7, "prior"), early]
-    specs += [replace(early, optimizer="newton"), SearchSpec(5, "reconstruction")]
-    monkeypatch.setattr("recombo.training.search.graphs_for", lambda model: RecordedGraphs())
-    plain, fixed = LocalSearcher(model), LocalSearcher(model)
-    fixed.static_descents = StaticDescents(fixed._kernel)
-    for rows in (inputs[::2], inputs[1::2]):
-        ours, theirs = fixed(rows, specs), plain(rows, specs)
-        assert {0, 2} < set(theirs.steps[2])
-        np.testing.assert_equal(ours.steps, theirs.steps)
-        np.testing.assert_allclose(ours.slots, theirs.slots, atol=1e-3)
-    descents = fixed.static_descents.cache.values()
-    assert [descent.graphed_step.is_captured for descent in descents] == [True] * 4
-
-
 def test_a_search_step_on_a_device_without_values_runs():
     """The meta device raises at any read, and at any tensor that was left on the CPU."""
     model = fitted(plan_for(SAMPLES, {"train.steps": 2}), SAMPLES).to("meta")
-    inputs, search = torch.zeros(9, 12, device="meta"), LocalSearcher(model)
-    spec = SearchSpec(3, "memory", skip_below=1.0, tolerance=0.0, confidence=0.9)
-    iterate, steps = search.static_descents.descent(model.g(inputs), inputs, spec).until_converged()
-    assert iterate.is_meta and steps.shape == (9,)
+    inputs = torch.zeros(9, 12, device="meta")
+    (end,) = run_searches(kernel_for(model), inputs, [SearchSpec(3, "memory")])
+    assert end.iterate.is_meta and end.steps.shape == (9,)
 
 
 def test_a_gpu_takes_larger_chunks_unless_rows_are_large():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from recombo.steps.claims import diagonal_and_off_diagonal_means, slot_information
+from recombo.steps.exhibits import diagonal_and_off_diagonal_means, slot_information
 
 RANDOM = np.random.default_rng(0)
 LABELS = RANDOM.integers(0, 4, (1200, 2))

@@ -15,7 +15,7 @@ from recombo.methods.grid import Grid
 from recombo.methods.plugins import UserClassifier
 from recombo.model.calibration import softmax_of
 from recombo.steps.calibrating import fit_calibration
-from recombo.steps.features import FeatureSpace, fit_projection
+from recombo.steps.context import FeatureSpace, fit_projection
 from recombo.steps.validation import score_fold
 from recombo.training.targets import TARGETS
 from support import QUICK, additive_samples, samples_of

@@ -14,7 +14,7 @@ from recombo.methods.base import TrainingSet
 from recombo.methods.grid import Grid
 from recombo.methods.linear import Logistic
 from recombo.model.calibration import softmax_of
-from recombo.steps.features import FeatureSpace, fit_projection
+from recombo.steps.context import FeatureSpace, fit_projection
 from recombo.training.search_tuning import score_trial
 from support import additive_samples, fitted, plan_for
 

@@ -11,7 +11,7 @@ from recombo.core.plugins import is_plugin
 from recombo.core.settings import Settings
 from recombo.methods.additive import Additive
 from recombo.methods.base import ClassificationMethod
-from recombo.methods.linear import Linear, Logistic
+from recombo.methods.linear import Linear, Logistic, SeenSoftmax
 from recombo.methods.mixed_effects import FinetunedMixedEffects, MixedEffects
 from recombo.methods.networks import FINETUNED, SLOTS, Finetuned, Plain, Slots
 from recombo.methods.outcomes.base import RegressionMethod
@@ -19,7 +19,6 @@ from recombo.methods.outcomes.gaussian_process import ProductKernelProcess
 from recombo.methods.outcomes.network import EmbeddingNetwork
 from recombo.methods.outcomes.rivals import AdditiveRegression, Boosting, Forest
 from recombo.methods.plugins import UserClassifier, UserEstimator, UserRegressor
-from recombo.methods.seen_softmax import SeenSoftmax
 from recombo.methods.zero_shot import ZERO_SHOT, ZeroShot
 from recombo.training.targets import TARGETS
 

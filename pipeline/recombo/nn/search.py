@@ -103,7 +103,7 @@ class Descent:
         self.slots = self.slots.sub(self.update(gradient, self.step), alpha=self.learning_rate)
         return errors
 
-    def update(self, gradient: Tensor, step: int | Tensor) -> Tensor:
+    def update(self, gradient: Tensor, step: int) -> Tensor:
         """What to subtract from the slots, before it is scaled by the learning rate."""
         self.exp_avg.lerp_(gradient, 0.1)
         self.exp_avg_sq.lerp_(gradient.square_(), 0.001)

@@ -9,7 +9,7 @@ import numpy as np
 from recombo.data.grid import count_combinations
 from recombo.data.schema import TESTS
 from recombo.data.splitting.sequences import word_pairs
-from recombo.report.charts import grid_chart, summary_charts
+from recombo.report.charts import grid_chart
 from recombo.report.grid import GridLayout, GridView
 from recombo.report.metrics import wilson_interval
 from recombo.report.scoring import Tests
@@ -20,7 +20,6 @@ _MAX_LENGTH_BINS = 8
 _MAX_TABLE_ROWS = 30
 _MAX_TABLE_CHARACTERS = 105
 _MAX_CHART_SIDE = 100
-_SUMMARY_BLOCKS = 20
 
 
 def by_combination(
@@ -28,9 +27,8 @@ def by_combination(
 ) -> dict[str, Any]:
     """Break the first repeat's test accuracy down by combination.
 
-    Returns the `grid` of accuracies, a `chart` of it if it is too large for a table or a `summary`
-    if it is larger still, and a table of the `worst` combinations. `holes` are those that the data
-    lacks.
+    Returns the `grid` of accuracies, a `chart` of it if it is too large for a table, and a table
+    of the `worst` combinations. `holes` are those that the data lacks.
     """
     schema = tests[0]["test_unseen"].rows.schema
     labels = np.concatenate([tests[0][split].truth for split in TESTS])
@@ -44,14 +42,7 @@ def by_combination(
         accuracy = correct_counts[levels] / row_counts[levels] if row_counts[levels] else None
         cells.append({**combination, "tested": row_counts[levels], "accuracy": accuracy})
     hole_cells = [{**hole, "role": "hole", "accuracy": None} for hole in holes]
-    layout = GridLayout(schema, cells + hole_cells)
-    pictures: dict[str, Any] = {"grid": None, "chart": None, "summary": None}
-    if layout.fits(_MAX_CHART_SIDE, _MAX_CHART_SIDE):
-        grid = layout.view()
-        pictures |= {"grid": grid, "chart": None if _fits_table(grid) else grid_chart(grid)}
-    else:
-        summary = GridLayout(schema, cells).summary(_SUMMARY_BLOCKS, _SUMMARY_BLOCKS)
-        pictures["summary"] = {"shape": summary.shape, "charts": summary_charts(summary)}
+    grid = GridLayout(schema, cells + hole_cells).view(_MAX_CHART_SIDE, _MAX_CHART_SIDE)
 
     failing = [cell for cell in cells if cell["tested"] and cell["accuracy"] < 1]
     # Sort by the upper confidence limit: one error in one row is weaker evidence than four in five.
@@ -64,7 +55,7 @@ def by_combination(
         error_name = " / ".join(schema.names_of(most_common_error))
         held_out = "yes" if cell["role"] == "held out" else "no"
         worst.append((name, held_out, str(cell["tested"]), percent(cell["accuracy"]), error_name))
-    return pictures | {"worst": worst}
+    return {"grid": grid, "chart": None if _fits_table(grid) else grid_chart(grid), "worst": worst}
 
 
 def _fits_table(grid: GridView) -> bool:

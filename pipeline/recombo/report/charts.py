@@ -5,7 +5,7 @@ import io
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from recombo.data.schema import TESTS, evenly_spaced
-from recombo.report.grid import GridSummary, GridView
+from recombo.report.grid import GridView
 from recombo.report.metrics import Metrics, best_rival, ordinary_method, seen_unseen_curve
 from recombo.report.scoring import TestSplit, curve_arguments
 
@@ -78,7 +78,6 @@ def steps_chart(curve: list[dict[str, float]], measure: str) -> str:
 def tuning_chart(trials: list[dict[str, Any]]) -> str:
     """Plot the tuning trials by λ and α. The best is a star, and unfinished ones are hollow."""
     with styled_axes(width=5.4, height=3.2) as axes:
-        _shade_scores(axes, trials)
         trial_numbers = defaultdict(list)
         for trial in trials:
             point = (trial["lambda"], trial["alpha"])
@@ -105,23 +104,6 @@ def tuning_chart(trials: list[dict[str, Any]]) -> str:
         return to_data_uri(axes)
 
 
-def _shade_scores(axes: Any, trials: list[dict[str, Any]]) -> None:
-    """Draw filled contours of the validation score, over the trials of the best variant."""
-    variants = [(trial["recipe"], trial["composition"], trial["augment"]) for trial in trials]
-    best = [variant for variant, trial in zip(variants, trials, strict=True) if trial["is_winner"]]
-    points = [
-        (trial["lambda"], trial["alpha"], 100 * trial["score"])
-        for trial, variant in zip(trials, variants, strict=True)
-        if variant in best and trial["score"] is not None
-    ]
-    if len(points) > 2 and len({score for *_, score in points}) > 1:
-        # Triangulation fails if the points span no area.
-        with suppress(RuntimeError, ValueError):
-            contours = axes.tricontourf(*zip(*points, strict=True), cmap="Blues", alpha=0.6)
-            axes.figure.colorbar(contours, label="validation score, %")
-            axes.use_sticky_edges = False
-
-
 def grid_chart(grid: GridView) -> str:
     """Draw each combination's accuracy as a heat map, for a grid too large for a table."""
     scores = np.full((len(grid.rows), len(grid.columns)), np.nan)
@@ -143,24 +125,6 @@ def grid_chart(grid: GridView) -> str:
         set_titles(axes.yaxis, [title[:28] for title, _ in grid.rows])
         axes.set_title(grid.corner, loc="left")
         return to_data_uri(axes)
-
-
-def summary_charts(summary: GridSummary) -> dict[str, str]:
-    """Draw two heat maps of a large grid's blocks, keyed by what they show."""
-    charts = {}
-    for label, values, top in (
-        ("combinations in the data, %", summary.filled, None),
-        ("accuracy, %", summary.accuracy, 100),
-    ):
-        if np.isnan(values).all():
-            continue
-        with styled_axes(width=4.7, height=4) as axes:
-            heat_map(axes, 100 * values, "Blues", label, vmin=0, vmax=top)
-            set_titles(axes.xaxis, [f"{t[:20]}, …" for t in summary.column_titles], fontsize=7)
-            set_titles(axes.yaxis, [f"{t[:20]}, …" for t in summary.row_titles], fontsize=7)
-            axes.set_title(summary.corner, loc="left")
-            charts[label] = to_data_uri(axes)
-    return charts
 
 
 def attention_chart(attention: np.ndarray, words: list[str], symbols: list[str]) -> str:

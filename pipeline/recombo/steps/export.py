@@ -34,9 +34,10 @@ from recombo.steps.context import (
     load_features,
     load_possible,
     raw_rows,
+    subsample,
     training_set,
+    view_inputs,
 )
-from recombo.steps.features import subsample, view_inputs
 from recombo.steps.selection import Selection
 
 # The values that each part is fitted on, and the fewest and the most rows.

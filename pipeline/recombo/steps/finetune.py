@@ -34,8 +34,7 @@ from recombo.methods.scores import Scores
 from recombo.model.calibration import softmax_of
 from recombo.model.distribution import keep_factors
 from recombo.steps.calibrating import FoldPredictions
-from recombo.steps.context import all_splits, final_splits, has_refit, load_context
-from recombo.steps.features import subsample
+from recombo.steps.context import all_splits, final_splits, has_refit, load_context, subsample
 from recombo.steps.validation import Candidate, score_validation_rows, validation_score
 from recombo.training.architectures import Weights
 from recombo.training.backend import Backend, Call

@@ -14,13 +14,16 @@ from recombo.data.schema import Samples
 from recombo.data.study import Study
 from recombo.methods import METHODS
 from recombo.steps.calibrating import validation_scores
-from recombo.steps.context import all_splits, final_splits, raw_rows, save_holdouts
-from recombo.steps.features import (
+from recombo.steps.context import (
     PARTS,
     FeatureSpace,
+    all_splits,
+    final_splits,
     fit_projection,
     networks_read_features,
     project_rows,
+    raw_rows,
+    save_holdouts,
     subsample,
 )
 from recombo.steps.validation import score_fold

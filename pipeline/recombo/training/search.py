@@ -20,16 +20,12 @@ from recombo.nn.search import Descent
 from recombo.training.architectures import Weights
 from recombo.training.batches import Examples
 from recombo.training.config import ModelSpec, SearchSpec
-from recombo.training.cuda_graphs import GraphedStep, graphs_for
 from recombo.training.kernels import Kernel, kernel_for
 from recombo.training.networks import AnyNetwork, frozen
 from recombo.training.sequences import SequenceModel
 
 # The convergence test compares the errors of two successive steps.
 MIN_CONVERGENCE_STEPS = 2
-_MAX_CACHED_DESCENTS = 4
-# The number of steps between checks, which block the host, of whether every row has stopped.
-_STOP_CHECK_INTERVAL = 10
 # The learning rates that tuning tries for each optimizer. The first is the default.
 LEARNING_RATES = {"adam": (0.2, 0.4), "newton": (1.0, 0.5)}
 _NEWTON_MOMENTUM = 0.5
@@ -67,7 +63,7 @@ class NetworkDescent(Descent):
         self._kernel = kernel
         self._spec = spec
 
-    def update(self, gradient: Tensor, step: int | Tensor) -> Tensor:
+    def update(self, gradient: Tensor, step: int) -> Tensor:
         """Gauss-Newton has one curvature for all rows, so its step costs no more than Adam's."""
         if self._spec.optimizer != "newton":
             return super().update(gradient, step)
@@ -91,90 +87,6 @@ class NetworkDescent(Descent):
             setattr(self, name, getattr(self, name).index_select(0, indices))
 
 
-class StaticDescent(NetworkDescent):
-    """A `Descent` with fixed shapes, which masks converged rows. Call `restart` before use."""
-
-    def __init__(
-        self, kernel: Kernel, start: Tensor, inputs: Tensor, spec: SearchSpec, step: GraphedStep
-    ) -> None:
-        super().__init__(kernel, torch.empty_like(start), torch.empty_like(inputs), spec)
-        self.graphed_step = step
-        self._start = torch.empty_like(start)
-        # Follows `slots` for each row until that row stops.
-        self._iterate = torch.empty_like(start)
-        # A copy of `step` on the device, where a CUDA graph can read it.
-        self._device_step = start.new_zeros(())
-        self._previous_errors = start.new_zeros(len(start))
-        self._row_steps = start.new_zeros(len(start), dtype=torch.long)
-        self._is_active = start.new_ones(len(start), dtype=torch.bool)
-
-    def restart(self, start: Tensor, inputs: Tensor) -> None:
-        """Resets the buffers in place for a new chunk of the same size."""
-        self.step = 0
-        self.x.copy_(inputs)
-        self._is_active.fill_(True)
-        for buffer in (self.slots, self._start, self._iterate):
-            buffer.copy_(start)
-        for buffer in (self.exp_avg, self.exp_avg_sq, self._device_step, self._row_steps):
-            buffer.zero_()
-
-    def advance(self) -> Tensor:
-        self.step += 1
-        return self.graphed_step(self._search_step)
-
-    def until_converged(self) -> tuple[Tensor, Tensor]:
-        """Runs the search, and returns each row's last iterate and number of steps."""
-        while self.step < self._spec.steps:
-            if self.step and self.step % _STOP_CHECK_INTERVAL == 0 and not self._is_active.any():
-                break
-            self.advance()
-        return self._iterate.clone(), self._row_steps.clone()
-
-    def _search_step(self) -> Tensor:
-        errors, gradient = self.gradient(self.slots, self.x)
-        self._device_step += 1
-        update = self.update(gradient, self._device_step)
-        self.slots.sub_(update, alpha=self._spec.learning_rate)
-        if self._spec.stops_early:
-            self._stop_rows(errors)
-        return errors
-
-    def _stop_rows(self, errors: Tensor) -> None:
-        is_first_step = self._device_step < MIN_CONVERGENCE_STEPS
-        self._is_active &= ~(is_first_step & (errors < self._spec.skip_below))
-        self._iterate.copy_(self.slots.where(self._is_active[:, None, None], self._iterate))
-        self._row_steps += self._is_active
-        is_converged = self.has_converged(self._start, self._previous_errors, errors)
-        self._is_active &= is_first_step | ~is_converged
-        self._previous_errors.copy_(errors)
-
-
-class StaticDescents:
-    """An LRU cache of descents, so that the next chunk of the same size reuses a CUDA graph."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel = kernel
-        self._graphs = graphs_for(kernel.model)
-        self.cache: dict[tuple[int, SearchSpec], StaticDescent] = {}
-
-    def descent(self, start: Tensor, inputs: Tensor, spec: SearchSpec) -> StaticDescent:
-        """A descent for this spec and number of rows, reset to `start`."""
-        key = (len(start), spec)
-        descent = self.cache.pop(key, None)
-        if descent is None:
-            descent = StaticDescent(self._kernel, start, inputs, spec, GraphedStep(self._graphs))
-        self.cache[key] = descent
-        if len(self.cache) > _MAX_CACHED_DESCENTS:
-            del self.cache[next(iter(self.cache))]
-        descent.restart(start, inputs)
-        return descent
-
-
-def static_descents_for(kernel: Kernel) -> StaticDescents | None:
-    """A cache for the model's GPU. None on a CPU, where dropping converged rows is faster."""
-    return None if kernel.model.device.type == "cpu" else StaticDescents(kernel)
-
-
 @dataclass(frozen=True)
 class SearchEnd:
     """Where one search ended. `slots` and `iterate` are (rows, slots, slot size)."""
@@ -188,13 +100,8 @@ class SearchEnd:
 
 
 @without_tf32()
-def run_searches(
-    kernel: Kernel,
-    inputs: Tensor,
-    specs: Sequence[SearchSpec],
-    static: StaticDescents | None = None,
-) -> list[SearchEnd]:
-    """Searches the scaled `inputs` once for each spec. `static` is given on a GPU.
+def run_searches(kernel: Kernel, inputs: Tensor, specs: Sequence[SearchSpec]) -> list[SearchEnd]:
+    """Searches the scaled `inputs` once for each spec.
 
     Specs without early stopping that differ only in steps and stride share one optimizer run.
     """
@@ -205,17 +112,10 @@ def run_searches(
         if not spec.stops_early:
             shared_runs[replace(spec, steps=0, stride=1.0)].append(spec)
             continue
-        if static:
-            iterate, steps = static.descent(start, inputs, spec).until_converged()
-        else:
-            iterate, steps = _search_until_converged(kernel, start, inputs, spec)
+        iterate, steps = _search_until_converged(kernel, start, inputs, spec)
         results[spec] = SearchEnd(start.lerp(iterate, spec.stride), iterate, steps)
     for shared_spec, run_specs in shared_runs.items():
-        descent: Descent
-        if static:
-            descent = static.descent(start, inputs, shared_spec)
-        else:
-            descent = NetworkDescent(kernel, start, inputs, shared_spec)
+        descent = NetworkDescent(kernel, start, inputs, shared_spec)
         for spec in sorted(run_specs, key=lambda spec: spec.steps):
             while descent.step < spec.steps:
                 descent.advance()
@@ -318,7 +218,6 @@ class LocalSearcher:
     def __init__(self, model: AnyNetwork, bf16: bool = False) -> None:
         self.model = model
         self._kernel = None if isinstance(model, SequenceModel) else kernel_for(model, bf16)
-        self.static_descents = static_descents_for(self._kernel) if self._kernel else None
 
     @without_tf32()
     def __call__(
@@ -358,7 +257,7 @@ class LocalSearcher:
             outputs = tokens.int().repeat(len(specs), 1)
             return [outputs, confidence.repeat(len(specs), 1), zeros.int(), zeros, zeros]
         assert self._kernel is not None
-        results = run_searches(self._kernel, inputs, specs, self.static_descents)
+        results = run_searches(self._kernel, inputs, specs)
         errors = zeros
         if with_errors and model.h is not None:
             errors = torch.cat([model.h.error(result.iterate, inputs) for result in results])

@@ -19,9 +19,16 @@ from recombo.core.storage import Journal, Storage
 from recombo.data.study import Study
 from recombo.training.architectures import Weights
 from recombo.training.backend import Call
-from recombo.training.checkpoints import await_fit, load_finished_fit, read_steps_done
 from recombo.training.config import ModelSpec
-from recombo.training.jobs import Job, SearchJob, Trained, Trial
+from recombo.training.jobs import (
+    Job,
+    SearchJob,
+    Trained,
+    Trial,
+    await_fit,
+    load_finished_fit,
+    read_steps_done,
+)
 from recombo.training.loop import MAX_FITS_PER_GPU
 from recombo.training.search import Searcher
 

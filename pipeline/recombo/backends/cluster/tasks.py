@@ -20,8 +20,7 @@ from recombo.backends.resources import find_cuda_problem
 from recombo.core.errors import RecomboError
 from recombo.core.storage import Storage
 from recombo.training.backend import Call
-from recombo.training.checkpoints import load_finished_fit, train_with_checkpoints
-from recombo.training.jobs import Job, run_fits
+from recombo.training.jobs import Job, load_finished_fit, run_fits, train_with_checkpoints
 
 _TASK_LOST_ERRORS = (
     *WORKER_LOST_ERRORS,

@@ -15,8 +15,7 @@ from recombo.backends.cluster.runtime import MAX_RETRIES, WORKER_LOST_ERRORS, wa
 from recombo.backends.cluster.tasks import prepare_process
 from recombo.core.errors import RecomboError
 from recombo.core.storage import Storage
-from recombo.training.checkpoints import train_with_checkpoints
-from recombo.training.jobs import Job
+from recombo.training.jobs import Job, train_with_checkpoints
 from recombo.training.loop import run_interleaved
 
 

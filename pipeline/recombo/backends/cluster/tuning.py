@@ -19,13 +19,6 @@ from recombo.backends.resources import gpu_share
 from recombo.core.progress import Progress, status
 from recombo.core.settings import Settings
 from recombo.core.storage import Journal, Storage, await_result
-from recombo.training.checkpoints import (
-    await_fit,
-    load_finished_fit,
-    load_latest_checkpoint,
-    read_steps_done,
-    save_finished_fit,
-)
 from recombo.training.jobs import (
     DECIDING_STAGE,
     TRIAL_STAGES,
@@ -33,7 +26,12 @@ from recombo.training.jobs import (
     SearchJob,
     Trained,
     Trial,
+    await_fit,
     curve_steps,
+    load_finished_fit,
+    load_latest_checkpoint,
+    read_steps_done,
+    save_finished_fit,
     trial_stages,
 )
 from recombo.training.loop import DivergedError
