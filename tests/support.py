@@ -19,7 +19,7 @@ from recombo.core.files import file_hash
 from recombo.core.params import load_settings, settings_from
 from recombo.data.generation import generate_repeats
 from recombo.data.loading.files import load_dataset
-from recombo.data.parquet import write_samples
+from recombo.data.parquet import write_parts
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.shards import Shards
 from recombo.data.study import Study
@@ -54,6 +54,10 @@ def samples_of(labels, inputs, counts, groups=None):
     sources = ids if groups is None else np.array(list(map(str, groups)), object)
     schema = Schema(factors, InputSpec("table", inputs.shape[1:]))
     return Samples(schema, ids, sources[:, None], labels, inputs.astype(np.float32))
+
+
+def write_samples(path, samples):
+    write_parts(path, iter([samples]))
 
 
 def write_table(path, shapes=SHAPES, colors=COLORS):

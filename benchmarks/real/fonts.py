@@ -1,9 +1,10 @@
 """Glyphs in fonts, where the factors interact strongly, and what each part of `slots` adds."""
 
 from recombo.report.verdict import percent
-from suite import ABLATIONS, DATA, FOLDER, common_methods, print_table, run_once, triple
+from suite import DATA, FOLDER, common_methods, print_table, run_once, triple
 
 SEEDS = (0, 1, 2)
+ABLATIONS = ["no_noise", "no_norm", "no_h", "no_search", "no_memory"]
 
 
 def run_seed(seed: int) -> dict:

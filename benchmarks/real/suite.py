@@ -21,7 +21,6 @@ DATA = Path(os.environ.get("RECOMBO_DATA", ".")).absolute()
 FOLDER = Path(os.environ.get("RECOMBO_RESULTS", "build/results")).absolute() / "suite"
 SETS = json.loads(Path(__file__).with_name("suite.json").read_text(encoding="utf-8"))
 SIDES = ("unseen", "seen")
-ABLATIONS = ["no_noise", "no_norm", "no_h", "no_search", "no_memory"]
 
 
 def data_settings(name: str) -> dict:
@@ -54,8 +53,7 @@ def run_once(folder: Path, settings: dict, features_from: Path | None = None) ->
 def run_set(name: str) -> list[dict]:
     runs = []
     for number, held_out in enumerate(SETS[name]["held_out"]):
-        settings = data_settings(name) | holdout_settings(held_out)
-        settings |= {"model.finetune": False, "ablations": ABLATIONS}
+        settings = data_settings(name) | {"model.finetune": False} | holdout_settings(held_out)
         runs.append(run_once(FOLDER / f"{name}-{number}", settings, FOLDER / f"{name}-0"))
     return runs
 

@@ -4,8 +4,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from recombo.core.files import replacing
-from recombo.data.parquet import read_samples, write_samples
-from support import additive_samples, refused
+from recombo.data.parquet import read_samples
+from support import additive_samples, refused, write_samples
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ from reactions import FACTORS, reactions, write_reactions
 from recombo.backends.local import InProcessBackend
 from recombo.core.files import file_hash
 from recombo.core.progress import no_progress
-from recombo.data.parquet import read_samples, write_samples
+from recombo.data.parquet import read_samples
 from recombo.steps import STAGES, load_step
 from recombo_stages.graph import refresh_graph
-from support import command, study_in
+from support import command, study_in, write_samples
 
 SETTINGS = {"data.path": "rows.csv", "data.factors": FACTORS, "data.outcome": "yield"}
 SETTINGS["methods.folds"] = 2

@@ -15,14 +15,14 @@ import recombo
 from recombo.backends.local import InProcessBackend
 from recombo.core.progress import no_progress
 from recombo.data.kinds.text import encode
-from recombo.data.parquet import read_samples, write_samples
+from recombo.data.parquet import read_samples
 from recombo.data.schema import FINAL_FIT
 from recombo.model.files import read_model
 from recombo.nn.model import SlotEncoders
 from recombo.steps.infer import infer
 from recombo.steps.slots import train, tune
 from recombo.training.search import LocalSearcher
-from support import QUICK, additive_samples, fitted, plan_for, refused, study_in
+from support import QUICK, additive_samples, fitted, plan_for, refused, study_in, write_samples
 
 SHORT = {"tune.trials": 2, "tune.steps": 20, "model.hidden": 64}
 

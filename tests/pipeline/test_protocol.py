@@ -12,7 +12,6 @@ import recombo
 from recombo.backends.local import InProcessBackend
 from recombo.core.params import load_settings
 from recombo.core.progress import no_progress
-from recombo.data.parquet import write_samples
 from recombo.data.schema import FINAL_FIT, TESTS
 from recombo.methods import METHODS
 from recombo.model.files import read_model
@@ -23,7 +22,7 @@ from recombo.steps.project import project
 from recombo.steps.slots import train, tune
 from recombo.steps.validation import baselines
 from recombo.training.search import LocalSearcher, StoppingRule
-from support import QUICK, SHAPES, study_in, write_table
+from support import QUICK, SHAPES, study_in, write_samples, write_table
 
 BRIEF = {"train.steps": 30, "tune.steps": 8}
 # Outputs that must change when the validation rows do.

@@ -173,12 +173,10 @@ def test_imagined_rows_are_like_real_ones_and_have_the_form_of_x(fitted):
 
 
 def test_it_works_in_a_pipeline_under_a_grid_search():
-    pipeline = make_pipeline(
-        StandardScaler(), quick(settings={"train.steps": 2, "search.steps": 0})
-    )
-    grid = {"classifier__method": ["slots", "additive"]}
+    pipeline = make_pipeline(StandardScaler(), quick(settings={"train.steps": 2}))
+    grid = {"classifier__method": ["plain", "additive"]}
     search = GridSearchCV(clone(pipeline), grid, cv=CombinationKFold(2), error_score="raise")
-    # Two steps of training teach g, h and f next to nothing.
+    # Two steps of training teach a network next to nothing.
     assert search.fit(X, Y).best_params_ == {"classifier__method": "additive"}
     assert search.best_score_ > 0.8
 

@@ -31,10 +31,6 @@ _MAX_GROUP_ROWS = 4096
 Source = Path | Storage
 
 
-def write_samples(path: Path, samples: Samples) -> None:
-    write_parts(path, iter([samples]))
-
-
 def write_parts(path: Path, parts: Iterator[Samples]) -> None:
     """Writes one or more chunks of a split to a single file, atomically."""
     first = next(parts)
