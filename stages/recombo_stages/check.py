@@ -56,7 +56,7 @@ _PART_SHAPE = (10, 6)
 _MAX_COMBINATIONS_SHOWN = 15
 _ROWS = 200
 # Of one core, for each photo.
-_LARGER_ENCODER_SECONDS = {"bf16": 0.15, "fp32": 0.45}
+_LARGER_ENCODER_SECONDS = {"bf16": 0.2, "fp32": 0.45}
 
 
 def check_study(study: Study, console: Console) -> None:

@@ -70,7 +70,7 @@ def test_fine_tuning_is_a_candidate_and_a_member_of_the_ensemble(study):
     assert metrics["finetuned"]["seen"] > 0.8 and metrics["finetuned"]["validation_seen"] > 0.5
     assert metrics["model"]["area"] > 0.9
     members = read_model(study[0] / "outputs/model").calibration.members
-    assert {"finetuned", "slots"} < set(members)
+    assert {"finetuned", "slots", "mixed_effects"} < set(members)
     assert "finetuned" in (study[0] / "outputs/report.html").read_text()
 
 

@@ -44,12 +44,10 @@ from recombo.steps.shifts import best_config, drift_reference, tune_new_levels, 
 from recombo.steps.validation import Candidate
 from recombo.training.search_tuning import balanced_accuracy
 
-# The best of several single methods is often best by luck. So it must make a tenth fewer errors
-# than the ensemble to replace it.
-_ENSEMBLE_DISCOUNT = 0.9
+# The folds have few holes, so the best of several single methods is often best by luck. It must
+# make a third fewer errors than the ensemble to replace it.
+_ENSEMBLE_DISCOUNT = 2 / 3
 _THREADS = 2
-# Beside the exact search, these add nothing to the ensemble.
-_REPLACED_BY_EXACT_SEARCH = ("mixed_effects", "additive")
 # The ensemble's members where there are too few rows to validate them.
 _FALLBACK_MEMBERS = ("seen_softmax", "additive", ZERO_SHOT)
 
@@ -269,7 +267,8 @@ def _ensemble_members(candidates: Mapping[str, Candidate], can_compare: bool) ->
         return [name for name in candidates if name in _FALLBACK_MEMBERS]
     fits = {name: c.fit for name, c in candidates.items() if c.fit.in_ensemble}
     if SLOTS in fits and cast(Slots, fits[SLOTS]).memory:
-        fits = {name: fit for name, fit in fits.items() if name not in _REPLACED_BY_EXACT_SEARCH}
+        # It adds nothing beside the exact search.
+        fits.pop("additive", None)
     return [member for name, fit in fits.items() for member in fit.members(name)]
 
 
