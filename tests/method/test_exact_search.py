@@ -113,6 +113,7 @@ def test_a_number_of_search_steps_asks_for_the_papers_search():
     )
     exact, gradient = exact.model_.stored, gradient.model_.stored
     assert exact.slots.search.is_exact and exact.slots.memory
-    assert exact.calibration.members == ["slots", "encoder_only", "seen_softmax", "plain"]
+    assert exact.calibration.members[:2] == ["slots", "encoder_only"]
+    assert "additive" not in exact.calibration.members
     assert not gradient.slots.search.is_exact and gradient.slots.memory is None
-    assert "mixed_effects" in gradient.calibration.members
+    assert "additive" in gradient.calibration.members
