@@ -87,7 +87,8 @@ def test_a_study_crosses_hosts_and_outlives_a_cut_link(site, tmp_path):
     settings = (
         SETTINGS | write_images(tmp_path / "photos", 30) | write_encoder(site.logs / "e", "image")
     )
-    options = set_options({**settings, "cluster.address": site.address})
+    # These networks train from random weights, so the scores show that the workers did learn.
+    options = set_options({**settings, "model.composition": "sum", "cluster.address": site.address})
     command("recombo", "init", "study", *options, cwd=tmp_path)
     study = tmp_path / "study"
 

@@ -117,7 +117,8 @@ def test_a_full_disk_is_named_and_loses_no_finished_work(tmp_path):
     write_table(tmp_path / "rows.csv")
     (tmp_path / "disk").mkdir()
     settings = {**QUICK, "model.hidden": 128, "cluster.storage": tmp_path / "disk"}
-    settings["train.checkpoint_every"] = 40
+    # The default networks are linear, and too small to fill it.
+    settings |= {"train.checkpoint_every": 40, "model.composition": "sum"}
     options = ["--data", "rows.csv", "--factors", "shape,color", *set_options(settings)]
     command("recombo", "init", "study", *options, cwd=tmp_path)
     script = """

@@ -34,7 +34,7 @@ def classifier(rows):
 def test_a_fitted_classifier_shows_its_method_its_grid_and_its_scores(classifier, tmp_path):
     title, *lines = repr(classifier).splitlines()
     assert title == repr(clone(classifier)) and title.startswith("Classifier(folds=2")
-    assert lines[0].startswith("  method: joined, an ensemble of slots, mixed_effects")
+    assert lines[0].startswith("  method: joined, an ensemble of slots, encoder_only")
     assert "<b>drug</b> (4) × line (3), with 10 of 12 combinations seen in training" in lines[1]
     for method, scores in classifier.validation_.iterrows():
         assert [method, f"{scores.unseen:.3f}", f"{scores.seen:.3f}"] in map(str.split, lines)

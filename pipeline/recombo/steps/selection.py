@@ -44,9 +44,9 @@ from recombo.steps.shifts import best_config, drift_reference, tune_new_levels, 
 from recombo.steps.validation import Candidate
 from recombo.training.search_tuning import balanced_accuracy
 
-# The folds have few holes, so the best of several single methods is often best by luck. It must
-# make a third fewer errors than the ensemble to replace it.
-_ENSEMBLE_DISCOUNT = 2 / 3
+# The folds have few holes, so the best of several single methods is often best by luck. To replace
+# the ensemble, it must save this share of its errors, or else lead it by this much.
+_MIN_SAVED_SHARE, _MIN_LEAD = 1 / 3, 0.05
 _THREADS = 2
 # The ensemble's members where there are too few rows to validate them.
 _FALLBACK_MEMBERS = ("seen_softmax", "additive", ZERO_SHOT)
@@ -276,7 +276,7 @@ def _best(validation: Mapping[str, Accuracies]) -> str:
     """The name with the lowest balanced error. An ensemble's error is discounted."""
     errors = {name: 1 - balanced_accuracy(**scores) for name, scores in validation.items()}
     for name in errors.keys() & {JOINED, JOINED_FROZEN}:
-        errors[name] *= _ENSEMBLE_DISCOUNT
+        errors[name] -= min(_MIN_SAVED_SHARE * errors[name], _MIN_LEAD)
     return min(errors, key=errors.__getitem__)
 
 
