@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import recombo
 from processes import wait_for
 from servers import Site
 from support import QUICK, command, set_options, write_encoder, write_images
@@ -87,8 +88,7 @@ def test_a_study_crosses_hosts_and_outlives_a_cut_link(site, tmp_path):
     settings = (
         SETTINGS | write_images(tmp_path / "photos", 30) | write_encoder(site.logs / "e", "image")
     )
-    # These networks train from random weights, so the scores show that the workers did learn.
-    options = set_options({**settings, "model.composition": "sum", "cluster.address": site.address})
+    options = set_options({**settings, "cluster.address": site.address})
     command("recombo", "init", "study", *options, cwd=tmp_path)
     study = tmp_path / "study"
 
@@ -120,7 +120,11 @@ def test_a_study_crosses_hosts_and_outlives_a_cut_link(site, tmp_path):
     metrics = json.loads((study / "outputs/metrics.json").read_text())
     # A colour times a bar is no sum, so no method gets every unseen photo right.
     assert metrics["model"]["seen"] > 0.9
-    assert metrics["model"]["unseen"] > metrics["plain"]["unseen"] + 0.4
+    alone = recombo.run(
+        tmp_path / "alone", settings | {"cluster.storage": None, "train.workers": 1}
+    )
+    assert metrics["model"]["unseen"] == pytest.approx(alone["model"]["unseen"], abs=0.03)
+    assert metrics["model"]["unseen"] > metrics["plain"]["unseen"]
 
     weights = Path(study, "outputs/train/0/model")
     interrupted = weights.read_bytes()
