@@ -54,55 +54,11 @@ stages:
       - pipeline/recombo/model
       - pipeline/recombo/steps
     outs: [outputs/project]
-  finetune:
-    cmd: recombo stage finetune
-    params:
-      - seed
-      - repeats
-      - split.holdout
-      - train.memory_mib
-      - model.target
-      - model.inputs
-      - model.encoder
-      - model.decoder
-      - model.composition
-      - train.augment
-      - data
-      - model.finetune
-      - model.memory
-      - finetune
-      - methods.folds
-      - tune.trials
-      - tune.wave
-      - train.weight_decay
-      - train.precision
-      - train.refit
-    deps:
-      - data/splits
-      - data/repeats
-      - outputs/project
-      - data/audit.json
-      - outputs/embed
-      - pipeline/recombo/core
-      - pipeline/recombo/data
-      - pipeline/recombo/nn
-      - pipeline/recombo/training
-      - pipeline/recombo/backends/cluster
-      - pipeline/recombo/backends/local.py
-      - pipeline/recombo/backends/resources.py
-      - pipeline/recombo/methods
-      - pipeline/recombo/model
-      - pipeline/recombo/steps
-    outs: [outputs/finetune]
   tune:
     cmd: recombo stage tune
     params:
       - seed
       - repeats
-      - data.task
-      - data.path
-      - data.train
-      - data.outcome
       - split.holdout
       - train.memory_mib
       - model.target
@@ -128,10 +84,18 @@ stages:
       - model.alpha
       - model.lambda
       - tune
+      - model.inputs
+      - data
+      - finetune
+      - methods.folds
+      - train.refit
+      - model.finetune
     deps:
       - data/splits
       - data/repeats
       - outputs/project
+      - data/audit.json
+      - outputs/embed
       - pipeline/recombo/core
       - pipeline/recombo/data
       - pipeline/recombo/nn
@@ -143,6 +107,45 @@ stages:
       - pipeline/recombo/model
       - pipeline/recombo/steps
     outs: [outputs/tune]
+  finetune:
+    cmd: recombo stage finetune
+    params:
+      - seed
+      - repeats
+      - split.holdout
+      - train.memory_mib
+      - model.target
+      - model.inputs
+      - model.encoder
+      - model.decoder
+      - model.composition
+      - train.augment
+      - data
+      - model.memory
+      - finetune
+      - methods.folds
+      - tune.space
+      - train.weight_decay
+      - train.precision
+      - train.refit
+    deps:
+      - data/splits
+      - data/repeats
+      - outputs/project
+      - data/audit.json
+      - outputs/embed
+      - outputs/tune/encoder
+      - pipeline/recombo/core
+      - pipeline/recombo/data
+      - pipeline/recombo/nn
+      - pipeline/recombo/training
+      - pipeline/recombo/backends/cluster
+      - pipeline/recombo/backends/local.py
+      - pipeline/recombo/backends/resources.py
+      - pipeline/recombo/methods
+      - pipeline/recombo/model
+      - pipeline/recombo/steps
+    outs: [outputs/finetune]
   train:
     cmd: recombo stage train
     params:
@@ -178,7 +181,7 @@ stages:
       - data/repeats
       - outputs/project
       - data/audit.json
-      - outputs/tune
+      - outputs/tune/networks
       - pipeline/recombo/core
       - pipeline/recombo/data
       - pipeline/recombo/nn
@@ -223,6 +226,7 @@ stages:
       - train.precision
       - tune.trials
       - tune.steps
+      - tune.metric
       - methods
       - ablations
       - embed.prompt

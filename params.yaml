@@ -71,9 +71,11 @@ finetune:                       # tuning chooses each auto
   augment: auto
   folds: 3                      # folds that get a fine-tuned encoder
 tune:
-  trials: 6                     # 0 keeps the given lambda and alpha
-  steps: auto                   # training steps of one trial
-  wave: 2                       # trials that run in parallel
+  trials: 6                     # 0 keeps the given settings
+  space: {}                     # {model.slot_size: [8, 16]}; {} is lambda, alpha and the learning rate
+  metric: balanced
+  steps: auto                   # training steps of a trial that is not stopped
+  wave: 4                       # the most trials that run in parallel
   lambda_range: auto
   alpha_range: auto
   workers: 1                    # DDP workers of one trial
@@ -111,7 +113,7 @@ cluster:
   address: null                 # auto, or HOST:PORT; null starts a private Ray
   storage: null                 # a path or s3:// URI that every node can reach
   code: upload                  # how workers get recombo
-  wait: 600.0                   # seconds to wait for an autoscaler
+  wait: 600                     # seconds to wait for an autoscaler
 ablations: []                   # all, or a list such as [no_noise, no_h]
 tracking:
   uri: null                     # null: MLFLOW_TRACKING_URI, or else mlflow.db

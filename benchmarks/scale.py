@@ -44,7 +44,7 @@ def make_plan(study: Study, steps: int) -> TrainConfig:
     """Return the study's default training plan, with this number of steps."""
     train_settings = study.settings.train.model_copy(update={"steps": steps})
     settings = study.settings.model_copy(update={"train": train_settings})
-    return Planner(settings, study.splits.read(0, ["train"])).default_plan(seed=0)
+    return Planner(settings, study.splits.read(0, ["train"])).plan(seed=0)
 
 
 def split(study: Study) -> None:

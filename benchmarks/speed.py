@@ -20,6 +20,7 @@ import large_grids
 import on_ray
 import one_core
 import scale
+import tuning
 from common import record, timed
 
 RECOMBO = Path(sys.executable).with_name("recombo")
@@ -75,7 +76,7 @@ if __name__ == "__main__":
     parts = {
         "kernels": lambda _folder: one_core.main(),
         "workers": on_ray.workers,
-        "tuning": on_ray.tuning,
+        "tuning": tuning.main,
         "study": fixed_costs,
         "relay": relay_saving,
         "scaling": scale.main,

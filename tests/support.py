@@ -149,7 +149,7 @@ def write_pairs(folder):
 
 
 def plan_for(samples, overrides=(), seed=0):
-    return Planner(settings_from({**QUICK, **dict(overrides)}), samples).default_plan(seed)
+    return Planner(settings_from({**QUICK, **dict(overrides)}), samples).plan(seed)
 
 
 @contextmanager

@@ -19,9 +19,8 @@ from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import FINAL_FIT, Samples
 from recombo.data.study import Study
 from recombo.methods.grid import Grid
-from recombo.methods.networks import FINETUNED, SLOTS, Finetuned
+from recombo.methods.networks import FINETUNED, Finetuned
 from recombo.model.calibration import softmax_of
-from recombo.report.metrics import seen_unseen_area
 from recombo.report.verdict import percent
 from recombo.steps.finetune import (
     FinetuningInputs,
@@ -31,16 +30,17 @@ from recombo.steps.finetune import (
     prepare_inputs,
     with_features,
 )
-from recombo.training.finetuning.jobs import SOFTMAX, FinetuneJob
+from recombo.steps.trade_off import seen_unseen_area
+from recombo.training.finetuning.jobs import FinetuneJob
 from suite import print_table
 
 STUDY = Study(FOLDER / "cebab-0", load_settings(FOLDER / "cebab-0/params.yaml"))
 # Each model's variant, and the hyperparameters that it sets to zero.
 MODELS = {
-    "softmax": (SOFTMAX, ("alpha", "lambda")),
-    "and noise": (SOFTMAX, ("lambda",)),
-    "and the penalty": (SOFTMAX, ("alpha",)),
-    "and both, with h": (SLOTS, ()),
+    "softmax": (False, ("alpha", "lambda")),
+    "and noise": (False, ("lambda",)),
+    "and the penalty": (False, ("alpha",)),
+    "and both, with h": (True, ()),
 }
 
 
@@ -58,9 +58,13 @@ def test_scores(fit: Finetuned, grid: Grid, unseen: Samples, seen: Samples) -> l
 def ablation(name: str, inputs: FinetuningInputs) -> list[list[str]]:
     prepare_process(use_gpu=False)
     backend, training = InProcessBackend(STUDY.settings), STUDY.splits.read(0, FINAL_FIT)
-    variant, zeroed = MODELS[name]
-    values = inputs.planner.initial_values(SLOTS) | dict.fromkeys(zeroed, 0.0)
-    plan = inputs.planner.plan(variant, values, STUDY.seed(0), len(training))
+    has_h, zeroed = MODELS[name]
+    planner = inputs.planner.with_values({f"finetune.{key}": 0.0 for key in zeroed})
+    plan = planner.plan(STUDY.seed(0), len(training))
+    if not has_h:
+        model = replace(plan.head.model, composition=None)
+        loss = replace(plan.head.loss, reconstruction_weight=0.0)
+        plan = replace(plan, head=replace(plan.head, model=model, loss=loss))
     (result,) = backend.train([FinetuneJob(plan, inputs.labelled(training))], no_progress)
     encoder, fits = fit_methods(inputs, plan, result.weights, training, backend)
     unseen, seen = (

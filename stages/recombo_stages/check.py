@@ -266,8 +266,9 @@ def describe_plan(
     for inputs, planner in planners.items():
         with importable_from(study.plugin_folders):
             planner.check()
-        variants = "; ".join(map(str, planner.variants()))
-        console.print(f"Network variants to try on {inputs} (recipe, composition): {variants}.")
+        searched = dict.fromkeys([*planner.variants()[0], *planner.space()])
+        if study.settings.tune.trials:
+            console.print(f"On {inputs}, tuning searches {', '.join(searched)}.")
     if len(planners) > 1:
         console.print("Validation chooses between the two kinds of input.")
     names = _applicable_methods(study, is_finetuned)
@@ -362,7 +363,7 @@ def _planners(study: Study, rows: Samples, has_encoder: bool) -> Iterator[tuple[
     views = candidate_views(spec, [JOINT_LAYER] if has_encoder else [], bool(rows.schema.prompt))
     for is_projected in dict.fromkeys(networks_read_features(settings, spec, v) for v in views):
         if is_projected:
-            # Nothing is embedded here. The variants are the same for features of any origin.
+            # Nothing is embedded here. The search is the same for features of any origin.
             sample = rows.subsample(_ROWS)
             projected = project_rows(sample, fit_projection(sample, View(), None), None)
             yield "features", Planner(settings, projected.sample())

@@ -138,6 +138,10 @@ def init(
         str | None, Option(help="Sequence pairs to train on: `IN: … OUT: …` lines or TSV.")
     ] = None,
     test: Annotated[str | None, Option(help="The sequence pairs to test on.")] = None,
+    tuned: Annotated[
+        Path | None,
+        Option("--from", metavar="STUDY", help="Start from a study's settings, as it tuned them."),
+    ] = None,
     assignments: Assignments = None,
 ) -> None:
     """Create a study: a folder with the settings for one data set."""
@@ -173,7 +177,7 @@ def init(
     options = czsl_settings(options | parse_assignments(assignments or []), Path())
     if data and not options.get("data.factors"):
         raise RecomboError("--data needs --factors, as in --factors digit,speaker.")
-    create_study(folder, options)
+    create_study(folder, options, tuned and tuned.absolute())
     print(f"Made {folder}. Next:\n  cd {folder}\n  recombo check\n  recombo run")
 
 
@@ -212,21 +216,36 @@ def run(assignments: Assignments = None) -> None:
     raise typer.Exit(reproduce(_load_study(assignments), plain_console()))
 
 
+@app.command(cls=_Command)
+def tune(assignments: Assignments = None) -> None:
+    """Search the hyperparameters, and write outputs/tune/trials.csv and best.yaml.
+
+    Run it in a study's folder. Nothing is tested, and `recombo run` goes on from there. Changes
+    from -S are saved to params.yaml.
+    """
+    from recombo_stages.reproduce import reproduce
+
+    raise typer.Exit(reproduce(_load_study(assignments), plain_console(), only_tuning=True))
+
+
 for command in COMMANDS:
     app.command(cls=_Command)(command)
 
 
 @app.command(hidden=True)
-def stage(name: str) -> None:
-    """Run one stage. DVC calls this."""
+def stage(name: str, code: str | None = None) -> None:
+    """Run one stage. DVC calls this, with the hash of the code that dvc.yaml was written for."""
     from recombo_stages.relay import request_stage
 
     if name not in STAGES:
         raise RecomboError(f"{name} is not a stage. The stages are {', '.join(STAGES)}.")
     status = request_stage(name)
     if status is None:
+        from recombo_stages.graph import code_version
         from recombo_stages.runner import stage_runner
 
+        if code not in (None, code_version(name)):
+            raise RecomboError("dvc.yaml is for another version of recombo. Run `recombo check`.")
         with _load_study([]).locked(), stage_runner(Path.cwd()) as runner:
             status = runner.run(name)
     raise typer.Exit(status)

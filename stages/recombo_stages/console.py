@@ -69,9 +69,18 @@ def _replace_streams(stdout_fd: int, stderr_fd: int) -> None:
     os.dup2(stderr_fd, 2)
 
 
+def _notes(task: Task) -> list[str]:
+    """The time left, once there is progress to go by, and the latest status."""
+    seconds = task.time_remaining
+    if not seconds:
+        return STATUS[-1:]
+    left = f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
+    return [f"about {left} left", *STATUS[-1:]]
+
+
 class _StatusColumn(ProgressColumn):
     def render(self, task: Task) -> Text:
-        return Text("".join(STATUS[-1:]))  # The latest status, if any.
+        return Text(", ".join(_notes(task)))
 
 
 @contextmanager
@@ -87,6 +96,7 @@ def show_progress(console: Console, name: str) -> Iterator[Progress]:
         console=console,
         transient=True,
         refresh_per_second=2,
+        speed_estimate_period=600,
         redirect_stdout=False,
         redirect_stderr=False,
         disable=not console.is_terminal,
@@ -99,7 +109,7 @@ def show_progress(console: Console, name: str) -> Iterator[Progress]:
         while not console.is_terminal and not finished.wait(_SECONDS_BETWEEN_LINES):
             elapsed = time.monotonic() - started
             line = f"  {name}: {bar.tasks[0].percentage:.0f}% after {elapsed:.0f} s"
-            console.print(", ".join([line, *STATUS[-1:]]))
+            console.print(", ".join([line, *_notes(bar.tasks[0])]))
 
     threading.Thread(target=print_lines, daemon=True).start()
     try:

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.comments import CommentedSeq
 
 from recombo.core.errors import RecomboError
-from recombo.core.files import PACKAGE, remove, write_text
+from recombo.core.files import PACKAGE, code_hash, write_text
 from recombo.core.params import dump_yaml
 from recombo.core.plugins import is_import_path
 from recombo.core.sections import ModelSettings
@@ -19,10 +19,6 @@ from recombo.data.study import Study
 from recombo.steps import STAGES
 
 _CHECKOUT_CODE = "pipeline/recombo"
-# A link to the installed package: an upgrade reruns what it affects, and dvc.lock holds no
-# path of any one machine.
-# Git tracks the link, because queued experiments run in a copy of the tracked files.
-LINKED_CODE = ".recombo/code"
 
 _SPLITS = ["data/splits", "data/repeats"]
 _PROJECTED = [*_SPLITS, "outputs/project"]
@@ -47,7 +43,11 @@ _FITTING_CODE = [
     "model",
     "steps",
 ]
-_REPORTING_CODE = [*_FITTING_CODE, "report"]
+_CODE = {
+    "generate": _READING_CODE,
+    "embed": _EMBEDDING_CODE,
+    "evaluate": [*_FITTING_CODE, "report"],
+}
 
 _SEEDS = ["seed", "repeats"]
 # What decides which rows are fitted on, and how they are validated.
@@ -84,8 +84,17 @@ _PLOTS = [
 ]
 
 
-def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any]]:
-    """The `stages` of dvc.yaml."""
+def code_version(stage: str) -> str:
+    """A hash of the code that a stage uses."""
+    return code_hash([PACKAGE / path for path in _CODE.get(stage, _FITTING_CODE)])
+
+
+def stage_definitions(study: Study, code_folder: str | None) -> dict[str, dict[str, Any]]:
+    """The `stages` of dvc.yaml.
+
+    Where recombo's code is not in the study's folder, each command has its hash. An upgrade then
+    reruns what it affects, and no tracked file holds a path of any one machine.
+    """
     data = data_dependencies(study)
     encoder_folder = Path(study.settings.embed.model).expanduser()
     is_local_encoder = (study.folder / encoder_folder / "config.json").is_file()
@@ -98,16 +107,18 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
         raw_inputs += plugins
     stages: dict[str, dict[str, Any]] = {}
 
-    def add(
-        name: str, params: list[str], inputs: list[str], code: list[str], outs: list[Any]
-    ) -> None:
-        deps = [*inputs, *(f"{code_folder}/{path}" for path in code)]
+    def add(name: str, params: list[str], inputs: list[str], outs: list[Any]) -> None:
+        deps, command = list(inputs), f"recombo stage {name}"
+        if code_folder:
+            deps += [f"{code_folder}/{path}" for path in _CODE.get(name, _FITTING_CODE)]
+        else:
+            command += f" --code {code_version(name)}"
         if name in ("tune", "train", "baselines", "infer"):
             deps += plugins
         # A whole section covers its keys.
         keys = [key for key in params if "." not in key or key.partition(".")[0] not in params]
         stages[name] = {
-            "cmd": f"recombo stage {name}",
+            "cmd": command,
             "params": _yaml_list(list(dict.fromkeys(keys))),
             "deps": deps,
             "outs": _yaml_list(outs),
@@ -119,7 +130,6 @@ def stage_definitions(study: Study, code_folder: str) -> dict[str, dict[str, Any
         "generate",
         params=[*_SEEDS, "data", "split", "embed.prompt", *["predict.possible"] * has_prompt],
         inputs=[*data, *possible_dependencies(study) * has_prompt],
-        code=_READING_CODE,
         outs=[*_SPLITS, "data/audit.json", "outputs/inputs.json"],
     )
     if study.settings.data.outcome:
@@ -136,21 +146,18 @@ def _add_outcome_stages(add: Callable[..., None], study: Study) -> None:
         "train",
         params=[*rows, "methods.compare", "methods.folds"],
         inputs=[*_SPLITS, "data/audit.json"],
-        code=_FITTING_CODE,
         outs=["outputs/train"],
     )
     add(
         "infer",
         params=[*rows, "methods", "predict"],
         inputs=[*_SPLITS, "data/audit.json", "outputs/train", *possible_dependencies(study)],
-        code=_FITTING_CODE,
         outs=["outputs/infer", _persistent("model"), _persistent("deploy")],
     )
     add(
         "evaluate",
         params=_REPORTED_SETTINGS,
         inputs=[*_SPLITS, "data/audit.json", "outputs/infer", "outputs/model", "outputs/deploy"],
-        code=_REPORTING_CODE,
         outs=list(map(_persistent, _RESULTS)),
     )
 
@@ -161,47 +168,39 @@ def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: l
         "embed",
         params=["data", "embed.model", "embed.precision"],
         inputs=[*raw_inputs, "outputs/inputs.json"],
-        code=_EMBEDDING_CODE,
         outs=["outputs/embed"],
     )
     add(
         "project",
         params=[*_ROWS, *_NETWORK_INPUTS, "methods.folds"],
         inputs=[*_SPLITS, "outputs/embed"],
-        code=_FITTING_CODE,
         outs=["outputs/project"],
+    )
+    finetuning = [*_ROWS, *_NETWORK_INPUTS, "data", "model.memory", "finetune", "methods.folds"]
+    finetuning += ["tune.space", "train.weight_decay", "train.precision", "train.refit"]
+    encoder_inputs = [*raw_inputs, *_PROJECTED, "data/audit.json", "outputs/embed"]
+    add(
+        "tune",
+        params=[*_PLAN, *_LAMBDA_AND_ALPHA, "tune", *finetuning, "model.finetune"],
+        inputs=encoder_inputs,
+        outs=["outputs/tune"],
     )
     add(
         "finetune",
-        params=[
-            *_ROWS,
-            *_NETWORK_INPUTS,
-            *("data", "model.finetune", "model.memory", "finetune", "methods.folds"),
-            *("tune.trials", "tune.wave", "train.weight_decay", "train.precision", "train.refit"),
-        ],
-        inputs=[*raw_inputs, *_PROJECTED, "data/audit.json", "outputs/embed"],
-        code=_FITTING_CODE,
+        params=finetuning,
+        inputs=[*encoder_inputs, "outputs/tune/encoder"],
         outs=["outputs/finetune"],
-    )
-    add(
-        "tune",
-        params=[*_PLAN, *_LAMBDA_AND_ALPHA, "tune"],
-        inputs=_PROJECTED,
-        code=_FITTING_CODE,
-        outs=["outputs/tune"],
     )
     add(
         "train",
         params=[*_PLAN, *_LAMBDA_AND_ALPHA, "train", "ablations"],
-        inputs=[*_PROJECTED, "data/audit.json", "outputs/tune"],
-        code=_FITTING_CODE,
+        inputs=[*_PROJECTED, "data/audit.json", "outputs/tune/networks"],
         outs=["outputs/train"],
     )
     add(
         "baselines",
-        params=[*_PLAN, "methods", "ablations", "embed.prompt"],
+        params=[*_PLAN, "tune.metric", "methods", "ablations", "embed.prompt"],
         inputs=[*_PROJECTED, "outputs/embed"],
-        code=_FITTING_CODE,
         outs=["outputs/baselines"],
     )
     fitted = [*_PROJECTED, "data/audit.json", "outputs/embed", "outputs/tune", "outputs/train"]
@@ -218,14 +217,12 @@ def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: l
             *("embed.level_names", "embed.prompt"),
         ],
         inputs=[*fitted, "outputs/baselines", "outputs/finetune", *possible_dependencies(study)],
-        code=_FITTING_CODE,
         outs=["outputs/infer", _persistent("model"), _persistent("deploy")],
     )
     add(
         "evaluate",
         params=_REPORTED_SETTINGS,
         inputs=[*fitted, "outputs/infer", "outputs/model", "outputs/deploy"],
-        code=_REPORTING_CODE,
         outs=list(map(_persistent, [*_RESULTS, "examples.html"])),
     )
 
@@ -251,7 +248,8 @@ def refresh_graph(study: Study) -> None:
         stages = document.setdefault("stages", {})
     except (YAMLError, AttributeError):
         raise RecomboError(f"{path} is not a valid pipeline. Delete it; it is made anew.") from None
-    current = stage_definitions(study, _code_folder(study.folder))
+    is_checkout = (study.folder / _CHECKOUT_CODE).resolve() == PACKAGE.resolve()
+    current = stage_definitions(study, _CHECKOUT_CODE if is_checkout else None)
     # A study that gains or loses data.outcome has other stages and plots.
     obsolete = [name for name in STAGES if name in stages and name not in current]
     if obsolete or any(stages.get(name) != stage for name, stage in current.items()):
@@ -264,17 +262,6 @@ def refresh_graph(study: Study) -> None:
         if document.get("plots", _PLOTS) in (_PLOTS, _OUTCOME_PLOTS):
             document["plots"] = _OUTCOME_PLOTS if study.settings.data.outcome else _PLOTS
         write_text(path, dump_yaml(document))
-
-
-def _code_folder(folder: Path) -> str:
-    if (folder / _CHECKOUT_CODE).resolve() == PACKAGE.resolve():
-        return _CHECKOUT_CODE
-    link = folder / LINKED_CODE
-    if link.resolve() != PACKAGE.resolve():
-        link.parent.mkdir(exist_ok=True)
-        remove(link)
-        link.symlink_to(PACKAGE, target_is_directory=True)
-    return LINKED_CODE
 
 
 def portable_path(study_folder: Path, path: Path) -> str:

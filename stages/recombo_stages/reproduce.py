@@ -1,4 +1,4 @@
-"""`recombo run`: runs `dvc repro`, then prints a summary."""
+"""`recombo run` and `recombo tune`: run `dvc repro`, then print a summary."""
 
 import os
 import shlex
@@ -16,15 +16,20 @@ from recombo.core.plugins import importable_from
 from recombo.data.study import Study
 from recombo.methods import check_methods
 from recombo.report.outcome_page import outcome_result_table, outcome_verdict
+from recombo.report.tuning import trial_table, tuning_verdict
 from recombo.report.verdict import result_table, verdict
 from recombo_stages.console import format_table
 from recombo_stages.relay import serve
 from recombo_stages.runner import stage_runner
 from recombo_stages.scaffold import prepare_repository
 
+_SHOWN_TRIALS = 8
 
-def reproduce(study: Study, console: Console) -> int:
+
+def reproduce(study: Study, console: Console, only_tuning: bool = False) -> int:
     """Check the settings, run the stages that are out of date, and return the exit status."""
+    if only_tuning and study.settings.data.outcome:
+        raise RecomboError("A study of an outcome has no networks to tune. Use `recombo run`.")
     for key, path in study.settings.files.items():
         if not (study.folder / Path(path).expanduser()).exists():
             raise RecomboError(f"params.yaml names {path} as {key}, which does not exist.")
@@ -44,10 +49,21 @@ def reproduce(study: Study, console: Console) -> int:
             (study.scratch / "logs/dvc.log").open("w") as log,
             stage_runner(study.folder) as runner,
         ):
-            status = serve([sys.executable, "-m", "dvc", "repro"], study.folder, log, runner.run)
+            command = [sys.executable, "-m", "dvc", "repro", *["tune"] * only_tuning]
+            status = serve(command, study.folder, log, runner.run)
     if status == 0:
-        summarise(study, console)
+        (summarise_tuning if only_tuning else summarise)(study, console)
     return status
+
+
+def summarise_tuning(study: Study, console: Console) -> None:
+    """Print the first repeat's best trials, and where to find the rest."""
+    for search in study.load("tune/choices.json"):
+        if search["repeat"] == 0:
+            console.print(f"\n{format_table(trial_table(search, _SHOWN_TRIALS))}")
+            console.print(f"\n{tuning_verdict(search)}")
+    console.print("\nTrials   outputs/tune/trials.csv\nBest     outputs/tune/best.yaml")
+    console.print("Next     recombo run")
 
 
 def summarise(study: Study, console: Console) -> None:

@@ -78,7 +78,7 @@ class Runner:
         run = StageRun(study, name)
         try:
             step, study = load_step(name, study.settings), replace(study, tracked_run=run.parent)
-            with ray_backend(study, self._cluster, name) as backend:
+            with ray_backend(study, self._cluster, name, run.log) as backend:
                 record = step(study, backend, progress)
             run.finish(record)
         except BaseException as error:

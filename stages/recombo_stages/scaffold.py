@@ -9,10 +9,15 @@ from typing import Any
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import write_text
-from recombo.core.params import save_settings, settings_from
+from recombo.core.params import (
+    flatten_params,
+    load_settings,
+    read_params,
+    save_settings,
+    settings_from,
+)
 from recombo.data.study import Study
 from recombo_stages.graph import (
-    LINKED_CODE,
     data_paths,
     portable_path,
     possible_dependencies,
@@ -28,8 +33,7 @@ _IGNORE_PATTERNS = {
         "/data/repeats",
         "/data/audit.json",
         "/outputs",
-        "/.recombo/*",
-        f"!/{LINKED_CODE}",
+        "/.recombo",
         "/mlflow.db",
         "/mlruns",
         "/dvc_plots",
@@ -78,8 +82,34 @@ def parse_descriptors(flags: list[str]) -> dict[str, str] | str:
     return files
 
 
-def create_study(folder: Path, options: dict[str, Any]) -> None:
-    """Write params.yaml from `options`, which has dotted keys, and set up git and DVC."""
+def _tuned_options(source: Path, changes: dict[str, Any]) -> dict[str, Any]:
+    """The settings of the study in `source` with its tuned values, and absolute paths."""
+    best = source / "outputs/tune/best.yaml"
+    if not best.is_file():
+        raise RecomboError(f"{best} is missing. Run `recombo tune` in {source} first.")
+    settings = load_settings(source / "params.yaml", flatten_params(read_params(best)))
+    paths = settings.files
+    if (source / settings.embed.model / "config.json").is_file():
+        paths["embed.model"] = settings.embed.model
+    options = flatten_params(settings.to_params())
+    options |= {key: os.path.abspath(source / Path(p).expanduser()) for key, p in paths.items()}
+    # Another data set has its own factors, split and files.
+    has_own_data = any(changes.get(f"data.{key}") for key in ("path", "train", "task"))
+    dropped = ("data.", "split.", "predict.possible") if has_own_data else ()
+    return {key: value for key, value in options.items() if not key.startswith(dropped)}
+
+
+def _copy_plugins(source: Path, folder: Path) -> None:
+    for path in Study(source, load_settings(source / "params.yaml")).plugin_sources():
+        if path.parent == source and not (folder / path.name).exists():
+            (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
+
+
+def create_study(folder: Path, options: dict[str, Any], source: Path | None = None) -> None:
+    """Write params.yaml from `options`, which has dotted keys, and set up git and DVC.
+
+    The options change the tuned settings of the study in `source`, if there is one.
+    """
     folder = Path(os.path.abspath(folder))
     if folder.is_file() or any((folder / name).exists() for name in ("params.yaml", "dvc.yaml")):
         raise RecomboError(
@@ -90,10 +120,14 @@ def create_study(folder: Path, options: dict[str, Any]) -> None:
             raise RecomboError(
                 f"{folder / name} exists, and a run would write there. Move it first."
             )
+    if source:
+        options = _tuned_options(source, options) | options
     for key, path in settings_from(options).files.items():
         options[key] = _path_for_params(Path(path), folder)
     study = Study(folder, settings_from(options))
     save_settings(folder / "params.yaml", study.settings)
+    if source:
+        _copy_plugins(source, folder)
     prepare_repository(study)
 
 
@@ -116,7 +150,7 @@ def prepare_repository(study: Study) -> None:
     ):
         # `dvc exp run` needs a first commit, even where git has no identity yet.
         _run_git(folder, "init")
-        tracked = ["params.yaml", "dvc.yaml", ".dvc/config", LINKED_CODE, *_IGNORE_PATTERNS]
+        tracked = ["params.yaml", "dvc.yaml", ".dvc/config", *_IGNORE_PATTERNS]
         _run_git(folder, "add", *(name for name in tracked if (folder / name).exists()))
         identity = []
         if _run_git(folder, "config", "user.email") != 0:

@@ -36,7 +36,7 @@ def multiplied(cells, levels, each, seed=0, strength=2.0):
 
 def fitted(rows, **overrides):
     settings = settings_from({"data.path": "X", "data.factors": "f0,f1", **overrides})
-    plan = Planner(settings, rows).default_plan(0)
+    plan = Planner(settings, rows).plan(0)
     return Slots(plan, SearchSpec(is_exact=True)).fit(TrainingSet(rows), "cpu")
 
 

@@ -10,7 +10,7 @@ from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores
 from recombo.model.calibration import softmax_of
 from recombo.model.distribution import Distribution
-from recombo.report.metrics import curve_scores, seen_unseen_area
+from recombo.steps.trade_off import curve_scores, seen_unseen_area
 
 
 def area_of(grid, log_probabilities, labels):

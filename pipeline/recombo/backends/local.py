@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 from typing import Any
 from warnings import catch_warnings, filterwarnings, warn
 
@@ -12,24 +13,16 @@ from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import ThreadpoolController
 
 from recombo.backends.resources import Resources
-from recombo.core.progress import Progress, phase_progress
+from recombo.core.progress import Progress, no_log
 from recombo.core.settings import Settings
-from recombo.core.storage import Journal
+from recombo.core.storage import Journal, Storage
 from recombo.training.architectures import Weights
 from recombo.training.backend import Call
 from recombo.training.config import ModelSpec
-from recombo.training.jobs import (
-    Job,
-    SearchJob,
-    Trained,
-    Trial,
-    curve_steps,
-    run_fits,
-    trial_stages,
-)
-from recombo.training.loop import MAX_FITS_PER_GPU, DivergedError
+from recombo.training.halving import Experiment, Search, Trial
+from recombo.training.jobs import Job, Trained, curve_steps, run_fits
+from recombo.training.loop import MAX_FITS_PER_GPU
 from recombo.training.search import Searcher, local_searcher
-from recombo.training.waves import Waves
 
 # Each thread holds a fit in memory.
 _MAX_THREADS = 2
@@ -68,33 +61,16 @@ class InProcessBackend:
     def trains_on_gpu(self) -> bool:
         return self._device == "cuda"
 
-    def tune(self, jobs: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
-        return [
-            self._tune(job, phase_progress(progress, n, len(jobs))) for n, job in enumerate(jobs)
-        ]
-
-    def _tune(self, job: SearchJob, progress: Progress) -> list[Trial]:
-        waves = Waves(job, self._settings.tune)
-        while (number := waves.propose()) is not None:
-            if finished := self._load("trial", waves.history(number)):
-                waves.trials[number] = finished
-            else:
-                self._run_trial(job, waves, number)
-                self._save("trial", waves.history(number), waves.trials[number])
-            waves.finish(number)
-            progress(number + 1, max(job.trials, len(waves.trials)))
-        return waves.trials
-
-    def _run_trial(self, job: SearchJob, waves: Waves, number: int) -> None:
-        trial = waves.trials[number]
-        try:
-            for point, fit in trial_stages(job.job_factory()(trial.plan), self._device):
-                if fit.step == trial.plan.steps:
-                    trial.weights = fit.weights()
-                if not waves.should_continue(number, point):
-                    break
-        except DivergedError as error:
-            trial.failure = str(error)
+    def tune(self, searches: Sequence[Search], progress: Progress) -> list[list[Trial]]:
+        with TemporaryDirectory() as temp:
+            journal, settings = self._journal or Journal(Storage(temp), ""), self._settings
+            with Experiment(searches, journal, settings.tune.wave, progress, no_log) as experiment:
+                while segment := experiment.propose():
+                    with segment.recording_divergence():
+                        segment.train(settings.train.checkpoint_every, self._device)
+                    experiment.finish(segment)
+                    experiment.report()
+                return experiment.results()
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
         results: list[Trained] = []

@@ -73,8 +73,9 @@ def file_hash(path: Path) -> str:
 
 
 def code_hash(roots: list[Path]) -> str:
-    files = [f for root in roots for f in sorted(root.rglob("*.py") if root.is_dir() else [root])]
-    return content_hash([file_hash(file) for file in files if file.is_file()])
+    files = [f for root in roots for f in sorted(root.rglob("*") if root.is_dir() else [root])]
+    sources = [file for file in files if file.suffix in (".py", ".jinja") and file.is_file()]
+    return content_hash(list(map(file_hash, sources)))
 
 
 def content_hash(*content: Any) -> str:

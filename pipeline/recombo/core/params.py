@@ -35,15 +35,19 @@ _STRING_KEYS = (
     "data.group",
     "data.sheet",
 )
-# These values are dicts by factor. One entry can be set on its own, as data.bins.dose.
-_DICT_KEYS = ("data.bins", "data.bounds", "data.descriptors", "data.ordered")
+# These values are dicts. One entry can be set on its own, as data.bins.dose.
+_DICT_KEYS = ("data.bins", "data.bounds", "data.descriptors", "data.ordered", "tune.space")
 _ADDRESS_KEYS = ("tracking.uri", "cluster.address", "cluster.storage")
 
 
 def load_settings(path: Path, overrides: Mapping[str, Any] | None = None) -> Settings:
     """Read and validate params.yaml. `overrides` has dotted keys, such as "train.steps"."""
-    params = _parse_params(_read_text(path), path)
-    return validate(_apply_overrides(params, overrides or {}), path)
+    return validate(_apply_overrides(read_params(path), overrides or {}), path)
+
+
+def read_params(path: Path) -> dict[str, Any]:
+    """Read nested settings, without validating them."""
+    return _parse_params(_read_text(path), path)
 
 
 def settings_from(overrides: Mapping[str, Any]) -> Settings:
@@ -96,7 +100,9 @@ def parse_assignments(assignments: list[str]) -> dict[str, Any]:
         except (YAMLError, ValueError, TypeError, RecursionError):
             value = text
         # Globs and patterns such as *_N or {digit}_{take}.wav are text, not broken YAML.
-        overrides[key] = text if isinstance(value, dict) and key not in _DICT_KEYS else value
+        overrides[key] = (
+            text if isinstance(value, dict) and not key.startswith(_DICT_KEYS) else value
+        )
     return overrides
 
 

@@ -15,7 +15,7 @@ Progress = Callable[[float, float], None]
 
 # Stack of messages that explain why progress has paused. The console shows the last one.
 STATUS: list[str] = []
-_LAYOUT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+_LAYOUT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
 @contextmanager
@@ -53,10 +53,21 @@ class Record:
     # Lists of points, each with a "step" and metric values. The key prefixes the metric names.
     curves: dict[str, list[dict[str, float]]] = field(default_factory=dict)
     trials: dict[str, "Record"] = field(default_factory=dict)
-    # Metrics of the whole study, logged to the parent MLflow run.
+    # For a trial: whether its run stays open.
+    is_running: bool = False
+    # Those of the whole study, logged to the parent MLflow run.
+    study_params: dict[str, Any] = field(default_factory=dict)
     study_metrics: dict[str, float] = field(default_factory=dict)
     artifacts: list[Path] = field(default_factory=list)
     models: dict[str, Path] = field(default_factory=dict)
+
+
+# Takes a part of a stage's record while the stage runs. A point may be given more than once.
+Log = Callable[[Record], None]
+
+
+def no_log(record: Record) -> None:
+    """A `Log` that keeps nothing."""
 
 
 def in_notebook() -> bool:
@@ -83,6 +94,7 @@ def progress_bar(title: str, is_shown: bool) -> Iterator[Progress]:
     def update(done: float, total: float) -> None:
         if not bars:
             bars.append(tqdm(desc=title, total=100, bar_format=_LAYOUT, leave=False))
+        bars[0].set_postfix_str("".join(STATUS[-1:]), refresh=False)
         bars[0].update(round(100 * done / total) - bars[0].n)
 
     try:

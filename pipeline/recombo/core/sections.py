@@ -344,12 +344,27 @@ class Search(Section):
     early_stop: Auto | bool = Field("auto", description="each row stops when it has converged")
 
 
-class Tune(Section):
-    """Hyperparameter search over lambda (norm weight) and alpha (noise)."""
+def _flatten_space(space: Any) -> Any:
+    """DVC's `-S +tune.space.model.hidden=[8,16]` writes a dotted key as nested ones."""
+    if not isinstance(space, dict):
+        return {} if space is None else space
+    flat: dict[str, Any] = {}
+    for key, entry in space.items():
+        is_section = key in ("model", "train", "finetune") and isinstance(entry, dict)
+        flat |= {f"{key}.{name}": v for name, v in entry.items()} if is_section else {key: entry}
+    return flat
 
-    trials: int = Field(6, ge=0, description="0 keeps the given lambda and alpha")
-    steps: Auto | Count = Field("auto", description="training steps of one trial")
-    wave: Count = Field(2, description="trials that run in parallel")
+
+class Tune(Section):
+    """The hyperparameter search."""
+
+    trials: int = Field(6, ge=0, description="0 keeps the given settings")
+    space: Annotated[dict[str, Any], BeforeValidator(_flatten_space)] = Field(
+        {}, description="{model.slot_size: [8, 16]}; {} is lambda, alpha and the learning rate"
+    )
+    metric: Literal["balanced", "area", "unseen", "worst_combination"] = "balanced"
+    steps: Auto | Count = Field("auto", description="training steps of a trial that is not stopped")
+    wave: Count = Field(4, description="the most trials that run in parallel")
     lambda_range: Auto | Range = "auto"
     alpha_range: Auto | Range = "auto"
     workers: Count = Field(1, description="DDP workers of one trial")

@@ -23,6 +23,7 @@ from recombo.core.sections import (
     Tune,
     as_list,
 )
+from recombo.core.space import check_space
 
 # The values of methods.choose that exist only if the encoder is trained.
 _FINETUNING_CHOICES = ("finetuned", "finetuned_mixed_effects", "joined_frozen")
@@ -100,6 +101,7 @@ class Settings(Section):
         is_prior_off = prior is False or (prior == "auto" and self.model.recipe == "paper")
         if self.search.objective == "prior" and (is_prior_off or has_own_f):
             raise ValueError("search.objective is prior, which needs model.level_prior: true")
+        check_space(self)
         return self
 
     @property
@@ -158,6 +160,7 @@ class Settings(Section):
             "data.known": bool(self.data.known),
             "data.unordered": bool(self.data.unordered) and self.target != "outcome",
             "search.objective": search.objective == "prior",
+            "tune.metric": self.tune.metric == "area",
         }
         if self.target == "sequence":
             is_set_by_key |= {
@@ -167,11 +170,13 @@ class Settings(Section):
                 "model.composition": model.composition != "auto",
                 "model.replay": model.replay is True,
                 "search.steps": search.steps not in ("auto", 0),
+                "tune.metric": self.tune.metric not in ("balanced", "unseen"),
             }
         if self.target == "outcome":
             is_set_by_key |= {
                 "model.target": model.target != "auto",
                 "ablations": bool(self.ablations),
+                "tune.space": bool(self.tune.space),
             }
         modes = {"sequence": "sequences", "outcome": "an outcome"}
         mode = modes.get(self.target, "training without labels")

@@ -1,5 +1,6 @@
 """A study: its settings, and the store in which its steps keep what they make."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -66,6 +67,16 @@ class Study:
                         f"{key}: {name} overlaps {output}, which each run replaces. "
                         "Keep the data and the study in separate folders."
                     )
+
+    @property
+    def home(self) -> Path:
+        """Its folder, or the original if that is a temporary copy made by `dvc exp run`."""
+        root = Path(os.environ.get("DVC_ROOT", self.folder)).resolve()
+        return root if self.folder.resolve().is_relative_to(root / ".dvc/tmp") else self.folder
+
+    @property
+    def name(self) -> str:
+        return self.home.resolve().name
 
     @property
     def repeats(self) -> range:
@@ -135,7 +146,9 @@ class Study:
 
     def _network_paths(self) -> list[str]:
         model = self.settings.model
-        names = (model.encoder, model.composition, model.predictor, self.settings.embed.model)
+        names = [model.encoder, model.composition, model.predictor, self.settings.embed.model]
+        for key in ("model.encoder", "model.composition", "model.predictor"):
+            names += self.settings.tune.space.get(key, [])
         return list(filter(is_import_path, names))
 
     def plugin_sources(self) -> list[Path]:

@@ -35,8 +35,8 @@ _MAX_FLOAT_LEVELS = 30
 _TITLES = {
     "embed": "Computing features",
     "project": "Choosing features",
-    "finetune": "Fine-tuning",
     "tune": "Tuning",
+    "finetune": "Fine-tuning",
     "train": "Training",
     "baselines": "Cross-validating",
     "infer": "Selecting the model",

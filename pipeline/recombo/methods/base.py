@@ -11,7 +11,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from recombo.core.progress import Progress
 from recombo.core.serialization import Storable
 from recombo.core.settings import Settings
 from recombo.data.projection import Projection
@@ -19,8 +18,7 @@ from recombo.data.schema import Samples
 from recombo.data.splitting.folds import HoldoutSplit, Rows
 from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores as Scores
-from recombo.training.backend import Backend, Call
-from recombo.training.jobs import Trial
+from recombo.training.backend import Call
 from recombo.training.planner import Planner
 from recombo.training.targets import Target
 
@@ -65,7 +63,7 @@ class TrainingContext:
     settings: Settings
     seed: int
     training: TrainingSet
-    # One split of the training rows, on which the networks get short trials.
+    # One split of the training rows, on which the networks are tuned.
     tuning_split: HoldoutSplit
     folds: Sequence[HoldoutSplit]
     # The tuning split's rows of seen combinations, in the same features as `training`.
@@ -110,17 +108,10 @@ class Method(Storable):
     def can_be_stored(self) -> bool:
         return True
 
-    def call(self, function: Callable[..., Any], *arguments: Any) -> Call:
+    def call(self, function: Callable[..., Any], *arguments: Any, name: str = "") -> Call:
         """Defers `function(self, *arguments, device)`, with the resources that a fit takes."""
-        return Call(function, (self, *arguments), self.runs_on == "gpu", self.runs_on == "thread")
-
-
-@dataclass(frozen=True)
-class Tuning(Storable):
-    """What tuning leaves: the candidates that cross-validation compares, and the trials so far."""
-
-    candidates: Sequence[Any]
-    trials: Sequence[Trial] = ()
+        uses_gpu, is_thread_safe = self.runs_on == "gpu", self.runs_on == "thread"
+        return Call(function, (self, *arguments), uses_gpu, is_thread_safe, name)
 
 
 @dataclass(frozen=True)
@@ -139,10 +130,6 @@ class ClassificationMethod(Method):
     def candidates(self, context: TrainingContext) -> list[Self]:
         """Copies with the hyperparameters to choose among. The first is the default."""
         return [self]
-
-    def tune(self, context: TrainingContext, backend: Backend, progress: Progress) -> Tuning:
-        """Narrows down the candidates. By default the folds compare them all."""
-        return Tuning(self.candidates(context))
 
     def for_folds(self, context: TrainingContext) -> Self:
         """What is fitted in a fold, which may be cheaper."""

@@ -6,14 +6,12 @@ from typing import Any, Self, cast
 import numpy as np
 import torch
 
-from recombo.core.progress import Progress
 from recombo.methods.base import (
     ClassificationMethod,
     Fits,
     Scorer,
     TrainingContext,
     TrainingSet,
-    Tuning,
     learnt,
 )
 from recombo.methods.grid import Grid
@@ -21,9 +19,8 @@ from recombo.methods.memory import fit_memory
 from recombo.methods.mixed_effects import MixedEffects, large_grid_scorer
 from recombo.methods.scores import Distances, Product, Scores
 from recombo.training.architectures import Weights
-from recombo.training.backend import Backend, Call
 from recombo.training.config import LossSpec, SearchSpec, TrainConfig
-from recombo.training.jobs import Trial, score_plan, training_source
+from recombo.training.jobs import training_source
 from recombo.training.loop import train_network
 from recombo.training.networks import frozen
 from recombo.training.search import local_searcher
@@ -53,7 +50,7 @@ class NetworkMethod(ClassificationMethod):
         return True
 
     def for_folds(self, context: TrainingContext) -> Self:
-        return type(self)(context.planner.trial_plan(self.config), self.search)
+        return type(self)(context.planner.shortened(self.config), self.search)
 
     def fit(self, training: TrainingSet, device: str) -> Self:
         rows = training_source(training.rows, self.config)
@@ -92,7 +89,7 @@ class Slots(NetworkMethod):
     memory: MixedEffects | None = learnt()
 
     def candidates(self, context: TrainingContext) -> list[Self]:
-        plan = context.planner.default_plan(context.seed)
+        plan = context.planner.plan(context.seed)
         search = default_search(context.settings.search, plan)
         return [replace(self, config=plan, search=search)]
 
@@ -178,8 +175,8 @@ class Plain(NetworkMethod):
 
     def candidates(self, context: TrainingContext) -> list[Self]:
         planner, trials = context.planner, context.settings.tune.trials
-        variants = planner.variants()
-        plan = planner.plan_from_scratch(variants[0], norm_weight=0.0, alpha=0.0, seed=context.seed)
+        unregularized = planner.with_values({"model.lambda": 0.0, "model.alpha": 0.0})
+        plan = unregularized.plan_from_scratch(context.seed)
         spec = replace(plan.model, composition=None, prior_scale=None, structure=None)
         spec = replace(spec, target=planner.target.supervised().name)
         if spec.encoder == "linear" and planner.has_many_levels:
@@ -190,7 +187,9 @@ class Plain(NetworkMethod):
             # A hidden layer is what this rival has over the linear ones.
             spec = replace(spec, encoder="mlp")
         plan = replace(plan, model=spec, loss=LossSpec(), memory=1)
-        augments = dict.fromkeys(variant.augment for variant in variants)
+        augments = [plan.augment]
+        if plan.augment and context.settings.train.augment == "auto":
+            augments.append(False)
         plans = [replace(plan, augment=augment) for augment in augments]
         random = np.random.default_rng([plan.seed, 3])
         for _ in range(trials):
@@ -198,13 +197,3 @@ class Plain(NetworkMethod):
             decay = 10 ** random.uniform(-3, 0)
             plans.append(replace(plan, learning_rate=rate, weight_decay=decay))
         return [replace(self, config=plan) for plan in plans[: max(trials, 1)]]
-
-    def tune(self, context: TrainingContext, backend: Backend, progress: Progress) -> Tuning:
-        """Gives each candidate one short trial, since folds for them all would take too long."""
-        candidates = self.candidates(context)
-        if len(candidates) == 1 or not context.can_tune:
-            return Tuning(candidates[:1])
-        short = [candidate.for_folds(context).config for candidate in candidates]
-        points = backend.run([Call(score_plan, (c, context.tuning_split)) for c in short], progress)
-        trials = [Trial(None, c.config, [p]) for c, p in zip(candidates, points, strict=True)]
-        return Tuning([replace(self, config=max(trials, key=lambda t: t.score).plan)], trials)

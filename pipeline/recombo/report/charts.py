@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,8 +15,9 @@ from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullF
 
 from recombo.data.schema import TESTS, evenly_spaced
 from recombo.report.grid import GridView
-from recombo.report.metrics import Metrics, best_rival, ordinary_method, seen_unseen_curve
+from recombo.report.metrics import Metrics, best_rival, ordinary_method
 from recombo.report.scoring import TestSplit, curve_arguments
+from recombo.steps.trade_off import seen_unseen_curve
 
 BLUE = "#2563a8"
 ORANGE = "#b4500a"
@@ -75,32 +75,21 @@ def steps_chart(curve: list[dict[str, float]], measure: str) -> str:
         return to_data_uri(axes)
 
 
-def tuning_chart(trials: list[dict[str, Any]]) -> str:
-    """Plot the tuning trials by λ and α. The best is a star, and unfinished ones are hollow."""
-    with styled_axes(width=5.4, height=3.2) as axes:
-        trial_numbers = defaultdict(list)
-        for trial in trials:
-            point = (trial["lambda"], trial["alpha"])
-            marker, size, color = ("*", 200, ORANGE) if trial["is_winner"] else ("o", 36, "black")
-            fill = color if trial["outcome"] == "finished" else "white"
-            axes.scatter(
-                *point, size, marker=marker, edgecolors=color, facecolors=fill, zorder=size
-            )
-            trial_numbers[point].append(str(trial["number"]))
-        for point, numbers in trial_numbers.items():
-            label = ", ".join(numbers)
-            axes.annotate(label, point, xytext=(7, 0), textcoords="offset points", va="center")
-        axes.margins(0.12)
-        for name, axis in (("lambda", axes.xaxis), ("alpha", axes.yaxis)):
-            values = [trial[name] for trial in trials]
-            if min(values) > 0:
-                # Widen the axis, so that it has round ticks even if the trials are close together.
-                limits = (min(values) / 1.5, max(values) * 1.5)
-                axes.set(**{f"{axis.axis_name}scale": "log", f"{axis.axis_name}lim": limits})
-                axis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7)))
-                axis.set_major_formatter(FormatStrFormatter("%.2g"))
-                axis.set_minor_formatter(NullFormatter())
-        axes.set(xlabel="norm weight λ", ylabel="noise α")
+def tuning_chart(trials: list[dict[str, Any]], key: str) -> str:
+    """Plot each trial's first score against one setting. The winner is a star."""
+    scored = [trial for trial in trials if trial["first_score"] is not None]
+    values = [trial[key] for trial in scored]
+    is_numeric = all(type(value) in (int, float) for value in values)
+    with styled_axes(width=2.9, height=2.2) as axes:
+        for trial, value in zip(scored, values if is_numeric else map(str, values), strict=True):
+            marker, size, color = ("*", 160, ORANGE) if trial["is_winner"] else ("o", 24, BLUE)
+            axes.scatter(value, 100 * trial["first_score"], size, color, marker, zorder=size)
+        if is_numeric and 0 < 3 * min(values) < max(values):
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=6))
+            axes.xaxis.set_major_formatter(FormatStrFormatter("%.2g"))
+            axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.set(xlabel=key, ylabel="first validation %")
         return to_data_uri(axes)
 
 

@@ -1,5 +1,6 @@
 """evaluate: scores the stored predictions, and writes the metrics, the plots and the report."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -18,7 +19,7 @@ from recombo.data.schema import TESTS, Samples
 from recombo.data.study import Study
 from recombo.data.writers import combination_frame, factor_titles, write_predictions
 from recombo.model.distribution import CALIBRATED_SHARE
-from recombo.report.metrics import Metrics, mean, summary, tracked_metrics
+from recombo.report.metrics import SCORES, Metrics, mean, summary, tracked_metrics
 from recombo.report.outcome_page import render_outcome_report
 from recombo.report.page import render_examples, render_report
 from recombo.report.scoring import (
@@ -77,6 +78,7 @@ def evaluate(study: Study, backend: object, progress: Progress) -> Record:
     return Record(
         results.headline,
         metrics=results.tracked,
+        study_params={f"tuned.{k}": v for k, v in results.summary.get("tuned", {}).items()},
         study_metrics=results.tracked,
         artifacts=[outputs / "report.html", outputs / "metrics.json"],
         models={n: outputs / n for n in ("model", "deploy") if study.has(f"{n}/model.json")},
@@ -93,16 +95,27 @@ def _label_results(study: Study) -> Results:
         metrics["model"]["imagined"] = imagined
     write_text(study.outputs / "examples.html", render_examples(study))
     unseen = metrics["model"]["unseen"]
+    slots = {name: metrics["slots"][name] for name in SCORES if name in metrics["slots"]}
+    tuned, tuning = _tuning_results(study)
     return Results(
         metrics,
         render_report(study, metrics, tests),
         {method: _prediction_table(study, tests, method) for method in metrics},
         _hole_table(list(tests[0]["test_unseen"].rows.schema.factors), holes),
         _plots(study, metrics),
-        summary(metrics),
-        tracked_metrics(metrics),
+        summary(metrics) | {"slots": slots, "tuned": tuned, "tuning": tuning},
+        tracked_metrics(metrics) | {f"tuning.{kind}": score for kind, score in tuning.items()},
         "nothing was held out" if unseen is None else f"{unseen:.1%} on unseen combinations",
     )
+
+
+def _tuning_results(study: Study) -> tuple[dict[str, Any], dict[str, float]]:
+    """The first repeat's tuned values, and each search's winning score as a mean over repeats."""
+    values, scores = dict[str, Any](), defaultdict[str, list[float]](list)
+    for search in study.load("tune/choices.json"):
+        values |= search["values"] if search["repeat"] == 0 else {}
+        scores[search["search"]] += [t["score"] for t in search["trials"] if t["is_winner"]]
+    return values, {f"{kind}_score": float(np.mean(found)) for kind, found in scores.items()}
 
 
 def _load_tests(study: Study, repeat: int, methods: dict[str, Any]) -> dict[str, TestSplit]:

@@ -19,8 +19,10 @@ from recombo.report import breakdown, charts
 from recombo.report.charts import compared_curves, imagined_examples, trade_off_chart
 from recombo.report.metrics import Metrics, best_rival
 from recombo.report.scoring import Tests
+from recombo.report.tuning import effect_table, trial_table, tuning_verdict
 from recombo.report.verdict import factor_table, percent, result_table, verdict, world_table
 
+_SHOWN_TRIALS = 12
 _PACKAGES = ("torch", "numpy", "pyarrow", "ray", "dvc", "mlflow")
 # A string that needs no JSON quotes, because it cannot be parsed as another type.
 _PLAIN_STRING = re.compile(r"(?!null|true|false)[a-z/][\w./-]*")
@@ -97,11 +99,24 @@ def render_report(study: Study, metrics: Metrics, tests: Tests) -> str:
         views=study.load("project/choices.json"),
         encoder=FeatureStore(outputs / "embed").description,
         compared=list(filter(None, ("model", "slots", best_rival(metrics)))),
-        choices=study.load("tune/choices.json"),
+        plans=[study.load(f"tune/networks/config-{repeat}") for repeat in study.repeats],
+        tunings=[_tuning(s) for s in study.load("tune/choices.json") if s["repeat"] == 0],
+        tuning_metric=settings.tune.metric,
         searches=searches,
-        tuning_chart=charts.tuning_chart(details["trials"]) if len(details["trials"]) > 1 else None,
         **details,
     )
+
+
+def _tuning(search: dict[str, Any]) -> dict[str, Any]:
+    keys = [effect["setting"] for effect in search["effects"]]
+    return {
+        "title": "Fine-tuning" if search["search"] == "finetune" else "g, h and f",
+        "verdict": tuning_verdict(search),
+        "trials": trial_table(search, _SHOWN_TRIALS),
+        "count": len(search["trials"]),
+        "effects": effect_table(search),
+        "charts": {key: charts.tuning_chart(search["trials"], key) for key in keys},
+    }
 
 
 def versions() -> dict[str, str]:

@@ -14,7 +14,6 @@ from recombo.report.metrics import (
     Metrics,
     accuracy,
     calibration_error,
-    curve_scores,
     mean,
     paired_difference_interval,
     summary,
@@ -23,6 +22,7 @@ from recombo.report.metrics import (
     wilson_interval,
 )
 from recombo.steps.outcomes import OutcomeTest
+from recombo.steps.trade_off import curve_scores
 from recombo.training.targets import ScorablePredictions
 
 # The baseline that stands for ordinary practice.

@@ -264,29 +264,23 @@ def measure_information(fit: Slots, rows: Samples, with_noise: bool = False) -> 
 def measure_ablations(study: Study, rows: Samples) -> list[dict[str, Any]]:
     """The final model beside its ablations of λ and α. Empty if it has none."""
     names = [name for name in study.settings.ablations if name in _ENTROPY_ABLATIONS]
-    results = []
-    for name in ["model", *names] if names else []:
-        fit = study.load(f"train/0/{name}")
-        weights = {"lambda": fit.config.loss.norm_weight, "alpha": fit.config.loss.alpha}
-        results.append({"name": name, **weights, "measures": _mean_information(fit, rows)})
-    return results
+    return [_measured(n, study.load(f"train/0/{n}"), rows) for n in ["model", *names] if names]
 
 
 def measure_trials(study: Study, split: HoldoutSplit) -> list[dict[str, Any]]:
-    """The first repeat's trials. Each finished one gets its information on validation rows."""
-    trials, stored = study.load("tune/choices.json")[0]["trials"], study.load("tune/trials")
-    finished = [number for number, trial in enumerate(trials) if trial["outcome"] == "finished"]
-    best = max(finished, key=lambda number: trials[number]["score"], default=None)
-    rows = Samples.concatenate([split.val_seen.sample(), split.val_unseen.sample()])
-    results = []
-    for number, trial in enumerate(trials):
-        measures: tuple[float | None, ...] = (None, None, None)
-        if rows.schema.factors and number in finished:
-            fit = Slots(stored[number].plan, weights=stored[number].weights)
-            measures = _mean_information(fit, rows)
-        named = dict(zip(("own", "others", "noisy_others"), measures, strict=True))
-        results.append({**trial, "number": number, "is_winner": number == best, **named})
+    """The same for the first repeat's finished trials, on validation rows."""
+    rows, results = Samples.concatenate([split.val_seen.sample(), split.val_unseen.sample()]), []
+    for number, trial in enumerate(study.load("tune/trials") if rows.schema.factors else ()):
+        if trial.weights is not None:
+            results.append(
+                _measured(f"trial {number}", Slots(trial.plan, weights=trial.weights), rows)
+            )
     return results
+
+
+def _measured(name: str, fit: Slots, rows: Samples) -> dict[str, Any]:
+    weights = {"lambda": fit.config.loss.norm_weight, "alpha": fit.config.loss.alpha}
+    return {"name": name, **weights, "measures": _mean_information(fit, rows)}
 
 
 def _mean_information(fit: Slots, rows: Samples) -> tuple[float | None, ...]:

@@ -7,7 +7,7 @@ encoder that scores it. The other methods' scores on the same folds let them all
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,10 +16,18 @@ import pandas as pd
 
 from recombo.core.errors import RecomboError
 from recombo.core.files import PACKAGE, code_hash, content_hash, write_json
-from recombo.core.progress import Progress, Record, phase_progress, span_progress
+from recombo.core.progress import (
+    Progress,
+    Record,
+    no_progress,
+    phase_progress,
+    span_progress,
+    status,
+)
+from recombo.core.serialization import Storable
 from recombo.core.settings import Settings
+from recombo.core.space import Values
 from recombo.core.storage import Storage
-from recombo.data.grid import combinations_of
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
 from recombo.data.pretrained.weights import EncoderSpec
@@ -28,13 +36,10 @@ from recombo.data.splitting.folds import HoldoutSplit
 from recombo.data.study import Study
 from recombo.methods import FINETUNED_METHODS, study_methods
 from recombo.methods.base import Fits, TrainingContext, TrainingSet
-from recombo.methods.grid import Grid
 from recombo.methods.networks import FINETUNED, Finetuned
-from recombo.methods.scores import Scores
-from recombo.model.calibration import softmax_of
-from recombo.model.distribution import keep_factors
 from recombo.steps.calibrating import FoldPredictions
 from recombo.steps.context import all_splits, final_splits, has_refit, load_context, subsample
+from recombo.steps.trial_scores import EncoderValidation
 from recombo.steps.validation import Candidate, score_validation_rows, validation_score
 from recombo.training.architectures import Weights
 from recombo.training.backend import Backend, Call
@@ -49,19 +54,15 @@ from recombo.training.finetuning.features import (
 )
 from recombo.training.finetuning.jobs import (
     SAMPLE_ROWS,
-    TRIAL_SHARE,
     Budget,
     EncoderProfile,
     FinetuneJob,
     FinetunePlanner,
-    FinetuneSearch,
-    TrialData,
     fold_count,
     profile_encoder,
 )
 from recombo.training.finetuning.loop import FinetuneConfig, LabelledRows, split_weights
-from recombo.training.jobs import Trial, best_trial
-from recombo.training.search_tuning import balanced_accuracy
+from recombo.training.halving import Search
 
 # The methods on top of a trained encoder are fitted on at most this many rows.
 _MAX_FEATURE_ROWS = 4000
@@ -89,7 +90,7 @@ def may_finetune(settings: Settings, encoder: EncoderSpec | None) -> bool:
 
 
 @dataclass(frozen=True)
-class FinetuneDecision:
+class FinetuneDecision(Storable):
     """How many top layers are trained, and a sentence about that for the user."""
 
     description: str
@@ -181,106 +182,131 @@ def prepare_inputs(
     return FinetuningInputs(planner, RowFile.find(folder) or RowFile.write(folder, arrays()), ids)
 
 
+@dataclass(frozen=True)
+class EncoderTuning(Storable):
+    """What tune leaves for finetune: the layers to train, and each repeat's tuned settings."""
+
+    decision: FinetuneDecision
+    values: Sequence[Values]
+
+
+def _labelled(study: Study, repeat: int, splits: Sequence[str]) -> Samples:
+    return Samples.concatenate([study.splits.labelled(repeat, split) for split in splits])
+
+
+def _study_inputs(
+    study: Study, decision: FinetuneDecision, backend: Backend, progress: Progress
+) -> FinetuningInputs:
+    settings, store = study.settings, FeatureStore(study.outputs / "embed")
+    assert store.encoder is not None and decision.profile is not None
+    # The embed stage's key identifies the inputs and the encoder.
+    code = code_hash([PACKAGE / "training/finetuning"])
+    is_cached = decision.profile.caches(decision.layers, settings)
+    key = content_hash(store.description["key"], code, decision.layers, is_cached)
+    (folder := study.storage / "finetune-inputs").keep_only({key})
+    dataset, schema = study.dataset(), study.splits.schema()
+    return prepare_inputs(
+        settings, decision, store.encoder, dataset, schema, folder / key, backend, progress
+    )
+
+
+def encoder_searches(
+    study: Study, contexts: Sequence[TrainingContext], backend: Backend
+) -> tuple[FinetuneDecision, dict[int, Search]]:
+    """Resolves `model.finetune`, and returns the search of each repeat that can have one."""
+    settings, encoder = study.settings, FeatureStore(study.outputs / "embed").encoder
+    is_wanted = study.is_evaluated or settings.methods.choose not in study_methods(settings)
+    if not (may_finetune(settings, encoder) and encoder and is_wanted):
+        return FinetuneDecision(""), {}
+    # Only the training rows are read. The others are counted.
+    ids, dataset = _labelled(study, 0, final_splits(study)).ids, study.dataset()
+    refit_rows = len(dataset.samples) if has_refit(study) else 0
+    has_gpu = backend.trains_on_gpu()
+    decision = decide_finetuning(settings, encoder, dataset, ids, refit_rows, has_gpu)
+    if not (decision.layers and settings.tune.trials):
+        return decision, {}
+    with status("preparing the encoder's inputs"):
+        inputs = _study_inputs(study, decision, backend, no_progress)
+    return decision, {r: _search(c, r, inputs) for r, c in enumerate(contexts) if c.can_tune}
+
+
+def _search(context: TrainingContext, repeat: int, inputs: FinetuningInputs) -> Search:
+    split, planner, tune = context.tuning_split, inputs.planner, context.settings.tune
+    parts = [rows.sample().subsample(_TRIAL_ROWS) for rows in (split.val_unseen, split.val_seen)]
+    train, rows = map(inputs.labelled, (split.train.sample(), Samples.concatenate(parts)))
+    validation = EncoderValidation(tune.metric, train, rows, planner.schema)
+
+    def job(values: Values) -> FinetuneJob:
+        plan = planner.with_values(values).trial_plan(context.seed, len(train))
+        return FinetuneJob(plan, train, validation, planner.micro_batch_size)
+
+    return Search(
+        f"finetune trial {repeat}",
+        context.seed,
+        tune.trials,
+        planner.variants(),
+        space=lambda variant: planner.with_values(variant).space(),
+        resolve=lambda values: planner.with_values(values).resolved(),
+        job=job,
+    )
+
+
 def finetune(study: Study, backend: Backend, progress: Progress) -> Record:
-    record, choices = _finetune_repeats(study, backend, progress)
+    tuning, choices = study.load("tune/encoder"), []
+    decision = tuning.decision
+    record = Record("nothing to fine-tune")
+    if decision.layers:
+        inputs = _study_inputs(study, decision, backend, span_progress(progress, 0, _INPUTS_SHARE))
+        fitting = span_progress(progress, _INPUTS_SHARE, 1)
+        for repeat, values in enumerate(tuning.values):
+            tuned = replace(inputs, planner=inputs.planner.with_values(values))
+            part = phase_progress(fitting, repeat, len(study.repeats))
+            choices.append(_finetune_repeat(study, repeat, tuned, backend, part))
+        searches = [choice["search"] for choice in choices]
+        record = Record("; ".join([f"{decision.layers} layer(s)", *searches]))
+        record.params = {key: value for key, value in choices[0].items() if key != "curve"}
+    elif decision.description:
+        record = Record("the encoder stays frozen", [decision.description])
     study.save("finetune/choices.json", choices)
     # A stopped run would have found its inputs there.
     (study.storage / "finetune-inputs").remove()
     return record
 
 
-def _finetune_repeats(
-    study: Study, backend: Backend, progress: Progress
-) -> tuple[Record, list[dict[str, Any]]]:
-    settings, store = study.settings, FeatureStore(study.outputs / "embed")
-    is_wanted = study.is_evaluated or settings.methods.choose not in study_methods(settings)
-    if not (may_finetune(settings, encoder := store.encoder) and encoder and is_wanted):
-        return Record("nothing to fine-tune"), []
-    dataset, read_split = study.dataset(), cache(study.splits.labelled)
-
-    def labelled(repeat: int, splits: Sequence[str]) -> Samples:
-        return Samples.concatenate([read_split(repeat, split) for split in splits])
-
-    refit = {"deploy": labelled(0, all_splits(study))} if has_refit(study) else {}
-    ids, refit_count = labelled(0, final_splits(study)).ids, sum(map(len, refit.values()))
-    has_gpu = backend.trains_on_gpu()
-    decision = decide_finetuning(settings, encoder, dataset, ids, refit_count, has_gpu)
-    if not (layers := decision.layers):
-        return Record("the encoder stays frozen", [decision.description]), []
-
-    # The embed stage's key identifies the inputs and the encoder.
-    code = code_hash([PACKAGE / "training/finetuning"])
-    key = content_hash(store.description["key"], code, layers, settings.finetune.augment)
-    (folder := study.storage / "finetune-inputs").keep_only({key})
-    part = span_progress(progress, 0, _INPUTS_SHARE)
-    schema = study.splits.schema()
-    inputs = prepare_inputs(
-        settings, decision, encoder, dataset, schema, folder / key, backend, part
-    )
-    record, choices = Record(params={"layers": layers}), []
-    for repeat in study.repeats:
-        models = {"model": labelled(repeat, final_splits(study))} | (refit if repeat == 0 else {})
-        part = phase_progress(span_progress(progress, _INPUTS_SHARE, 1), repeat, len(study.repeats))
-        choices.append(_finetune_repeat(study, repeat, inputs, models, record, backend, part))
-    summaries = [
-        f"{choice['variant']}, learning rate {choice['learning_rate']:.2g}, {choice['search']}"
-        for choice in choices
-    ]
-    record.summary = "; ".join([f"{layers} layer(s)", *summaries])
-    return record, choices
-
-
 def _finetune_repeat(
-    study: Study,
-    repeat: int,
-    inputs: FinetuningInputs,
-    models: dict[str, Samples],
-    record: Record,
-    backend: Backend,
-    progress: Progress,
+    study: Study, repeat: int, inputs: FinetuningInputs, backend: Backend, progress: Progress
 ) -> dict[str, Any]:
-    """Tunes, and trains an encoder for each of `models` and each fold. Returns its choices."""
+    """Trains an encoder for the model, any refit, and each fold. Returns its choices."""
     context, planner = load_context(study, repeat), inputs.planner
     folds = context.folds[: fold_count(study.settings)]
+    models = {"model": _labelled(study, repeat, final_splits(study))}
+    if repeat == 0 and has_refit(study):
+        models["deploy"] = _labelled(study, 0, all_splits(study))
     # The longest fits go first, so that the others fill the workers beside them.
     row_sets = [*models.values(), *(fold.train.sample() for fold in folds)]
-    trial_fits = TRIAL_SHARE * study.settings.tune.trials
-    tuning_share = trial_fits / (trial_fits + len(row_sets))
-    trials = _tune(context, inputs, backend, span_progress(progress, 0, tuning_share))
-    best = best_trial(trials, "fine-tuning") if trials else None
-    variant = best.variant if best else planner.variants()[0]
-    values = best.plan.hyperparameters if best else planner.initial_values(variant)
-    plans = [planner.plan(variant, values, context.seed, len(rows)) for rows in row_sets]
+    names = [f"repeat{repeat}", *list(models)[1:]]
+    names += [f"repeat{repeat}.fold{number}" for number in range(len(folds))]
+    plans = [planner.plan(context.seed, len(rows)) for rows in row_sets]
     jobs = [
-        FinetuneJob(plan, inputs.labelled(rows), micro_batch_size=planner.micro_batch_size)
-        for plan, rows in zip(plans, row_sets, strict=True)
+        FinetuneJob(plan, inputs.labelled(rows), None, planner.micro_batch_size, name)
+        for plan, rows, name in zip(plans, row_sets, names, strict=True)
     ]
-    results = backend.train(jobs, span_progress(progress, tuning_share, 1))
+    results = backend.train(jobs, progress)
     trained = [
         fit_methods(inputs, plan, result.weights, rows, backend)
         for plan, result, rows in zip(plans, results, row_sets, strict=True)
     ]
     searches = candidate_searches(plans[0].head)
     search, scores = _validate(inputs, folds, trained[len(models) :], searches, backend)
-    for name, (encoder, fits), result in zip(models, trained, results, strict=False):
+    for name, (encoder, fits) in zip(models, trained, strict=False):
         fits[FINETUNED] = replace(cast(Finetuned, fits[FINETUNED]), search=search)
         path = f"finetune/{repeat}/{name}"
         study.save(f"{path}/encoder", encoder)
         study.save(f"{path}/candidates", {n: Candidate(fit, scores[n]) for n, fit in fits.items()})
         if study.is_evaluated:
             _save_features(study.outputs / path, inputs, encoder, backend)
-        record.curves[f"repeat{repeat}." if name == "model" else f"{name}."] = result.curve
-    choice = {"variant": variant, **plans[0].hyperparameters, "search": str(search)}
-    choice |= {"layers": plans[0].layers, "steps": plans[0].steps}
-    record.params |= {f"repeat{repeat}.{key}": value for key, value in choice.items()}
-    described = []
-    for number, trial in enumerate(trials):
-        params = {"variant": trial.variant, **trial.plan.hyperparameters, "outcome": trial.outcome}
-        record.trials[f"finetune trial {repeat}.{number}"] = Record(
-            params=params, curves={"": trial.curve}
-        )
-        described.append({**params, "curve": trial.curve})
-    return {**choice, "curve": results[0].curve, "trials": described}
+    choice = planner.resolved() | {"layers": plans[0].layers, "steps": plans[0].steps}
+    return choice | {"search": str(search), "curve": results[0].curve}
 
 
 def _save_features(
@@ -290,40 +316,6 @@ def _save_features(
     chunks = inputs.features(encoder, inputs.ids, backend)
     layers = write_features(folder, inputs.ids, ({FEATURE_LAYER: chunk} for chunk in chunks))
     write_json(folder / DESCRIPTION_FILE, {"layers": layers, "weights": encoder.digest})
-
-
-def _tune(
-    context: TrainingContext, inputs: FinetuningInputs, backend: Backend, progress: Progress
-) -> list[Trial]:
-    split, count = context.tuning_split, context.settings.tune.trials
-    if not (count and context.can_tune):
-        return []
-    parts = [rows.sample().subsample(_TRIAL_ROWS) for rows in (split.val_unseen, split.val_seen)]
-    train, validation = map(inputs.labelled, (split.train.sample(), Samples.concatenate(parts)))
-    data = TrialData(train, validation, inputs.planner.schema, _score_trial)
-    return backend.tune([FinetuneSearch(inputs.planner, context.seed, data, count)], progress)[0]
-
-
-def _score_trial(
-    schema: Schema, trained: np.ndarray, labels: np.ndarray, logits: np.ndarray
-) -> dict[str, float]:
-    """The accuracy among combinations of a row's own kind, seen or unseen.
-
-    Calibration later decides between the two kinds, so a trial's own bias does not matter.
-    """
-    grid = Grid.of_schema(schema, combinations_of(trained))
-    scores = Scores(grid.from_level_logits(logits))
-    distribution = softmax_of(scores, grid, keep_factors(labels, grid.known_factors))
-    is_seen, predicted = grid.has_seen(labels), distribution.most_probable()
-    if grid.crossed.hole_count:
-        best_seen, best_hole, _ = distribution.best_seen_and_hole()
-        predicted = np.where(is_seen[:, None], best_seen, best_hole)
-    is_correct = grid.is_correct(predicted, labels)
-    unseen, seen = (
-        float(is_correct[mask].mean()) if mask.any() else None for mask in (~is_seen, is_seen)
-    )
-    score = balanced_accuracy(unseen, seen)
-    return {"val_unseen": unseen or 0.0, "val_seen": seen or 0.0, "score": score}
 
 
 def with_features(

@@ -1,10 +1,10 @@
-"""The steps of g, h and f: tune chooses λ, α and the variant, and train fits them.
+"""train: fits g, h and f with the tuned settings.
 
 Their latent search is chosen last, in infer, so that changing it trains nothing again.
 """
 
 from dataclasses import asdict, replace
-from typing import Any, cast
+from typing import cast
 
 from recombo.core.errors import RecomboError
 from recombo.core.progress import Progress, Record, phase_progress
@@ -32,80 +32,31 @@ from recombo.steps.validation import (
 )
 from recombo.training.backend import Backend
 from recombo.training.config import SearchSpec, TrainConfig
-from recombo.training.jobs import TrainJob, Trial, TuneJob, best_trial
-from recombo.training.planner import TRAINED_ABLATIONS, Variant, ablated_plan, active_ablations
+from recombo.training.jobs import TrainJob
+from recombo.training.planner import TRAINED_ABLATIONS, ablated_plan, active_ablations
 from recombo.training.search import StoppingRule, local_searcher
 from recombo.training.search_tuning import SEEN_ROWS, SearchChoice, default_search, tune_search
 from recombo.training.targets import TARGETS
 
 
-def _needs_slots(study: Study) -> bool:
+def needs_slots(study: Study) -> bool:
     """An evaluated study always does, so its stages do not depend on the `methods` settings."""
     return study.is_evaluated or SLOTS in methods_to_fit(study)
 
 
-def tune(study: Study, backend: Backend, progress: Progress) -> Record:
-    """Runs short trials on the tuning split. All repeats share one experiment."""
-    if not _needs_slots(study):
-        return Record()
-    contexts, jobs = [load_context(study, repeat) for repeat in study.repeats], {}
-    contexts[0].planner.check()
-    for repeat, context in enumerate(contexts):
-        count = context.settings.tune.trials
-        # Without trials, one short fit still runs, to compare searches.
-        has_search = context.planner.default_plan(context.seed).model.composition is not None
-        if context.can_tune and (count or has_search):
-            jobs[repeat] = TuneJob(context.planner, context.seed, context.tuning_split, count)
-    results = backend.tune(list(jobs.values()), progress) if jobs else []
-    record, choices, summaries = Record(), [], []
-    for repeat, context in enumerate(contexts):
-        trials, planner = dict(zip(jobs, results, strict=True)).get(repeat, []), context.planner
-        best = Trial(planner.variants()[0], planner.default_plan(context.seed))
-        best = best_trial(trials, "tuning") if trials else best
-        plan = planner.plan(
-            best.variant, best.plan.loss.norm_weight, best.plan.loss.alpha, context.seed
-        )
-        study.save(f"tune/config-{repeat}", plan)
-        if best.weights is not None:
-            study.save(f"tune/best-{repeat}", Slots(best.plan, weights=best.weights))
-        if repeat == 0:
-            study.save("tune/trials", trials)
-        for number, trial in enumerate(trials):
-            params = {**_hyperparameters(trial), "outcome": trial.outcome}
-            record.trials[f"trial {repeat}.{number}"] = Record(
-                params=params, curves={"": trial.curve}
-            )
-        choice = _hyperparameters(best)
-        record.params |= {f"repeat{repeat}.{key}": value for key, value in choice.items()}
-        summaries.append(f"λ {choice['lambda']:.3g}, α {choice['alpha']:.3g}, {best.variant}")
-        choices.append({**choice, "plan": asdict(plan), "trials": list(map(_describe, trials))})
-    study.save("tune/choices.json", choices)
-    record.summary = "; ".join(summaries)
-    return record
-
-
-def _hyperparameters(trial: Trial) -> dict[str, Any]:
-    loss = trial.plan.loss
-    return {**asdict(trial.variant), "lambda": loss.norm_weight, "alpha": loss.alpha}
-
-
-def _describe(trial: Trial) -> dict[str, Any]:
-    last_point = trial.curve[-1] if trial.curve else {}
-    scores = {key: last_point.get(key) for key in ("step", "val_unseen", "val_seen", "score")}
-    return {**_hyperparameters(trial), "outcome": trial.outcome, **scores}
-
-
 def train(study: Study, backend: Backend, progress: Progress) -> Record:
     """Fits each repeat's model on all its training rows, and any refit and ablations."""
-    if not _needs_slots(study):
+    if not needs_slots(study):
         return Record()
-    plans = [study.load(f"tune/config-{repeat}") for repeat in study.repeats]
+    plans = [study.load(f"tune/networks/config-{repeat}") for repeat in study.repeats]
     jobs = {
-        (repeat, "model"): TrainJob(plan, network_rows(study, repeat, final_splits(study)))
+        (repeat, "model"): TrainJob(
+            plan, network_rows(study, repeat, final_splits(study)), name=f"repeat{repeat}"
+        )
         for repeat, plan in enumerate(plans)
     }
     if has_refit(study):
-        jobs[0, "deploy"] = TrainJob(plans[0], _all_rows(study))
+        jobs[0, "deploy"] = TrainJob(plans[0], _all_rows(study), name="deploy")
     active = active_ablations(study.settings)
     ablations = [name for name in active if name in TRAINED_ABLATIONS]
     # For the progress bar, each repeat's ablations count as much as the final fits.
@@ -116,7 +67,6 @@ def train(study: Study, backend: Backend, progress: Progress) -> Record:
         study.save(
             f"train/{repeat}/{name}", _finish(Slots(job.plan, weights=trained.weights), job.rows)
         )
-        record.curves[f"repeat{repeat}." if name == "model" else f"{name}."] = trained.curve
     study.save("train/curves.json", [trained.curve for trained in results[: len(plans)]])
     for repeat in study.repeats if ablations else ():
         part = phase_progress(progress, 1 + repeat, phases)
@@ -156,14 +106,16 @@ def _train_ablations(
 ) -> None:
     """Each ablation's full fit, and a short one on the tuning split to choose its search on."""
     context, calls = load_context(study, repeat), {}
-    variant = Variant("paper", tuned.model.composition or "sum", tuned.augment)
-    paper = context.planner.plan(variant, *context.planner.initial_values(variant), tuned.seed)
+    variant = {"model.composition": tuned.model.composition or "sum"}
+    untuned = context.planner.with_values(variant | {"train.augment": tuned.augment})
+    paper_loss = untuned.with_values({"model.recipe": "paper"}).plan(tuned.seed).loss
+    paper = replace(untuned.plan(tuned.seed), loss=paper_loss)
     for name in names:
-        method = Slots(ablated_plan(name, tuned, replace(tuned, loss=paper.loss)))
-        calls[name] = method.call(fit_method, context.training)
+        method = Slots(ablated_plan(name, tuned, paper))
+        calls[name] = method.call(fit_method, context.training, name=name)
         if method.config.model.composition and context.can_tune:
             training = TrainingSet(context.tuning_split.train)
-            calls[f"{name}.short"] = method.for_folds(context).call(fit_method, training)
+            calls[f"{name}.short"] = method.for_folds(context).call(fit_method, training, name=name)
     for name, fit in zip(calls, backend.run(list(calls.values()), progress), strict=True):
         study.save(
             f"train/{repeat}/{name}", _finish(fit, context.training.rows) if name in names else fit
@@ -184,7 +136,11 @@ def search_slots(
     fits, choices, folds = {}, {}, list[FoldPredictions]()
     for name, (trained_as, settings) in results.items():
         fit = study.load(f"train/{repeat}/{trained_as}")
-        path = f"tune/best-{repeat}" if trained_as == "model" else f"train/{repeat}/{name}.short"
+        path = (
+            f"tune/networks/best-{repeat}"
+            if trained_as == "model"
+            else f"train/{repeat}/{name}.short"
+        )
         short_fit = study.load(path) if study.has(path) else None
         choice = _choose_search(context, fit.config, short_fit, settings, backend)
         if name == "no_memory":

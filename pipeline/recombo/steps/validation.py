@@ -23,7 +23,6 @@ from recombo.methods.base import (
     Method,
     TrainingContext,
     TrainingSet,
-    Tuning,
 )
 from recombo.methods.grid import Grid
 from recombo.methods.networks import SLOTS, NetworkMethod, Plain
@@ -32,11 +31,14 @@ from recombo.methods.zero_shot import ZERO_SHOT, ZeroShot
 from recombo.model.distribution import keep_factors
 from recombo.steps.calibrating import FoldPredictions, validation_scores
 from recombo.steps.context import load_context, methods_to_fit, training_set
+from recombo.steps.trial_scores import NetworkValidation
 from recombo.training.backend import Backend, Call
 from recombo.training.config import LossSpec
 from recombo.training.embedding import embed_prompts
+from recombo.training.jobs import TrainJob
+from recombo.training.loop import DivergedError
 from recombo.training.planner import active_ablations
-from recombo.training.search_tuning import balanced_accuracy
+from recombo.training.search_tuning import DIVERGED_SCORE, balanced_accuracy
 
 _SHOWN_SETTINGS = ("steps", "learning_rate", "weight_decay", "augment")
 
@@ -56,7 +58,7 @@ def fit_method(method: Method, training: Any, device: str) -> Any:
 def fit_all(
     methods: Mapping[str, Method], training: Any, backend: Backend, progress: Progress
 ) -> dict[str, Any]:
-    calls = [method.call(fit_method, training) for method in methods.values()]
+    calls = [method.call(fit_method, training, name=name) for name, method in methods.items()]
     return dict(zip(methods, backend.run(calls, progress), strict=True))
 
 
@@ -83,7 +85,10 @@ def score_validation_rows(
 
 
 def fold_calls(context: TrainingContext, name: str, method: ClassificationMethod) -> list[Call]:
-    return [method.for_folds(context).call(score_fold, name, fold) for fold in context.folds]
+    return [
+        method.for_folds(context).call(score_fold, name, fold, name=f"{name} fold {number}")
+        for number, fold in enumerate(context.folds)
+    ]
 
 
 def validation_score(name: str, folds: Sequence[FoldPredictions], is_gated: bool) -> float:
@@ -140,20 +145,48 @@ def _fit_baselines(
     prompted = {}
     if methods.pop(ZERO_SHOT, None):
         prompted[ZERO_SHOT] = _zero_shot(study, context, backend)
-    tunings = {
-        n: m.tune(context, backend, phase_progress(progress, 0, 2)) for n, m in methods.items()
-    }
+    candidates = {name: method.candidates(context) for name, method in methods.items()}
+    ceiling = None
+    if "plain" in candidates:
+        part = phase_progress(progress, 0, 2)
+        best, ceiling = _tune_plain(context, candidates["plain"], backend, part)
+        candidates["plain"] = [best]
     to_validate, fit_only = {}, {}
-    for name, tuning in tunings.items():
+    for name, compared in candidates.items():
         may_be_selected = settings.is_cross_validated or settings.methods.choose in (name, JOINED)
-        if may_be_selected or len(tuning.candidates) > 1:
-            to_validate[name] = tuning.candidates
+        if may_be_selected or len(compared) > 1:
+            to_validate[name] = compared
         else:
-            fit_only[name] = tuning.candidates[0].call(fit_method, context.training)
-    if study.is_evaluated:
-        fit_only |= _further_plain_fits(study, repeat, context, tunings["plain"])
+            fit_only[name] = compared[0].call(fit_method, context.training, name=name)
+    if study.is_evaluated and ceiling:
+        fit_only |= _further_plain_fits(study, repeat, context, best, ceiling)
     fitted = cross_validate(context, to_validate, fit_only, backend, phase_progress(progress, 1, 2))
-    return {name: fitted[name] for name in [*tunings, *fit_only]} | prompted
+    return {name: fitted[name] for name in [*candidates, *fit_only]} | prompted
+
+
+def score_trial(plain: Plain, validation: NetworkValidation, device: str) -> dict[str, float]:
+    fit = TrainJob(plain.config, validation.split.train).start(device)
+    try:
+        fit.run_until(plain.config.steps)
+    except DivergedError:
+        return dict.fromkeys(["val_seen", "score"], DIVERGED_SCORE)
+    return validation(fit).summary()
+
+
+def _tune_plain(
+    context: TrainingContext, candidates: list[Plain], backend: Backend, progress: Progress
+) -> tuple[Plain, Plain]:
+    """The best by `tune.metric`, and the best on seen rows. Folds for all would take too long."""
+    if len(candidates) == 1 or not context.can_tune:
+        return candidates[0], candidates[0]
+    validation = NetworkValidation(context.settings.tune.metric, context.tuning_split, False)
+    calls = [
+        plain.for_folds(context).call(score_trial, validation, name=f"plain {number}")
+        for number, plain in enumerate(candidates)
+    ]
+    scores = backend.run(calls, progress)
+    best, on_seen = (np.argmax([s[key] for s in scores]) for key in ("score", "val_seen"))
+    return candidates[best], candidates[on_seen]
 
 
 def _zero_shot(study: Study, context: TrainingContext, backend: Backend) -> Candidate:
@@ -172,21 +205,18 @@ def _zero_shot(study: Study, context: TrainingContext, backend: Backend) -> Cand
 
 
 def _further_plain_fits(
-    study: Study, repeat: int, context: TrainingContext, tuning: Tuning
+    study: Study, repeat: int, context: TrainingContext, plain: Plain, ceiling: Plain
 ) -> dict[str, Call]:
     """Two fits of the plain network that are only compared, and never selected."""
-    calls, config = {}, tuning.candidates[0].config
+    calls = {}
     # A linear layer makes little of raw pixels, so there this is the strongest rival.
     reads_raw = context.training.projection is not None and study.settings.target == "labels"
     if reads_raw or "plain_seen_softmax" in active_ablations(study.settings):
-        network = Plain(replace(config, loss=LossSpec(seen_softmax=True)))
-        calls["plain_seen_softmax"] = network.call(fit_method, context.training)
+        network = Plain(replace(plain.config, loss=LossSpec(seen_softmax=True)))
+        calls["plain_seen_softmax"] = network.call(fit_method, context.training, name="plain")
     if len(study.splits.shards(repeat, ["ceiling"])):
-        # It sees every combination, so its hyperparameters are chosen on seen ones.
-        if tuning.trials:
-            config = max(tuning.trials, key=lambda trial: trial.curve[-1]["val_seen"]).plan
         training = training_set(study, repeat, (*FINAL_FIT, "ceiling"))
-        calls["ceiling"] = Plain(config).call(fit_method, training)
+        calls["ceiling"] = ceiling.call(fit_method, training, name="ceiling")
     return calls
 
 

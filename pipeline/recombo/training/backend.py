@@ -7,7 +7,8 @@ from typing import Any, Protocol
 from recombo.core.progress import Progress
 from recombo.training.architectures import Weights
 from recombo.training.config import ModelSpec
-from recombo.training.jobs import Job, SearchJob, Trained, Trial
+from recombo.training.halving import Search, Trial
+from recombo.training.jobs import Job, Trained
 from recombo.training.search import Searcher
 
 
@@ -21,6 +22,8 @@ class Call:
     uses_gpu: bool = True
     # Whether `run` may give it a thread beside others. It then must use no global random state.
     is_thread_safe: bool = field(default=False, repr=False)
+    # What it works on, such as a method and a fold, for the name of its Ray task.
+    name: str = field(default="", repr=False)
 
 
 class Backend(Protocol):
@@ -29,8 +32,8 @@ class Backend(Protocol):
     def trains_on_gpu(self) -> bool:
         """Whether `tune` and `train` use GPUs."""
 
-    def tune(self, jobs: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
-        """Runs each job's hyperparameter search, and returns its trials."""
+    def tune(self, searches: Sequence[Search], progress: Progress) -> list[list[Trial]]:
+        """Runs the hyperparameter searches, and returns the trials of each."""
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
         """Runs long fits, with checkpoints."""

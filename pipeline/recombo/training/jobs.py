@@ -3,38 +3,33 @@
 A job saves checkpoints, and resumes from the latest one on any number of workers.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from typing import Any, ClassVar, Protocol
 
 import torch
 
-from recombo.core.errors import RecomboError
-from recombo.core.sections import Tune
 from recombo.core.serialization import Storable
 from recombo.core.storage import Storage, await_result
 from recombo.data.shards import Shards
-from recombo.data.splitting.folds import HoldoutSplit, Rows
+from recombo.data.splitting.folds import Rows
 from recombo.training.architectures import Weights
 from recombo.training.batches import Examples
 from recombo.training.config import TrainConfig
-from recombo.training.loop import DivergedError, Resumable, Trainer, run_interleaved, train_network
-from recombo.training.planner import Planner, Variant
-from recombo.training.search_tuning import DIVERGED_SCORE, score_trial
+from recombo.training.loop import DivergedError, Resumable, Trainer, run_interleaved
 
-# The lowest and the highest value of each hyperparameter, by name.
-SearchRanges = dict[str, tuple[float, float]]
-TRIAL_STAGES = 4
-# A weak trial is stopped halfway. Replay starts at 30% of a fit, so the first stage says little.
-DECIDING_STAGE = 2
+# The shares of its steps after which a trial is scored. Earlier scores rank trials poorly.
+RUNGS = (1 / 4, 1 / 2, 1)
 _CURVE_POINTS = 25
 # Each point has a step, and the losses or scores at that step.
 Curve = list[dict[str, float]]
 _CHECKPOINT_PREFIX = "checkpoint-"
 _MODEL_FILE = "model"
-_STEP_FILE = "step"
+_CURVE_FILE = "curve"
+_FAILURE_FILE = "failure"
 # The previous checkpoint is the fallback if the latest is damaged.
 _MAX_CHECKPOINTS = 2
 
@@ -44,6 +39,18 @@ class Plan(Protocol):
 
     @property
     def steps(self) -> int: ...
+
+
+class TrialScores(Protocol):
+    def summary(self) -> dict[str, float]:
+        """`val_unseen`, `val_seen` and `score`."""
+
+    def resampled(self) -> list[float]:
+        """`score` on each of some bootstrap resamples of the rows."""
+
+
+# Scores the loop that a trial's `start` returned. Its repr identifies the rows and the metric.
+Validation = Callable[[Any], TrialScores]
 
 
 class Job(Protocol):
@@ -56,41 +63,15 @@ class Job(Protocol):
     def plan(self) -> Plan: ...
 
     @property
-    def validation(self) -> object:
-        """The rows that a tuning trial is scored on after each of its stages. Otherwise None."""
+    def validation(self) -> Validation | None:
+        """Only a tuning trial has one."""
+
+    @property
+    def name(self) -> str:
+        """For its task and its logged curve."""
 
     def start(self, device: torch.device | str, rank: int = 0, workers: int = 1) -> Resumable:
         """Builds the loop at step zero. With several workers, a process group must exist."""
-
-    def score(self, fit: Any) -> dict[str, float]:
-        """A trial's `val_unseen`, `val_seen` and `score`, for the loop that `start` returned."""
-
-
-class SearchJob(Protocol):
-    """One hyperparameter search: a few variants, each with numbers to tune."""
-
-    @property
-    def seed(self) -> int: ...
-
-    @property
-    def trials(self) -> int: ...
-
-    @property
-    def data(self) -> object:
-        """The rows of every trial. Its repr identifies them."""
-
-    def variants(self) -> list[Any]:
-        """The discrete choices, each with a distinct `str`. The first is the default."""
-
-    def initial_values(self, variant: Any) -> dict[str, float]:
-        """The hyperparameters of the variant's first trial."""
-
-    def bounds(self, variant: Any, settings: Tune) -> SearchRanges: ...
-
-    def trial_plan(self, variant: Any, values: dict[str, float]) -> Plan: ...
-
-    def job_factory(self) -> Callable[[Any], Job]:
-        """A function from a trial's plan to its job, which can be sent to a worker."""
 
 
 @dataclass(frozen=True)
@@ -99,52 +80,12 @@ class TrainJob:
 
     plan: TrainConfig
     rows: Rows
-    validation: HoldoutSplit | None = None
+    validation: Validation | None = None
+    name: str = field(default="fit", repr=False)
     can_interleave: ClassVar[bool] = True
 
     def start(self, device: torch.device | str, rank: int = 0, workers: int = 1) -> Trainer:
         return Trainer(self.plan, training_source(self.rows, self.plan), device, rank, workers)
-
-    def score(self, fit: Trainer) -> dict[str, float]:
-        assert self.validation is not None
-        return score_trial(fit.snapshot(), self.plan, self.validation)
-
-
-@dataclass(frozen=True)
-class TuneJob:
-    """The `SearchJob` of g, h and f for one repeat: the variant, λ and α."""
-
-    planner: Planner
-    seed: int
-    data: HoldoutSplit
-    trials: int
-
-    def variants(self) -> list[Variant]:
-        return self.planner.variants()
-
-    def initial_values(self, variant: Variant) -> dict[str, float]:
-        return dict(zip(("lambda", "alpha"), self.planner.initial_values(variant), strict=True))
-
-    def bounds(self, variant: Variant, settings: Tune) -> SearchRanges:
-        ranges = {"lambda": settings.lambda_range, "alpha": settings.alpha_range}
-        factor = self.planner.target.tuning_factor
-        bounds = {}
-        for name, start in self.initial_values(variant).items():
-            setting = ranges[name]
-            if not self.trials:
-                bounds[name] = (start, start)
-            elif setting == "auto":
-                bounds[name] = (start / factor, start * factor)
-            else:
-                bounds[name] = (setting[0], setting[1])
-        return bounds
-
-    def trial_plan(self, variant: Variant, values: dict[str, float]) -> TrainConfig:
-        plan = self.planner.plan(variant, values["lambda"], values["alpha"], self.seed)
-        return self.planner.trial_plan(plan)
-
-    def job_factory(self) -> Callable[[TrainConfig], TrainJob]:
-        return partial(TrainJob, rows=self.data.train, validation=self.data)
 
 
 @dataclass(frozen=True)
@@ -153,29 +94,40 @@ class Trained(Storable):
 
     weights: Weights
     curve: Curve
+    # A finished trial's `TrialScores.resampled`.
+    resampled: Sequence[float] = ()
 
 
-@dataclass
-class Trial(Storable):
-    """One short fit, and its validation scores so far."""
+@dataclass(frozen=True)
+class Segment:
+    """A trial's training from its latest checkpoint in `folder` to one of its rungs."""
 
-    # Of the types that its `SearchJob` uses.
-    variant: Any
-    plan: Any
-    curve: Curve = field(default_factory=list)
-    # Only a trial that ran to its end has weights.
-    weights: Weights | None = None
-    failure: str | None = None
+    name: str
+    job: Job
+    folder: Storage
+    stop_step: int
 
-    @property
-    def score(self) -> float:
-        return self.curve[-1]["score"]
+    def train(self, checkpoint_every: int, device: str) -> None:
+        arguments = (self.job, self.folder, self.stop_step, checkpoint_every)
+        run_interleaved([train_with_checkpoints(*arguments, device=device)])
 
-    @property
-    def outcome(self) -> str:
-        if self.failure:
-            return "diverged"
-        return "stopped" if self.weights is None else "finished"
+    @contextmanager
+    def recording_divergence(self) -> Iterator[None]:
+        try:
+            yield
+        except DivergedError as error:
+            (self.folder / _FAILURE_FILE).save(str(error))
+
+    def result(self) -> tuple[Curve, str | None] | None:
+        """The curve up to the rung, and why it diverged if it did. None if it has yet to run."""
+        curve = [point for point in read_curve(self.folder) if point["step"] <= self.stop_step]
+        if curve and curve[-1]["step"] == self.stop_step:
+            is_whole = self.stop_step < self.job.plan.steps or load_finished_fit(self.folder)
+            return (curve, None) if is_whole else None
+        return (curve, failure) if (failure := (self.folder / _FAILURE_FILE).load()) else None
+
+    def remove_checkpoints(self) -> None:
+        self.folder.keep_only({_MODEL_FILE, _CURVE_FILE, _FAILURE_FILE})
 
 
 def training_source(rows: Rows, plan: TrainConfig) -> Examples | Shards:
@@ -187,46 +139,21 @@ def training_source(rows: Rows, plan: TrainConfig) -> Examples | Shards:
     )
 
 
-def curve_steps(plan: Plan, points: int = _CURVE_POINTS) -> list[int]:
+def curve_steps(plan: Plan) -> list[int]:
     """The evenly spaced steps at which a fit records a point. The last is the end."""
-    return sorted({-(-plan.steps * point // points) for point in range(1, points + 1)})
+    return sorted(
+        {-(-plan.steps * point // _CURVE_POINTS) for point in range(1, _CURVE_POINTS + 1)}
+    )
 
 
-def trial_point(job: Job, fit: Resumable, losses: dict[str, float]) -> dict[str, float]:
-    """A point of a trial's curve: its stage, its losses and its validation scores."""
-    stage = TRIAL_STAGES * fit.step // job.plan.steps
-    return {"stage": stage, "step": fit.step, **losses, **job.score(fit)}
-
-
-def trial_stages(job: Job, device: str) -> Iterator[tuple[dict[str, float], Resumable]]:
-    """Trains in equal stages, and yields the point and the fit after each."""
-    fit = job.start(device)
-    for step in curve_steps(job.plan, TRIAL_STAGES):
-        run_interleaved([fit.steps_until(step)])
-        yield trial_point(job, fit, fit.losses()), fit
+def rung_steps(plan: Plan) -> list[int]:
+    return [math.ceil(share * plan.steps) for share in RUNGS]
 
 
 def run_fits(jobs: Sequence[Job], fits: Iterable[Iterator[None]]) -> None:
     """Runs each job's iterator of steps: in turns if the jobs allow it, or else one by one."""
     can_interleave = all(job.can_interleave for job in jobs)
     run_interleaved(fits if can_interleave else [chain.from_iterable(fits)])
-
-
-def score_plan(plan: TrainConfig, data: HoldoutSplit, device: str) -> dict[str, float]:
-    """Trains to the end, and returns only the validation scores."""
-    try:
-        model = train_network(plan, training_source(data.train, plan), device)
-    except DivergedError:
-        return dict.fromkeys(["val_unseen", "val_seen", "score"], DIVERGED_SCORE)
-    return score_trial(model, plan, data)
-
-
-def best_trial(trials: Sequence[Trial], purpose: str) -> Trial:
-    """The trial with the best score, of those that ran to their end."""
-    finished = [trial for trial in trials if trial.weights is not None]
-    if not finished:
-        raise RecomboError(f"No {purpose} trial finished. {trials[0].failure}")
-    return max(finished, key=lambda trial: trial.score)
 
 
 def load_finished_fit(folder: Storage) -> Trained | None:
@@ -239,10 +166,6 @@ def await_fit(folder: Storage) -> Trained:
     return await_result(folder, load_finished_fit)
 
 
-def save_finished_fit(folder: Storage, fit: Resumable, curve: Curve) -> None:
-    (folder / _MODEL_FILE).save(Trained(fit.weights(), curve))
-
-
 def load_latest_checkpoint(folder: Storage) -> Trained | None:
     """Load the latest checkpoint that is not damaged, if there is one."""
     for name in _list_checkpoints(folder):
@@ -251,8 +174,9 @@ def load_latest_checkpoint(folder: Storage) -> Trained | None:
     return None
 
 
-def read_steps_done(folder: Storage) -> int:
-    return int((folder / _STEP_FILE).read() or 0)
+def read_curve(folder: Storage) -> Curve:
+    """The curve of a fit that may still be running."""
+    return (folder / _CURVE_FILE).load() or []
 
 
 def _list_checkpoints(folder: Storage) -> list[str]:
@@ -286,26 +210,25 @@ def train_with_checkpoints(
     if checkpoint := shared.pop():
         fit.restore(checkpoint.weights)
         curve = checkpoint.curve
-    if job.validation:
-        report_steps = curve_steps(plan, TRIAL_STAGES)
-    else:
-        checkpoint_steps = range(checkpoint_every, plan.steps, checkpoint_every)
-        report_steps = sorted({*curve_steps(plan), *checkpoint_steps})
-    for step in report_steps:
+    rungs = rung_steps(plan) if job.validation else []
+    checkpoint_steps = {*range(checkpoint_every, plan.steps, checkpoint_every), *rungs}
+    for step in sorted({*curve_steps(plan), *checkpoint_steps}):
         if not fit.step < step <= stop_step:
             continue
         yield from fit.steps_until(step)
-        losses = fit.losses()
-        point = {"step": step, **losses}
+        point = {"step": step, **fit.losses()}
         if rank == 0:
-            curve.append(trial_point(job, fit, losses) if job.validation else point)
-            (folder / _STEP_FILE).write(str(step).encode())
-            if step < plan.steps and (job.validation or step % checkpoint_every == 0):
+            scores = job.validation(fit) if job.validation and step in rungs else None
+            curve.append(point | (scores.summary() if scores else {}))
+            if step == plan.steps:
+                resampled = scores.resampled() if scores else []
+                (folder / _MODEL_FILE).save(Trained(fit.weights(), curve, resampled))
+                folder.keep_only({_MODEL_FILE, _CURVE_FILE})
+            elif step in checkpoint_steps:
                 _save_checkpoint(folder, fit, curve)
+            # Last, so that whoever reads a point finds its checkpoint too.
+            (folder / _CURVE_FILE).save(curve)
         report(point)
-    if rank == 0 and fit.step == plan.steps:
-        save_finished_fit(folder, fit, curve)
-        folder.keep_only({_MODEL_FILE, _STEP_FILE})
 
 
 def _save_checkpoint(folder: Storage, fit: Resumable, curve: Curve) -> None:

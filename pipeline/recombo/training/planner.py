@@ -1,7 +1,7 @@
 """Resolves every `auto` in the networks' settings, from the training data alone."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from typing import TypeVar
 
@@ -9,8 +9,15 @@ import numpy as np
 import torch
 
 from recombo.core.errors import RecomboError
-from recombo.core.serialization import Storable
 from recombo.core.settings import Settings
+from recombo.core.space import (
+    NETWORK_KEYS,
+    Space,
+    Values,
+    listed_values,
+    ranges_around,
+    with_values,
+)
 from recombo.data.kinds import KINDS
 from recombo.data.kinds.base import Preset
 from recombo.data.schema import Samples
@@ -30,6 +37,7 @@ _MIN_EPOCHS = 6
 _MAX_STEP_MULTIPLE = 3
 _WARM_START_STEPS = 100
 _PRODUCT_RANK = 32
+_LEARNING_RATE_FACTOR = 3
 # With less noise, a product term fits the few seen combinations and is wild in the holes.
 _PRODUCT_ALPHA = 1.5
 
@@ -44,34 +52,35 @@ def resolve_auto(setting: T | str, default: T) -> T:
     return default if setting == "auto" else setting  # type: ignore[return-value]
 
 
-@dataclass(frozen=True)
-class Variant(Storable):
-    """The discrete hyperparameters that tuning chooses among."""
-
-    recipe: str
-    composition: str
-    augment: bool
-
-    def __str__(self) -> str:
-        name = f"{self.recipe}, {self.composition}"
-        return f"{name}, augmented" if self.augment else name
-
-
 class Planner:
     """Turns the settings into `TrainConfig`s for one repeat's training rows."""
 
-    def __init__(self, settings: Settings, training: Samples) -> None:
+    def __init__(
+        self, settings: Settings, training: Samples, input_deviation: float | None = None
+    ) -> None:
         self.target = TARGETS[settings.target]
         self._settings = settings
+        self._training = training
         self._schema = training.schema
         self._kind = KINDS[training.schema.input.kind]
-        self._preset = self.target.preset(training.schema.input, settings.model.recipe)
         self._row_count = len(training)
         self._max_levels = max(training.schema.level_counts, default=0)
         self.has_many_levels = self.target.predicts_levels and self._max_levels > _MANY_LEVELS
-        if self.has_many_levels:
-            self._preset = self._widened(self._preset)
-        self._input_deviation = self.target.input_deviation(training)
+        self._input_deviation = input_deviation or self.target.input_deviation(training)
+        model, augment = settings.model, settings.train.augment
+        if augment is True and not self._kind.augmentation:
+            raise RecomboError("train.augment is for audio. Make it auto or false.")
+        self._recipe: str = resolve_auto(model.recipe, "full")
+        self._compositions = self.target.compositions(self._schema)
+        self._composition = resolve_auto(model.composition, self._compositions[0])
+        self._augment = resolve_auto(augment, bool(self._kind.augmentation))
+        preset = self.target.preset(training.schema.input, self._recipe)
+        preset = self._widened(preset) if self.has_many_levels else preset
+        self._preset = self.target.adjust_preset(preset, self._recipe, self._composition)
+
+    def with_values(self, values: Values) -> "Planner":
+        settings = with_values(self._settings, values)
+        return Planner(settings, self._training, self._input_deviation)
 
     def _widened(self, preset: Preset) -> Preset:
         width = min(self._max_levels, _MAX_WIDTH, math.prod(self._schema.input.shape))
@@ -83,49 +92,65 @@ class Planner:
             steps=int(np.clip(steps, preset.steps, _MAX_STEP_MULTIPLE * preset.steps)),
         )
 
-    def variants(self) -> list[Variant]:
-        """The variants to try. The first is the default."""
-        model, augment = self._settings.model, self._settings.train.augment
-        compositions = [model.composition]
-        if model.composition == "auto":
-            compositions = self.target.compositions(self._schema)
-        if augment is True and not self._kind.augmentation:
-            raise RecomboError("train.augment is for audio. Make it auto or false.")
-        augments = [augment is True]
-        if augment == "auto" and self._kind.augmentation:
-            augments = [True, False]
-        variants = [
-            Variant(resolve_auto(model.recipe, "full"), composition, is_augmented)
-            for is_augmented, composition in product(augments, compositions)
-        ]
+    def variants(self) -> list[Values]:
+        """The discrete settings that tuning compares where they are `auto`, the default first."""
+        settings, start = self._settings, self.resolved()
+        options: Space = {}
         # No other variant has won against a product term, nor the paper's on a built-in task.
-        if self._has_product(variants[0]):
-            return variants[:1]
-        if model.recipe == "auto" and not self._settings.data.task:
+        if not self._has_product:
+            if settings.train.augment == "auto" and self._augment:
+                options["train.augment"] = [True, False]
+            if settings.model.composition == "auto" and len(self._compositions) > 1:
+                options["model.composition"] = self._compositions
+            if settings.model.recipe == "auto" and not settings.data.task:
+                options["model.recipe"] = ["full"]
+        options = {key: entry for key, entry in options.items() if key not in settings.tune.space}
+        for key, entry in self._given_ranges().items():
+            options[key] = [min(max(start[key], entry["low"]), entry["high"])]
+        variants = [dict(zip(options, row, strict=True)) for row in product(*options.values())]
+        if "model.recipe" in options:
             # Fourth at the latest, so that the default number of trials still reaches it.
-            variants.insert(3, replace(variants[0], recipe="paper"))
+            variants.insert(3, variants[0] | {"model.recipe": "paper"})
         return variants
 
-    def initial_values(self, variant: Variant) -> tuple[float, float]:
-        """The λ and α that tuning starts from."""
-        preset = self.target.adjust_preset(self._preset, variant.recipe, variant.composition)
-        model = self._settings.model
-        return (
-            resolve_auto(model.norm_weight, preset.norm_weight),
-            resolve_auto(
-                model.alpha, _PRODUCT_ALPHA if self._has_product(variant) else preset.alpha
-            ),
-        )
+    def _given_ranges(self) -> Space:
+        tune = self._settings.tune
+        ranges = {"model.lambda": tune.lambda_range, "model.alpha": tune.alpha_range}
+        return {
+            key: {"low": ends[0], "high": ends[1], "log": True}
+            for key, ends in ranges.items()
+            if ends != "auto"
+        }
 
-    def default_plan(self, seed: int) -> TrainConfig:
-        variant = self.variants()[0]
-        return self.plan(variant, *self.initial_values(variant), seed)
+    def space(self) -> Space:
+        """The networks' part of `tune.space`, or else λ, α and an `auto` learning rate."""
+        space = {k: entry for k, entry in self._settings.tune.space.items() if k in NETWORK_KEYS}
+        if not space:
+            start = self.resolved()
+            weights = {key: start[key] for key in ("model.lambda", "model.alpha")}
+            space = ranges_around(weights, self.target.tuning_factor)
+            if self._settings.train.learning_rate == "auto":
+                rate = {"train.learning_rate": start["train.learning_rate"]}
+                space |= ranges_around(rate, _LEARNING_RATE_FACTOR)
+        return space | self._given_ranges()
 
-    def plan(self, variant: Variant, norm_weight: float, alpha: float, seed: int) -> TrainConfig:
+    def resolved(self) -> Values:
+        """The settings that can be searched, with the value that each `auto` comes to."""
+        plan, given = self.plan(seed=0), self._settings.model
+        values = vars(plan) | vars(plan.model) | vars(plan.loss)
+        values |= {
+            "recipe": self._recipe,
+            "level_prior": plan.model.prior_scale is not None,
+            "lambda": plan.loss.norm_weight,
+            "decoder": given.decoder,
+            "predictor": given.predictor,
+        }
+        return {key: values[key.partition(".")[2]] for key in NETWORK_KEYS}
+
+    def plan(self, seed: int) -> TrainConfig:
         """The plan of g, h and f. On features they are usually linear, and start warm."""
-        plan = self.plan_from_scratch(variant, norm_weight, alpha, seed)
-        has_product = self._has_product(variant)
-        if not (has_product or (self._can_start_warm(variant) and self.has_many_levels)):
+        plan, has_product = self.plan_from_scratch(seed), self._has_product
+        if not (has_product or (self._can_start_warm and self.has_many_levels)):
             return plan
         replay = plan.loss.replay and (not has_product or self._settings.model.replay is True)
         return replace(
@@ -136,7 +161,8 @@ class Planner:
             steps=resolve_auto(self._settings.train.steps, _WARM_START_STEPS),
         )
 
-    def _can_start_warm(self, variant: Variant) -> bool:
+    @property
+    def _can_start_warm(self) -> bool:
         model = self._settings.model
         encoder = resolve_auto(model.encoder, self._preset.encoder)
         is_linear = (self._schema.input.kind, encoder, model.predictor) == (
@@ -144,27 +170,21 @@ class Planner:
             "linear",
             "auto",
         )
-        return (
-            is_linear and self.target.uses_labels and variant.composition in ("sum", "interacting")
-        )
+        return is_linear and self.target.uses_labels and self._composition in ("sum", "interacting")
 
-    def _has_product(self, variant: Variant) -> bool:
+    @property
+    def _has_product(self) -> bool:
         """Whether h has a product term and decides, which takes the level prior's centres."""
-        has_prior = resolve_auto(self._settings.model.level_prior, variant.recipe == "full")
-        return (
-            self._can_start_warm(variant)
-            and variant.composition == "interacting"
-            and bool(has_prior)
-        )
+        has_prior = resolve_auto(self._settings.model.level_prior, self._recipe == "full")
+        return self._can_start_warm and self._composition == "interacting" and bool(has_prior)
 
-    def plan_from_scratch(
-        self, variant: Variant, norm_weight: float, alpha: float, seed: int
-    ) -> TrainConfig:
-        model, train = self._settings.model, self._settings.train
-        preset = self.target.adjust_preset(self._preset, variant.recipe, variant.composition)
+    def plan_from_scratch(self, seed: int) -> TrainConfig:
+        model, train, preset = self._settings.model, self._settings.train, self._preset
+        norm_weight = resolve_auto(model.norm_weight, preset.norm_weight)
+        alpha = resolve_auto(model.alpha, _PRODUCT_ALPHA if self._has_product else preset.alpha)
 
         def is_added(name: str, setting: bool | str = "auto") -> bool:
-            is_wanted = resolve_auto(setting, variant.recipe == "full")
+            is_wanted = resolve_auto(setting, self._recipe == "full")
             return name in self.target.recipe_additions and bool(is_wanted)
 
         predictor = resolve_auto(model.predictor, None)
@@ -175,7 +195,7 @@ class Planner:
             levels=self._schema.level_counts,
             encoder=resolve_auto(model.encoder, preset.encoder),
             decoder=model.decoder,
-            composition=variant.composition,
+            composition=self._composition,
             slot_size=resolve_auto(model.slot_size, preset.slot_size),
             hidden=resolve_auto(model.hidden, preset.hidden),
             prior_scale=prior_scale(norm_weight) if has_prior else None,
@@ -206,18 +226,20 @@ class Planner:
             learning_rate=resolve_auto(train.learning_rate, preset.learning_rate),
             weight_decay=train.weight_decay,
             memory=memory_size(self._settings, spec.levels),
-            augment=variant.augment,
+            augment=self._augment,
             clip=self.target.clip,
             precision=train.precision if is_large else resolve_auto(train.precision, "fp32"),
         )
 
-    @property
-    def trial_steps(self) -> int:
-        return resolve_auto(self._settings.tune.steps, min(self._preset.trial_steps, self._steps))
+    def trial_plan(self, seed: int) -> TrainConfig:
+        """A trial is as long as the final fit, since a shorter one prefers other values."""
+        plan = self.plan(seed)
+        return replace(plan, steps=resolve_auto(self._settings.tune.steps, plan.steps))
 
-    def trial_plan(self, plan: TrainConfig) -> TrainConfig:
-        is_short = plan.warm_start and self._settings.tune.steps == "auto"
-        return plan if is_short else replace(plan, steps=self.trial_steps)
+    def shortened(self, plan: TrainConfig) -> TrainConfig:
+        """A cheaper fit, for a fold."""
+        steps = plan.steps if plan.warm_start else min(self._preset.short_steps, plan.steps)
+        return replace(plan, steps=resolve_auto(self._settings.tune.steps, steps))
 
     @property
     def _batch_size(self) -> int:
@@ -231,15 +253,18 @@ class Planner:
         return resolve_auto(self._settings.train.steps, steps)
 
     def check(self) -> None:
-        """Builds each variant and passes two rows through it, to fail before any long work."""
+        """Passes two rows through each network that tuning may build, to fail before long work."""
         workers = max(self._settings.train.workers, self._settings.tune.workers)
-        if self._batch_size < 2 * workers:
+        searched = [
+            {key: value} for key, entry in self.space().items() for value in listed_values(entry)
+        ]
+        plans = [self.with_values(values).plan(seed=0) for values in [*self.variants(), *searched]]
+        if (batch_size := min(plan.batch_size for plan in plans)) < 2 * workers:
             raise RecomboError(
-                f"A batch of {self._batch_size} cannot give two rows to each of {workers} "
+                f"A batch of {batch_size} cannot give two rows to each of {workers} "
                 "workers. Raise train.batch_size."
             )
-        for variant in self.variants():
-            spec = self.plan(variant, *self.initial_values(variant), seed=0).model
+        for spec in dict.fromkeys(replace(plan.model, prior_scale=None) for plan in plans):
             if spec.composition is not None:
                 _check_shapes(spec)
 

@@ -5,21 +5,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from recombo.core.sections import Search
 from recombo.core.serialization import Storable
-from recombo.data.grid import combinations_of
-from recombo.data.schema import Samples
 from recombo.data.splitting.folds import HoldoutSplit, Rows
-from recombo.nn.search import pairwise_squared_distances
 from recombo.training.batches import Examples
 from recombo.training.config import SearchSpec, TrainConfig
-from recombo.training.networks import AnyNetwork, SlotNetwork
 from recombo.training.planner import resolve_auto
 from recombo.training.search import (
     LEARNING_RATES,
-    LocalSearcher,
     Searcher,
     SearchPredictions,
     StoppingRule,
@@ -35,7 +29,6 @@ DIVERGED_SCORE = -1.0
 _MAX_NEWTON_SIZE = 512
 # On fewer rows, one of the many further candidates would win by chance.
 _MIN_ROWS_FOR_OPTIMIZERS = 200
-_TRIAL_ROWS = 1000
 _TRIAL_SEARCH_STEPS = 8
 
 
@@ -94,42 +87,12 @@ def tune_search(
     return SearchChoice(stopping, scores, curve)
 
 
-def score_trial(model: AnyNetwork, plan: TrainConfig, split: HoldoutSplit) -> dict[str, float]:
-    """A tuning trial's scores, with the better of no search and one short, fixed search.
-
-    It reads no search setting, so that changing one never retrains.
-    """
-    if isinstance(model, SlotNetwork) and plan.model.product_rank:
-        return _score_decoder(model, split)
-    specs = [SearchSpec()]
-    if plan.model.composition is not None:
-        settings = Search.model_validate({"steps": _TRIAL_SEARCH_STEPS})
-        specs.append(search_candidates(settings, plan)[0])
-    searcher = _without_nuisance(LocalSearcher(model), split)
-    unseen = _examples(split.val_unseen, _TRIAL_ROWS, plan)
-    seen = _examples(split.val_seen, _TRIAL_ROWS, plan)
-
-    def criterion(score: SearchScore) -> float:
-        return balanced_accuracy(score.unseen, score.seen) if split.is_balanced else score.unseen
-
-    best = max(_score_searches(searcher, plan, specs, unseen, seen), key=criterion)
-    return {"val_unseen": best.unseen, "val_seen": best.seen or 0.0, "score": criterion(best)}
-
-
-def _score_decoder(model: SlotNetwork, split: HoldoutSplit) -> dict[str, float]:
-    """The accuracy of the exact search, among the split's own combinations."""
-    parts = [rows.sample().subsample(_TRIAL_ROWS) for rows in (split.val_unseen, split.val_seen)]
-    combinations = combinations_of(np.concatenate([split.train.sample().labels, parts[0].labels]))
-    decoded = model.h(model.f.centres_of(torch.tensor(combinations, device=model.device)))
-
-    def accuracy(rows: Samples) -> float | None:
-        nearest = pairwise_squared_distances(model.preprocess(rows.inputs), decoded).argmin(1)
-        predicted = replace(rows, labels=combinations[nearest.cpu().numpy()]).scored.labels
-        return float((predicted == rows.scored.labels).all(1).mean()) if len(rows) else None
-
-    unseen, seen = map(accuracy, parts)
-    score = balanced_accuracy(unseen, seen)
-    return {"val_unseen": unseen or 0.0, "val_seen": seen or 0.0, "score": score}
+def trial_searches(plan: TrainConfig) -> list[SearchSpec]:
+    """The searches that a tuning trial is scored with, whatever the settings say."""
+    if plan.model.product_rank or plan.model.composition is None:
+        return [SearchSpec(is_exact=plan.model.product_rank > 0)]
+    settings = Search.model_validate({"steps": _TRIAL_SEARCH_STEPS})
+    return [SearchSpec(), search_candidates(settings, plan)[0]]
 
 
 def default_search(settings: Search, plan: TrainConfig) -> SearchSpec:
@@ -226,7 +189,7 @@ def _score_searches(
 
     def score(examples: Examples) -> list[float]:
         results = searcher(examples.inputs, specs, target.scores_errors, may_diverge=True)
-        scores = target.validation_scores(results, plan.model, examples)
+        scores = target.validation_scores(results, plan.model, examples).mean(1)
         return list(np.where(results.has_diverged, DIVERGED_SCORE, scores).tolist())
 
     on_seen = score(seen) if len(seen) else [None] * len(specs)

@@ -70,7 +70,7 @@ class Target:
     # What the `full` recipe adds to the paper's.
     recipe_additions: tuple[str, ...] = ("replay",)
     # Tuning searches from start / factor to start × factor. Without labels the range is narrow,
-    # since a short trial's score always gains from less regularization.
+    # since a trial's score always gains from less regularization.
     tuning_factor = 1.5
     # The strides that validation compares. Only labels can show the gain of a short one.
     search_strides: tuple[float, ...] = (1.0,)
@@ -140,8 +140,8 @@ class Target:
         """Fits whatever must wait until g and h are final."""
 
     def validation_scores(self, results: Any, model: ModelSpec, examples: Any) -> np.ndarray:
-        """One score for each search in `results`, where 1 is perfect."""
-        return np.asarray((results.outputs == examples.targets).all(2).mean(1))
+        """(searches, rows): a score for each search in `results` and each row. 1 is perfect."""
+        return np.asarray((results.outputs == examples.targets).all(2))
 
     def search_cost(self, lost_on_seen: float, steps: int) -> float:
         """What a search must gain on unseen combinations, where those alone are scored."""
@@ -271,7 +271,7 @@ class Input(LevelTarget):
 
     def validation_scores(self, results: Any, model: ModelSpec, examples: Any) -> np.ndarray:
         variance = total_variance(model.kind, examples.inputs)
-        return np.asarray(1 - results.errors.mean(1) / (variance or 1.0))
+        return np.asarray(1 - results.errors / (variance or 1.0))
 
     def search_cost(self, lost_on_seen: float, steps: int) -> float:
         return _DETAIL_PENALTY * abs(lost_on_seen) + (_MIN_GAIN if steps else 0.0)
@@ -307,7 +307,7 @@ class Image(Target):
             slot_size=16,
             batch_size=64,
             steps=1500,
-            trial_steps=400,
+            short_steps=400,
             reconstruction_scale=4,
             norm_weight=0.1,
             alpha=1.0,
@@ -345,7 +345,7 @@ class Image(Target):
 
     def validation_scores(self, results: Any, model: ModelSpec, examples: Any) -> np.ndarray:
         targets = examples.targets.astype(np.float32)
-        errors = np.array([np.square(outputs - targets).mean() for outputs in results.outputs])
+        errors = np.array([np.square(outputs - targets).mean(1) for outputs in results.outputs])
         return 1 - errors / (float(targets.var(0).mean()) or 1.0)
 
     def scorable(

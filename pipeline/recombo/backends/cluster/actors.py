@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
+from uuid import uuid4
 
 import ray
 
@@ -74,7 +75,8 @@ class Pool:
     The actors start when the first item arrives, and start again if needed after `release`.
     """
 
-    def __init__(self, actors: int, gpus_per_actor: float, timeout: float) -> None:
+    def __init__(self, actors: int, gpus_per_actor: float, timeout: float, name: str) -> None:
+        self._name = name
         self.uses_gpu = gpus_per_actor > 0
         self._size = actors
         self._gpus_per_actor = gpus_per_actor
@@ -162,7 +164,7 @@ class Pool:
 
     def _add_actor(self) -> None:
         actor_class: Any = ray.remote(num_cpus=1, num_gpus=self._gpus_per_actor)(Actor)
-        actor = actor_class.remote()
+        actor = actor_class.options(name=f"{self._name}/actor {uuid4().hex[:6]}").remote()
         self._actors.append(actor)
         self._pending[actor.start.remote(self.uses_gpu)] = actor, None
 

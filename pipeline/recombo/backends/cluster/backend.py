@@ -14,20 +14,19 @@ from recombo.backends.cluster.actors import Pool, make_pool_searcher
 from recombo.backends.cluster.runtime import Cluster, unwrap_recombo_errors
 from recombo.backends.cluster.tasks import TaskGroup, fit_interleaved
 from recombo.backends.resources import gpu_share
-from recombo.core.progress import Progress, status
+from recombo.core.progress import Log, Progress, Record, no_log, status
 from recombo.core.storage import Journal, Storage
 from recombo.data.study import Study
 from recombo.training.architectures import Weights
 from recombo.training.backend import Call
 from recombo.training.config import ModelSpec
+from recombo.training.halving import Experiment, Search, Trial
 from recombo.training.jobs import (
     Job,
-    SearchJob,
     Trained,
-    Trial,
     await_fit,
     load_finished_fit,
-    read_steps_done,
+    read_curve,
 )
 from recombo.training.loop import MAX_FITS_PER_GPU
 from recombo.training.search import Searcher
@@ -70,10 +69,12 @@ def run_concurrently(
 
 
 @contextmanager
-def ray_backend(study: Study, cluster: Cluster, stage: str) -> Iterator["RayBackend"]:
+def ray_backend(
+    study: Study, cluster: Cluster, stage: str, log: Log = no_log
+) -> Iterator["RayBackend"]:
     """Yield the backend for a stage. On success, delete the cached results that it did not use."""
     journal = Journal(study.storage / stage, study.code_hash())
-    with unwrap_recombo_errors(), RayBackend(study, cluster, journal) as backend:
+    with unwrap_recombo_errors(), RayBackend(study, cluster, journal, stage, log) as backend:
         yield backend
     journal.remove_unused()
 
@@ -81,8 +82,13 @@ def ray_backend(study: Study, cluster: Cluster, stage: str) -> Iterator["RayBack
 class RayBackend(ExitStack):
     """Implements `Backend` on Ray. Finished work is cached in the journal, so a stage resumes."""
 
-    def __init__(self, study: Study, cluster: Cluster, journal: Journal) -> None:
+    def __init__(
+        self, study: Study, cluster: Cluster, journal: Journal, stage: str, log: Log
+    ) -> None:
         super().__init__()
+        # The start of the names of its tasks and actors.
+        self._name = f"{study.name}/{stage}"
+        self._log = log
         self._settings = study.settings
         self._cluster = cluster
         self._journal = journal
@@ -101,6 +107,7 @@ class RayBackend(ExitStack):
         from recombo.backends.cluster.training import WorkerGroup
 
         return WorkerGroup(
+            name=self._name,
             setting_name=setting_name,
             workers=workers,
             threads=self._settings.train.threads,
@@ -113,18 +120,29 @@ class RayBackend(ExitStack):
     def trains_on_gpu(self) -> bool:
         return self._prepare_for_training() is not None
 
-    def tune(self, jobs: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
+    def tune(self, searches: Sequence[Search], progress: Progress) -> list[list[Trial]]:
         from recombo.backends.cluster.tuning import tune_on_ray
 
         gpus = self._prepare_for_training()
         workers = self._settings.tune.workers
         group = self._worker_group("tune.workers", workers) if workers > 1 else None
-        return tune_on_ray(jobs, self._settings, gpus, group, self._journal, progress)
+        wave = self._settings.tune.wave
+        with Experiment(searches, self._journal, wave, progress, self._log) as experiment:
+            tune_on_ray(experiment, self._name, self._settings, gpus, group)
+            return experiment.results()
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
         # The cache key is only the plan and the rows, so other workers or devices can resume a fit.
         folders = [self._journal.entry_location("fit", job) for job in jobs]
-        initial_steps = sum(map(read_steps_done, folders))
+
+        def report() -> float:
+            curves = {f"{job.name}.": read_curve(f) for job, f in zip(jobs, folders, strict=True)}
+            self._log(Record(curves=curves))
+            steps = sum(curve[-1]["step"] for curve in curves.values() if curve)
+            progress(steps, sum(job.plan.steps for job in jobs))
+            return steps
+
+        initial_steps = report()
         unfinished = [
             (job, folder)
             for job, folder in zip(jobs, folders, strict=True)
@@ -133,10 +151,8 @@ class RayBackend(ExitStack):
         with ExitStack() as startup_status:
 
             def poll() -> None:
-                steps = sum(map(read_steps_done, folders))
-                if steps != initial_steps:
+                if report() != initial_steps:
                     startup_status.close()
-                progress(steps, sum(job.plan.steps for job in jobs))
 
             if unfinished:
                 startup_status.enter_context(
@@ -146,7 +162,10 @@ class RayBackend(ExitStack):
                     self._fit_with_ddp(unfinished, poll)
                 else:
                     self._fit_as_tasks(unfinished, poll)
-        return [await_fit(folder) for folder in folders]
+        results = [await_fit(folder) for folder in folders]
+        curves = {f"{job.name}.": fit.curve for job, fit in zip(jobs, results, strict=True)}
+        self._log(Record(curves=curves))
+        return results
 
     def _fit_with_ddp(self, fits: list[tuple[Job, Storage]], poll: Callable[[], None]) -> None:
         from recombo.backends.cluster.training import fit_on_ray
@@ -166,9 +185,13 @@ class RayBackend(ExitStack):
             if train.gpu_share == "auto":
                 # One process per GPU, in which several fits run on concurrent CUDA streams.
                 task_count = max(min(len(fits), gpus), math.ceil(len(fits) / MAX_FITS_PER_GPU))
-        with TaskGroup("train.workers", self._settings.cluster.wait, train.threads) as tasks:
+        with TaskGroup(
+            self._name, "train.workers", self._settings.cluster.wait, train.threads
+        ) as tasks:
             for index in range(task_count):
-                call = Call(fit_interleaved, (fits[index::task_count], train.checkpoint_every))
+                share = fits[index::task_count]
+                name = ", ".join(job.name for job, _ in share)
+                call = Call(fit_interleaved, (share, train.checkpoint_every), name=name)
                 tasks.submit(index, call, gpus_per_task)
             while tasks.pending:
                 tasks.collect()
@@ -177,7 +200,7 @@ class RayBackend(ExitStack):
     def _actor_pool(self) -> Pool:
         if self._pool is None:
             actors, gpus_per_actor = self._cluster.start().inference_pool_size(self._settings)
-            self._pool = Pool(actors, gpus_per_actor, self._settings.cluster.wait)
+            self._pool = Pool(actors, gpus_per_actor, self._settings.cluster.wait, self._name)
             self.callback(self._pool.release)
         return self._pool
 
@@ -202,7 +225,7 @@ class RayBackend(ExitStack):
             gpus_per_task = 0.0
             if gpu_calls and gpus is not None:
                 gpus_per_task = gpu_share(self._settings.train.gpu_share, gpu_calls, gpus)
-            with TaskGroup("A fit", self._settings.cluster.wait) as tasks:
+            with TaskGroup(self._name, "A fit", self._settings.cluster.wait) as tasks:
                 for index, call in missing.items():
                     tasks.submit(index, call, gpus_per_task if call.uses_gpu else 0.0)
                 while tasks.pending:

@@ -63,8 +63,9 @@ def fit_interleaved(
 class TaskGroup(ExitStack):
     """A context manager that submits Ray tasks, and cancels those still pending on exit."""
 
-    def __init__(self, requester: str, timeout: float, threads: int = 1) -> None:
+    def __init__(self, name: str, requester: str, timeout: float, threads: int = 1) -> None:
         super().__init__()
+        self._name = name
         self._requester = requester
         self._timeout = timeout
         self._threads = threads
@@ -76,7 +77,8 @@ class TaskGroup(ExitStack):
     def submit(self, index: int, call: Call, gpus: float) -> None:
         # With num_gpus in the decorator, each task gets a fresh process, which frees GPU memory.
         remote: Any = ray.remote(num_cpus=self._threads, num_gpus=gpus, max_retries=MAX_RETRIES)
-        task = remote(_run_call).options(name=call.function.__name__)
+        name = f"{self._name}/{call.function.__name__} {call.name}".strip()
+        task = remote(_run_call).options(name=name)
         self.pending[task.remote(call, gpus > 0, self._threads)] = index
         self._max_gpus = max(self._max_gpus, gpus)
 

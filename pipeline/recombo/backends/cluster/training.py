@@ -1,5 +1,6 @@
 """Runs a multi-worker fit with Ray Train and DDP, resuming from a checkpoint if a worker dies."""
 
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ from recombo.training.loop import run_interleaved
 class WorkerGroup:
     """The configuration of the DDP workers of one fit."""
 
+    # The study and the stage, for the name of Ray Train's run.
+    name: str
     # The setting that gave the number of workers, for error messages.
     setting_name: str
     workers: int
@@ -101,7 +104,7 @@ def _run_trainer(job: Job, folder: Storage, stop_step: int, group: WorkerGroup) 
                 resources_per_worker={"CPU": group.threads, "GPU": int(group.use_gpu)},
             ),
             run_config=ray.train.RunConfig(
-                name=f"fit-{uuid4().hex[:8]}",
+                name=re.sub(r"\W", "-", f"{group.name}-{job.name}-{uuid4().hex[:6]}"),
                 storage_path=temp,
                 failure_config=ray.train.FailureConfig(controller_failure_limit=0),
             ),

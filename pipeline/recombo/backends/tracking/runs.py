@@ -1,41 +1,33 @@
 """Logs a study to MLflow as one parent run, with a child run for each stage and each trial."""
 
+import json
 import os
 import shutil
-import sqlite3
 import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import mlflow
-from filelock import FileLock
-from mlflow.entities import Metric, Param, ViewType
+from mlflow.entities import Dataset, DatasetInput, InputTag
 from mlflow.exceptions import MlflowException
-from sqlalchemy.engine import make_url
-from sqlalchemy.exc import SQLAlchemyError
 
 from recombo import __version__
+from recombo.backends.tracking.sender import KnownRun, Sender, milliseconds
 from recombo.backends.tracking.signature import model_signature
-from recombo.core.errors import RecomboError, refuse_password, without_passwords
+from recombo.backends.tracking.store import TRACKING_ERRORS, Store
+from recombo.core.errors import RecomboError, without_passwords
 from recombo.core.files import PACKAGE, content_hash, read_json, write_json
 from recombo.core.params import flatten_params
-from recombo.core.progress import Record
+from recombo.core.progress import Record, status
 from recombo.core.sections import Serving
 from recombo.data.study import Study
 
-# The columns in which MLflow stores the absolute locations of artifacts.
-_ARTIFACT_COLUMNS = (
-    ("experiments", "artifact_location"),
-    ("runs", "artifact_uri"),
-    ("logged_models", "artifact_location"),
-    ("model_versions", "storage_location"),
-)
 # The packages that a logged model imports. recombo itself is stored with the model, as code.
 MODEL_REQUIREMENTS = (
     "torch",
@@ -65,213 +57,141 @@ MODEL_REQUIREMENTS = (
 )
 # A timm encoder needs these too. They are listed wherever they are installed.
 _OPTIONAL_REQUIREMENTS = ("timm", "torchvision")
-_MAX_PARAM_LENGTH = 6000
+# How long a stage waits, at its start and its end, for a server that has answered before.
+PATIENCE_SECONDS = 300
 _STATE_FILE = "mlflow.json"
 _STUDY_TAG = "recombo.study"
 _MLFLOW_VARIABLES = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID")
-
-
-@dataclass(frozen=True)
-class Store:
-    """An MLflow tracking store: a SQLite file, or any other URI that MLflow accepts."""
-
-    uri: str
-    # The SQLite file, if the store is one.
-    database: Path | None = None
-    # Whether that file is in the study's folder, and so moves with it.
-    is_in_study: bool = False
-
-    @classmethod
-    def of(cls, study: Study) -> "Store":
-        """Resolve the study's tracking URI. A relative SQLite path starts at the study's folder."""
-        uri = (
-            study.settings.tracking.uri or os.getenv("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
-        )
-        if uri.lower().startswith("http"):
-            # MLflow copies a server's address into its messages and into artifact locations.
-            refuse_password(uri, "MLFLOW_TRACKING_URI")
-        if not uri.startswith("sqlite:"):
-            return cls(uri)
-        url = make_url(uri)
-        if url.database in (None, "", ":memory:") or "uri" in url.query:
-            return cls(uri)
-        folder = _permanent_folder(study.folder)
-        database = folder / url.database
-        absolute_uri = url.set(database=str(database)).render_as_string()
-        return cls(absolute_uri, database, is_in_study=database.parent == folder)
-
-    def open(self, name: str) -> tuple[Any, str]:
-        """Return a client and the id of the named experiment, creating or restoring it first."""
-        with self._lock():
-            client = mlflow.MlflowClient(self.uri)
-            artifact_uri = self.database.with_name("mlruns").as_uri() if self.database else None
-            experiment = client.get_experiment_by_name(name)
-            if not experiment:
-                try:
-                    return client, str(client.create_experiment(name, artifact_uri))
-                except MlflowException:
-                    # On a server, another study may have just created it.
-                    experiment = client.get_experiment_by_name(name)
-                    if not experiment:
-                        raise
-            if experiment.lifecycle_stage == "deleted":
-                _restore_experiment(client, experiment.experiment_id)
-            stored_uri = experiment.artifact_location
-            if (
-                self.is_in_study
-                and stored_uri != artifact_uri
-                and stored_uri.startswith("file:")
-                and stored_uri.endswith("/mlruns")
-            ):
-                self._update_artifact_locations(stored_uri, str(artifact_uri))
-            return client, str(experiment.experiment_id)
-
-    def _lock(self) -> AbstractContextManager[Any]:
-        """Lock the SQLite file. MLflow crashes if two processes create its tables at once."""
-        if self.database is None:
-            return nullcontext()
-        folder = self.database.parent / ".recombo" if self.is_in_study else self.database.parent
-        folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(folder / f".{self.database.name}.lock")
-
-    def _update_artifact_locations(self, old_uri: str, new_uri: str) -> None:
-        """Rewrite the artifact locations after the study has moved. MLflow has no API for this."""
-        with closing(sqlite3.connect(str(self.database))) as connection, connection:
-            for table, column in _ARTIFACT_COLUMNS:
-                connection.execute(
-                    f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                    f"WHERE substr({column} || '/', 1, length(:old) + 1) = :old || '/'",
-                    {"new": new_uri, "old": old_uri},
-                )
-
-
-def _permanent_folder(folder: Path) -> Path:
-    """Return `folder`, or the DVC root if `folder` is a temporary copy made by `dvc exp run`."""
-    root = Path(os.environ.get("DVC_ROOT", folder)).resolve()
-    return root if folder.resolve().is_relative_to(root / ".dvc/tmp") else folder
-
-
-def _restore_experiment(client: Any, experiment: str) -> None:
-    """Restore a deleted experiment, whose name cannot be reused. Its runs stay deleted."""
-    runs = client.search_runs([experiment], run_view_type=ViewType.ALL, max_results=50_000)
-    client.restore_experiment(experiment)
-    for run in runs:
-        client.delete_run(run.info.run_id)
 
 
 class StageRun:
     """The MLflow run of one stage, nested under the study's current parent run.
 
     A new parent is created if the settings or code have changed, or if the stage has already
-    finished under the current one: MLflow params cannot change, and metrics would be duplicated.
+    finished under the current one, since MLflow params cannot change. Otherwise a stage that was
+    stopped goes on in its own run, and in those of its trials.
     """
 
     def __init__(self, study: Study, stage: str) -> None:
         self._study = study
         self._stage = stage
         self._state_path = study.scratch / _STATE_FILE
+        self._state: dict[str, Any] = {}
+        with suppress(RecomboError):
+            self._state = read_json(self._state_path)
+        self._tags = {"recombo.version": __version__, _STUDY_TAG: study.id, **_source_tags(study)}
         # Until the store is resolved, this only names it in error messages.
         self._uri = study.settings.tracking.uri or "MLFLOW_TRACKING_URI"
-        with self._explain_errors():
-            store = Store.of(study)
-            self._uri = store.uri
-            self._client, self._experiment = store.open(study.settings.tracking.experiment)
-            # End the runs that a killed process left open.
-            for run in self._search_runs("attributes.status = 'RUNNING'"):
-                self._client.set_terminated(run.info.run_id, "KILLED")
-            self._state = self._find_or_create_parent()
-            write_json(self._state_path, self._state)
-            self.parent = self._state["parent"]
-            self._client.update_run(self.parent, "RUNNING")
-            self._run = self._create_run(stage, self.parent)
+        self._patiently(self._open)
+        self._sender = Sender(stage, self._stage_runs, self._create_child)
+        self.log = self._sender.log
+
+    def _open(self) -> None:
+        store = Store.of(self._study)
+        self._uri = store.uri
+        self._client, self._experiment = store.open(self._study.settings.tracking.experiment)
+        # End the runs that a killed process left open.
+        for run in self._search_runs("attributes.status = 'RUNNING'"):
+            self._client.set_terminated(run.info.run_id, "KILLED")
+        self._find_or_create_parent()
+        self._client.update_run(self.parent, "RUNNING")
+        run = self._stage_runs().get(self._stage) or self._create_child(self._stage, milliseconds())
+        run.set_open(True, milliseconds())
+        self._run = run.id
+
+    def _patiently(self, action: Callable[[], None]) -> None:
+        """Repeats the action while a server that has answered before is down."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            try:
+                return action()
+            except (*TRACKING_ERRORS, ImportError) as error:
+                is_refusal = (
+                    isinstance(error, MlflowException) and error.get_http_status_code() < 500
+                )
+                has_answered = self._state.get("store") == content_hash(self._uri)
+                may_return = self._uri.startswith("http") and has_answered and not is_refusal
+                if not may_return or time.monotonic() > deadline:
+                    # A database's address in MLFLOW_TRACKING_URI may hold its password.
+                    cause = without_passwords(f"{self._uri}: {str(error).strip().splitlines()[0]}")
+                    raise RecomboError(
+                        f"Cannot track to {cause[:400]}. Check tracking.uri and its server, "
+                        "then run again: finished work is kept."
+                    ) from None
+            with status("waiting for the tracking server"):
+                time.sleep(2)
 
     def _search_runs(self, condition: str) -> list[Any]:
         """Return this study's runs that match an MLflow filter."""
         query = f"tags.`{_STUDY_TAG}` = '{self._study.id}' and {condition}"
         return list(self._client.search_runs([self._experiment], query, max_results=50_000))
 
-    @contextmanager
-    def _explain_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (MlflowException, SQLAlchemyError, sqlite3.Error, ImportError) as error:
-            # A database's address in MLFLOW_TRACKING_URI may hold its password.
-            cause = without_passwords(f"{self._uri}: {str(error).strip().splitlines()[0]}")
-            raise RecomboError(
-                f"Cannot track to {cause[:400]}. Check tracking.uri and its server, "
-                "then run again: finished work is kept."
-            ) from None
+    def _stage_runs(self) -> dict[str, KnownRun]:
+        """The runs of this stage and of its trials, by name."""
+        condition = f"tags.`mlflow.parentRunId` = '{self.parent}' and tags.stage = '{self._stage}'"
+        return {r.info.run_name: KnownRun.of(self._client, r) for r in self._search_runs(condition)}
 
-    def _find_or_create_parent(self) -> dict[str, Any]:
-        """Return the state to save: the parent's id, a hash of its inputs, its finished stages."""
-        params = self._study.settings.to_params()
-        key = content_hash(self._uri, params, self._study.code_hash(), _dvc_experiment_name())
-        with suppress(RecomboError, MlflowException):
-            state: dict[str, Any] = read_json(self._state_path)
-            is_active = self._client.get_run(state["parent"]).info.lifecycle_stage == "active"
-            if is_active and state["key"] == key and self._stage not in state["finished"]:
-                return state
-        parent = self._create_run(self._study.folder.name, parent=None)
-        self._log(parent, Record(params=flatten_params(params)))
-        return {"key": key, "parent": parent, "finished": []}
+    def _find_or_create_parent(self) -> None:
+        params, experiment = self._study.settings.to_params(), self._tags.get("dvc.experiment")
+        key = content_hash(self._uri, params, self._study.code_hash(), experiment)
+        can_go_on = self._state.get("key") == key and self._stage not in self._state["finished"]
+        if can_go_on and self._search_runs(f"attributes.run_id = '{self._state['parent']}'"):
+            self.parent = self._state["parent"]
+            return
+        name = f"{self._study.name} {experiment or uuid4().hex[:6]}"
+        run = self._client.create_run(self._experiment, tags=self._tags, run_name=name)
+        self.parent = run.info.run_id
+        KnownRun.of(self._client, run).send(Record(params=flatten_params(params)), milliseconds())
+        store = content_hash(self._uri)
+        self._state = {"key": key, "store": store, "parent": self.parent, "finished": []}
+        write_json(self._state_path, self._state)
 
-    def _create_run(self, name: str, parent: str | None, **tags: str) -> str:
-        tags |= {"recombo.version": __version__, _STUDY_TAG: self._study.id}
-        if parent:
-            tags["mlflow.parentRunId"] = parent
-        if experiment := _dvc_experiment_name():
-            tags["dvc.experiment"] = experiment
-        if commit := _git_commit(self._study.folder):
-            tags["mlflow.source.git.commit"] = commit
-        return str(self._client.create_run(self._experiment, tags=tags, run_name=name).info.run_id)
-
-    def _log(self, run: str, record: Record) -> None:
-        timestamp = int(1000 * time.time())
-        metrics = [Metric(name, value, timestamp, step=0) for name, value in record.metrics.items()]
-        metrics += [
-            Metric(prefix + name, value, timestamp, step=int(point["step"]))
-            for prefix, curve in record.curves.items()
-            for point in curve
-            for name, value in point.items()
-            if name not in ("step", "stage")
-        ]
-        params = [
-            Param(name, str(value)[:_MAX_PARAM_LENGTH]) for name, value in record.params.items()
-        ]
-        self._client.log_batch(run, metrics, params)
+    def _create_child(self, name: str, timestamp: int) -> KnownRun:
+        tags = self._tags | {"mlflow.parentRunId": self.parent, "stage": self._stage}
+        run = self._client.create_run(self._experiment, timestamp, tags, name)
+        return KnownRun.of(self._client, run)
 
     def finish(self, record: Record) -> None:
-        """Log the stage's metrics, trials, artifacts and models, and end its run."""
-        with self._explain_errors():
-            # An earlier attempt that was interrupted here has logged some of the same points.
-            for run in self._search_runs(f"tags.`mlflow.parentRunId` = '{self.parent}'"):
-                if run.data.tags.get("stage") == self._stage:
-                    self._client.delete_run(run.info.run_id)
-            self._client.set_tag(self._run, "stage", self._stage)
-            self._log(self._run, record)
-            for name, trial in record.trials.items():
-                run = self._create_run(name, self.parent, stage=self._stage)
-                self._log(run, trial)
-                self._client.set_terminated(run)
-            logged = self._client.get_run(self.parent).data.metrics
-            new_metrics = {
-                name: value for name, value in record.study_metrics.items() if name not in logged
-            }
-            self._log(self.parent, Record(metrics=new_metrics))
-            for repeat, facts in enumerate(self._study.splits.facts()):
-                for split, digest in facts["hashes"].items():
-                    self._client.set_tag(self.parent, f"split_hash.{repeat}.{split}", digest)
-            for path in record.artifacts:
-                self._client.log_artifact(self.parent, str(path))
-            for name, folder in record.models.items():
+        """Log the rest of the stage's record, with its artifacts and models, and end its run."""
+        self._sender.stop()
+        self.log(record)
+        self._patiently(self._sender.flush)
+        self._patiently(lambda: self._log_to_parent(record))
+        self._state["finished"].append(self._stage)
+        write_json(self._state_path, self._state)
+        self._patiently(lambda: self._end("FINISHED"))
+
+    def _log_to_parent(self, record: Record) -> None:
+        parent = self._client.get_run(self.parent)
+        of_study = Record(params=record.study_params, metrics=record.study_metrics)
+        KnownRun.of(self._client, parent).send(of_study, milliseconds())
+        if not parent.inputs.dataset_inputs:
+            self._log_splits()
+        for path in record.artifacts:
+            self._client.log_artifact(self.parent, str(path))
+        for name, folder in record.models.items():
+            if f"recombo.{name}_uri" not in parent.data.tags:
                 self._log_model(name, folder)
-            self._state["finished"].append(self._stage)
-            write_json(self._state_path, self._state)
-            self._end("FINISHED")
+
+    def _log_splits(self) -> None:
+        inputs, splits = [], self._study.splits
+        for repeat, facts in enumerate(splits.facts()):
+            for split, digest in facts["hashes"].items():
+                self._client.set_tag(self.parent, f"split_hash.{repeat}.{split}", digest)
+                path = splits.path(repeat, split).relative_to(self._study.folder)
+                source = json.dumps({"uri": str(path)})
+                dataset = Dataset(f"{split}.{repeat}", digest[:32], "local", source)
+                inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", split)]))
+        self._client.log_inputs(self.parent, inputs)
 
     def fail(self, status: str) -> None:
         """End the run with `status`. Tracking errors are ignored, so as not to hide the stage's."""
-        with suppress(MlflowException, SQLAlchemyError, OSError):
+        self._sender.stop()
+        with suppress(*TRACKING_ERRORS, OSError):
+            self._sender.flush()
+            for run in self._stage_runs().values():
+                if run.is_open:
+                    self._client.set_terminated(run.id, status)
             self._end(status)
 
     def _end(self, status: str) -> None:
@@ -281,8 +201,10 @@ class StageRun:
 
     def _log_model(self, name: str, folder: Path) -> None:
         arguments = pyfunc_arguments(folder, self._study.settings.serving)
+        # MLflow gives a model the run's metrics of its step. Only `model` has been tested.
+        step = 0 if name == "model" else 1
         with _active_experiment(self._uri, self._experiment), mlflow.start_run(self.parent):
-            logged = mlflow.pyfunc.log_model(name=name, **arguments)
+            logged = mlflow.pyfunc.log_model(name=name, step=step, **arguments)
         self._client.set_tag(self.parent, f"recombo.{name}_uri", logged.model_uri)
 
 
@@ -321,13 +243,19 @@ def _active_experiment(uri: str, experiment: str) -> Iterator[None]:
                 os.environ[name] = value
 
 
-def _dvc_experiment_name() -> str | None:
-    return os.environ.get("DVC_EXP_NAME")
+def _source_tags(study: Study) -> dict[str, str]:
+    """The DVC experiment, the commit, and whether the study's files differ from that commit."""
 
+    def git(*arguments: str) -> str:
+        done = subprocess.run(["git", *arguments], cwd=study.folder, capture_output=True)
+        return done.stdout.decode(errors="replace").strip()
 
-def _git_commit(folder: Path) -> str:
-    """Return the hash of HEAD, or an empty string if there is none."""
-    if not shutil.which("git"):
-        return ""
-    command = ["git", "rev-parse", "--verify", "--quiet", "HEAD"]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout.strip()
+    tags = {"dvc.experiment": name} if (name := os.environ.get("DVC_EXP_NAME")) else {}
+    if shutil.which("git") and (commit := git("rev-parse", "--verify", "--quiet", "HEAD")):
+        # A run itself rewrites the lock file.
+        is_dirty = bool(git("status", "--porcelain", "--", ".", ":!dvc.lock"))
+        tags |= {
+            "mlflow.source.git.commit": commit,
+            "mlflow.source.git.dirty": str(is_dirty).lower(),
+        }
+    return tags

@@ -33,7 +33,7 @@ class Preset:
     slot_size: int = 16
     batch_size: int = 64
     steps: int = 800
-    trial_steps: int = 400
+    short_steps: int = 400
     # The full recipe's reconstruction weight, before division by the inputs' total std.
     reconstruction_scale: float = 3
     norm_weight: float = 0.5

@@ -51,7 +51,7 @@ class ImageKind(FileKind):
         preset = replace(preset, encoder="conv", slot_size=24, steps=3000, reconstruction_scale=12)
         # The paper's recipe gets more steps: without replay a step costs half as much, and its
         # search needs a well-trained h.
-        return replace(preset, steps=3500, trial_steps=700) if is_paper else preset
+        return replace(preset, steps=3500, short_steps=700) if is_paper else preset
 
     def compositions(self, shape: tuple[int, ...], slots: int) -> list[str]:
         if slots == 2 and shape[0] > 1:

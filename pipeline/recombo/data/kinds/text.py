@@ -183,7 +183,7 @@ class SequenceKind(_TextKind):
             hidden=32,
             batch_size=128,
             steps=2500,
-            trial_steps=1000,
+            short_steps=1000,
             reconstruction_scale=0,
             norm_weight=0.1,
             alpha=1.0,

@@ -1,7 +1,6 @@
 """Plans fine-tuning: how many layers it trains, and its trials and fits."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import ClassVar
@@ -10,16 +9,17 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from recombo.core.sections import Tune
+from recombo.core.serialization import Storable
 from recombo.core.settings import Settings
+from recombo.core.space import FINETUNING_KEYS, Space, Values, ranges_around, with_values
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.schema import Originals, Schema
 from recombo.training.config import LossSpec, ModelSpec, TrainConfig
 from recombo.training.finetuning.backbones import ALL_LAYERS, backbone_class, load_backbone
 from recombo.training.finetuning.features import BackboneRunner
 from recombo.training.finetuning.loop import FinetuneConfig, FinetuneTrainer, LabelledRows
-from recombo.training.jobs import SearchRanges
-from recombo.training.planner import memory_size
+from recombo.training.jobs import Validation
+from recombo.training.planner import memory_size, resolve_auto
 
 # Two cores of a typical laptop, in fp32.
 _FLOPS_PER_MINUTE = 60 * 2 * 45e9
@@ -32,15 +32,15 @@ _EPOCHS = 3
 # A small data set gets more epochs, up to a limit, so that the head has steps enough to converge.
 _MIN_STEPS = 300
 _MAX_EPOCHS = 10
-# The length of a tuning trial, as a share of a full fit.
+# The length of a tuning trial that is not stopped, as a share of a full fit.
 TRIAL_SHARE = 1 / 3
 # Roughly the share of the training rows that a fold, or the tuning split, trains on.
 _FOLD_SHARE = 0.75
 # The number of inputs from which the typical length is estimated.
 SAMPLE_ROWS = 64
-# The variants: a plain seen-combination softmax, g/h/f, and the first with augmented inputs.
-SOFTMAX, WITH_SLOTS, AUGMENTED = "softmax", "slots", "softmax, augmented"
-_INITIAL_VALUES = {"lambda": 0.002, "alpha": 0.1}
+# Without the noise and the norm penalty there is no h either, and the head is a plain softmax.
+SOFTMAX = {"finetune.lambda": 0.0, "finetune.alpha": 0.0}
+_NORM_WEIGHT, _ALPHA = 0.002, 0.1
 _TUNING_FACTOR = 3
 _MAX_DEFAULT_LEARNING_RATE = 4e-4
 _HEAD_LEARNING_RATE = 1e-2
@@ -48,11 +48,10 @@ _HEAD_LEARNING_RATE = 1e-2
 _RECONSTRUCTION_WEIGHT = 0.1
 _SLOT_SIZES = (16, 256)
 _DECODER_HIDDEN = 64
-_SCORING_CHUNK_ROWS = 64
 
 
 @dataclass(frozen=True)
-class EncoderProfile:
+class EncoderProfile(Storable):
     """The size of an encoder, and the operations of its forward pass on a typical input."""
 
     width: int
@@ -69,7 +68,8 @@ class EncoderProfile:
     def caches(self, layers: int, settings: Settings) -> bool:
         """Whether the frozen layers run only once. Augmented inputs would need them every time."""
         has_frozen_layers = layers < self.layer_count
-        return self.is_splittable and has_frozen_layers and settings.finetune.augment is not True
+        augments = [settings.finetune.augment, *settings.tune.space.get("finetune.augment", [])]
+        return self.is_splittable and has_frozen_layers and True not in augments
 
 
 def profile_encoder(spec: EncoderSpec, sample: Originals) -> EncoderProfile:
@@ -178,44 +178,19 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class TrialData:
-    """The rows of a tuning trial. Validation has both unseen and seen combinations."""
-
-    train: LabelledRows
-    validation: LabelledRows
-    schema: Schema
-    # Gives a trial's scores from the schema, the labels of both sets, and the validation logits.
-    score: Callable[..., dict[str, float]] = field(repr=False)
-
-
-@dataclass(frozen=True)
 class FinetuneJob:
     """A `Job` that fine-tunes an encoder."""
 
     plan: FinetuneConfig
     rows: LabelledRows
-    validation: TrialData | None = None
+    validation: Validation | None = None
     # It does not change the result, so finished work is kept when it is lowered.
     micro_batch_size: int | None = field(default=None, repr=False)
+    name: str = field(default="fit", repr=False)
     can_interleave: ClassVar[bool] = False
 
     def start(self, device: torch.device | str, rank: int = 0, workers: int = 1) -> FinetuneTrainer:
         return FinetuneTrainer(self.plan, self.rows, device, rank, workers, self.micro_batch_size)
-
-    def score(self, fit: FinetuneTrainer) -> dict[str, float]:
-        assert self.validation is not None
-        data = self.validation
-        logits = _level_logits(fit, data.validation)
-        return data.score(data.schema, self.rows.labels, data.validation.labels, logits)
-
-
-def _level_logits(fit: FinetuneTrainer, rows: LabelledRows) -> np.ndarray:
-    """(rows, all levels)."""
-    chunks = np.array_split(rows.indices, math.ceil(len(rows) / _SCORING_CHUNK_ROWS))
-    with rows.file.open() as read, torch.no_grad():
-        features = np.concatenate([fit.runner.features(read(chunk)) for chunk in chunks])
-        logits = fit.head.f(fit.head.g(fit.head.preprocess(features)))
-    return torch.cat(logits, 1).cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -234,37 +209,48 @@ class FinetunePlanner:
         size = self.settings.finetune.micro_batch_size
         return None if isinstance(size, str) else size
 
-    def variants(self) -> list[str]:
-        """The first is the default. Augmentation must win a trial, since it may hide a factor."""
-        finetune = self.settings.finetune
-        if (finetune.norm_weight, finetune.alpha) != ("auto", "auto"):
-            return [WITH_SLOTS]
-        can_augment = backbone_class(self.encoder).can_augment and not self.is_cached
-        may_try = can_augment and finetune.augment == "auto"
-        return [WITH_SLOTS, SOFTMAX, AUGMENTED] if may_try else [WITH_SLOTS, SOFTMAX]
+    def with_values(self, values: Values) -> "FinetunePlanner":
+        return replace(self, settings=with_values(self.settings, values))
 
-    def bounds(self, variant: str) -> SearchRanges:
-        """A hyperparameter that the settings give is not tuned."""
+    def variants(self) -> list[Values]:
+        """The first is the default. Augmentation must win a trial, since it may hide a factor."""
+        finetune, space = self.settings.finetune, self.settings.tune.space
+        if (finetune.norm_weight, finetune.alpha) != ("auto", "auto") or space.keys() & SOFTMAX:
+            return [{}]
+        can_augment = backbone_class(self.encoder).can_augment and not self.is_cached
+        may_try = can_augment and finetune.augment == "auto" and "finetune.augment" not in space
+        return [{}, SOFTMAX, *[SOFTMAX | {"finetune.augment": True}] * may_try]
+
+    def space(self) -> Space:
+        """Its part of `tune.space`, or else those of its rate, λ and α that are `auto`."""
+        given, start = self.settings.finetune.model_dump(by_alias=True), self.resolved()
+        names = [name for name in ("learning_rate", "lambda", "alpha") if given[name] == "auto"]
+        values = {f"finetune.{name}": start[f"finetune.{name}"] for name in names}
+        space = {k: entry for k, entry in self.settings.tune.space.items() if k in FINETUNING_KEYS}
+        return space or ranges_around(values, _TUNING_FACTOR)
+
+    def resolved(self) -> Values:
+        """The settings that can be searched. The epochs stay `auto`, as they depend on the rows."""
         finetune = self.settings.finetune
         rate = backbone_class(self.encoder).learning_rate_scale / self.width / self.layers**0.5
-        defaults = {"learning_rate": min(rate, _MAX_DEFAULT_LEARNING_RATE)}
-        if variant == WITH_SLOTS:
-            defaults |= _INITIAL_VALUES
-        given = finetune.model_dump(by_alias=True)
+        rate = min(rate, _MAX_DEFAULT_LEARNING_RATE)
         return {
-            name: (default / _TUNING_FACTOR, default * _TUNING_FACTOR)
-            if given[name] == "auto"
-            else (given[name], given[name])
-            for name, default in defaults.items()
+            "finetune.epochs": finetune.epochs,
+            "finetune.batch_size": finetune.batch_size,
+            "finetune.learning_rate": resolve_auto(finetune.learning_rate, rate),
+            "finetune.lambda": resolve_auto(finetune.norm_weight, _NORM_WEIGHT),
+            "finetune.alpha": resolve_auto(finetune.alpha, _ALPHA),
+            "finetune.augment": finetune.augment is True,
         }
 
-    def initial_values(self, variant: str) -> dict[str, float]:
-        """The geometric middle of each range."""
-        return {name: math.sqrt(low * high) for name, (low, high) in self.bounds(variant).items()}
+    def trial_plan(self, seed: int, rows: int) -> FinetuneConfig:
+        plan = self.plan(seed, rows)
+        return replace(plan, head=replace(plan.head, steps=math.ceil(TRIAL_SHARE * plan.steps)))
 
-    def plan(self, variant: str, values: dict[str, float], seed: int, rows: int) -> FinetuneConfig:
+    def plan(self, seed: int, rows: int) -> FinetuneConfig:
         """A full fit on this many rows."""
-        settings, levels, has_slots = self.settings, self.schema.level_counts, variant == WITH_SLOTS
+        settings, levels, values = self.settings, self.schema.level_counts, self.resolved()
+        has_slots = any(values[key] for key in SOFTMAX)
         model = ModelSpec(
             kind="features",
             shape=(self.width,),
@@ -276,8 +262,8 @@ class FinetunePlanner:
             unordered=self.schema.unordered.factors,
         )
         loss = LossSpec(
-            alpha=values.get("alpha", 0.0),
-            norm_weight=values.get("lambda", 0.0),
+            alpha=values["finetune.alpha"],
+            norm_weight=values["finetune.lambda"],
             reconstruction_weight=_RECONSTRUCTION_WEIGHT / self.width if has_slots else 0.0,
             seen_softmax=True,
         )
@@ -290,37 +276,8 @@ class FinetunePlanner:
             learning_rate=_HEAD_LEARNING_RATE,
             weight_decay=settings.train.weight_decay,
             memory=memory_size(settings, levels),
-            augment=variant == AUGMENTED or settings.finetune.augment is True,
+            augment=values["finetune.augment"],
             clip=1.0,
             precision=settings.train.precision,
         )
-        return FinetuneConfig(self.encoder, self.layers, values["learning_rate"], head)
-
-
-@dataclass(frozen=True)
-class FinetuneSearch:
-    """The `SearchJob` of one repeat: the variant, the encoder's learning rate, λ and α."""
-
-    planner: FinetunePlanner
-    seed: int
-    data: TrialData
-    trials: int
-
-    def variants(self) -> list[str]:
-        return self.planner.variants()
-
-    def initial_values(self, variant: str) -> dict[str, float]:
-        return self.planner.initial_values(variant)
-
-    def bounds(self, variant: str, settings: Tune) -> SearchRanges:
-        return self.planner.bounds(variant)
-
-    def trial_plan(self, variant: str, values: dict[str, float]) -> FinetuneConfig:
-        plan = self.planner.plan(variant, values, self.seed, len(self.data.train))
-        return replace(plan, head=replace(plan.head, steps=math.ceil(TRIAL_SHARE * plan.steps)))
-
-    def job_factory(self) -> Callable[[FinetuneConfig], FinetuneJob]:
-        size = self.planner.micro_batch_size
-        return partial(
-            FinetuneJob, rows=self.data.train, validation=self.data, micro_batch_size=size
-        )
+        return FinetuneConfig(self.encoder, self.layers, values["finetune.learning_rate"], head)

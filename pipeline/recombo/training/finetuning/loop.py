@@ -1,6 +1,7 @@
 """The fine-tuning loop. It has the interface of `Trainer`, and the same drivers."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -32,6 +33,7 @@ from recombo.training.networks import SlotNetwork
 from recombo.training.optimizer import AdamW, one_cycle
 
 _LOSS_CHECK_INTERVAL = 20
+_SCORING_CHUNK_ROWS = 64
 _ENCODER_PREFIX = "encoder."
 _HEAD_PREFIX = "head."
 
@@ -50,16 +52,6 @@ class FinetuneConfig(Storable):
     @property
     def steps(self) -> int:
         return self.head.steps
-
-    @property
-    def hyperparameters(self) -> dict[str, float]:
-        """What tuning chooses, by the names of the settings."""
-        loss = self.head.loss
-        return {
-            "learning_rate": self.learning_rate,
-            "lambda": loss.norm_weight,
-            "alpha": loss.alpha,
-        }
 
 
 @dataclass(frozen=True, repr=False)
@@ -218,6 +210,14 @@ class FinetuneTrainer(Resumable):
         for optimizer, rate in zip(self._optimizers, rates, strict=True):
             optimizer.step(rate * factor)
         self._history.add(self.step, tuple(terms), torch.stack(totals).sum(0))
+
+    def level_logits(self, rows: LabelledRows) -> np.ndarray:
+        """(rows, all levels)."""
+        chunks = np.array_split(rows.indices, math.ceil(len(rows) / _SCORING_CHUNK_ROWS))
+        with rows.file.open() as read, torch.no_grad():
+            features = np.concatenate([self.runner.features(read(chunk)) for chunk in chunks])
+            logits = self.head.f(self.head.g(self.head.preprocess(features)))
+        return torch.cat(logits, 1).cpu().numpy()
 
     def _weight_tensors(self) -> dict[str, Tensor]:
         encoder = self.runner.backbone.trainable

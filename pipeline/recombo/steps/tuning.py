@@ -1,0 +1,189 @@
+"""tune: searches the settings of g, h and f and of fine-tuning, and writes up the trials."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import optuna
+import pandas as pd
+
+from recombo.core.files import write_text
+from recombo.core.params import dump_yaml
+from recombo.core.progress import Progress, Record, no_progress
+from recombo.core.space import Space, Values
+from recombo.data.study import Study
+from recombo.data.writers import write_predictions
+from recombo.methods.base import TrainingContext, TrainingSet
+from recombo.methods.networks import Slots
+from recombo.steps.context import load_context
+from recombo.steps.finetune import EncoderTuning, encoder_searches
+from recombo.steps.slots import needs_slots
+from recombo.steps.trial_scores import NetworkValidation
+from recombo.steps.validation import fit_method
+from recombo.training.backend import Backend
+from recombo.training.halving import Search, Trial, distributions_of, winner
+from recombo.training.jobs import TrainJob
+
+_COLUMNS = ["search", "repeat", "trial", "outcome", "is_winner", "rungs", "steps"]
+_SCORES = ["score", "val_unseen", "val_seen", "first_score", "noise"]
+# With fewer trials, no setting has two values to compare on each side.
+_MIN_TRIALS_FOR_EFFECTS = 4
+
+
+def network_search(context: TrainingContext, repeat: int) -> Search:
+    planner, settings, split = context.planner, context.settings, context.tuning_split
+    validation = NetworkValidation(settings.tune.metric, split, settings.is_cross_validated)
+    return Search(
+        f"trial {repeat}",
+        context.seed,
+        settings.tune.trials,
+        planner.variants(),
+        space=lambda variant: planner.with_values(variant).space(),
+        resolve=lambda values: planner.with_values(values).resolved(),
+        job=lambda values: TrainJob(
+            planner.with_values(values).trial_plan(context.seed), split.train, validation
+        ),
+    )
+
+
+def tune(study: Study, backend: Backend, progress: Progress) -> Record:
+    """All the searches of all the repeats run side by side, on the tuning splits."""
+    contexts = [load_context(study, repeat) for repeat in study.repeats]
+    searches = {}
+    if needs_slots(study):
+        contexts[0].planner.check()
+        searches = {
+            ("networks", repeat): network_search(context, repeat)
+            for repeat, context in enumerate(contexts)
+            if context.can_tune and study.settings.tune.trials
+        }
+    decision, of_encoder = encoder_searches(study, contexts, backend)
+    searches |= {("finetune", repeat): search for repeat, search in of_encoder.items()}
+    results = backend.tune(list(searches.values()), progress) if searches else []
+    trials = dict(zip(searches, results, strict=True))
+    values = {key: found[winner(found)].values for key, found in trials.items()}
+    chosen = [values.get(("finetune", repeat), {}) for repeat in study.repeats]
+    study.save("tune/encoder", EncoderTuning(decision, chosen))
+    for repeat, context in enumerate(contexts) if needs_slots(study) else ():
+        _save_networks(study, repeat, context, trials.get(("networks", repeat), []), backend)
+    if not study.is_evaluated:
+        return Record()
+    study.save("tune/trials", trials.get(("networks", 0), []))
+    return _write_results(study, [_describe(*key, searches[key], trials[key]) for key in searches])
+
+
+def _save_networks(
+    study: Study, repeat: int, context: TrainingContext, trials: Sequence[Trial], backend: Backend
+) -> None:
+    """The plan of the final fit, and a fit on the tuning split to choose its latent search on."""
+    best = trials[winner(trials)] if trials else None
+    plan = context.planner.with_values(best.values if best else {}).plan(context.seed)
+    study.save(f"tune/networks/config-{repeat}", plan)
+    if best and best.weights:
+        study.save(f"tune/networks/best-{repeat}", Slots(best.plan, weights=best.weights))
+    elif context.can_tune and plan.model.composition:
+        training = TrainingSet(context.tuning_split.train)
+        call = Slots(plan).for_folds(context).call(fit_method, training)
+        study.save(f"tune/networks/best-{repeat}", backend.run([call], no_progress)[0])
+
+
+def _describe(kind: str, repeat: int, search: Search, trials: Sequence[Trial]) -> dict[str, Any]:
+    """A search's entry in choices.json."""
+    best, rows = winner(trials), []
+    keys = list({key: None for t in trials for key in (*t.variant, *search.space(t.variant))})
+    for number, trial in enumerate(trials):
+        last = {} if trial.failure else trial.curve[-1]
+        row = [
+            kind,
+            repeat,
+            number,
+            trial.outcome,
+            number == best,
+            len(trial.scores),
+            last.get("step"),
+        ]
+        row += [last.get(name) for name in _SCORES[:3]]
+        row += [trial.scores[0] if trial.scores else None, trial.noise(trials[0])]
+        named = dict(zip((*_COLUMNS, *_SCORES), row, strict=True))
+        rows.append(named | {key: trial.resolved[key] for key in keys})
+    return {
+        "search": kind,
+        "repeat": repeat,
+        "values": {key: rows[best][key] for key in keys},
+        "plan": asdict(trials[best].plan),
+        "trials": rows,
+        "effects": setting_effects(rows, keys),
+    }
+
+
+def setting_effects(rows: list[dict[str, Any]], keys: list[str]) -> list[dict[str, Any]]:
+    """Each setting's importance and effect at the first rung, which every trial reaches.
+
+    The effect is the mean score of its best choice minus that of its worst. A number's choices are
+    its lower and its upper half. The noise is two standard errors of that difference.
+    """
+    table = pd.DataFrame(rows).dropna(subset="first_score")
+    varied = [key for key in keys if table[key].nunique() > 1]
+    if len(table) < _MIN_TRIALS_FOR_EFFECTS or table.first_score.nunique() < 2 or not varied:
+        return []
+    space: Space = {key: table[key].drop_duplicates().tolist() for key in varied}
+    for key, values in space.items():
+        if all(type(value) in (int, float) for value in values) and len(values) > 3:
+            space[key] = {"low": min(values), "high": max(values), "log": min(values) > 0}
+    importances, effects = _importances(table, space), []
+    for key, entry in space.items():
+        groups = table[key].astype(str)
+        if not isinstance(entry, list):
+            is_high = table[key].rank(method="dense", pct=True) > 0.5
+            groups = is_high.map({True: "higher", False: "lower"})
+        by_group = table.first_score.groupby(groups)
+        means, counts = by_group.mean(), by_group.size()
+        best, worst = means.idxmax(), means.idxmin()
+        residuals = table.first_score - by_group.transform("mean")
+        variance = np.square(residuals).sum() / max(len(table) - len(means), 1)
+        effects.append(
+            {
+                "setting": key,
+                "importance": float(importances[key]),
+                "better": best,
+                "effect": float(means[best] - means[worst]),
+                "noise": float(2 * np.sqrt(variance * (1 / counts[best] + 1 / counts[worst]))),
+            }
+        )
+    return sorted(effects, key=lambda effect: -effect["importance"])
+
+
+def _importances(table: pd.DataFrame, space: Space) -> dict[str, float]:
+    study, distributions = optuna.create_study(direction="maximize"), distributions_of(space)
+    study.add_trials(
+        optuna.create_trial(value=score, params=params, distributions=distributions)
+        for score, params in zip(
+            table.first_score, table[list(space)].to_dict("records"), strict=True
+        )
+    )
+    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=1 / 3)
+    return dict(optuna.importance.get_param_importances(study, evaluator=evaluator))
+
+
+def _write_results(study: Study, searches: list[dict[str, Any]]) -> Record:
+    """best.yaml has the first repeat's winners, as the stored model does."""
+    rows = [row for search in searches for row in search["trials"]]
+    table = pd.DataFrame(rows, dtype=object) if rows else pd.DataFrame(columns=_COLUMNS + _SCORES)
+    write_predictions(table, study.outputs / "tune/trials.csv")
+    study.save("tune/choices.json", searches)
+    record, lines, best = Record(), [], dict[str, Values]()
+    for search in searches:
+        row = next(row for row in search["trials"] if row["is_winner"])
+        name = f"trial {row['trial']}" if row["trial"] else "the starting values"
+        lines.append(f"{name}, {row['score']:.1%} in validation")
+        for key, value in search["values"].items():
+            record.params[f"repeat{search['repeat']}.{key}"] = value
+            if search["repeat"] == 0:
+                record.study_params[f"tuned.{key}"] = value
+                section, name = key.split(".")
+                best.setdefault(section, {})[name] = value
+    write_text(study.outputs / "tune/best.yaml", dump_yaml(best))
+    record.summary = "; ".join(lines) or "nothing was tuned"
+    record.artifacts = [study.outputs / "tune" / name for name in ("trials.csv", "best.yaml")]
+    return record

@@ -1,0 +1,312 @@
+"""The hyperparameter search: Optuna proposes trials, and successive halving promotes the best.
+
+This is asynchronous successive halving (ASHA) on a simulated clock, on which `tune.wave` workers
+each take one training step per tick. Every decision reads only the results that have arrived by
+that clock, so neither real timing nor the real number of workers changes the search.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import TrialState, create_trial
+
+from recombo.core.errors import RecomboError
+from recombo.core.progress import Log, Progress, Record, status
+from recombo.core.serialization import Storable
+from recombo.core.space import INTEGER_NAMES, Space, Values
+from recombo.core.storage import Journal, await_result
+from recombo.training.architectures import Weights
+from recombo.training.jobs import RUNGS, Curve, Job, Segment, await_fit, read_curve, rung_steps
+
+# One in this many trials goes on from each rung.
+_REDUCTION = 3
+_RANDOM_TRIALS = 8
+# A space counts as exhausted after this many proposals in a row have been tried before.
+_MAX_REPEATS = 50
+# How many standard errors a trial must lead the starting values by, to replace them.
+_STANDARD_ERRORS = 2
+
+
+@dataclass(frozen=True)
+class Search:
+    """One hyperparameter search."""
+
+    name: str
+    seed: int
+    trials: int
+    # Settings that are tried in turn by the first trials. The later ones take the best.
+    variants: Sequence[Values]
+    # What a variant's trials search, the searched settings with each `auto` resolved, and the fit.
+    space: Callable[[Values], Space]
+    resolve: Callable[[Values], Values]
+    job: Callable[[Values], Job]
+
+
+@dataclass
+class Trial(Storable):
+    """One setting of the hyperparameters, and how far it has come. Trial 0 has the start's."""
+
+    variant: Values
+    # The variant's values and the sampled ones, and all the settings that those come to.
+    values: Values
+    resolved: Values
+    plan: Any
+    curve: Curve = field(default_factory=list)
+    # The validation score at each rung that it has reached.
+    scores: list[float] = field(default_factory=list)
+    failure: str | None = None
+    # At the last rung it has weights, and its score on bootstrap resamples that all trials share.
+    weights: Weights | None = None
+    resampled: Sequence[float] = ()
+
+    @property
+    def outcome(self) -> str:
+        if self.failure:
+            return "diverged"
+        return "stopped" if self.weights is None else "finished"
+
+    def noise(self, start: "Trial") -> float | None:
+        """The lead over `start` that chance could give, if both have finished."""
+        if not (self.resampled and start.resampled):
+            return None
+        return float(_STANDARD_ERRORS * np.std(np.subtract(self.resampled, start.resampled)))
+
+
+def winner(trials: Sequence[Trial]) -> int:
+    """The number of the best trial whose lead is beyond the noise, or else 0."""
+    start = trials[0]
+    eligible = [
+        number
+        for number, trial in enumerate(trials)
+        if trial.outcome == "finished"
+        and (start.failure or trial.scores[-1] - start.scores[-1] > (trial.noise(start) or 0))
+    ]
+    if start.failure and not eligible:
+        raise RecomboError(f"No tuning trial finished. {start.failure}")
+    return max(eligible, key=lambda number: trials[number].scores[-1], default=0)
+
+
+def distributions_of(space: Space) -> dict[str, Any]:
+    def distribution(key: str, entry: Any) -> Any:
+        if isinstance(entry, list):
+            return CategoricalDistribution(entry)
+        return (IntDistribution if key.endswith(INTEGER_NAMES) else FloatDistribution)(**entry)
+
+    return {key: distribution(key, entry) for key, entry in space.items()}
+
+
+def _is_in(space: Space, values: Values) -> bool:
+    return all(
+        values[key] in entry
+        if isinstance(entry, list)
+        else entry["low"] <= values[key] <= entry["high"]
+        for key, entry in space.items()
+    )
+
+
+class Halving:
+    """Decides which segment of training comes next in one search."""
+
+    def __init__(self, search: Search, journal: Journal, wave: int) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self.search = search
+        self.trials: list[Trial] = []
+        self._journal = journal
+        self._wave = wave
+        self._limit = search.trials
+        self._clock = 0
+        # A heap of the segments in progress by that clock: (end, trial's number, rung).
+        self._schedule: list[tuple[int, int, int]] = []
+        # Each trial's latest segment, and the numbers of those that are really in progress.
+        self.segments: dict[int, Segment] = {}
+        self.running: set[int] = set()
+
+    @property
+    def is_finished(self) -> bool:
+        """Valid once `propose` has returned None."""
+        return not self._schedule
+
+    def propose(self) -> int | None:
+        """The trial whose segment to run next, or None if a running one must end first."""
+        while True:
+            is_free = len(self._schedule) < self._wave
+            if is_free and (number := self._promoted() or self._new_trial()) is not None:
+                if self._start(number).result() is None:
+                    self.running.add(number)
+                    return number
+            elif self._schedule and self._schedule[0][1] not in self.running:
+                self._clock, number, rung = heapq.heappop(self._schedule)
+                self._read_result(number, rung)
+            else:
+                return None
+
+    def _start(self, number: int) -> Segment:
+        """The starting values always run to the end, as the others are compared with them."""
+        trial = self.trials[number]
+        job, steps = self.search.job(trial.values), rung_steps(trial.plan)
+        rung = len(trial.scores) if number else len(RUNGS) - 1
+        length = steps[rung] - (trial.curve[-1]["step"] if trial.curve else 0)
+        heapq.heappush(self._schedule, (self._clock + int(length), number, rung))
+        folder = self._journal.entry_location("trial", job)
+        self.segments[number] = Segment(f"{self.search.name}.{number}", job, folder, steps[rung])
+        return self.segments[number]
+
+    def _read_result(self, number: int, rung: int) -> None:
+        trial, segment = self.trials[number], self.segments[number]
+        trial.curve, trial.failure = await_result(segment.folder, lambda _: segment.result())
+        if trial.failure:
+            return
+        scores = {point["step"]: point["score"] for point in trial.curve if "score" in point}
+        trial.scores = [scores[step] for step in rung_steps(trial.plan)[: rung + 1]]
+        if len(trial.scores) == len(RUNGS):
+            fit = await_fit(segment.folder)
+            trial.weights, trial.resampled = fit.weights, fit.resampled
+
+    def _promoted(self) -> int | None:
+        """A trial in the top third of its rung that has not gone on, from the highest such rung."""
+        scheduled = {number: rung for _, number, rung in self._schedule if number}
+        is_complete, promoted = len(self.trials) >= self._limit, None
+        for rung in range(len(RUNGS) - 1):
+            is_complete &= rung not in scheduled.values()
+            ranked = sorted(
+                (-trial.scores[rung], number)
+                for number, trial in enumerate(self.trials)
+                if number and len(trial.scores) > rung and not trial.failure
+            )
+            # Once no more can arrive it rounds up, so that some trial always reaches the end.
+            quota = (math.ceil if is_complete else math.floor)(len(ranked) / _REDUCTION)
+            for _, number in ranked[:quota]:
+                if len(self.trials[number].scores) == rung + 1 and number not in scheduled:
+                    is_complete, promoted = False, number
+                    break
+        return promoted
+
+    def leader(self) -> int:
+        """The best of the trials that have come furthest."""
+        ranks = [(len(t.scores), t.scores[-1:]) if not t.failure else () for t in self.trials]
+        return ranks.index(max(ranks))
+
+    def _new_trial(self) -> int | None:
+        number, variants = len(self.trials), self.search.variants
+        if number >= self._limit:
+            return None
+        variant = variants[number] if number < len(variants) else self.trials[self.leader()].variant
+        tried = [trial.plan for trial in self.trials]
+        for sampled in islice(self._samples(variant), _MAX_REPEATS) if number else [{}]:
+            values = variant | sampled
+            if (plan := self.search.job(values).plan) not in tried:
+                self.trials.append(Trial(variant, values, self.search.resolve(values), plan))
+                return number
+        self._limit = number
+        return self._promoted()
+
+    def _samples(self, variant: Values) -> Iterator[Values]:
+        """Yields TPE's proposal, and then random ones. Optuna's trials cannot be promoted later,
+        so each proposal gets a new study of all that is known."""
+        space = self.search.space(variant)
+        distributions = distributions_of(space)
+        seed = int(np.random.default_rng([self.search.seed, len(self.trials)]).integers(2**31))
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
+        study = optuna.create_study(sampler=sampler, direction="maximize")
+        for trial in self.trials:
+            if (trial.scores or trial.failure) and _is_in(space, trial.resolved):
+                is_finished = trial.outcome == "finished"
+                known = create_trial(
+                    state=TrialState.COMPLETE if is_finished else TrialState.PRUNED,
+                    value=trial.scores[-1] if is_finished else None,
+                    intermediate_values={} if trial.failure else dict(enumerate(trial.scores)),
+                    params={key: trial.resolved[key] for key in space},
+                    distributions=distributions,
+                )
+                study.add_trial(known)
+        for attempt in count():
+            params = study.ask(distributions).params
+            if "train.batch_size" in params:
+                params["train.batch_size"] -= params["train.batch_size"] % 2
+            yield params
+            study.sampler = optuna.samplers.RandomSampler(seed + attempt)
+
+    def expected_fits(self) -> float:
+        """The training of the whole search, in fits of full length."""
+        fits, others = 1.0, self._limit - 1
+        for share in np.diff([0, *RUNGS]):
+            fits, others = fits + others * share, math.ceil(others / _REDUCTION)
+        return fits
+
+
+class Experiment(ExitStack):
+    """Searches that run side by side. It reports on them as they go."""
+
+    def __init__(
+        self, searches: Sequence[Search], journal: Journal, wave: int, progress: Progress, log: Log
+    ) -> None:
+        super().__init__()
+        self._halvings = [Halving(search, journal, wave) for search in searches]
+        # The most segments that can be in progress at once.
+        self.width = sum(min(search.trials, wave) for search in searches)
+        self._progress = progress
+        self._log = log
+        self._running: dict[str, tuple[Halving, int]] = {}
+
+    @property
+    def is_finished(self) -> bool:
+        return all(halving.is_finished for halving in self._halvings)
+
+    def propose(self) -> Segment | None:
+        for halving in self._halvings:
+            if (number := halving.propose()) is not None:
+                self._running[halving.segments[number].name] = halving, number
+                self._log_trial(halving, number)
+                return halving.segments[number]
+        return None
+
+    def finish(self, segment: Segment) -> None:
+        halving, number = self._running.pop(segment.name)
+        halving.running.remove(number)
+        self._log_trial(halving, number)
+
+    def report(self) -> None:
+        """Logs the running trials' new points, and updates the progress and the best so far."""
+        curves = {trial: self._log_trial(*trial) for trial in self._running.values()}
+        done = sum(
+            curve[-1]["step"] / trial.plan.steps
+            for halving in self._halvings
+            for number, trial in enumerate(halving.trials)
+            if (curve := curves.get((halving, number)) or trial.curve)
+        )
+        total = sum(halving.expected_fits() for halving in self._halvings)
+        self._progress(min(done, total), total)
+        self.close()
+        self.enter_context(status(self._best_so_far() if done else "waiting for the first steps"))
+
+    def _best_so_far(self) -> str:
+        halving = next((h for h in self._halvings if h.running), self._halvings[0])
+        trial = halving.trials[number := halving.leader()]
+        if not trial.scores:
+            return "no trial has a score yet"
+        name, step = halving.segments[number].name, trial.curve[-1]["step"]
+        return f"best so far: {name}, {trial.scores[-1]:.1%} at step {step:.0f}"
+
+    def _log_trial(self, halving: Halving, number: int, **outcome: str) -> Curve:
+        trial, segment = halving.trials[number], halving.segments[number]
+        curve = trial.curve if outcome else read_curve(segment.folder)
+        params, is_running = trial.resolved | outcome, number in halving.running
+        record = Record(params=params, curves={"": curve}, is_running=is_running)
+        self._log(Record(trials={segment.name: record}))
+        return curve
+
+    def results(self) -> list[list[Trial]]:
+        """Each search's trials. Their scores stay in the journal, and their checkpoints go."""
+        for halving in self._halvings:
+            for number, trial in enumerate(halving.trials):
+                self._log_trial(halving, number, outcome=trial.outcome)
+                halving.segments[number].remove_checkpoints()
+        return [halving.trials for halving in self._halvings]
