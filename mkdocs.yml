@@ -13,6 +13,8 @@ nav:
       - outcomes.md
       - imagine.md
       - pytorch.md
+      - tuning.md
+      - reproduce.md
       - cluster.md
       - finetuning.md
       - large-grids.md

@@ -1,4 +1,4 @@
-"""The hyperparameter search against Ray Tune's OptunaSearch with ASHA, and how busy it keeps cores."""
+"""The search against Ray Tune's OptunaSearch with ASHA, and how busy it keeps the cores."""
 
 import json
 import os
@@ -15,7 +15,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
-from common import record
+from common import record, timed
 from recombo.backends.cluster.backend import ray_backend
 from recombo.backends.cluster.runtime import Cluster
 from recombo.backends.cluster.tasks import prepare_process
@@ -27,9 +27,10 @@ from recombo.data.study import Study
 from recombo.steps import load_step
 from recombo.steps.context import load_context
 from recombo.steps.tuning import network_search
-from recombo.training.halving import Experiment, Search, distributions_of
+from recombo.training.halving import Experiment, distributions_of
 from recombo.training.jobs import Segment, TrainJob
 from recombo.training.loop import Trainer
+from recombo.training.trials import Search
 
 SETS = json.loads((Path(__file__).parent / "real/suite.json").read_text(encoding="utf-8"))
 TABLES = ("gas-drift", "activities", "kang")
@@ -47,6 +48,7 @@ History = list[tuple[int, float | None]]
 
 
 def prepared(folder: Path, overrides: dict) -> tuple[Study, Search]:
+    folder.mkdir()
     study = Study(folder, settings_from(overrides | {"tune.trials": TRIALS, "train.gpus": 0}))
     for name in ("generate", "embed", "project"):
         load_step(name, study.settings)(study, InProcessBackend(study.settings), no_progress)
@@ -73,10 +75,10 @@ def ours(study: Study, search: Search, cluster: Cluster) -> History:
 
 def rival(search: Search, folder: Path) -> History:
     """The same fits and scores, from the same first trial. It reports after each quarter."""
-    history, steps, full = [], {}, search.job({}).plan.steps
+    history, steps, full = [], {}, search.job(search.planner).plan.steps
 
     def trial(config: dict) -> None:
-        job = search.job(config)
+        job = search.job(search.planner.with_values(config))
         fit = job.start(prepare_process(use_gpu=False))
         for quarter in range(1, 5):
             fit.run_until(full * quarter // 4)
@@ -88,7 +90,7 @@ def rival(search: Search, folder: Path) -> History:
             is_end = result["step"] == full
             history.append((sum(steps.values()), result["score"] if is_end else None))
 
-    start = {key: search.resolve({})[key] for key in SPACE}
+    start = {key: search.planner.resolved()[key] for key in SPACE}
     goal = {"metric": "score", "mode": "max"}
     tune.Tuner(
         trial,
@@ -165,18 +167,20 @@ class TimedJob(TrainJob):
 
 
 def busy_share(folder: Path) -> None:
-    """The default study's search, from the start of Ray to the last trial's end."""
+    """The default study's search, with the start of its actors, and also with that of Ray."""
     study, search = prepared(folder, {})
     log, job = folder / "seconds", search.job
-    search = replace(search, job=lambda values: TimedJob(**vars(job(values)), log=log))
+    search = replace(search, job=lambda planner: TimedJob(**vars(job(planner)), log=log))
     ray.cloudpickle.register_pickle_by_value(__import__(__name__))
-    started = time.perf_counter()
     with Cluster(study) as cluster, ray_backend(study, cluster, "tune") as backend:
-        backend.tune([search], no_progress)
-        seconds = time.perf_counter() - started
+        starting = timed(cluster.start)[0]
+        seconds = timed(lambda: backend.tune([search], no_progress))[0]
     cores = min(Resources.detect().cpus, study.settings.tune.wave)
-    share = np.loadtxt(log).sum() / seconds / cores
-    record("tune_busy", share, f"of {cores} cores' {seconds:.0f} s are spent in training steps")
+    training = np.loadtxt(log).sum() / cores
+    record(
+        "tune_busy", training / seconds, f"of {cores} cores' {seconds:.0f} s go to training steps"
+    )
+    record("tune_busy_with_start", training / (starting + seconds), "with the start of Ray")
 
 
 def main(folder: Path) -> None:

@@ -4,11 +4,12 @@ import json
 import re
 
 import anndata
+import mlflow
 import pandas as pd
 import pytest
 
 import recombo
-from support import CHECKOUT, SCRIPTS, follow_guide, refused
+from support import CHECKOUT, SCRIPTS, command, follow_guide, refused, study_in
 
 
 @pytest.fixture(params=["checkout", pytest.param("wheel", marks=pytest.mark.slow)])
@@ -77,3 +78,33 @@ def test_the_method_in_pytorch_beats_an_ordinary_network_on_unseen_digits(follow
     assert min(accuracy["ordinary network, seen"], accuracy["with the search, seen"]) > 85
     errors = [float(error) for error in re.findall(r"\d\.\d+", printed.partition("tensor")[2])]
     assert len(errors) == 26 and errors[-1] < 0.8 * errors[0]
+
+
+@pytest.mark.slow
+def test_searching_hyperparameters(tmp_path):
+    printed = follow_guide("tuning.md", tmp_path)
+    assert "0, start" in printed and "where chance could give" in printed
+    assert len(pd.read_csv(tmp_path / "digits/outputs/tune/trials.csv")) == 10
+    assert not (tmp_path / "digits/outputs/train").exists()
+    assert study_in(tmp_path / "final").settings.train.learning_rate != "auto"
+
+
+@pytest.mark.slow
+def test_reproducing_a_study_in_a_clone(wheel_environment, tmp_path, monkeypatch):
+    for role in ("AUTHOR", "COMMITTER"):
+        monkeypatch.setenv(f"GIT_{role}_NAME", "recombo")
+        monkeypatch.setenv(f"GIT_{role}_EMAIL", "recombo@localhost")
+    scripts, package = wheel_environment
+    printed = follow_guide("reproduce.md", tmp_path, scripts)
+    assert "slots.validation_unseen" in printed and "[narrow]" in printed
+    study = tmp_path / "study"
+    tracked = [study / name for name in command("git", "ls-files", cwd=study).split()]
+    assert study / "raw.dvc" in tracked and not any(path.is_symlink() for path in tracked)
+    texts = "".join(path.read_text() for path in tracked)
+    assert str(tmp_path) not in texts and str(package) not in texts
+    client = mlflow.MlflowClient(f"sqlite:///{study}/mlflow.db")
+    parents = client.search_runs(["1"], "params.seed = '0'", order_by=["start_time"])
+    assert [run.data.tags["mlflow.source.git.dirty"] for run in parents] == ["false", "true"]
+    assert parents[1].info.run_name == "study narrow"
+    for log in study.glob(".recombo/logs/*.log"):
+        assert "Traceback" not in log.read_text(), log

@@ -21,8 +21,8 @@ pytestmark = pytest.mark.slow
 SETTINGS = {
     "data.rows": 5000,
     "model.hidden": 24,
-    "tune.trials": 12,
-    "tune.steps": 60,
+    "tune.trials": 40,
+    "tune.steps": 100,
     # Enough that the fit outlasts three stops on a fast machine.
     "train.steps": 6000,
     "train.batch_size": 16,
@@ -34,7 +34,7 @@ SETTINGS = {
     "search.weight": 0.2,
     "search.learning_rate": 0.2,
 }
-FINISHED_WORK = {"tune": "*/outcome", "train": "*/checkpoint-*0", "infer": "*-????????????????"}
+FINISHED_WORK = {"tune": "*/model", "train": "*/checkpoint-*0", "infer": "*-????????????????"}
 # Ctrl-C reaches every process of the terminal's group. The others reach the driver alone.
 STOPS = [
     (os.kill, signal.SIGKILL, -9),
@@ -102,7 +102,7 @@ def test_a_run_stopped_nine_times_gives_the_uninterrupted_result(temporary_home,
 
     client, runs = tracked_runs(folder)
     statuses = Counter(run.info.status for run in runs)
-    assert statuses == {"KILLED": 9, "FINISHED": 1 + len(STAGES) + SETTINGS["tune.trials"]}
+    assert statuses == {"FINISHED": 1 + len(STAGES) + SETTINGS["tune.trials"]}
     for run in runs:
         for name in run.data.metrics:
             steps = [point.step for point in client.get_metric_history(run.info.run_id, name)]
@@ -124,9 +124,9 @@ def test_a_full_disk_is_named_and_loses_no_finished_work(tmp_path):
     script = """
         mount -t tmpfs -o size=1500k none ../disk
         recombo run; echo "status $?"
-        stat -c 'kept %n %y' ../disk/*/tune/*/outcome
+        stat -c 'kept %n %y' ../disk/*/tune/*/model
         mount -o remount,size=100m ../disk
-        recombo run && stat -c 'kept %n %y' ../disk/*/tune/*/outcome
+        recombo run && stat -c 'kept %n %y' ../disk/*/tune/*/model
     """
     printed = command(*in_namespace, "sh", "-c", script, cwd=tmp_path / "study")
     first, second = printed.split("status 2")

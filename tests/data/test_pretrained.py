@@ -450,6 +450,6 @@ def test_check_fetches_the_weights_and_says_so(hub, typed, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path / "study")
     printed = typed("check")
     assert "Encoder: facebook/dinov2-small at c0ffee00" in printed and "needs no network" in printed
-    assert "Network variants to try on features" in printed
+    assert "On features, tuning searches" in printed
     assert list((tmp_path / "cache").rglob("model.safetensors"))
     assert "not image inputs" in typed("check -S embed.model=openai/whisper-base", status=2)

@@ -89,7 +89,9 @@ def test_no_row_is_scored_by_an_encoder_that_it_trained(study):
 
 def test_the_trials_and_the_curve_are_recorded(study):
     (choice,) = json.loads((study[0] / "outputs/finetune/choices.json").read_text())
-    assert [trial["variant"] for trial in choice["trials"]] == ["slots", "softmax"]
+    trials = pd.read_csv(study[0] / "outputs/tune/trials.csv").query("search == 'finetune'")
+    assert list(trials["finetune.alpha"]) == [0.1, 0] and set(trials.outcome) == {"finished"}
+    assert [choice["finetune.alpha"]] == list(trials["finetune.alpha"][trials.is_winner])
     assert choice["curve"][-1]["loss"] < choice["curve"][0]["loss"]
     assert not list(study[0].glob(".recombo/work/finetune-inputs"))
 
@@ -129,6 +131,21 @@ def test_imagined_features_are_predicted_without_the_fine_tuned_encoder(study):
     rows = model.imagine({"food": "0", "service": "1"}, 5)
     with pytest.warns(UserWarning, match="fine-tuned encoder cannot read them"):
         assert len(model.predict(rows)) == 5
+
+
+def test_the_space_can_name_settings_of_fine_tuning(tmp_path):
+    space = {"finetune.learning_rate": [3e-3], "finetune.batch_size": [16]}
+    settings = TRAINED | {"finetune.learning_rate": 1e-9, "tune.space": space, "tune.trials": 3}
+    settings |= {"finetune.lambda": 0.001}
+    recombo.run(tmp_path / "study", SHORT | write_reviews(tmp_path) | settings)
+    study = study_in(tmp_path / "study")
+    _, search = study.load("tune/choices.json")
+    start, other = search["trials"]
+    assert [other[key] for key in space] == [3e-3, 16] and other["score"] > start["score"]
+    assert other["steps"] > 1.9 * start["steps"]
+    (choice,) = study.load("finetune/choices.json")
+    assert {key: choice[key] for key in space} == search["values"]
+    assert "finetune:\n  learning_rate:" in (study.outputs / "tune/best.yaml").read_text()
 
 
 def test_a_classifier_is_the_model_of_a_study_without_test_rows(tmp_path, capsys):
@@ -201,11 +218,11 @@ def test_a_run_that_ran_out_of_memory_keeps_its_finished_trials_and_fits(study, 
     folder.mkdir()
     shutil.copy(study[0] / "params.yaml", folder)
 
-    def start_or_run_out_of_memory(job, device):
+    def start_or_run_out_of_memory(job, *arguments):
         jobs.append(job)
-        fit = start(job, device)
-        # Two trials and the final fit come first.
-        if len(jobs) == 4:
+        fit = start(job, *arguments)
+        # The first trial, three segments of the second, and the final fit come first.
+        if len(jobs) == 6:
             fit.head.f.register_forward_hook(lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
         return fit
 
@@ -214,6 +231,6 @@ def test_a_run_that_ran_out_of_memory_keeps_its_finished_trials_and_fits(study, 
         with refused("out of memory", "keeps its finished work"):
             recombo.run(folder)
         metrics = recombo.run(folder, {"finetune.micro_batch_size": 32})
-    assert list(map(repr, jobs[4:])) == list(map(repr, study[1][1:]))
+    assert list(map(repr, jobs[6:])) == list(map(repr, study[1][1:]))
     assert metrics == metrics_of(study[0])
     assert not (folder / ".recombo/in-process").exists()

@@ -35,9 +35,9 @@ def test_check_shows_the_grid_and_saves_nothing(recombo, tmp_path):
 
 def test_check_describes_the_inputs_and_methods_that_a_run_would_have(recombo):
     printed = recombo("check -S methods.compare=sklearn.svm:LinearSVC")
-    assert "Network variants to try on features" in printed and "raw inputs" not in printed
+    assert "On features, tuning searches" in printed and "raw inputs" not in printed
     assert "mixed_effects" in printed and "sklearn.svm:LinearSVC" in printed
-    assert "Network variants to try on the raw inputs" in recombo("check -S model.inputs=raw")
+    assert "On the raw inputs, tuning searches" in recombo("check -S model.inputs=raw")
 
 
 @pytest.mark.parametrize("has_holes", [False, True])

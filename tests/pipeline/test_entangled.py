@@ -20,7 +20,8 @@ from recombo.data.schema import FINAL_FIT
 from recombo.model.files import read_model
 from recombo.nn.model import SlotEncoders
 from recombo.steps.infer import infer
-from recombo.steps.slots import train, tune
+from recombo.steps.slots import train
+from recombo.steps.tuning import tune
 from recombo.training.search import LocalSearcher
 from support import QUICK, additive_samples, fitted, plan_for, refused, study_in, write_samples
 

@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 from ruamel.yaml import YAML
 
 from reactions import write_reactions
@@ -31,6 +32,7 @@ from support import CHECKOUT, QUICK, write_encoder, write_images, write_pairs, w
 BRIEF = {**QUICK, "train.steps": 4, "tune.steps": 4, "tune.trials": 1}
 # They say where and how fast the work is done, and no result depends on them.
 HARDWARE_KEYS = ("cluster.", "tune.workers", "train.workers", "train.gpu_share")
+HARDWARE_KEYS += ("train.checkpoint_every",)
 TABLE_DATA = {"data.path": "rows.csv", "data.factors": "shape,color"}
 
 
@@ -88,14 +90,24 @@ def traced(settings):
     def on_read(self, name):
         if (prefix := prefixes.get(id(self))) is not None:
             definition = type(self).model_fields.get(name)
-            trace.keys |= every_key & {prefix + ((definition and definition.alias) or name)}
-            if name in ("model_dump", "model_copy"):
+            key = prefix + ((definition and definition.alias) or name)
+            trace.keys |= every_key & {key} if name not in replaced.get(id(self), ()) else set()
+            if name == "model_dump":
                 trace.keys |= {key for key in every_key if key.startswith(prefix)}
         return object.__getattribute__(self, name)
 
-    before = sys.gettrace()
+    def on_copy(self, update):
+        """A copy's values are the user's too, but for those that it replaces."""
+        copies.append(copy := BaseModel.model_copy(self, update=update))
+        if id(self) in prefixes:
+            prefixes[id(copy)] = prefixes[id(self)]
+            replaced[id(copy)] = {*replaced.get(id(self), ()), *update}
+        return copy
+
+    before, copies, replaced = sys.gettrace(), [], {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Section, "__getattribute__", on_read)
+        patch.setattr(Section, "model_copy", on_copy)
         threading.settrace(on_call)
         sys.settrace(on_call)
         try:
@@ -160,7 +172,9 @@ def isolated(request, tmp_path_factory):
         shards._read_split_cached.cache_clear()
         with traced(settings) as traces[name]:
             step(study, backend, no_progress)
-        undeclared |= {f for f in files_in(alone) - given if not is_under(f, outputs_of(stage))}
+        undeclared |= {
+            f for f in files_in(alone) - given if not is_under(f, [".recombo", *outputs_of(stage)])
+        }
         for output in outputs_of(stage):
             copy(alone / output, folder / output)
     return IsolatedRun(folder, settings, stages, traces, undeclared)
@@ -246,15 +260,16 @@ def default_stages():
 def with_later_stages(stages, stale):
     for name, stage in stages.items():
         made = [output for earlier in stale for output in outputs_of(stages[earlier])]
-        stale |= {name} if set(made) & set(stage["deps"]) else set()
+        stale |= {name} if any(is_under(Path(dep), made) for dep in stage["deps"]) else set()
     return stale
 
 
 @pytest.mark.parametrize(
     ("key", "stale"),
     [
-        ("model.alpha", {"tune", "train", "infer", "evaluate"}),
-        ("model.finetune", {"finetune", "infer", "evaluate"}),
+        # Each of finetune and train reruns only if its own part of tune's output changes.
+        ("model.alpha", {"tune", "finetune", "train", "infer", "evaluate"}),
+        ("model.finetune", {"tune", "finetune", "train", "infer", "evaluate"}),
         ("search.steps", {"infer", "evaluate"}),
         ("methods.compare", {"baselines", "infer", "evaluate"}),
         ("train.checkpoint_every", {"train", "infer", "evaluate"}),

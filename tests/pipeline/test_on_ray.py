@@ -23,13 +23,15 @@ from recombo.core.progress import STATUS, no_progress
 from recombo.data.shards import Shards
 from recombo.model.files import read_model
 from recombo.steps.context import load_context
-from recombo.steps.finetune import _score_trial
+from recombo.steps.trial_scores import EncoderValidation
+from recombo.steps.tuning import network_search
 from recombo.training.backend import Call
 from recombo.training.config import SearchSpec
-from recombo.training.finetuning.jobs import FinetuneJob, FinetunePlanner, FinetuneSearch, TrialData
-from recombo.training.jobs import TrainJob, TuneJob
+from recombo.training.finetuning.jobs import FinetuneJob, FinetunePlanner
+from recombo.training.jobs import TrainJob
 from recombo.training.loop import train_network
 from recombo.training.search import LocalSearcher
+from recombo.training.trials import Search
 from support import additive_samples, as_shards, plan_for, refused, study_in
 
 pytestmark = pytest.mark.slow
@@ -62,8 +64,8 @@ def rows(tmp_path):
 
 
 def tune_job(study, seed, trials):
-    context = load_context(study, 0)
-    return TuneJob(context.planner, seed, context.tuning_split, trials)
+    context = replace(load_context(study, 0), seed=seed)
+    return replace(network_search(context, seed), trials=trials)
 
 
 def ray_processes(title):
@@ -111,7 +113,9 @@ def test_two_ddp_workers_on_uneven_streamed_shards_match_one(backend_with, study
 
 def test_fits_run_side_by_side_and_outlive_a_killed_worker(backend_with, study, rows):
     jobs = [TrainJob(plan_for(SAMPLES, {"train.steps": 700}, seed), rows) for seed in range(2)]
-    killed = kill_when(lambda: any(study.scratch.glob("work/stage/*/checkpoint-*0")), "fit_in")
+    killed = kill_when(
+        lambda: any(study.scratch.glob("work/stage/*/checkpoint-*0")), "study/stage/fit_in"
+    )
     with backend_with({"train.checkpoint_every": 50}) as backend:
         results = backend.train(jobs, no_progress)
     assert killed
@@ -136,7 +140,12 @@ def test_ray_tune_searches_fine_tuning_as_this_process_does(backend_with, study,
     train = replace(rows, indices=rows.indices[~is_held_out], labels=rows.labels[~is_held_out])
     schema = additive_samples((3, 3)).schema
     planner = FinetunePlanner(study.settings, schema, plan.encoder, 2, 32, is_cached=False)
-    search = FinetuneSearch(planner, 0, TrialData(train, rows, schema, _score_trial), trials=6)
+    validation = EncoderValidation("balanced", train, rows, schema)
+
+    def job(tuned):
+        return FinetuneJob(tuned.trial_plan(0, len(train)), train, validation)
+
+    search = Search("trial 0", 0, 6, planner, job)
     with backend_with({}) as backend:
         (on_ray,) = backend.tune([search], no_progress)
     (here,) = InProcessBackend(study.settings).tune([search], no_progress)
@@ -176,19 +185,17 @@ def test_ray_tune_makes_the_choices_of_a_serial_search_and_resumes(backend_with,
         return [tune_job(study, seed, trials) for seed in (0, 1)]
 
     def outcomes():
-        return {
-            (path, os.stat(path).st_mtime_ns) for path in study.scratch.glob("work/*/*/outcome")
-        }
+        return {(path, os.stat(path).st_mtime_ns) for path in study.scratch.glob("work/*/*/model")}
 
     with backend_with({}) as backend:
         backend.tune(jobs(3), no_progress)
         earlier = outcomes()
-        killed = kill_when(lambda: len(outcomes()) > 6, "ImplicitFunc.train")
+        killed = kill_when(lambda: any(study.scratch.glob("work/*/*/checkpoint-*")), "ImplicitFunc")
         parallel = backend.tune(jobs(7), no_progress)
-    assert killed and len(earlier) == 6 and earlier < outcomes()
+    assert killed and len(earlier) == 4 and earlier <= outcomes()
     serial = InProcessBackend(study.settings).tune(jobs(7), no_progress)
     for ours, theirs in zip(parallel, serial, strict=True):
-        assert len({(str(trial.variant), trial.plan.loss) for trial in ours}) == 7
+        assert len({trial.plan.loss for trial in ours}) == 7
         np.testing.assert_equal(list(map(vars, ours)), list(map(vars, theirs)))
 
 
@@ -200,7 +207,7 @@ def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
     assert any(0 < done < 1 for done, *_ in shown)
     assert any(not done and "waiting for" in "".join(status) for done, *status in shown)
     ((alone,),) = InProcessBackend(study.settings).tune([job], no_progress)
-    assert [point["stage"] for point in shared.curve] == [1, 2, 3, 4]
+    assert [point["step"] for point in shared.curve if "score" in point] == [10, 20, 40]
     for name, weight in alone.weights.items():
         np.testing.assert_allclose(shared.weights[name], weight, atol=1e-2, err_msg=name)
 

@@ -19,7 +19,8 @@ from recombo.report.evaluate import evaluate
 from recombo.steps.context import network_splits
 from recombo.steps.infer import infer
 from recombo.steps.project import project
-from recombo.steps.slots import train, tune
+from recombo.steps.slots import train
+from recombo.steps.tuning import tune
 from recombo.steps.validation import baselines
 from recombo.training.search import LocalSearcher, StoppingRule
 from support import QUICK, SHAPES, study_in, write_samples, write_table

@@ -39,7 +39,7 @@ def test_the_report_opens_with_its_verdict_and_agrees_with_the_outputs(table_stu
     assert "expected half of them to be of unseen" in page and "Unseen against seen" in page
     assert re.findall(r"<h2>(.*?)</h2>", page) == [
         *("Combinations", "Methods", "Imagined beside real", "How the model was chosen"),
-        *("Inside g, h and f", "Latent search", "Tuning λ and α"),
+        *("Inside g, h and f", "Latent search", "Tuning"),
         *("What the slots hold", "Provenance"),
     ]
     assert page.count('class="held"') == 4
@@ -82,21 +82,14 @@ def test_the_searchs_fixes_and_steps_add_up(table_study, tmp_path):
     assert set(pd.read_parquet(folder / "outputs/predictions.parquet").search_steps) == {20}
 
 
-def test_trials_that_lie_close_together_get_readable_axes():
-    shared = {"recipe": "full", "composition": "sum", "augment": False, "outcome": "finished"}
-    trials = [
-        {
-            **shared,
-            "number": n,
-            "is_winner": not n,
-            "lambda": at,
-            "alpha": 1 + n / 9,
-            "score": 1,
-        }
-        for n, at in enumerate((0.05, 0.052))
-    ]
-    drawn = base64.b64decode(tuning_chart(trials).partition(",")[2]).decode()
-    assert {"0.05", "0.07", "0.7", "1.5"} <= set(re.findall(r">([\d.]+)</text>", drawn))
+@pytest.mark.parametrize(
+    ("values", "ticks"),
+    [((0.002, 0.05), {"0.003", "0.01", "0.03"}), (("sum", True), {"sum", "True"})],
+)
+def test_a_settings_chart_has_readable_ticks(values, ticks):
+    trials = [{"is_winner": not n, "first_score": n / 2, "key": v} for n, v in enumerate(values)]
+    drawn = base64.b64decode(tuning_chart(trials, "key").partition(",")[2]).decode()
+    assert ticks <= set(re.findall(r">([\w.]+)</text>", drawn))
 
 
 @pytest.mark.parametrize(

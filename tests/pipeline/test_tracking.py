@@ -6,6 +6,7 @@ import socket
 import subprocess
 import time
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import mlflow
@@ -15,12 +16,13 @@ import pytest
 from PIL import Image
 
 import recombo
+from processes import free_port, running, wait_for
 from recombo.backends.tracking.runs import StageRun
 from recombo.core.files import file_hash
-from recombo.core.progress import Record
+from recombo.core.progress import STATUS, Record
 from recombo.data.parquet import read_inputs
 from recombo.steps import STAGES
-from support import SCRIPTS, study_in
+from support import SCRIPTS, refused, study_in
 
 
 def tracked(folder):
@@ -47,11 +49,36 @@ def test_a_study_is_one_parent_with_a_child_for_each_stage_and_trial(finished):
     assert "report.html" in [item.path for item in client.list_artifacts(parent.info.run_id)]
     curve = client.get_metric_history(children["train"].info.run_id, "repeat0.loss")
     assert len({point.step for point in curve}) == len(curve) == 25
-    (choice,) = json.loads((finished.folder / "outputs/tune/choices.json").read_text())
-    for number, trial in enumerate(choice["trials"]):
-        logged = children[f"trial 0.{number}"].data.params
-        for name in ("lambda", "alpha"):
-            assert float(logged[name]) == trial[name]
+    for _, trial in pd.read_csv(finished.folder / "outputs/tune/trials.csv").iterrows():
+        run = children[f"trial 0.{trial.trial}"]
+        assert float(run.data.params["model.alpha"]) == pytest.approx(trial["model.alpha"])
+        assert run.data.metrics["score"] == pytest.approx(trial.score)
+        assert run.info.end_time - run.info.start_time > 200
+    assert "system/cpu_utilization_percentage" in children["tune"].data.metrics
+
+
+def test_the_parent_has_what_compares_experiments(finished):
+    _, (parent, *_) = tracked(finished.folder)
+    summary = json.loads((finished.folder / "outputs/summary.json").read_text())
+    for name in ("model.validation_unseen", "slots.validation_seen", "tuning.networks_score"):
+        section, key = name.split(".")
+        assert parent.data.metrics[name] == summary[section][key]
+    assert float(parent.data.params["tuned.model.alpha"]) == summary["tuned"]["model.alpha"]
+    digests = {item.dataset.name: item.dataset.digest for item in parent.inputs.dataset_inputs}
+    assert file_hash(finished.folder / "data/splits/train.parquet").startswith(digests["train.0"])
+    assert parent.data.tags["mlflow.source.git.dirty"] == "true"
+
+
+def test_only_the_tested_model_carries_the_scores(table_study, tmp_path):
+    study = study_in(shutil.copytree(table_study, tmp_path / "study"))
+    models = dict.fromkeys(["model", "deploy"], study.outputs / "model")
+    StageRun(study, "evaluate").finish(Record(study_metrics={"model.unseen": 0.5}, models=models))
+    client, (parent, _) = tracked(study.folder)
+    logged = client.search_logged_models([parent.info.experiment_id])
+    assert {m.name: [metric.value for metric in m.metrics or []] for m in logged} == {
+        "model": [0.5],
+        "deploy": [],
+    }
 
 
 @pytest.fixture
@@ -97,24 +124,63 @@ def test_the_served_model_agrees_with_recombo_load(finished, served):
     pd.testing.assert_frame_equal(found, expected, atol=1e-4)
 
 
-def test_the_next_run_closes_a_run_that_was_killed(table_study, tmp_path):
-    folder = shutil.copytree(table_study, tmp_path / "study")
-    study = study_in(folder)
-    StageRun(study, "tune")
-    StageRun(study, "tune").finish(Record())
-    assert [run.info.status for run in tracked(folder)[1]] == ["FINISHED", "KILLED", "FINISHED"]
+def losses(count):
+    return {"": [{"step": step, "loss": 1 / step} for step in range(1, count + 1)]}
 
 
-def test_a_stage_that_dies_while_it_logs_leaves_no_point_twice(table_study, tmp_path):
+def logged_steps(client, run):
+    return [point.step for point in client.get_metric_history(run.info.run_id, "loss")]
+
+
+def test_points_arrive_while_a_stage_runs_and_a_resumed_stage_adds_to_them(table_study, tmp_path):
     study = study_in(shutil.copytree(table_study, tmp_path / "study"))
-    trials = {"trial 0.0": Record(curves={"": [{"step": 1, "loss": 2.0}]})}
-    record = Record(trials=trials, study_metrics={"unseen": 0.5})
+    killed = StageRun(study, "tune")
+    killed.log(Record(trials={"trial 0.0": Record(curves=losses(2), is_running=True)}))
+    wait_for(lambda: any(run.data.metrics.get("loss") for run in tracked(study.folder)[1]), 60)
+    killed._sender.stop()
+    assert [run.info.status for run in tracked(study.folder)[1]] == ["RUNNING"] * 3
+
+    record = Record(trials={"trial 0.0": Record(curves=losses(4))}, study_metrics={"unseen": 0.5})
     with pytest.raises(OSError):
         StageRun(study, "tune").finish(replace(record, artifacts=[tmp_path / "gone"]))
     StageRun(study, "tune").finish(record)
-    client, runs = tracked(study.folder)
-    assert [run.info.run_name for run in runs] == ["study", "tune", "trial 0.0"]
-    assert len(client.get_metric_history(runs[0].info.run_id, "unseen")) == 1
+    client, (parent, stage, trial) = tracked(study.folder)
+    assert [run.info.status for run in (parent, stage, trial)] == ["FINISHED"] * 3
+    assert sorted(logged_steps(client, trial)) == [1, 2, 3, 4]
+    assert len(client.get_metric_history(parent.info.run_id, "unseen")) == 1
+
+
+def test_each_experiment_of_a_study_has_its_own_name(table_study, tmp_path):
+    folder = shutil.copytree(table_study, tmp_path / "study")
+    for size in (8, 16):
+        StageRun(study_in(folder, {"model.slot_size": size}), "tune").finish(Record())
+    names = {run.info.run_name for run in tracked(folder)[1]} - {"tune"}
+    assert len(names) == 2 and all(name.startswith("study ") for name in names)
+
+
+@pytest.mark.slow
+def test_a_server_that_is_down_for_a_while_loses_nothing(table_study, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_SERVER_ENABLE_JOB_EXECUTION", "false")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    port = free_port()
+    uri = f"http://127.0.0.1:{port}"
+    study = study_in(shutil.copytree(table_study, tmp_path / "study"), {"tracking.uri": uri})
+    command = ["mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1]
+    command += ["--backend-store-uri", f"sqlite:///{tmp_path}/server.db"]
+    with refused("Cannot track to"):
+        StageRun(study, "tune")
+    with running(command, tmp_path / "server.log", port, cwd=tmp_path):
+        run = StageRun(study, "train")
+    run.log(Record(curves=losses(3)))
+    with ThreadPoolExecutor() as threads:
+        finished = threads.submit(run.finish, Record(curves=losses(5)))
+        wait_for(lambda: "waiting for the tracking server" in STATUS, 60)
+        with running(command, tmp_path / "server.log", port, cwd=tmp_path):
+            finished.result()
+            client = mlflow.MlflowClient(uri)
+            (stage,) = client.search_runs(["1"], "tags.stage = 'train'")
+            assert stage.info.status == "FINISHED"
+            assert sorted(logged_steps(client, stage)) == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,8 @@ from importlib.metadata import packages_distributions
 import grimp
 import pytest
 
-from recombo.backends.tracking.runs import MODEL_REQUIREMENTS, Store
+from recombo.backends.tracking.runs import MODEL_REQUIREMENTS
+from recombo.backends.tracking.store import Store
 from recombo.core.params import settings_from
 from recombo.data.study import Study
 from support import command, write_table
@@ -39,7 +40,7 @@ def test_runs_stay_in_a_study_that_has_an_odd_name_moves_or_loses_its_experiment
 @pytest.mark.slow
 def test_studies_may_start_together_on_one_new_file(tmp_path):
     program = (
-        "from pathlib import Path; from recombo.backends.tracking.runs import Store\n"
+        "from pathlib import Path; from recombo.backends.tracking.store import Store\n"
         "print(Store('sqlite:///shared.db', Path('shared.db').absolute()).open('runs')[1])"
     )
     arguments = [sys.executable, "-c", program]

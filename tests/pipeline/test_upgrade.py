@@ -30,8 +30,8 @@ def folder(tmp_path, monkeypatch):
     pipeline = read(STORED / "pipeline.yaml")
     pipeline["stages"]["keep"] = USER_STAGE
     YAML().dump(pipeline, tmp_path / "dvc.yaml")
-    (link := tmp_path / ".recombo/code").unlink()
-    link.symlink_to("an/earlier/install")
+    (tmp_path / ".recombo").mkdir()
+    (tmp_path / ".recombo/code").symlink_to("an/earlier/install")
     monkeypatch.chdir(tmp_path)
     return tmp_path
 

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 
 import pandas as pd
 import pytest
+from ruamel.yaml import YAML
 
 import recombo
 from recombo.core.params import flatten_params, load_settings, save_settings
 from recombo.data.schema import SPLITS
+from recombo.report.metrics import SCORES
 from recombo.steps import STAGES
 
 
@@ -95,7 +97,7 @@ def test_dvc_shows_the_metrics_and_the_plots(finished):
         # The report prints every setting, and the paper's ablations start from this one.
         ({"model.alpha": 0.5}, {"tune", "train", "evaluate"}),
         ({"train.checkpoint_every": 9}, {"train", "evaluate"}),
-        ({"data.rows": 2000}, {"generate", "embed", "finetune", "evaluate"}),
+        ({"data.rows": 2000}, {"generate", "embed", "tune", "finetune", "evaluate"}),
     ],
 )
 def test_a_setting_touches_only_the_stages_that_use_it(finished, setting, stale):
@@ -104,18 +106,25 @@ def test_a_setting_touches_only_the_stages_that_use_it(finished, setting, stale)
         assert stale_stages(finished) == stale
 
 
+def test_a_new_plugin_touches_only_the_stages_that_use_it(finished):
+    with restored(finished.folder / "plugins/gain_decoder.py") as module:
+        module.write_text(module.read_text() + "# A later version.\n")
+        assert stale_stages(finished) == {"tune", "train", "infer", "baselines"}
+
+
 @pytest.mark.parametrize(
     ("file", "stale"),
     [
-        ("plugins/gain_decoder.py", {"tune", "train", "infer", "baselines"}),
-        (".recombo/code/nn/layers.py", set(STAGES) - {"generate"}),
-        (".recombo/code/methods/linear.py", set(STAGES) - {"generate", "embed"}),
-        (".recombo/code/report/page.py", {"evaluate"}),
+        ("nn/layers.py", set(STAGES) - {"generate"}),
+        pytest.param("report/head.html.jinja", {"evaluate"}, marks=pytest.mark.slow),
     ],
 )
-def test_new_code_touches_only_the_stages_that_use_it(finished, file, stale):
-    with restored(finished.folder / file) as module:
+def test_an_upgrade_touches_only_the_stages_that_use_the_new_code(finished, file, stale):
+    with restored(finished.package / file) as module, restored(finished.folder / "dvc.yaml"):
         module.write_text(module.read_text() + "# A later version.\n")
+        command = YAML().load(finished.folder / "dvc.yaml")["stages"]["evaluate"]["cmd"]
+        assert "Run `recombo check`" in finished.command(*command.split(), status=2)
+        finished.command("recombo", "check")
         assert stale_stages(finished) == stale
 
 
@@ -143,6 +152,7 @@ def test_an_experiment_on_the_search_reruns_infer_and_evaluate_alone(finished):
     assert {"model.unseen", "search.steps"} <= set(columns) and "seed" not in columns
     assert set(columns) - set(settings) == {
         *("Experiment", "Created", "plugins", "best_rival.name", "best_rival.unseen"),
-        *(f"model.{key}" for key in ("unseen", "seen", "area", "calibration_error")),
-        *("model.chosen", "model.lead"),
+        *(f"{method}.{key}" for method in ("model", "slots") for key in SCORES),
+        *("model.chosen", "model.lead", "model.calibration_error", "tuning.networks_score"),
+        *(f"tuned.{key}" for key in ("model.lambda", "model.alpha", "train.learning_rate")),
     }

@@ -15,8 +15,9 @@ from recombo.methods.grid import Grid
 from recombo.methods.linear import Logistic
 from recombo.model.calibration import softmax_of
 from recombo.steps.context import FeatureSpace, fit_projection
-from recombo.training.search_tuning import score_trial
-from support import additive_samples, fitted, plan_for
+from recombo.steps.trial_scores import NetworkValidation
+from recombo.training.jobs import TrainJob
+from support import additive_samples, plan_for
 
 BRIEF = {"tune.steps": 8, "train.steps": 20, "model.hidden": 16}
 
@@ -65,17 +66,20 @@ def test_few_folds_each_leave_out_as_little_as_eight_do():
     assert [list(fold.train) for fold in few] == [list(fold.train) for fold in eight[:3]]
 
 
-def test_a_trial_is_scored_on_seen_rows_too_and_not_on_a_nuisance_factor():
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_a_trial_is_scored_on_seen_rows_too_and_not_on_a_nuisance_factor(is_gated):
     rows, random = additive_samples((4, 4, 3), rows_each=6), np.random.default_rng(0)
-    # No input tells the nuisance factor, and every label of the seen rows is wrong.
+    # No input tells the nuisance factor, and every input of the seen rows is another row's.
     labels = np.column_stack([rows.labels[:, :2], random.integers(0, 3, len(rows))])
     rows = replace(rows, labels=labels, schema=replace(rows.schema, nuisance=1))
-    mislabelled = replace(rows, labels=(labels + 1) % [4, 4, 3])
-    plan = plan_for(rows)
-    model, split = fitted(plan, rows), HoldoutSplit(rows, val_unseen=rows, val_seen=mislabelled)
-    scores = score_trial(model, plan, split)
-    assert scores == pytest.approx({"val_unseen": 1, "val_seen": 0, "score": 0.5}, abs=0.03)
-    assert score_trial(model, plan, replace(split, is_balanced=False))["score"] > 0.97
+    is_hole = labels[:, 0] == labels[:, 1]
+    train, unseen = rows.take(np.flatnonzero(~is_hole)), rows.take(np.flatnonzero(is_hole))
+    split = HoldoutSplit(train, unseen, replace(train, inputs=train.inputs[::-1].copy()))
+    fit = TrainJob(plan_for(train), train).start("cpu")
+    fit.run_until(fit.plan.steps)
+    scores = NetworkValidation("balanced", split, is_gated)(fit).summary()
+    assert scores == pytest.approx({"val_unseen": 1, "val_seen": 0, "score": 0.5}, abs=0.1)
+    assert NetworkValidation("unseen", split, is_gated)(fit).summary()["score"] > 0.9
 
 
 def test_logistic_is_scikit_learns_logistic_regression():

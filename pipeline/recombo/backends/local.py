@@ -19,10 +19,11 @@ from recombo.core.storage import Journal, Storage
 from recombo.training.architectures import Weights
 from recombo.training.backend import Call
 from recombo.training.config import ModelSpec
-from recombo.training.halving import Experiment, Search, Trial
-from recombo.training.jobs import Job, Trained, curve_steps, run_fits
+from recombo.training.halving import Experiment
+from recombo.training.jobs import Job, Trained, await_fit, fit_interleaved, report_fits
 from recombo.training.loop import MAX_FITS_PER_GPU
 from recombo.training.search import Searcher, local_searcher
+from recombo.training.trials import Search, Trial
 
 # Each thread holds a fit in memory.
 _MAX_THREADS = 2
@@ -61,48 +62,32 @@ class InProcessBackend:
     def trains_on_gpu(self) -> bool:
         return self._device == "cuda"
 
+    @contextmanager
+    def _open_journal(self) -> Iterator[Journal]:
+        with TemporaryDirectory(prefix="recombo-") as temp:
+            yield self._journal or Journal(Storage(temp), "")
+
     def tune(self, searches: Sequence[Search], progress: Progress) -> list[list[Trial]]:
-        with TemporaryDirectory() as temp:
-            journal, settings = self._journal or Journal(Storage(temp), ""), self._settings
-            with Experiment(searches, journal, settings.tune.wave, progress, no_log) as experiment:
-                while segment := experiment.propose():
-                    with segment.recording_divergence():
-                        segment.train(settings.train.checkpoint_every, self._device)
-                    experiment.finish(segment)
-                    experiment.report()
-                return experiment.results()
+        with (
+            self._open_journal() as journal,
+            Experiment(searches, journal, self._settings.tune.wave, progress, no_log) as experiment,
+        ):
+            while segment := experiment.propose():
+                with segment.recording_divergence():
+                    segment.train(self._device)
+                experiment.finish(segment)
+                experiment.report()
+            return experiment.results()
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
-        results: list[Trained] = []
-
-        def steps_of(job: Job) -> Iterator[None]:
-            if finished := self._load("fit", job):
-                results.append(finished)
-                progress(len(results), len(jobs))
-                return
-            fit = job.start(self._device)
-            result = Trained({}, [])
-            results.append(result)
-            for step in curve_steps(job.plan):
-                yield from fit.steps_until(step)
-                result.curve.append({"step": step, **fit.losses()})
-                progress(len(results) - 1 + step / job.plan.steps, len(jobs))
-            result.weights.update(fit.weights())
-            self._save("fit", job, result)
-
-        shares_gpu = self._device == "cuda" and self._settings.train.gpu_share == "auto"
-        group_size = MAX_FITS_PER_GPU if shares_gpu else 1
-        for start in range(0, len(jobs), group_size):
-            group = jobs[start : start + group_size]
-            run_fits(group, map(steps_of, group))
-        return results
-
-    def _load(self, kind: str, inputs: object) -> Any:
-        return self._journal.entry_location(kind, inputs).load() if self._journal else None
-
-    def _save(self, kind: str, inputs: object, result: Any) -> None:
-        if self._journal:
-            self._journal.entry_location(kind, inputs).save(result)
+        train = self._settings.train
+        size = MAX_FITS_PER_GPU if self._device == "cuda" and train.gpu_share == "auto" else 1
+        with self._open_journal() as journal:
+            fits = [(job, journal.entry_location("fit", job)) for job in jobs]
+            for start in range(0, len(fits), size):
+                arguments = fits[start : start + size], train.checkpoint_every, self._device
+                fit_interleaved(*arguments, lambda _: report_fits(fits, progress, no_log))
+            return [await_fit(folder) for _, folder in fits]
 
     def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
         return local_searcher(spec, weights, self._settings.infer.precision, self._search_device)

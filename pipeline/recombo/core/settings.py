@@ -160,7 +160,7 @@ class Settings(Section):
             "data.known": bool(self.data.known),
             "data.unordered": bool(self.data.unordered) and self.target != "outcome",
             "search.objective": search.objective == "prior",
-            "tune.metric": self.tune.metric == "area",
+            "tune.metric": self.tune.metric not in ("balanced", "unseen"),
         }
         if self.target == "sequence":
             is_set_by_key |= {
@@ -170,7 +170,6 @@ class Settings(Section):
                 "model.composition": model.composition != "auto",
                 "model.replay": model.replay is True,
                 "search.steps": search.steps not in ("auto", 0),
-                "tune.metric": self.tune.metric not in ("balanced", "unseen"),
             }
         if self.target == "outcome":
             is_set_by_key |= {

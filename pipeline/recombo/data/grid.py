@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import chain, permutations
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
@@ -26,9 +26,8 @@ def combinations_of(labels: np.ndarray) -> np.ndarray:
 
 def count_combinations(parts: Iterable[np.ndarray]) -> Counter[tuple[int, ...]]:
     """Counts the rows of each combination, over any number of label arrays."""
-    return Counter(
-        tuple(row) for part in parts for block in blocks(part, 4096) for row in block.tolist()
-    )
+    rows = (zip(*block.T.tolist(), strict=True) for part in parts for block in blocks(part, 4096))
+    return Counter(chain.from_iterable(rows))
 
 
 def combination_ids(labels: np.ndarray) -> np.ndarray:

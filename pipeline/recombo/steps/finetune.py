@@ -62,7 +62,7 @@ from recombo.training.finetuning.jobs import (
     profile_encoder,
 )
 from recombo.training.finetuning.loop import FinetuneConfig, LabelledRows, split_weights
-from recombo.training.halving import Search
+from recombo.training.trials import Search
 
 # The methods on top of a trained encoder are fitted on at most this many rows.
 _MAX_FEATURE_ROWS = 4000
@@ -236,19 +236,11 @@ def _search(context: TrainingContext, repeat: int, inputs: FinetuningInputs) -> 
     train, rows = map(inputs.labelled, (split.train.sample(), Samples.concatenate(parts)))
     validation = EncoderValidation(tune.metric, train, rows, planner.schema)
 
-    def job(values: Values) -> FinetuneJob:
-        plan = planner.with_values(values).trial_plan(context.seed, len(train))
+    def job(tuned: FinetunePlanner) -> FinetuneJob:
+        plan = tuned.trial_plan(context.seed, len(train))
         return FinetuneJob(plan, train, validation, planner.micro_batch_size)
 
-    return Search(
-        f"finetune trial {repeat}",
-        context.seed,
-        tune.trials,
-        planner.variants(),
-        space=lambda variant: planner.with_values(variant).space(),
-        resolve=lambda values: planner.with_values(values).resolved(),
-        job=job,
-    )
+    return Search(f"finetune trial {repeat}", context.seed, tune.trials, planner, job)
 
 
 def finetune(study: Study, backend: Backend, progress: Progress) -> Record:

@@ -83,12 +83,8 @@ def score_labels(
         order = margins.argsort(kind="stable")
         threshold = np.r_[-np.inf, margins[order]][np.r_[0, gains[order].cumsum()].argmax()]
     is_correct = is_right & ((margins <= threshold) == is_seen)
-    combinations = _numbered(labels[:, : len(grid.crossed.levels)])
-    return RowScores(metric, is_correct, is_seen, combinations, margins, is_right)
-
-
-def _numbered(labels: np.ndarray) -> np.ndarray:
-    return np.unique(labels, axis=0, return_inverse=True)[1].ravel()
+    _, combinations = np.unique(labels[:, : len(grid.crossed.levels)], axis=0, return_inverse=True)
+    return RowScores(metric, is_correct, is_seen, combinations.ravel(), margins, is_right)
 
 
 @dataclass(frozen=True)
@@ -126,7 +122,8 @@ class NetworkValidation:
         searcher = local_searcher(model, fit.weights, "fp32", device)
         results = searcher(examples.inputs, [fit.search], target.scores_errors)
         (values,) = target.validation_scores(results, model, examples)
-        return RowScores(self.metric, values, is_seen, _numbered(rows.labels), values, values)
+        # No label may be read, so all the rows count as one combination.
+        return RowScores(self.metric, values, is_seen, np.zeros(len(rows), int), values, values)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import optuna
 import pandas as pd
+from optuna.importance import PedAnovaImportanceEvaluator
+from optuna.trial import create_trial
 
 from recombo.core.files import write_text
 from recombo.core.params import dump_yaml
@@ -22,8 +24,10 @@ from recombo.steps.slots import needs_slots
 from recombo.steps.trial_scores import NetworkValidation
 from recombo.steps.validation import fit_method
 from recombo.training.backend import Backend
-from recombo.training.halving import Search, Trial, distributions_of, winner
+from recombo.training.halving import distributions_of
 from recombo.training.jobs import TrainJob
+from recombo.training.planner import Planner
+from recombo.training.trials import Search, Trial, winner
 
 _COLUMNS = ["search", "repeat", "trial", "outcome", "is_winner", "rungs", "steps"]
 _SCORES = ["score", "val_unseen", "val_seen", "first_score", "noise"]
@@ -32,19 +36,13 @@ _MIN_TRIALS_FOR_EFFECTS = 4
 
 
 def network_search(context: TrainingContext, repeat: int) -> Search:
-    planner, settings, split = context.planner, context.settings, context.tuning_split
+    settings, split = context.settings, context.tuning_split
     validation = NetworkValidation(settings.tune.metric, split, settings.is_cross_validated)
-    return Search(
-        f"trial {repeat}",
-        context.seed,
-        settings.tune.trials,
-        planner.variants(),
-        space=lambda variant: planner.with_values(variant).space(),
-        resolve=lambda values: planner.with_values(values).resolved(),
-        job=lambda values: TrainJob(
-            planner.with_values(values).trial_plan(context.seed), split.train, validation
-        ),
-    )
+
+    def job(planner: Planner) -> TrainJob:
+        return TrainJob(planner.trial_plan(context.seed), split.train, validation)
+
+    return Search(f"trial {repeat}", context.seed, settings.tune.trials, context.planner, job)
 
 
 def tune(study: Study, backend: Backend, progress: Progress) -> Record:
@@ -91,7 +89,7 @@ def _save_networks(
 def _describe(kind: str, repeat: int, search: Search, trials: Sequence[Trial]) -> dict[str, Any]:
     """A search's entry in choices.json."""
     best, rows = winner(trials), []
-    keys = list({key: None for t in trials for key in (*t.variant, *search.space(t.variant))})
+    keys = list({key: None for trial in trials for key in (*trial.values, *search.planner.space())})
     for number, trial in enumerate(trials):
         last = {} if trial.failure else trial.curve[-1]
         row = [
@@ -127,43 +125,27 @@ def setting_effects(rows: list[dict[str, Any]], keys: list[str]) -> list[dict[st
     varied = [key for key in keys if table[key].nunique() > 1]
     if len(table) < _MIN_TRIALS_FOR_EFFECTS or table.first_score.nunique() < 2 or not varied:
         return []
-    space: Space = {key: table[key].drop_duplicates().tolist() for key in varied}
-    for key, values in space.items():
-        if all(type(value) in (int, float) for value in values) and len(values) > 3:
+    scores, space, effects = table.first_score, Space(), []
+    for key in varied:
+        space[key], groups = table[key].drop_duplicates().tolist(), table[key].astype(str)
+        if len(values := space[key]) > 3 and all(type(value) in (int, float) for value in values):
             space[key] = {"low": min(values), "high": max(values), "log": min(values) > 0}
-    importances, effects = _importances(table, space), []
-    for key, entry in space.items():
-        groups = table[key].astype(str)
-        if not isinstance(entry, list):
-            is_high = table[key].rank(method="dense", pct=True) > 0.5
-            groups = is_high.map({True: "higher", False: "lower"})
-        by_group = table.first_score.groupby(groups)
+            groups = np.where(table[key].rank(method="dense", pct=True) > 0.5, "higher", "lower")
+        by_group = scores.groupby(groups)
         means, counts = by_group.mean(), by_group.size()
         best, worst = means.idxmax(), means.idxmin()
-        residuals = table.first_score - by_group.transform("mean")
-        variance = np.square(residuals).sum() / max(len(table) - len(means), 1)
-        effects.append(
-            {
-                "setting": key,
-                "importance": float(importances[key]),
-                "better": best,
-                "effect": float(means[best] - means[worst]),
-                "noise": float(2 * np.sqrt(variance * (1 / counts[best] + 1 / counts[worst]))),
-            }
-        )
-    return sorted(effects, key=lambda effect: -effect["importance"])
-
-
-def _importances(table: pd.DataFrame, space: Space) -> dict[str, float]:
+        squares = np.square(scores - by_group.transform("mean")).sum()
+        variance = squares / max(len(table) - len(means), 1)
+        noise = 2 * np.sqrt(variance * (1 / counts[best] + 1 / counts[worst]))
+        effect = means[best] - means[worst]
+        effects.append({"setting": key, "better": best, "effect": effect, "noise": noise})
     study, distributions = optuna.create_study(direction="maximize"), distributions_of(space)
-    study.add_trials(
-        optuna.create_trial(value=score, params=params, distributions=distributions)
-        for score, params in zip(
-            table.first_score, table[list(space)].to_dict("records"), strict=True
-        )
-    )
-    evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=1 / 3)
-    return dict(optuna.importance.get_param_importances(study, evaluator=evaluator))
+    for score, params in zip(scores, table[varied].to_dict("records"), strict=True):
+        study.add_trial(create_trial(value=score, params=params, distributions=distributions))
+    importances = PedAnovaImportanceEvaluator(target_quantile=1 / 3).evaluate(study)
+    for effect in effects:
+        effect["importance"] = importances[effect["setting"]] / (sum(importances.values()) or 1)
+    return sorted(effects, key=lambda effect: -effect["importance"])
 
 
 def _write_results(study: Study, searches: list[dict[str, Any]]) -> Record:

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 from recombo.core.progress import Progress
 from recombo.training.architectures import Weights
 from recombo.training.config import ModelSpec
-from recombo.training.halving import Search, Trial
 from recombo.training.jobs import Job, Trained
 from recombo.training.search import Searcher
+from recombo.training.trials import Search, Trial
 
 
 @dataclass(frozen=True)

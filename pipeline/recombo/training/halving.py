@@ -7,9 +7,8 @@ that clock, so neither real timing nor the real number of workers changes the se
 
 import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from itertools import count, islice
 from typing import Any
 
@@ -18,80 +17,17 @@ import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState, create_trial
 
-from recombo.core.errors import RecomboError
 from recombo.core.progress import Log, Progress, Record, status
-from recombo.core.serialization import Storable
 from recombo.core.space import INTEGER_NAMES, Space, Values
 from recombo.core.storage import Journal, await_result
-from recombo.training.architectures import Weights
 from recombo.training.jobs import RUNGS, Curve, Job, Segment, await_fit, read_curve, rung_steps
+from recombo.training.trials import Search, Trial
 
 # One in this many trials goes on from each rung.
 _REDUCTION = 3
 _RANDOM_TRIALS = 8
 # A space counts as exhausted after this many proposals in a row have been tried before.
 _MAX_REPEATS = 50
-# How many standard errors a trial must lead the starting values by, to replace them.
-_STANDARD_ERRORS = 2
-
-
-@dataclass(frozen=True)
-class Search:
-    """One hyperparameter search."""
-
-    name: str
-    seed: int
-    trials: int
-    # Settings that are tried in turn by the first trials. The later ones take the best.
-    variants: Sequence[Values]
-    # What a variant's trials search, the searched settings with each `auto` resolved, and the fit.
-    space: Callable[[Values], Space]
-    resolve: Callable[[Values], Values]
-    job: Callable[[Values], Job]
-
-
-@dataclass
-class Trial(Storable):
-    """One setting of the hyperparameters, and how far it has come. Trial 0 has the start's."""
-
-    variant: Values
-    # The variant's values and the sampled ones, and all the settings that those come to.
-    values: Values
-    resolved: Values
-    plan: Any
-    curve: Curve = field(default_factory=list)
-    # The validation score at each rung that it has reached.
-    scores: list[float] = field(default_factory=list)
-    failure: str | None = None
-    # At the last rung it has weights, and its score on bootstrap resamples that all trials share.
-    weights: Weights | None = None
-    resampled: Sequence[float] = ()
-
-    @property
-    def outcome(self) -> str:
-        if self.failure:
-            return "diverged"
-        return "stopped" if self.weights is None else "finished"
-
-    def noise(self, start: "Trial") -> float | None:
-        """The lead over `start` that chance could give, if both have finished."""
-        if not (self.resampled and start.resampled):
-            return None
-        return float(_STANDARD_ERRORS * np.std(np.subtract(self.resampled, start.resampled)))
-
-
-def winner(trials: Sequence[Trial]) -> int:
-    """The number of the best trial whose lead is beyond the noise, or else 0."""
-    start = trials[0]
-    eligible = [
-        number
-        for number, trial in enumerate(trials)
-        if trial.outcome == "finished"
-        and (start.failure or trial.scores[-1] - start.scores[-1] > (trial.noise(start) or 0))
-    ]
-    if start.failure and not eligible:
-        raise RecomboError(f"No tuning trial finished. {start.failure}")
-    return max(eligible, key=lambda number: trials[number].scores[-1], default=0)
 
 
 def distributions_of(space: Space) -> dict[str, Any]:
@@ -148,10 +84,13 @@ class Halving:
             else:
                 return None
 
+    def _job(self, values: Values) -> Job:
+        return self.search.job(self.search.planner.with_values(values))
+
     def _start(self, number: int) -> Segment:
         """The starting values always run to the end, as the others are compared with them."""
         trial = self.trials[number]
-        job, steps = self.search.job(trial.values), rung_steps(trial.plan)
+        job, steps = self._job(trial.values), rung_steps(trial.plan)
         rung = len(trial.scores) if number else len(RUNGS) - 1
         length = steps[rung] - (trial.curve[-1]["step"] if trial.curve else 0)
         heapq.heappush(self._schedule, (self._clock + int(length), number, rung))
@@ -195,15 +134,16 @@ class Halving:
         return ranks.index(max(ranks))
 
     def _new_trial(self) -> int | None:
-        number, variants = len(self.trials), self.search.variants
+        number, variants = len(self.trials), self.search.planner.variants()
         if number >= self._limit:
             return None
         variant = variants[number] if number < len(variants) else self.trials[self.leader()].variant
         tried = [trial.plan for trial in self.trials]
         for sampled in islice(self._samples(variant), _MAX_REPEATS) if number else [{}]:
             values = variant | sampled
-            if (plan := self.search.job(values).plan) not in tried:
-                self.trials.append(Trial(variant, values, self.search.resolve(values), plan))
+            if (plan := self._job(values).plan) not in tried:
+                resolved = self.search.planner.with_values(values).resolved()
+                self.trials.append(Trial(variant, values, resolved, plan))
                 return number
         self._limit = number
         return self._promoted()
@@ -211,7 +151,7 @@ class Halving:
     def _samples(self, variant: Values) -> Iterator[Values]:
         """Yields TPE's proposal, and then random ones. Optuna's trials cannot be promoted later,
         so each proposal gets a new study of all that is known."""
-        space = self.search.space(variant)
+        space = self.search.planner.with_values(variant).space()
         distributions = distributions_of(space)
         seed = int(np.random.default_rng([self.search.seed, len(self.trials)]).integers(2**31))
         sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)

@@ -4,7 +4,7 @@ A job saves checkpoints, and resumes from the latest one on any number of worker
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import chain
@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 
+from recombo.core.progress import Log, Progress, Record
 from recombo.core.serialization import Storable
 from recombo.core.storage import Storage, await_result
 from recombo.data.shards import Shards
@@ -107,9 +108,9 @@ class Segment:
     folder: Storage
     stop_step: int
 
-    def train(self, checkpoint_every: int, device: str) -> None:
-        arguments = (self.job, self.folder, self.stop_step, checkpoint_every)
-        run_interleaved([train_with_checkpoints(*arguments, device=device)])
+    def train(self, device: str) -> None:
+        steps = train_with_checkpoints(self.job, self.folder, self.stop_step, device=device)
+        run_interleaved([steps])
 
     @contextmanager
     def recording_divergence(self) -> Iterator[None]:
@@ -139,21 +140,33 @@ def training_source(rows: Rows, plan: TrainConfig) -> Examples | Shards:
     )
 
 
-def curve_steps(plan: Plan) -> list[int]:
-    """The evenly spaced steps at which a fit records a point. The last is the end."""
-    return sorted(
-        {-(-plan.steps * point // _CURVE_POINTS) for point in range(1, _CURVE_POINTS + 1)}
-    )
-
-
 def rung_steps(plan: Plan) -> list[int]:
     return [math.ceil(share * plan.steps) for share in RUNGS]
 
 
-def run_fits(jobs: Sequence[Job], fits: Iterable[Iterator[None]]) -> None:
-    """Runs each job's iterator of steps: in turns if the jobs allow it, or else one by one."""
-    can_interleave = all(job.can_interleave for job in jobs)
-    run_interleaved(fits if can_interleave else [chain.from_iterable(fits)])
+def fit_interleaved(
+    fits: Sequence[tuple[Job, Storage]],
+    checkpoint_every: int,
+    device: str,
+    report: Callable[[dict[str, float]], object] = lambda point: None,
+) -> None:
+    """Trains the unfinished jobs in this process. Small ones alternate at every step."""
+    steps = [
+        train_with_checkpoints(job, folder, job.plan.steps, checkpoint_every, report, device)
+        for job, folder in fits
+        if not load_finished_fit(folder)
+    ]
+    can_interleave = all(job.can_interleave for job, _ in fits)
+    run_interleaved(steps if can_interleave else [chain.from_iterable(steps)])
+
+
+def report_fits(fits: Sequence[tuple[Job, Storage]], progress: Progress, log: Log) -> float:
+    """Logs the curves so far, updates the progress, and returns the steps that are done."""
+    curves = [read_curve(folder) for _, folder in fits]
+    log(Record(curves={f"{job.name}.": c for (job, _), c in zip(fits, curves, strict=True)}))
+    steps = sum(curve[-1]["step"] for curve in curves if curve)
+    progress(steps, sum(job.plan.steps for job, _ in fits))
+    return steps
 
 
 def load_finished_fit(folder: Storage) -> Trained | None:
@@ -189,7 +202,7 @@ def train_with_checkpoints(
     job: Job,
     folder: Storage,
     stop_step: int,
-    checkpoint_every: int,
+    checkpoint_every: int = 1,
     report: Callable[[dict[str, float]], object] = lambda point: None,
     device: torch.device | str = "cpu",
     rank: int = 0,
@@ -198,7 +211,8 @@ def train_with_checkpoints(
     """Train from the latest checkpoint in `folder` up to `stop_step`. Only rank 0 writes files.
 
     This is a generator that yields after each step, so that `run_interleaved` can alternate fits.
-    `report` receives the step and the losses at each point of the learning curve.
+    `report` receives the step and the losses at each point of the learning curve. A trial saves
+    checkpoints at its rungs alone.
     """
     plan = job.plan
     fit = job.start(device, rank, world_size)
@@ -211,8 +225,9 @@ def train_with_checkpoints(
         fit.restore(checkpoint.weights)
         curve = checkpoint.curve
     rungs = rung_steps(plan) if job.validation else []
-    checkpoint_steps = {*range(checkpoint_every, plan.steps, checkpoint_every), *rungs}
-    for step in sorted({*curve_steps(plan), *checkpoint_steps}):
+    checkpoint_steps = rungs or range(checkpoint_every, plan.steps, checkpoint_every)
+    curve_steps = (math.ceil(plan.steps * n / _CURVE_POINTS) for n in range(1, _CURVE_POINTS + 1))
+    for step in sorted({*curve_steps, *checkpoint_steps}):
         if not fit.step < step <= stop_step:
             continue
         yield from fit.steps_until(step)

@@ -135,7 +135,6 @@ class Planner:
         return space | self._given_ranges()
 
     def resolved(self) -> Values:
-        """The settings that can be searched, with the value that each `auto` comes to."""
         plan, given = self.plan(seed=0), self._settings.model
         values = vars(plan) | vars(plan.model) | vars(plan.loss)
         values |= {

@@ -12,24 +12,26 @@ from typing import TYPE_CHECKING, Any
 
 from recombo.backends.cluster.actors import Pool, make_pool_searcher
 from recombo.backends.cluster.runtime import Cluster, unwrap_recombo_errors
-from recombo.backends.cluster.tasks import TaskGroup, fit_interleaved
+from recombo.backends.cluster.tasks import TaskGroup
 from recombo.backends.resources import gpu_share
-from recombo.core.progress import Log, Progress, Record, no_log, status
+from recombo.core.progress import Log, Progress, no_log, status
 from recombo.core.storage import Journal, Storage
 from recombo.data.study import Study
 from recombo.training.architectures import Weights
 from recombo.training.backend import Call
 from recombo.training.config import ModelSpec
-from recombo.training.halving import Experiment, Search, Trial
+from recombo.training.halving import Experiment
 from recombo.training.jobs import (
     Job,
     Trained,
     await_fit,
+    fit_interleaved,
     load_finished_fit,
-    read_curve,
+    report_fits,
 )
 from recombo.training.loop import MAX_FITS_PER_GPU
 from recombo.training.search import Searcher
+from recombo.training.trials import Search, Trial
 
 if TYPE_CHECKING:
     from recombo.backends.cluster.training import WorkerGroup
@@ -133,38 +135,20 @@ class RayBackend(ExitStack):
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
         # The cache key is only the plan and the rows, so other workers or devices can resume a fit.
-        folders = [self._journal.entry_location("fit", job) for job in jobs]
-
-        def report() -> float:
-            curves = {f"{job.name}.": read_curve(f) for job, f in zip(jobs, folders, strict=True)}
-            self._log(Record(curves=curves))
-            steps = sum(curve[-1]["step"] for curve in curves.values() if curve)
-            progress(steps, sum(job.plan.steps for job in jobs))
-            return steps
-
-        initial_steps = report()
-        unfinished = [
-            (job, folder)
-            for job, folder in zip(jobs, folders, strict=True)
-            if not load_finished_fit(folder)
-        ]
+        fits = [(job, self._journal.entry_location("fit", job)) for job in jobs]
+        initial_steps = report_fits(fits, progress, self._log)
         with ExitStack() as startup_status:
 
             def poll() -> None:
-                if report() != initial_steps:
+                if report_fits(fits, progress, self._log) != initial_steps:
                     startup_status.close()
 
-            if unfinished:
-                startup_status.enter_context(
-                    status("waiting for the workers and their first steps")
-                )
-                if self._settings.train.workers > 1:
-                    self._fit_with_ddp(unfinished, poll)
-                else:
-                    self._fit_as_tasks(unfinished, poll)
-        results = [await_fit(folder) for folder in folders]
-        curves = {f"{job.name}.": fit.curve for job, fit in zip(jobs, results, strict=True)}
-        self._log(Record(curves=curves))
+            if unfinished := [fit for fit in fits if not load_finished_fit(fit[1])]:
+                startup_status.enter_context(status("waiting for the workers' first steps"))
+                is_ddp = self._settings.train.workers > 1
+                (self._fit_with_ddp if is_ddp else self._fit_as_tasks)(unfinished, poll)
+        results = [await_fit(folder) for _, folder in fits]
+        report_fits(fits, progress, self._log)
         return results
 
     def _fit_with_ddp(self, fits: list[tuple[Job, Storage]], poll: Callable[[], None]) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,9 +17,7 @@ from recombo.backends.cluster.runtime import (
 )
 from recombo.backends.resources import find_cuda_problem
 from recombo.core.errors import RecomboError
-from recombo.core.storage import Storage
 from recombo.training.backend import Call
-from recombo.training.jobs import Job, load_finished_fit, run_fits, train_with_checkpoints
 
 _TASK_LOST_ERRORS = (
     *WORKER_LOST_ERRORS,
@@ -46,18 +43,6 @@ def prepare_process(use_gpu: bool, threads: int = 1) -> str:
 
 def _run_call(call: Call, use_gpu: bool, threads: int) -> Any:
     return call.function(*call.arguments, prepare_process(use_gpu, threads))
-
-
-def fit_interleaved(
-    fits: Sequence[tuple[Job, Storage]], checkpoint_every: int, device: str
-) -> None:
-    """Train the unfinished jobs in this process. Small ones alternate at every step."""
-    steps = (
-        train_with_checkpoints(job, folder, job.plan.steps, checkpoint_every, device=device)
-        for job, folder in fits
-        if not load_finished_fit(folder)
-    )
-    run_fits([job for job, _ in fits], steps)
 
 
 class TaskGroup(ExitStack):

@@ -27,14 +27,14 @@ if TYPE_CHECKING:
 
 
 def run_segment(config: dict[str, Any]) -> None:
-    segment, settings, use_gpu, group = ray.get(config["arguments"])
+    segment, use_gpu, group = ray.get(config["arguments"])
     with segment.recording_divergence():
         if group:
             from recombo.backends.cluster.training import fit_on_ray
 
             fit_on_ray(segment.job, segment.folder, segment.stop_step, group)
         else:
-            segment.train(settings.train.checkpoint_every, prepare_process(use_gpu))
+            segment.train(prepare_process(use_gpu))
 
 
 class _NoSnapshotMixin:
@@ -117,7 +117,7 @@ def tune_on_ray(
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(max_concurrent)
     # It would warn of each trial that Tune's own result files, which are turned off, are missing.
     logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
-    searcher = _SegmentSearcher(experiment, max_concurrent, settings, gpus is not None, group)
+    searcher = _SegmentSearcher(experiment, max_concurrent, gpus is not None, group)
     # Tune gets a local folder. Given the shared storage, it would send the workers this node's
     # view of it.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temp:

@@ -190,7 +190,7 @@ class StageRun:
         with suppress(*TRACKING_ERRORS, OSError):
             self._sender.flush()
             for run in self._stage_runs().values():
-                if run.is_open:
+                if run.status == "RUNNING":
                     self._client.set_terminated(run.id, status)
             self._end(status)
 

@@ -30,15 +30,15 @@ class KnownRun:
 
     client: Any
     id: str
-    is_open: bool
+    status: str
     params: set[str]
     # The steps of each metric. None until they have been read from the server.
     steps: dict[str, set[int] | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, client: Any, run: Any) -> "KnownRun":
-        is_open, steps = run.info.status == "RUNNING", dict.fromkeys(run.data.metrics)
-        return cls(client, run.info.run_id, is_open, set(run.data.params), steps)
+        params, steps = set(run.data.params), dict.fromkeys(run.data.metrics)
+        return cls(client, run.info.run_id, run.info.status, params, steps)
 
     def _steps_of(self, name: str) -> set[int]:
         if (steps := self.steps.setdefault(name, set())) is None:
@@ -67,11 +67,9 @@ class KnownRun:
             self._steps_of(metric.key).add(metric.step)
 
     def set_open(self, is_open: bool, timestamp: int) -> None:
-        if is_open and not self.is_open:
-            self.client.update_run(self.id, "RUNNING")
-        elif self.is_open and not is_open:
-            self.client.set_terminated(self.id, end_time=timestamp)
-        self.is_open = is_open
+        if (status := "RUNNING" if is_open else "FINISHED") != self.status:
+            self.client.set_terminated(self.id, status, timestamp)
+            self.status = status
 
 
 class Sender:
