@@ -21,6 +21,7 @@ SCRIPTS = (
     "few_folds",
     "fonts",
     "ordered",
+    "tuned",
     "outcomes",
     "campaigns",
     "finetuning",

@@ -97,6 +97,8 @@ class FinetuneDecision(Storable):
     # 0 leaves the encoder frozen.
     layers: int = 0
     profile: EncoderProfile | None = None
+    # Each repeat's tuned settings.
+    values: Sequence[Values] = ()
 
 
 def decide_finetuning(
@@ -182,14 +184,6 @@ def prepare_inputs(
     return FinetuningInputs(planner, RowFile.find(folder) or RowFile.write(folder, arrays()), ids)
 
 
-@dataclass(frozen=True)
-class EncoderTuning(Storable):
-    """What tune leaves for finetune: the layers to train, and each repeat's tuned settings."""
-
-    decision: FinetuneDecision
-    values: Sequence[Values]
-
-
 def _labelled(study: Study, repeat: int, splits: Sequence[str]) -> Samples:
     return Samples.concatenate([study.splits.labelled(repeat, split) for split in splits])
 
@@ -244,13 +238,12 @@ def _search(context: TrainingContext, repeat: int, inputs: FinetuningInputs) -> 
 
 
 def finetune(study: Study, backend: Backend, progress: Progress) -> Record:
-    tuning, choices = study.load("tune/encoder"), []
-    decision = tuning.decision
+    decision, choices = study.load("tune/encoder"), []
     record = Record("nothing to fine-tune")
     if decision.layers:
         inputs = _study_inputs(study, decision, backend, span_progress(progress, 0, _INPUTS_SHARE))
         fitting = span_progress(progress, _INPUTS_SHARE, 1)
-        for repeat, values in enumerate(tuning.values):
+        for repeat, values in enumerate(decision.values):
             tuned = replace(inputs, planner=inputs.planner.with_values(values))
             part = phase_progress(fitting, repeat, len(study.repeats))
             choices.append(_finetune_repeat(study, repeat, tuned, backend, part))

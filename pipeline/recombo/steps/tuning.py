@@ -1,7 +1,7 @@
 """tune: searches the settings of g, h and f and of fine-tuning, and writes up the trials."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from recombo.data.writers import write_predictions
 from recombo.methods.base import TrainingContext, TrainingSet
 from recombo.methods.networks import Slots
 from recombo.steps.context import load_context
-from recombo.steps.finetune import EncoderTuning, encoder_searches
+from recombo.steps.finetune import encoder_searches
 from recombo.steps.slots import needs_slots
 from recombo.steps.trial_scores import NetworkValidation
 from recombo.steps.validation import fit_method
@@ -62,7 +62,7 @@ def tune(study: Study, backend: Backend, progress: Progress) -> Record:
     trials = dict(zip(searches, results, strict=True))
     values = {key: found[winner(found)].values for key, found in trials.items()}
     chosen = [values.get(("finetune", repeat), {}) for repeat in study.repeats]
-    study.save("tune/encoder", EncoderTuning(decision, chosen))
+    study.save("tune/encoder", replace(decision, values=chosen))
     for repeat, context in enumerate(contexts) if needs_slots(study) else ():
         _save_networks(study, repeat, context, trials.get(("networks", repeat), []), backend)
     if not study.is_evaluated:
