@@ -48,8 +48,12 @@ FULL = replace(
 
 @cache
 def mnist_splits() -> dict[str, Samples]:
+    """Without MNIST in RECOMBO_DATA, scikit-learn's digits are enlarged to its size."""
     folder = Path(os.environ.get("RECOMBO_DATA", "."), "mnist")
-    source = load_source(str(folder) if folder.is_dir() else "mnist", Path())
+    source = load_source(str(folder) if folder.is_dir() else None, Path())
+    if not folder.is_dir():
+        pixels = np.arange(28) * source.images.shape[1] // 28
+        source = replace(source, images=source.images[:, pixels][:, :, pixels])
     return overlapping_digits(source, 60_000, np.random.default_rng(0))
 
 

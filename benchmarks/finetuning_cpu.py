@@ -10,6 +10,7 @@ import torch
 
 from common import record
 from finetuning_speed import (
+    compile_ratio,
     encoder_spec,
     labelled_rows,
     plan_for,
@@ -59,6 +60,7 @@ def main(folder: Path) -> None:
     rows = labelled_rows(folder / "texts", map(tokenize, texts))
     plan = plan_for(spec, width=384, batch_size=32, steps=23)
     trainer_ratio("finetune_text", plan, rows, folder)
+    compile_ratio("finetune_text_compiled", plan, rows)
     workers_ratio("finetune_text_workers", plan, rows, folder)
 
     spec = encoder_spec("image", "facebook/dinov2-small", side=IMAGE_SIDE)
@@ -68,6 +70,7 @@ def main(folder: Path) -> None:
         for count in (5000, 50_000)
     )
     trainer_ratio("finetune_images", plan, few, folder)
+    compile_ratio("finetune_images_compiled", plan, few)
     workers_ratio("finetune_images_workers", plan, few, folder)
     small, large = (measure_in_new_process(train, plan, rows)["memory"] for rows in (few, many))
     record("finetune_memory", large / small, f"{large:.0f} MiB for ten times the rows, {small:.0f}")

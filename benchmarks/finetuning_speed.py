@@ -4,10 +4,14 @@ It needs no Ray, DVC, MLflow or pydantic. Labels are random, because speed does 
 """
 
 import json
+import math
+import os
+import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -22,7 +26,12 @@ from recombo.data.pretrained.weights import EncoderSpec, fetch
 from recombo.training.config import LossSpec, ModelSpec, TrainConfig
 from recombo.training.finetuning.backbones import ALL_LAYERS, load_backbone
 from recombo.training.finetuning.features import RowFile
-from recombo.training.finetuning.loop import FinetuneConfig, FinetuneTrainer, LabelledRows
+from recombo.training.finetuning.loop import (
+    COMPILE_STEPS,
+    FinetuneConfig,
+    FinetuneTrainer,
+    LabelledRows,
+)
 from recombo.training.loop import run_interleaved
 
 LEVELS = (4, 4)
@@ -53,6 +62,31 @@ def plan_for(spec: EncoderSpec, width: int, batch_size: int, steps: int) -> Fine
     return FinetuneConfig(spec, ALL_LAYERS, 1e-4, head)
 
 
+def trainer_for(plan: FinetuneConfig, rows: LabelledRows, is_compiled: bool) -> FinetuneTrainer:
+    with patch.dict(COMPILE_STEPS, {DEVICE: 0 if is_compiled else math.inf}):
+        return FinetuneTrainer(plan, rows, DEVICE)
+
+
+def compile_ratio(name: str, plan: FinetuneConfig, rows: LabelledRows) -> float:
+    """Records compiled against eager steps, and returns the compiled rows per second."""
+    eager_start, fit = timed(lambda: trainer_for(plan, rows, False))
+    eager = rows_per_second(fit)
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        patch.dict(os.environ, TORCHINDUCTOR_CACHE_DIR=cache),
+    ):
+        torch.compiler.reset()
+        seconds, fit = timed(lambda: trainer_for(plan, rows, True))
+        seconds += timed(lambda: run_interleaved([fit.steps_until(WARM_UP_STEPS)]))[0]
+        compiled = rows_per_second(fit)
+    assert fit.is_compiled
+    start = seconds - eager_start - WARM_UP_STEPS * plan.head.batch_size / eager
+    saving = plan.head.batch_size * (1 / eager - 1 / compiled)
+    repaid = f"after {start / saving:.0f} steps" if saving > 0 else "never"
+    record(name, compiled / eager, f"its start of {start:.0f} s is repaid {repaid}")
+    return compiled
+
+
 def rows_per_second(fit: FinetuneTrainer) -> float:
     timed(lambda: run_interleaved([fit.steps_until(WARM_UP_STEPS)]))
     seconds, _ = timed(lambda: run_interleaved([fit.steps_until(fit.plan.steps)]))
@@ -74,7 +108,9 @@ class _Classifier(nn.Module):
         return {"loss": sum(map(nn.functional.cross_entropy, logits, labels.T))}
 
 
-def trainer_rows_per_second(plan: FinetuneConfig, rows: LabelledRows, folder: Path) -> float:
+def trainer_rows_per_second(
+    plan: FinetuneConfig, rows: LabelledRows, folder: Path, is_compiled: bool = False
+) -> float:
     """`Trainer` gets the rows in memory and converted, and pads each batch to its longest row."""
     with rows.file.open() as read:
         arrays = list(map(torch.tensor, read(rows.indices)))
@@ -93,6 +129,7 @@ def trainer_rows_per_second(plan: FinetuneConfig, rows: LabelledRows, folder: Pa
             bf16=wants_bf16(plan.head.precision, torch.device(DEVICE)),
             use_cpu=DEVICE == "cpu",
             dataloader_num_workers=0 if DEVICE == "cpu" else 4,
+            torch_compile=is_compiled,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
@@ -117,13 +154,13 @@ def trainer_ratio(name: str, plan: FinetuneConfig, rows: LabelledRows, folder: P
 
 
 def vit_base_ratios(folder: Path) -> None:
-    """ViT-base at 224 pixels, with random weights, in batches of 256."""
+    """ViT-base at 224 pixels, with random weights, in a study's batches of 32, and of 256."""
     config = transformers.ViTConfig()
     transformers.ViTModel(config).save_pretrained(folder / "vit")
     (folder / "vit/preprocessor_config.json").write_text(json.dumps({"size": config.image_size}))
     spec = encoder_spec("image", str(folder / "vit"), side=config.image_size)
-    rows = labelled_rows(folder / "rows", random_images(12_000, config.image_size))
-    plan = plan_for(spec, 2 * config.hidden_size, batch_size=256, steps=43)
+    rows = labelled_rows(folder / "rows", random_images(4000, config.image_size))
+    plan = plan_for(spec, 2 * config.hidden_size, batch_size=256, steps=15)
     rate = trainer_ratio("gpu_finetune", plan, rows, folder)
 
     # A layer's matmuls: four projections, the MLP and attention. The backward pass doubles them.
@@ -135,5 +172,8 @@ def vit_base_ratios(folder: Path) -> None:
     record("gpu_finetune_peak", rate * flops / peak, summary)
 
     small = replace(plan, head=replace(plan.head, batch_size=32, steps=103))
-    rate = rows_per_second(FinetuneTrainer(small, rows, DEVICE))
+    rate = compile_ratio("gpu_compile_32", small, rows)
     record("gpu_finetune_peak_32", rate * flops / peak, f"{rate:.0f} rows/s in batches of 32")
+    for name, is_compiled in (("gpu_finetune_32", False), ("gpu_finetune_32_compiled", True)):
+        theirs = trainer_rows_per_second(small, rows, folder, is_compiled)
+        record(name, rate / theirs, f"against {theirs:.0f} rows/s for Trainer")

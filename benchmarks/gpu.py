@@ -1,8 +1,9 @@
 """Benchmarks training, concurrent fits, the latent search and fine-tuning on a GPU.
 
-It needs no Ray, DVC, MLflow or pydantic. `make gpu` runs it after the GPU tests.
+It needs no Ray, DVC, MLflow or download. `make gpu` runs it after the GPU tests.
 """
 
+import subprocess
 import sys
 import tempfile
 from dataclasses import replace
@@ -44,6 +45,29 @@ def sweep_ratio(steps: int) -> None:
     )
 
 
+def study_busy_share(folder: Path) -> None:
+    """The default study in this process, while nvidia-smi samples the GPU five times a second."""
+    try:
+        from recombo.estimators.in_process import run_in_process
+        from recombo.steps import tuning  # noqa: F401
+    except ImportError as error:
+        print(f"gpu_study is left out, since it needs all of recombo's dependencies: {error}")
+        return
+    query = [
+        "--id=0",
+        "--query-gpu=utilization.gpu",
+        "--format=csv,noheader,nounits",
+        "--loop-ms=200",
+    ]
+    with subprocess.Popen(["nvidia-smi", *query], stdout=subprocess.PIPE, text=True) as monitor:
+        try:
+            seconds, _ = timed(lambda: run_in_process(folder, {}))
+        finally:
+            monitor.terminate()
+        shares = [int(line) / 100 for line in monitor.stdout]
+    record("gpu_study_busy", sum(shares) / len(shares), f"of the study's {seconds:.0f} s")
+
+
 def main() -> None:
     if DEVICE != "cuda":
         sys.exit("These figures need a CUDA device.")
@@ -53,9 +77,10 @@ def main() -> None:
     search_ratios(
         "gpu_search", "gpu_search", max_rows=10_000, batch_sizes=(250, 1000, 4000, 20_000)
     )
-    sweep_ratio(STEPS)
+    sweep_ratio(STEPS // 4)
     with tempfile.TemporaryDirectory() as folder:
         vit_base_ratios(Path(folder))
+        study_busy_share(Path(folder, "study"))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from recombo.backends.cluster.actors import Pool, make_pool_searcher
 from recombo.backends.cluster.backend import ray_backend
 from recombo.backends.cluster.runtime import Cluster
 from recombo.backends.cluster.tasks import prepare_process
-from recombo.backends.cluster.training import WorkerGroup, fit_on_ray
 from recombo.core.params import settings_from
 from recombo.core.progress import no_progress
 from recombo.data.splitting.folds import HoldoutSplit
@@ -40,12 +39,19 @@ def actors_ratio(study: Study) -> None:
 
 def fit_start(study: Study, cluster: Cluster) -> None:
     """A fit of one step is all start-up."""
-    job = TrainJob(replace(FULL, steps=1), study.splits.shards(0, ["train"]))
-    with ray_backend(study, cluster, "train") as backend:
-        task = timed(lambda: backend.train([job], no_progress))[0]
-    group = WorkerGroup("benchmark", "train.workers", 1, 1, False, 1, 60, True)
-    trainer = timed(lambda: fit_on_ray(job, study.storage / "trainer", 1, group))[0]
-    record("task_saving", trainer - task, f"s: {task:.1f} as a task, {trainer:.1f} by Ray Train")
+    rows = study.splits.shards(0, ["train"])
+
+    def seconds(workers: int, seeds: range) -> float:
+        jobs = [TrainJob(replace(FULL, steps=1, seed=seed), rows) for seed in seeds]
+        settings = settings_from(SETTINGS | {"train.workers": workers})
+        with ray_backend(replace(study, settings=settings), cluster, "train") as backend:
+            return timed(lambda: backend.train(jobs, no_progress))[0]
+
+    task, one, four = seconds(1, range(1)), seconds(2, range(1, 2)), seconds(2, range(2, 6))
+    record("task_saving", one - task, f"s: {task:.1f} as a task, {one:.1f} by Ray Train")
+    record(
+        "group_start", four / one, f"{four:.1f} s for four fits on two workers, {one:.1f} for one"
+    )
 
 
 def kept_actors(study: Study, cluster: Cluster) -> None:

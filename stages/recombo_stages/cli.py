@@ -205,14 +205,21 @@ def check(assignments: Assignments = None) -> None:
 
 
 @app.command(cls=_Command)
-def run(assignments: Assignments = None) -> None:
+def run(
+    studies: Annotated[
+        list[Path] | None, Argument(metavar="[STUDY]...", help="Studies to run together.")
+    ] = None,
+    assignments: Assignments = None,
+) -> None:
     """Train, select and test the models, and write the report.
 
-    Run it in a study's folder. Only stages that are out of date run. Changes from -S are saved to
-    params.yaml.
+    Run it in a study's folder, or name studies. Only stages that are out of date run. Changes from
+    -S are saved to params.yaml.
     """
-    from recombo_stages.reproduce import reproduce
+    from recombo_stages.reproduce import reproduce, reproduce_all
 
+    if studies:
+        raise typer.Exit(reproduce_all(studies, assignments or [], plain_console()))
     raise typer.Exit(reproduce(_load_study(assignments), plain_console()))
 
 

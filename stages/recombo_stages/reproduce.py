@@ -2,16 +2,21 @@
 
 import os
 import shlex
+import signal
+import subprocess
 import sys
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from recombo.backends.resources import Resources, cluster_address
 from recombo.core.errors import RecomboError
 from recombo.core.files import read_json
-from recombo.core.params import save_settings
+from recombo.core.params import load_settings, parse_assignments, save_settings
 from recombo.core.plugins import importable_from
 from recombo.data.study import Study
 from recombo.methods import check_methods
@@ -54,6 +59,45 @@ def reproduce(study: Study, console: Console, only_tuning: bool = False) -> int:
     if status == 0:
         (summarise_tuning if only_tuning else summarise)(study, console)
     return status
+
+
+def reproduce_all(folders: list[Path], assignments: list[str], console: Console) -> int:
+    """Run each study in a process of its own, on one Ray, and return the worst exit status."""
+    from recombo.backends.cluster.runtime import SHARED_RAY, local_ray
+
+    folders, resources = (
+        list({path.resolve(): path for path in folders}.values()),
+        Resources.detect(),
+    )
+    overrides = parse_assignments(assignments)
+    addresses = [cluster_address(load_settings(f / "params.yaml", overrides)) for f in folders]
+    command = [f"{sysconfig.get_path('scripts')}/recombo", "run", *(f"-S{a}" for a in assignments)]
+    children: list[subprocess.Popen[str]] = []
+
+    def run(folder: Path) -> int:
+        options: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        children.append(child := subprocess.Popen(command, cwd=folder, errors="replace", **options))
+        for line in child.stdout or ():
+            console.print(f"{folder}: {line.rstrip()}")
+        return child.wait()
+
+    with ExitStack() as stack:
+        if not all(addresses):
+            logs = folders[0] / ".recombo/logs/ray"
+            os.environ[SHARED_RAY] = stack.enter_context(local_ray(resources, [], logs))
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        # Each driver takes up to a core, and about a gigabyte.
+        threads = stack.enter_context(ThreadPoolExecutor(max(2, resources.cpus)))
+        try:
+            statuses = list(threads.map(run, folders))
+        except KeyboardInterrupt:
+            threads.shutdown(wait=False, cancel_futures=True)
+            for child in children:
+                child.terminate()
+            raise
+    if failed := [str(folder) for folder, code in zip(folders, statuses, strict=True) if code]:
+        console.print(f"Did not finish: {', '.join(failed)}.")
+    return max(map(abs, statuses))
 
 
 def summarise_tuning(study: Study, console: Console) -> None:

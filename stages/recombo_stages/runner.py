@@ -69,6 +69,7 @@ class Runner:
     def _run_with_tracking(self, name: str, progress: Progress) -> Record:
         from recombo.backends.cluster.backend import ray_backend
         from recombo.backends.cluster.runtime import Cluster
+        from recombo.backends.local import isolated_torch_state
         from recombo.backends.tracking.runs import StageRun
 
         study = Study(self._folder, load_settings(self._folder / "params.yaml"))
@@ -78,7 +79,10 @@ class Runner:
         run = StageRun(study, name)
         try:
             step, study = load_step(name, study.settings), replace(study, tracked_run=run.parent)
-            with ray_backend(study, self._cluster, name, run.log) as backend:
+            with (
+                isolated_torch_state(threads=1),
+                ray_backend(study, self._cluster, name, run.log) as backend,
+            ):
                 record = step(study, backend, progress)
             run.finish(record)
         except BaseException as error:

@@ -51,7 +51,7 @@ class Host:
             self.address,
             [self._hidden, site.ray_folder],
             inside=self._inside,
-            variables=variables | {"GLOO_SOCKET_IFNAME": "eth0"},
+            variables=variables,
         )
 
     def titles(self):

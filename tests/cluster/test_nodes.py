@@ -31,7 +31,7 @@ SETTINGS = {
 
 def add_node(site, name):
     """It claims a GPU that does not work, as under a driver that is too old."""
-    how = {"variables": {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "GPU-none"}}
+    how = {"variables": {"CUDA_VISIBLE_DEVICES": "GPU-none"}}
     return site.start_node(name, HOST, [site.study.parent], "--num-gpus", 1, **how)
 
 

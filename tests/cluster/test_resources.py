@@ -10,7 +10,7 @@ import torch
 
 from processes import running
 from recombo.backends.cluster.tasks import prepare_process
-from recombo.backends.resources import Resources, gpu_share
+from recombo.backends.resources import Resources
 from recombo.core.params import settings_from
 from recombo_stages.relay import serve
 from support import refused
@@ -80,7 +80,17 @@ def test_a_newer_gpu_needs_compatible_code(monkeypatch, architectures, capabilit
     ],
 )
 def test_small_fits_share_a_gpu_only_once_each_has_work(setting, pieces, gpus, share):
-    assert gpu_share(setting, pieces, gpus) == share
+    assert Resources(64, gpus).share(setting, pieces) == share
+
+
+def test_tasks_that_the_cores_limit_still_spread_over_all_the_gpus():
+    assert Resources(cpus=8, gpus=8).share("auto", 100) == 1
+
+
+@pytest.mark.parametrize(("gibibytes", "actors"), [(512, 64), (6, 4), (1, 1)])
+def test_actors_fill_the_cores_as_far_as_memory_allows(gibibytes, actors):
+    resources = Resources(cpus=64, gpus=0, memory=gibibytes << 30)
+    assert resources.inference_pool_size(settings_from({})) == (actors, 0)
 
 
 def test_a_dvc_lock_is_dropped_unless_a_dvc_holds_it(tmp_path):

@@ -1,4 +1,6 @@
+import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ from finetuning_task import assert_same_weights, text_task, trained, training_ac
 from recombo.core.storage import Storage
 from recombo.training.finetuning.backbones import load_backbone
 from recombo.training.finetuning.features import RowFile
-from recombo.training.finetuning.loop import FinetuneTrainer, split_weights
+from recombo.training.finetuning.loop import COMPILE_STEPS, FinetuneTrainer, split_weights
 from recombo.training.loop import run_interleaved
 from support import refused
 
@@ -48,6 +50,29 @@ def test_micro_batches_do_not_change_the_result(task):
     assert_same_weights(
         trained(*task, micro_batch_size=4).weights(), trained(*task).weights(), 1e-4
     )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_compiled_and_eager_steps_agree(tmp_path, monkeypatch, is_cached):
+    task = text_task(tmp_path, 2 - is_cached, is_cached)
+    eager = trained(*task)
+    monkeypatch.setitem(COMPILE_STEPS, "cpu", task[0].steps)
+    compiled = trained(*task)
+    assert compiled.is_compiled and not eager.is_compiled
+    assert_same_weights(compiled.weights(), eager.weights(), 2e-3)
+
+
+def test_a_fit_that_cannot_compile_says_why_and_runs_eagerly(task, monkeypatch):
+    def broken_backend(graph, inputs):
+        raise RuntimeError("No compiler.")
+
+    eager = trained(*task)
+    monkeypatch.setitem(COMPILE_STEPS, "cpu", 0)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=broken_backend))
+    with pytest.warns(UserWarning, match="runs eagerly.*broken_backend"):
+        np.testing.assert_equal(trained(*task).weights(), eager.weights())
 
 
 def test_a_restored_fit_ends_as_an_uninterrupted_one(task):

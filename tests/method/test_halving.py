@@ -14,6 +14,7 @@ from recombo.core.storage import Journal, Storage
 from recombo.steps.trial_scores import RowScores
 from recombo.steps.tuning import setting_effects
 from recombo.training.halving import Experiment
+from recombo.training.jobs import fit_interleaved
 from recombo.training.loop import DivergedError
 from recombo.training.trials import Search, winner
 from support import refused
@@ -111,7 +112,7 @@ def searched(folder, trials, workers=1, space=SPACE, noise=0.001, start=START, l
                 return experiment.results()[0]
             segment = running.pop(order.randrange(len(running)))
             with segment.recording_divergence():
-                segment.train("cpu")
+                fit_interleaved([segment], 1, "cpu")
             experiment.finish(segment)
             experiment.report()
 

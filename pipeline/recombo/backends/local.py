@@ -10,7 +10,7 @@ from warnings import catch_warnings, filterwarnings, warn
 import scipy.linalg  # noqa: F401  (loads SciPy's BLAS now, so that its threads can be limited)
 import torch
 from sklearn.exceptions import ConvergenceWarning
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import threadpool_limits
 
 from recombo.backends.resources import Resources
 from recombo.core.progress import Progress, no_log
@@ -20,7 +20,7 @@ from recombo.training.architectures import Weights
 from recombo.training.backend import Call
 from recombo.training.config import ModelSpec
 from recombo.training.halving import Experiment
-from recombo.training.jobs import Job, Trained, await_fit, fit_interleaved, report_fits
+from recombo.training.jobs import Job, Trained, fit_interleaved, report_fits, whole_fits
 from recombo.training.loop import MAX_FITS_PER_GPU
 from recombo.training.search import Searcher, local_searcher
 from recombo.training.trials import Search, Trial
@@ -31,13 +31,17 @@ _MAX_THREADS = 2
 
 @contextmanager
 def isolated_torch_state(threads: int) -> Iterator[None]:
-    """Set the thread count and enable gradients. On exit, restore both and the random state."""
+    """Set the thread counts and enable gradients. On exit, restore those and the random state.
+
+    BLAS gets one thread, as on a Ray worker, so that results do not depend on the cores. With more,
+    NumPy's and SciPy's pools also spin against each other, which slows small matrices tenfold.
+    """
     previous_threads = torch.get_num_threads()
     # Reading a GPU's random state would create a CUDA context on it.
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     torch.set_num_threads(threads)
     try:
-        with torch.random.fork_rng(gpus), torch.enable_grad():
+        with torch.random.fork_rng(gpus), torch.enable_grad(), threadpool_limits(1, "blas"):
             yield
     finally:
         torch.set_num_threads(previous_threads)
@@ -56,8 +60,6 @@ class InProcessBackend:
         self._device = "cuda" if resources.trains_on_gpus(settings) else "cpu"
         self._search_device = "cuda" if resources.inference_pool_size(settings)[1] else "cpu"
         self._threads = min(resources.cpus, _MAX_THREADS)
-        # One thread, as on a Ray worker, so that both round alike.
-        self._blas = ThreadpoolController().select(user_api="blas")
 
     def trains_on_gpu(self) -> bool:
         return self._device == "cuda"
@@ -74,7 +76,7 @@ class InProcessBackend:
         ):
             while segment := experiment.propose():
                 with segment.recording_divergence():
-                    segment.train(self._device)
+                    fit_interleaved([segment], segment.stop_step, self._device)
                 experiment.finish(segment)
                 experiment.report()
             return experiment.results()
@@ -83,11 +85,11 @@ class InProcessBackend:
         train = self._settings.train
         size = MAX_FITS_PER_GPU if self._device == "cuda" and train.gpu_share == "auto" else 1
         with self._open_journal() as journal:
-            fits = [(job, journal.entry_location("fit", job)) for job in jobs]
+            fits = whole_fits(jobs, journal)
             for start in range(0, len(fits), size):
                 arguments = fits[start : start + size], train.checkpoint_every, self._device
-                fit_interleaved(*arguments, lambda _: report_fits(fits, progress, no_log))
-            return [await_fit(folder) for _, folder in fits]
+                fit_interleaved(*arguments, lambda: report_fits(fits, progress, no_log))
+            return [fit.finished_fit() for fit in fits]
 
     def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
         return local_searcher(spec, weights, self._settings.infer.precision, self._search_device)
@@ -98,7 +100,7 @@ class InProcessBackend:
 
         results = {}
         threads = ThreadPoolExecutor(max(self._threads - 1, 1))
-        with self._blas.limit(limits=1), catch_warnings():
+        with catch_warnings():
             # Threads share their warning filters, so one that `logistic` sets could be undone.
             filterwarnings("ignore", category=ConvergenceWarning, module=".*_logistic")
             try:
@@ -118,12 +120,7 @@ class InProcessBackend:
         return [results[number] for number in range(len(calls))]
 
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
-        with self._blas.limit(limits=1):
-            function = build.function(*build.arguments, self._search_device)
-        for item in items:
-            with self._blas.limit(limits=1):
-                outcome = function(item)
-            yield outcome
+        return map(build.function(*build.arguments, self._search_device), items)
 
     def recall(self, kind: str, inputs: object) -> Any:
         return None

@@ -10,6 +10,8 @@ from recombo.core.settings import Settings
 
 # More processes than this on one GPU only wait for each other.
 _MAX_PROCESSES_PER_GPU = 4
+# What to allow for an actor with a pretrained encoder.
+_ACTOR_BYTES = 1500 << 20
 
 
 def cluster_address(settings: Settings) -> str | None:
@@ -55,17 +57,6 @@ def _runs_on(architecture: str, major: int, minor: int) -> bool:
     return built_for <= (major, minor) and (is_portable or built_for[0] == major)
 
 
-def gpu_share(setting: float | str, tasks: int, gpus: int) -> float:
-    """Return the fraction of a GPU to request for each task.
-
-    `auto` spreads the tasks over all GPUs, because Ray would fill one GPU before using the next.
-    """
-    if not isinstance(setting, str):
-        return setting
-    tasks_per_gpu = math.ceil(tasks / max(gpus, 1))
-    return _gpu_fraction(min(tasks_per_gpu, _MAX_PROCESSES_PER_GPU))
-
-
 def _gpu_fraction(processes: int) -> float:
     """Return 1 / processes, rounded down so that Ray's exact sum of the fractions is at most 1."""
     return (100 // processes) / 100
@@ -79,6 +70,8 @@ class Resources:
     gpus: int
     # Why GPUs that are present cannot be used, or empty.
     gpu_problem: str = ""
+    # In bytes. It is known only once Ray runs.
+    memory: int = 0
 
     @classmethod
     def detect(cls) -> "Resources":
@@ -119,6 +112,16 @@ class Resources:
             if self.trains_on_gpus(settings):
                 check_request(key, workers, self.gpus, "GPU")
 
+    def share(self, setting: float | str, tasks: int) -> float:
+        """Return the fraction of a GPU to request for each task.
+
+        `auto` spreads the tasks that the cores can run over all GPUs. Ray would fill one first.
+        """
+        if not isinstance(setting, str):
+            return setting
+        tasks_per_gpu = math.ceil(min(tasks, self.cpus or tasks) / max(self.gpus, 1))
+        return _gpu_fraction(min(tasks_per_gpu, _MAX_PROCESSES_PER_GPU))
+
     def trains_on_gpus(self, settings: Settings) -> bool:
         return bool(self.gpus if settings.train.gpus == "auto" else settings.train.gpus)
 
@@ -126,6 +129,7 @@ class Resources:
         """Return the number of inference actors, and the fraction of a GPU that each one gets."""
         infer = settings.infer
         gpus = self.gpus if infer.gpus == "auto" else infer.gpus
-        actors = min(gpus or 4, self.cpus or 1) if infer.actors == "auto" else infer.actors
+        most = min(gpus or self.memory // _ACTOR_BYTES or 1, self.cpus or 1)
+        actors = most if infer.actors == "auto" else infer.actors
         gpus_per_actor = _gpu_fraction(math.ceil(actors / gpus)) if gpus else 0.0
         return actors, gpus_per_actor

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -39,6 +40,7 @@ from recombo.steps.context import (
     view_inputs,
 )
 from recombo.steps.selection import Selection
+from recombo.training.backend import Backend, side_by_side
 
 # The values that each part is fitted on, and the fewest and the most rows.
 IMAGINING_SAMPLE = (1 << 24, 2000, 20_000)
@@ -127,7 +129,9 @@ def _handles_empty_cells(schema: Schema, selection: Selection) -> bool:
     return KINDS[schema.input.kind].has_units and "mixed_effects" in selection.calibrations
 
 
-def complete_model(study: Study, name: str, selection: Selection, fits: Fits) -> Model:
+def complete_model(
+    study: Study, name: str, selection: Selection, fits: Fits, backend: Backend
+) -> Model:
     """The first repeat's `build_model`, with what is fitted on raw rows: imagining and novelty."""
     model = build_model(study, 0, name, selection, fits).with_possible(load_possible(study))
     # A model of images or sequences has neither.
@@ -138,14 +142,16 @@ def complete_model(study: Study, name: str, selection: Selection, fits: Fits) ->
     values, *row_limits = IMAGINING_SAMPLE
     if len(model.training_combinations) > _MANY_COMBINATIONS:
         values //= 4
-    sampler = fit_sampler(model, unprojected_sample(raw, model, store, values, *row_limits))
+    imagining = unprojected_sample(raw, model, store, values, *row_limits)
     rows = unprojected_sample(raw, model, store, *_NOVELTY_SAMPLE)
+    work: dict[str, Any] = {
+        "sampler": partial(fit_sampler, model, imagining),
+        "novelty": partial(fit_novelty, rows, projection),
+    }
     if _handles_empty_cells(model.schema, selection):
         (inverse_temperature,) = selection.calibrations["mixed_effects"].on_holes
         model = replace(model, empty_cells=EmptyCellStatistics.of(rows.inputs, inverse_temperature))
-    return replace(
-        model, sampler=sampler, layer_widths=widths, novelty=fit_novelty(rows, projection)
-    )
+    return replace(model, layer_widths=widths, **side_by_side(backend, work))
 
 
 def unprojected_sample(

@@ -69,7 +69,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
         selection, ablations, search_choices = select(study, repeat, context, backend, selecting)
         # The model that a user gets is the first repeat's, never the best one.
         if repeat == 0:
-            model = complete_model(study, "model", selection, required_fits(selection))
+            model = complete_model(study, "model", selection, required_fits(selection), backend)
             export(study, "model", model)
             record.notes += selection.notes
         if not study.is_evaluated:
@@ -125,7 +125,7 @@ def select(
     input_encoder = FeatureStore(study.outputs / "embed").encoder
     encoder = find_name_encoder(study.settings.embed.level_names, input_encoder, study.folder)
     name_vectors = partial(level_name_vectors, context.training.rows.schema, encoder, backend)
-    return select_model(context, candidates, name_vectors), ablations, searches
+    return select_model(context, candidates, name_vectors, backend), ablations, searches
 
 
 def _refit(
@@ -143,7 +143,7 @@ def _refit(
         fits |= {key: candidate.fit for key, candidate in study.load(name).items()}
     others = {key: fit for key, fit in required_fits(selection).items() if key not in fits}
     fits |= fit_all(others, training_set(study, 0, all_splits(study)), backend, no_progress)
-    return complete_model(study, "deploy", selection, fits)
+    return complete_model(study, "deploy", selection, fits, backend)
 
 
 def _describe_methods(

@@ -3,8 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from recombo.core.files import file_hash
 from recombo.core.progress import Progress, Record
 from recombo.core.settings import Settings
@@ -97,7 +95,7 @@ def choose_features(
         scores = validation_scores([_METHOD], results, is_gated=True)
         return projection, {"view": str(view), **scores}
 
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(_THREADS) as threads:
+    with ThreadPoolExecutor(_THREADS) as threads:
         if len(views) == 1:
             projection, tried = fit_projection(rows, views[0], store), []
         else:

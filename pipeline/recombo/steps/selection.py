@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from recombo.core.errors import RecomboError
 from recombo.core.serialization import Arrays
@@ -40,14 +39,14 @@ from recombo.steps.calibrating import (
     fit_calibration,
     join_folds,
 )
-from recombo.steps.shifts import best_config, drift_reference, tune_new_levels, validation_batches
+from recombo.steps.shifts import ValidationBatch, best_config, drift_reference, tune_new_levels
 from recombo.steps.validation import Candidate
+from recombo.training.backend import Backend, side_by_side
 from recombo.training.search_tuning import balanced_accuracy
 
 # The folds have few holes, so the best of several single methods is often best by luck. To replace
 # the ensemble, it must save this share of its errors, or else lead it by this much.
 _MIN_SAVED_SHARE, _MIN_LEAD = 1 / 3, 0.05
-_THREADS = 2
 # The ensemble's members where there are too few rows to validate them.
 _FALLBACK_MEMBERS = ("seen_softmax", "additive", ZERO_SHOT)
 
@@ -94,7 +93,7 @@ class Selection:
         return self.calibration.members if self.calibration else [self.name]
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Model:
     """One method or an ensemble, with the folds in which all its members were scored."""
 
@@ -102,27 +101,28 @@ class _Model:
     is_gated: bool
     is_finetuned: bool
     folds: list[FoldPredictions]
-    _out_of_fold: list[tuple[np.ndarray, Distribution]] | None = None
 
-    def evaluate(self, limit: int | None) -> tuple[Calibration, Accuracies]:
-        """Its calibration on all the folds, and its cross-fitted scores on the first `limit`."""
+    def evaluate(self, limit: int | None) -> tuple[Any, ...]:
+        """Its calibration on all the folds, and its cross-fitted scores on the first `limit`.
+
+        An ensemble also gives `out_of_fold`, since it is slow to calibrate and is usually selected.
+        """
         rows = [fold.of_members(self.members) for fold in self.folds]
         out_of_fold = cross_fit(self.members, rows, self.is_gated)
-        if len(self.members) > 1:
-            # Kept only for an ensemble, which is slow to calibrate and is usually selected.
-            self._out_of_fold = list(out_of_fold)
-        scores = accuracies(islice(self._out_of_fold or out_of_fold, limit))
-        return fit_calibration(self.members, rows, self.is_gated), scores
+        kept = list(out_of_fold) if len(self.members) > 1 else []
+        scores = accuracies(islice(kept or out_of_fold, limit))
+        return fit_calibration(self.members, rows, self.is_gated), scores, kept
 
     def out_of_fold(self) -> list[tuple[np.ndarray, Distribution]]:
         """Each fold's labels and cross-fitted probabilities."""
-        return self._out_of_fold or list(cross_fitted(self.members, self.folds, self.is_gated))
+        return list(cross_fitted(self.members, self.folds, self.is_gated))
 
 
 def select_model(
     context: TrainingContext,
     candidates: Mapping[str, Candidate],
-    name_vectors: NameVectors = lambda: None,
+    name_vectors: NameVectors,
+    backend: Backend,
 ) -> Selection:
     """Selects by cross-fitted balanced accuracy, unless `methods.choose` names the method.
 
@@ -142,11 +142,11 @@ def select_model(
     limit = None
     if JOINED_FROZEN in models and len(models[JOINED].folds) < len(context.folds):
         limit = len(models[JOINED].folds)
-    with threadpool_limits(1, "blas"), ThreadPoolExecutor(_THREADS) as threads:
-        # The ensembles are last and take longest, so they start first.
-        results = list(threads.map(lambda m: m.evaluate(limit), reversed(models.values())))[::-1]
-    calibrations = {n: calibration for n, (calibration, _) in zip(models, results, strict=True)}
-    validation = {n: scores for n, (_, scores) in zip(models, results, strict=True)}
+    # The ensembles are last and take longest, so they start first.
+    results = side_by_side(
+        backend, {n: partial(models[n].evaluate, limit) for n in reversed(models)}
+    )
+    calibrations, validation = ({name: results[name][k] for name in models} for k in (0, 1))
     eligible = [name for name in (JOINED, JOINED_FROZEN) if name in models]
     eligible += [name for name, candidate in scored.items() if candidate.fit.can_be_stored]
 
@@ -179,7 +179,9 @@ def select_model(
     model, frozen_name = models.get(name), None
     if model and model.is_finetuned:
         frozen_name = best_of([other for other in eligible if not models[other].is_finetuned])
-    out_of_fold = {n: m.out_of_fold() for n, m in models.items() if n in (name, frozen_name)}
+    out_of_fold = {
+        n: results[n][2] or m.out_of_fold() for n, m in models.items() if n in (name, frozen_name)
+    }
     plausibility, folds = None, out_of_fold.get(name)
     if may_gate and folds and is_sparse(folds[0][1].grid):
         plausibility = fit_plausibility([(y, d.given_labels(y)) for y, d in folds], name_vectors())
@@ -200,7 +202,7 @@ def select_model(
         folds or (),
     )
     if model and model.folds and is_enumerated and "mixed_effects" in candidates:
-        selection = _with_adaptation(selection, context.folds, model.folds)
+        selection = _with_adaptation(selection, context.folds, model.folds, backend)
     if model and model.folds and schema.session:
         selection = _with_session_score(selection, context.folds[0])
     return selection
@@ -221,12 +223,17 @@ def _with_session_score(selection: Selection, fold: HoldoutSplit) -> Selection:
 
 
 def _with_adaptation(
-    selection: Selection, splits: Sequence[HoldoutSplit], folds: list[FoldPredictions]
+    selection: Selection,
+    splits: Sequence[HoldoutSplit],
+    folds: list[FoldPredictions],
+    backend: Backend,
 ) -> Selection:
     """Adds all that rests on mixed effects: adapting, the test for drift, and new levels."""
-    scored_splits = splits[: len(folds)]
-    batches = validation_batches(scored_splits, folds, selection.calibrations[selection.name])
-    new_levels, accuracy = tune_new_levels(splits)
+    scored_splits, calibration = splits[: len(folds)], selection.calibrations[selection.name]
+    work: dict[str, Any] = {"new levels": partial(tune_new_levels, splits)}
+    for number, (split, fold) in enumerate(zip(scored_splits, folds, strict=True)):
+        work[f"adapting fold {number}"] = partial(ValidationBatch.of, split, fold, calibration)
+    (new_levels, accuracy), *batches = side_by_side(backend, work).values()
     transfer = {} if accuracy is None else {"new_level": accuracy}
     return replace(
         selection,

@@ -50,6 +50,23 @@ class ValidationBatch:
     # (rows, features), in the adaptation's basis.
     whitened: np.ndarray
     fold: FoldPredictions
+    # The `gain` of each of `_WEIGHTS`, if the fold has holes.
+    gains: Sequence[list[float]] = ()
+
+    @classmethod
+    def of(
+        cls, split: HoldoutSplit, fold: FoldPredictions, calibration: Calibration
+    ) -> "ValidationBatch":
+        fit = MixedEffects().fit(TrainingSet(split.train, split.projection), "cpu")
+        initial = Adaptation.of(fit, fold.grid, AdaptationConfig())
+        inputs = split.validation_rows().inputs
+        features = split.projection(inputs) if split.projection else inputs
+        distribution = calibration.distribution(fold.scores, fold.grid)
+        log_probabilities = distribution.given_labels(fold.labels).log_probabilities
+        batch = cls(initial, log_probabilities, features @ initial.basis, fold)
+        return (
+            batch if fold.is_seen.all() else replace(batch, gains=list(map(batch.gain, _WEIGHTS)))
+        )
 
     def gain(self, weights: tuple[float, ...]) -> list[float]:
         """What adapting with these weights adds to the accuracy on unseen and on seen rows."""
@@ -67,21 +84,6 @@ class ValidationBatch:
         )
         change, is_seen = is_correct.astype(float) - was_correct, self.fold.is_seen
         return [change[rows].sum() / max(rows.sum(), 1) for rows in (~is_seen, is_seen)]
-
-
-def validation_batches(
-    splits: Sequence[HoldoutSplit], folds: Sequence[FoldPredictions], calibration: Calibration
-) -> list[ValidationBatch]:
-    batches = []
-    for split, fold in zip(splits, folds, strict=True):
-        fit = MixedEffects().fit(TrainingSet(split.train, split.projection), "cpu")
-        initial = Adaptation.of(fit, fold.grid, AdaptationConfig())
-        inputs = split.validation_rows().inputs
-        features = split.projection(inputs) if split.projection else inputs
-        distribution = calibration.distribution(fold.scores, fold.grid)
-        log_probabilities = distribution.given_labels(fold.labels).log_probabilities
-        batches.append(ValidationBatch(initial, log_probabilities, features @ initial.basis, fold))
-    return batches
 
 
 def drift_reference(splits: Sequence[HoldoutSplit], batches: list[ValidationBatch]) -> Arrays:
@@ -108,11 +110,11 @@ def best_config(batches: list[ValidationBatch]) -> AdaptationConfig:
         false_positive_rate=_SAFETY_MARGIN
         * float(is_false_hole.sum() / max(len(is_false_hole), 1)),
     )
-    with_holes = [batch for batch in batches if not batch.fold.is_seen.all()]
+    with_holes = [batch for batch in batches if batch.gains]
     if not with_holes:
         return config
     # (weights, folds, 2)
-    gains = np.array([[batch.gain(weights) for batch in with_holes] for weights in _WEIGHTS])
+    gains = np.stack([batch.gains for batch in with_holes], 1)
     means = gains.mean(1)
     standard_errors = gains.sum(2).std(1) / np.sqrt(max(len(with_holes) - 1, 1))
     lower_bounds = np.where(means < 0, _LOSS_WEIGHT * means, means).sum(1) - standard_errors

@@ -4,6 +4,7 @@ Their latent search is chosen last, in infer, so that changing it trains nothing
 """
 
 from dataclasses import asdict, replace
+from functools import partial
 from typing import cast
 
 from recombo.core.errors import RecomboError
@@ -164,7 +165,13 @@ def _choose_search(
         return SearchChoice(StoppingRule(default_search(settings, plan)))
 
     def compute() -> SearchChoice:
-        searcher = backend.searcher(short_fit.config.model, short_fit.weights)
+        # A linear h is searched in less time than actors take to start.
+        make = (
+            partial(local_searcher, precision="fp32", device="cpu")
+            if plan.warm_start
+            else backend.searcher
+        )
+        searcher = make(short_fit.config.model, short_fit.weights)
         return tune_search(searcher, settings, plan, context.tuning_split)
 
     inputs = (plan, digest_of(short_fit), context.tuning_split, settings)

@@ -32,7 +32,7 @@ from recombo.model.distribution import keep_factors
 from recombo.steps.calibrating import FoldPredictions, validation_scores
 from recombo.steps.context import load_context, methods_to_fit, training_set
 from recombo.steps.trial_scores import NetworkValidation
-from recombo.training.backend import Backend, Call
+from recombo.training.backend import Backend, Call, side_by_side
 from recombo.training.config import LossSpec
 from recombo.training.embedding import embed_prompts
 from recombo.training.jobs import TrainJob
@@ -112,14 +112,23 @@ def cross_validate(
         calls += [call for method in methods for call in fold_calls(context, name, method)]
     results = iter(backend.run(calls, phase_progress(progress, 0, 2)))
     fitted = {name: Candidate(next(results)) for name in fit_only}
-    best, best_folds = {}, {}
-    for name, methods in candidates.items():
-        tried = [(method, list(islice(results, len(context.folds)))) for method in methods]
-        if len(tried) > 1:
-            tried.sort(key=lambda pair: -validation_score(name, pair[1], pair[0].is_gated))
-        best[name], best_folds[name] = tried[0]
-    fits = fit_all(best, context.training, backend, phase_progress(progress, 1, 2))
-    return fitted | {name: Candidate(fit, best_folds[name]) for name, fit in fits.items()}
+    folds = {
+        name: [list(islice(results, len(context.folds))) for _ in methods]
+        for name, methods in candidates.items()
+    }
+    scoring = {
+        f"{name} {number}": partial(validation_score, name, folds[name][number], method.is_gated)
+        for name, methods in candidates.items()
+        for number, method in enumerate(methods if len(methods) > 1 else ())
+    }
+    scores = side_by_side(backend, scoring)
+    best = {
+        name: int(np.argmax([scores.get(f"{name} {number}", 0) for number in range(len(methods))]))
+        for name, methods in candidates.items()
+    }
+    chosen = {name: candidates[name][number] for name, number in best.items()}
+    fits = fit_all(chosen, context.training, backend, phase_progress(progress, 1, 2))
+    return fitted | {name: Candidate(fit, folds[name][best[name]]) for name, fit in fits.items()}
 
 
 def baselines(study: Study, backend: Backend, progress: Progress) -> Record:

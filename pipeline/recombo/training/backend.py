@@ -1,15 +1,17 @@
 """The interface between what a stage computes and where it runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
-from recombo.core.progress import Progress
+from recombo.core.progress import Progress, no_progress
 from recombo.training.architectures import Weights
 from recombo.training.config import ModelSpec
 from recombo.training.jobs import Job, Trained
 from recombo.training.search import Searcher
 from recombo.training.trials import Search, Trial
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Call:
     is_thread_safe: bool = field(default=False, repr=False)
     # What it works on, such as a method and a fold, for the name of its Ray task.
     name: str = field(default="", repr=False)
+    # Whether the journal keeps its result. It then must be storable.
+    is_kept: bool = True
 
 
 class Backend(Protocol):
@@ -42,7 +46,7 @@ class Backend(Protocol):
         """A function that runs this model's latent search."""
 
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Any]:
-        """Runs independent calls, and returns their results in order. Each must be storable."""
+        """Runs independent calls, and returns their results in order."""
 
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
         """Applies a function to each item, in order. Every actor makes it once, by `build`.
@@ -56,3 +60,16 @@ class Backend(Protocol):
 
     def once(self, kind: str, inputs: object, compute: Callable[[], Any]) -> Any:
         """Computes a result, unless a stopped run has already done so from the same inputs."""
+
+
+def side_by_side(backend: Backend, functions: Mapping[str, Callable[[], T]]) -> dict[str, T]:
+    """Runs short work on CPUs. It may not read the study's folder, or use global random state."""
+    calls = [
+        Call(compute, (function,), uses_gpu=False, is_thread_safe=True, name=name, is_kept=False)
+        for name, function in functions.items()
+    ]
+    return dict(zip(functions, backend.run(calls, no_progress), strict=True))
+
+
+def compute(function: Callable[[], T], device: str) -> T:
+    return function()

@@ -20,7 +20,7 @@ from optuna.trial import TrialState, create_trial
 from recombo.core.progress import Log, Progress, Record, status
 from recombo.core.space import INTEGER_NAMES, Space, Values
 from recombo.core.storage import Journal, await_result
-from recombo.training.jobs import RUNGS, Curve, Job, Segment, await_fit, read_curve, rung_steps
+from recombo.training.jobs import RUNGS, Curve, Job, Segment, rung_steps
 from recombo.training.trials import Search, Trial
 
 # One in this many trials goes on from each rung.
@@ -106,7 +106,7 @@ class Halving:
         scores = {point["step"]: point["score"] for point in trial.curve if "score" in point}
         trial.scores = [scores[step] for step in rung_steps(trial.plan)[: rung + 1]]
         if len(trial.scores) == len(RUNGS):
-            fit = await_fit(segment.folder)
+            fit = segment.finished_fit()
             trial.weights, trial.resampled = fit.weights, fit.resampled
 
     def _promoted(self) -> int | None:
@@ -237,7 +237,7 @@ class Experiment(ExitStack):
 
     def _log_trial(self, halving: Halving, number: int, **outcome: str) -> Curve:
         trial, segment = halving.trials[number], halving.segments[number]
-        curve = trial.curve if outcome else read_curve(segment.folder)
+        curve = trial.curve if outcome else segment.curve()
         params, is_running = trial.resolved | outcome, number in halving.running
         record = Record(params=params, curves={"": curve}, is_running=is_running)
         self._log(Record(trials={segment.name: record}))

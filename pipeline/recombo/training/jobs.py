@@ -14,7 +14,7 @@ import torch
 
 from recombo.core.progress import Log, Progress, Record
 from recombo.core.serialization import Storable
-from recombo.core.storage import Storage, await_result
+from recombo.core.storage import Journal, Storage, await_result
 from recombo.data.shards import Shards
 from recombo.data.splitting.folds import Rows
 from recombo.training.architectures import Weights
@@ -99,38 +99,6 @@ class Trained(Storable):
     resampled: Sequence[float] = ()
 
 
-@dataclass(frozen=True)
-class Segment:
-    """A trial's training from its latest checkpoint in `folder` to one of its rungs."""
-
-    name: str
-    job: Job
-    folder: Storage
-    stop_step: int
-
-    def train(self, device: str) -> None:
-        steps = train_with_checkpoints(self.job, self.folder, self.stop_step, device=device)
-        run_interleaved([steps])
-
-    @contextmanager
-    def recording_divergence(self) -> Iterator[None]:
-        try:
-            yield
-        except DivergedError as error:
-            (self.folder / _FAILURE_FILE).save(str(error))
-
-    def result(self) -> tuple[Curve, str | None] | None:
-        """The curve up to the rung, and why it diverged if it did. None if it has yet to run."""
-        curve = [point for point in read_curve(self.folder) if point["step"] <= self.stop_step]
-        if curve and curve[-1]["step"] == self.stop_step:
-            is_whole = self.stop_step < self.job.plan.steps or load_finished_fit(self.folder)
-            return (curve, None) if is_whole else None
-        return (curve, failure) if (failure := (self.folder / _FAILURE_FILE).load()) else None
-
-    def remove_checkpoints(self) -> None:
-        self.folder.keep_only({_MODEL_FILE, _CURVE_FILE, _FAILURE_FILE})
-
-
 def training_source(rows: Rows, plan: TrainConfig) -> Examples | Shards:
     """Rows in the form that `Trainer` takes. Only files can be streamed."""
     return (
@@ -144,112 +112,133 @@ def rung_steps(plan: Plan) -> list[int]:
     return [math.ceil(share * plan.steps) for share in RUNGS]
 
 
+@dataclass(frozen=True)
+class Segment:
+    """A job's training from its latest checkpoint in `folder`, to its end or to a trial's rung."""
+
+    name: str
+    job: Job
+    folder: Storage
+    stop_step: int
+
+    def steps(
+        self,
+        checkpoint_every: int,
+        device: torch.device | str = "cpu",
+        rank: int = 0,
+        workers: int = 1,
+        on_point: Callable[[], object] = lambda: None,
+    ) -> Iterator[None]:
+        """Trains, and yields after each step, so that `run_interleaved` can alternate fits.
+
+        Only rank 0 writes files. A trial saves checkpoints at its rungs alone.
+        """
+        job, plan = self.job, self.job.plan
+        # Rank 0 decides for all, because a shared folder may look different from each node.
+        shared = [(self.is_done(), self.latest_checkpoint()) if rank == 0 else (False, None)]
+        if workers > 1:
+            torch.distributed.broadcast_object_list(shared)
+        is_done, checkpoint = shared.pop()
+        if is_done:
+            return
+        fit, curve = job.start(device, rank, workers), checkpoint.curve if checkpoint else []
+        if checkpoint:
+            fit.restore(checkpoint.weights)
+        del checkpoint
+        if rank == 0:
+            (self.folder / _CURVE_FILE).save(curve)
+        rungs = rung_steps(plan) if job.validation else []
+        checkpoint_steps = rungs or range(checkpoint_every, plan.steps, checkpoint_every)
+        points = (math.ceil(plan.steps * n / _CURVE_POINTS) for n in range(1, _CURVE_POINTS + 1))
+        for step in sorted({*points, *checkpoint_steps}):
+            if not fit.step < step <= self.stop_step:
+                continue
+            yield from fit.steps_until(step)
+            point = {"step": step, **fit.losses()}
+            if rank == 0:
+                scores = job.validation(fit) if job.validation and step in rungs else None
+                curve.append(point | (scores.summary() if scores else {}))
+                if step == plan.steps:
+                    resampled = scores.resampled() if scores else []
+                    (self.folder / _MODEL_FILE).save(Trained(fit.weights(), curve, resampled))
+                elif step in checkpoint_steps:
+                    self._save_checkpoint(fit, curve)
+                # Last, so that whoever reads a point finds its checkpoint too.
+                (self.folder / _CURVE_FILE).save(curve)
+                on_point()
+        if rank == 0 and fit.step == plan.steps:
+            self.remove_checkpoints()
+
+    @contextmanager
+    def recording_divergence(self) -> Iterator[None]:
+        try:
+            yield
+        except DivergedError as error:
+            (self.folder / _FAILURE_FILE).save(str(error))
+
+    def curve(self) -> Curve:
+        """The points so far, up to `stop_step`."""
+        points = (self.folder / _CURVE_FILE).load() or []
+        return [point for point in points if point["step"] <= self.stop_step]
+
+    def is_done(self) -> bool:
+        has_arrived = any(point["step"] == self.stop_step for point in self.curve())
+        is_last = self.stop_step == self.job.plan.steps
+        return has_arrived and not (is_last and (self.folder / _MODEL_FILE).load() is None)
+
+    def result(self) -> tuple[Curve, str | None] | None:
+        """A trial's curve, and why it diverged if it did. None if it has yet to run."""
+        if self.is_done():
+            return self.curve(), None
+        failure = (self.folder / _FAILURE_FILE).load()
+        return (self.curve(), failure) if failure else None
+
+    def finished_fit(self) -> Trained:
+        """Waits for it to appear in shared storage."""
+        return await_result(self.folder, lambda folder: (folder / _MODEL_FILE).load())
+
+    def latest_checkpoint(self) -> Trained | None:
+        """The latest that is not damaged, if there is one."""
+        return next(filter(None, ((self.folder / n).load() for n in self._checkpoints())), None)
+
+    def _checkpoints(self) -> list[str]:
+        """The file names, latest first, without partly written files."""
+        names = reversed(self.folder.names())
+        return [name for name in names if name.removeprefix(_CHECKPOINT_PREFIX).isdigit()]
+
+    def _save_checkpoint(self, fit: Resumable, curve: Curve) -> None:
+        name = f"{_CHECKPOINT_PREFIX}{fit.step:09d}"
+        (self.folder / name).save(Trained(fit.state(), curve))
+        # A later checkpoint can only be a damaged one, so it does not count towards the limit.
+        names_so_far = [other for other in self._checkpoints() if other <= name]
+        for old_name in names_so_far[_MAX_CHECKPOINTS:]:
+            (self.folder / old_name).remove()
+
+    def remove_checkpoints(self) -> None:
+        self.folder.keep_only({_MODEL_FILE, _CURVE_FILE, _FAILURE_FILE})
+
+
+def whole_fits(jobs: Sequence[Job], journal: Journal) -> list[Segment]:
+    """A fit's key is only its plan and rows, so other workers or devices can resume it."""
+    return [Segment(j.name, j, journal.entry_location("fit", j), j.plan.steps) for j in jobs]
+
+
 def fit_interleaved(
-    fits: Sequence[tuple[Job, Storage]],
+    segments: Sequence[Segment],
     checkpoint_every: int,
     device: str,
-    report: Callable[[dict[str, float]], object] = lambda point: None,
+    on_point: Callable[[], object] = lambda: None,
 ) -> None:
-    """Trains the unfinished jobs in this process. Small ones alternate at every step."""
-    steps = [
-        train_with_checkpoints(job, folder, job.plan.steps, checkpoint_every, report, device)
-        for job, folder in fits
-        if not load_finished_fit(folder)
-    ]
-    can_interleave = all(job.can_interleave for job, _ in fits)
+    """Trains in this process. Small fits alternate at every step."""
+    steps = [segment.steps(checkpoint_every, device, on_point=on_point) for segment in segments]
+    can_interleave = all(segment.job.can_interleave for segment in segments)
     run_interleaved(steps if can_interleave else [chain.from_iterable(steps)])
 
 
-def report_fits(fits: Sequence[tuple[Job, Storage]], progress: Progress, log: Log) -> float:
+def report_fits(segments: Sequence[Segment], progress: Progress, log: Log) -> float:
     """Logs the curves so far, updates the progress, and returns the steps that are done."""
-    curves = [read_curve(folder) for _, folder in fits]
-    log(Record(curves={f"{job.name}.": c for (job, _), c in zip(fits, curves, strict=True)}))
+    curves = [segment.curve() for segment in segments]
+    log(Record(curves={f"{s.name}.": curve for s, curve in zip(segments, curves, strict=True)}))
     steps = sum(curve[-1]["step"] for curve in curves if curve)
-    progress(steps, sum(job.plan.steps for job, _ in fits))
+    progress(steps, sum(segment.stop_step for segment in segments))
     return steps
-
-
-def load_finished_fit(folder: Storage) -> Trained | None:
-    """None if training is not done."""
-    return (folder / _MODEL_FILE).load()
-
-
-def await_fit(folder: Storage) -> Trained:
-    """Load a fit that a worker has finished, waiting for it to appear in shared storage."""
-    return await_result(folder, load_finished_fit)
-
-
-def load_latest_checkpoint(folder: Storage) -> Trained | None:
-    """Load the latest checkpoint that is not damaged, if there is one."""
-    for name in _list_checkpoints(folder):
-        if checkpoint := (folder / name).load():
-            return checkpoint
-    return None
-
-
-def read_curve(folder: Storage) -> Curve:
-    """The curve of a fit that may still be running."""
-    return (folder / _CURVE_FILE).load() or []
-
-
-def _list_checkpoints(folder: Storage) -> list[str]:
-    """List the checkpoints' file names, latest first, without partly written files."""
-    names = [name for name in folder.names() if name.removeprefix(_CHECKPOINT_PREFIX).isdigit()]
-    return names[::-1]
-
-
-def train_with_checkpoints(
-    job: Job,
-    folder: Storage,
-    stop_step: int,
-    checkpoint_every: int = 1,
-    report: Callable[[dict[str, float]], object] = lambda point: None,
-    device: torch.device | str = "cpu",
-    rank: int = 0,
-    world_size: int = 1,
-) -> Iterator[None]:
-    """Train from the latest checkpoint in `folder` up to `stop_step`. Only rank 0 writes files.
-
-    This is a generator that yields after each step, so that `run_interleaved` can alternate fits.
-    `report` receives the step and the losses at each point of the learning curve. A trial saves
-    checkpoints at its rungs alone.
-    """
-    plan = job.plan
-    fit = job.start(device, rank, world_size)
-    curve: Curve = []
-    # Rank 0 decides for all, because a shared folder may look different from each node.
-    shared = [load_latest_checkpoint(folder) if rank == 0 else None]
-    if world_size > 1:
-        torch.distributed.broadcast_object_list(shared)
-    if checkpoint := shared.pop():
-        fit.restore(checkpoint.weights)
-        curve = checkpoint.curve
-    rungs = rung_steps(plan) if job.validation else []
-    checkpoint_steps = rungs or range(checkpoint_every, plan.steps, checkpoint_every)
-    curve_steps = (math.ceil(plan.steps * n / _CURVE_POINTS) for n in range(1, _CURVE_POINTS + 1))
-    for step in sorted({*curve_steps, *checkpoint_steps}):
-        if not fit.step < step <= stop_step:
-            continue
-        yield from fit.steps_until(step)
-        point = {"step": step, **fit.losses()}
-        if rank == 0:
-            scores = job.validation(fit) if job.validation and step in rungs else None
-            curve.append(point | (scores.summary() if scores else {}))
-            if step == plan.steps:
-                resampled = scores.resampled() if scores else []
-                (folder / _MODEL_FILE).save(Trained(fit.weights(), curve, resampled))
-                folder.keep_only({_MODEL_FILE, _CURVE_FILE})
-            elif step in checkpoint_steps:
-                _save_checkpoint(folder, fit, curve)
-            # Last, so that whoever reads a point finds its checkpoint too.
-            (folder / _CURVE_FILE).save(curve)
-        report(point)
-
-
-def _save_checkpoint(folder: Storage, fit: Resumable, curve: Curve) -> None:
-    name = f"{_CHECKPOINT_PREFIX}{fit.step:09d}"
-    (folder / name).save(Trained(fit.state(), curve))
-    # A later checkpoint can only be a damaged one, so it does not count towards the limit.
-    names_so_far = [other for other in _list_checkpoints(folder) if other <= name]
-    for old_name in names_so_far[_MAX_CHECKPOINTS:]:
-        (folder / old_name).remove()

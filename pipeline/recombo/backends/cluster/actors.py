@@ -125,11 +125,11 @@ class Pool:
             self._pending[actor.apply.remote([job.build_ref], job.item)] = actor, job
 
     def _receive_result(self) -> None:
-        """Wait a few seconds for one remote call to end. Starts the actors if there are none."""
+        """Wait a few seconds for one remote call to end. Starts actors for items that wait."""
         if not self._actors:
             self._wait_for_capacity(self._size)
-            for _ in range(self._size):
-                self._add_actor()
+        for _ in range(min(len(self._unassigned), self._size) - len(self._actors)):
+            self._add_actor()
         ready, _ = ray.wait(list(self._pending), timeout=5)
         if not ready:
             # The nodes that could run an actor may all have been lost.

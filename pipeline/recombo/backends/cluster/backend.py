@@ -1,7 +1,6 @@
 """The backend of the DVC stages. It uses Ray Tune, Ray Train, actors and tasks."""
 
 import math
-import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
@@ -13,22 +12,15 @@ from typing import TYPE_CHECKING, Any
 from recombo.backends.cluster.actors import Pool, make_pool_searcher
 from recombo.backends.cluster.runtime import Cluster, unwrap_recombo_errors
 from recombo.backends.cluster.tasks import TaskGroup
-from recombo.backends.resources import gpu_share
+from recombo.backends.resources import Resources
 from recombo.core.progress import Log, Progress, no_log, status
-from recombo.core.storage import Journal, Storage
+from recombo.core.storage import Journal
 from recombo.data.study import Study
 from recombo.training.architectures import Weights
 from recombo.training.backend import Call
 from recombo.training.config import ModelSpec
 from recombo.training.halving import Experiment
-from recombo.training.jobs import (
-    Job,
-    Trained,
-    await_fit,
-    fit_interleaved,
-    load_finished_fit,
-    report_fits,
-)
+from recombo.training.jobs import Job, Segment, Trained, fit_interleaved, report_fits, whole_fits
 from recombo.training.loop import MAX_FITS_PER_GPU
 from recombo.training.search import Searcher
 from recombo.training.trials import Search, Trial
@@ -37,30 +29,20 @@ if TYPE_CHECKING:
     from recombo.backends.cluster.training import WorkerGroup
 
 
-def run_concurrently(
-    functions: Sequence[Callable[[], None]], max_threads: int, poll: Callable[[], None]
-) -> None:
-    """Call the functions in threads, and `poll` once a second. The first error is raised."""
+def run_concurrently(functions: Sequence[Callable[[], None]], poll: Callable[[], None]) -> None:
+    """Call each function in a thread, and `poll` once a second. The first error is raised."""
     futures: list[Future[None]] = [Future() for _ in functions]
-    waiting = queue.SimpleQueue[tuple[Callable[[], None], Future[None]]]()
-    for entry in zip(functions, futures, strict=True):
-        waiting.put(entry)
 
-    def process_queue() -> None:
-        while True:
-            try:
-                function, future = waiting.get_nowait()
-            except queue.Empty:
-                return
-            try:
-                future.set_result(function())
-            except BaseException as error:
-                future.set_exception(error)
-                return
+    def call(function: Callable[[], None], future: Future[None]) -> None:
+        try:
+            function()
+            future.set_result(None)
+        except BaseException as error:
+            future.set_exception(error)
 
     # Daemon threads, unlike an executor's, let a failure or Ctrl-C end the stage immediately.
-    for _ in range(min(len(functions), max_threads)):
-        threading.Thread(target=process_queue, daemon=True).start()
+    for arguments in zip(functions, futures, strict=True):
+        threading.Thread(target=call, args=arguments, daemon=True).start()
     while True:
         done, pending = wait(futures, timeout=1, return_when=FIRST_EXCEPTION)
         for future in done:
@@ -96,13 +78,13 @@ class RayBackend(ExitStack):
         self._journal = journal
         self._pool: Pool | None = None
 
-    def _prepare_for_training(self) -> int | None:
-        """Start Ray. Return the current number of GPUs, or None if training runs on CPUs."""
+    def _prepare_for_training(self) -> Resources | None:
+        """Start Ray. Return its current resources, or None if training runs on CPUs."""
         if self._pool:
             # Idle actors would hold the cores that the fits need.
             self._pool.release()
         resources = self._cluster.start()
-        return resources.gpus if resources.trains_on_gpus(self._settings) else None
+        return resources if resources.trains_on_gpus(self._settings) else None
 
     def _worker_group(self, setting_name: str, workers: int) -> "WorkerGroup":
         # Ray Train takes seconds to import.
@@ -134,8 +116,7 @@ class RayBackend(ExitStack):
             return experiment.results()
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
-        # The cache key is only the plan and the rows, so other workers or devices can resume a fit.
-        fits = [(job, self._journal.entry_location("fit", job)) for job in jobs]
+        fits = whole_fits(jobs, self._journal)
         initial_steps = report_fits(fits, progress, self._log)
         with ExitStack() as startup_status:
 
@@ -143,38 +124,38 @@ class RayBackend(ExitStack):
                 if report_fits(fits, progress, self._log) != initial_steps:
                     startup_status.close()
 
-            if unfinished := [fit for fit in fits if not load_finished_fit(fit[1])]:
+            if unfinished := [fit for fit in fits if not fit.is_done()]:
                 startup_status.enter_context(status("waiting for the workers' first steps"))
                 is_ddp = self._settings.train.workers > 1
                 (self._fit_with_ddp if is_ddp else self._fit_as_tasks)(unfinished, poll)
-        results = [await_fit(folder) for _, folder in fits]
+        results = [fit.finished_fit() for fit in fits]
         report_fits(fits, progress, self._log)
         return results
 
-    def _fit_with_ddp(self, fits: list[tuple[Job, Storage]], poll: Callable[[], None]) -> None:
+    def _fit_with_ddp(self, fits: list[Segment], poll: Callable[[], None]) -> None:
         from recombo.backends.cluster.training import fit_on_ray
 
         group = self._worker_group("train.workers", self._settings.train.workers)
-        calls = [partial(fit_on_ray, job, folder, job.plan.steps, group) for job, folder in fits]
-        run_concurrently(calls, group.max_concurrent_fits(), poll)
+        groups = min(group.max_concurrent_fits(), len(fits))
+        run_concurrently([partial(fit_on_ray, fits[k::groups], group) for k in range(groups)], poll)
 
-    def _fit_as_tasks(self, fits: list[tuple[Job, Storage]], poll: Callable[[], None]) -> None:
+    def _fit_as_tasks(self, fits: list[Segment], poll: Callable[[], None]) -> None:
         """Run single-worker fits as plain Ray tasks, which avoids Ray Train's start-up time."""
         train = self._settings.train
         gpus = self._prepare_for_training()
         task_count = len(fits)
         gpus_per_task = 0.0
         if gpus is not None:
-            gpus_per_task = gpu_share(train.gpu_share, 1, gpus)
+            gpus_per_task = gpus.share(train.gpu_share, 1)
             if train.gpu_share == "auto":
                 # One process per GPU, in which several fits run on concurrent CUDA streams.
-                task_count = max(min(len(fits), gpus), math.ceil(len(fits) / MAX_FITS_PER_GPU))
+                task_count = max(min(len(fits), gpus.gpus), math.ceil(len(fits) / MAX_FITS_PER_GPU))
         with TaskGroup(
             self._name, "train.workers", self._settings.cluster.wait, train.threads
         ) as tasks:
             for index in range(task_count):
                 share = fits[index::task_count]
-                name = ", ".join(job.name for job, _ in share)
+                name = ", ".join(fit.name for fit in share)
                 call = Call(fit_interleaved, (share, train.checkpoint_every), name=name)
                 tasks.submit(index, call, gpus_per_task)
             while tasks.pending:
@@ -198,17 +179,19 @@ class RayBackend(ExitStack):
             yield from self._actor_pool().map(build, chain(first, remaining))
 
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Any]:
-        files = [
-            self._journal.entry_location(call.function.__name__, call.arguments) for call in calls
-        ]
-        results = {index: r for index, file in enumerate(files) if (r := file.load()) is not None}
+        files = {
+            index: self._journal.entry_location(call.function.__name__, call.arguments)
+            for index, call in enumerate(calls)
+            if call.is_kept
+        }
+        results = {index: r for index, file in files.items() if (r := file.load()) is not None}
         missing = {index: call for index, call in enumerate(calls) if index not in results}
         if missing:
             gpus = self._prepare_for_training()
             gpu_calls = sum(call.uses_gpu for call in missing.values())
             gpus_per_task = 0.0
             if gpu_calls and gpus is not None:
-                gpus_per_task = gpu_share(self._settings.train.gpu_share, gpu_calls, gpus)
+                gpus_per_task = gpus.share(self._settings.train.gpu_share, gpu_calls)
             with TaskGroup(self._name, "A fit", self._settings.cluster.wait) as tasks:
                 for index, call in missing.items():
                     tasks.submit(index, call, gpus_per_task if call.uses_gpu else 0.0)
@@ -216,7 +199,8 @@ class RayBackend(ExitStack):
                     progress(len(results), len(calls))
                     for index, result in tasks.collect().items():
                         results[index] = result
-                        files[index].save(result)
+                        if index in files:
+                            files[index].save(result)
         return [results[index] for index in range(len(calls))]
 
     def recall(self, kind: str, inputs: object) -> Any:

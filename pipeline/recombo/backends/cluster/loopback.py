@@ -3,12 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
-import ray
 from ray._private import ray_constants, utils, worker
 from ray._private.node import Node
 
@@ -52,33 +48,3 @@ def remove_placement_group_cleaner(trainer: Any) -> None:
 def keep_idle_actor(controller: Any, trial: Any) -> None:
     """Make Tune cache one more actor. Otherwise it restarts all but one between waves of trials."""
     controller._tune_controller._actor_cache.increase_max(trial.placement_group_factory)
-
-
-def file_rendezvous_config(folder: Path, backend: str) -> Any:
-    """Return a TorchConfig with a file:// rendezvous. The TCP store listens on every interface."""
-    from ray.train.torch import config
-
-    class FileBackend(config._TorchBackend):
-        def on_start(self, worker_group: Any, backend_config: Any) -> None:
-            worker_group.execute(config._set_torch_distributed_env_vars)
-            init_method = f"file://{folder / uuid4().hex}"
-            references = [
-                worker_group.execute_single_async(
-                    rank,
-                    config._setup_torch_process_group,
-                    world_rank=rank,
-                    world_size=len(worker_group),
-                    backend=backend,
-                    init_method=init_method,
-                )
-                for rank in range(len(worker_group))
-            ]
-            ray.get(references)
-
-    @dataclass
-    class FileConfig(config.TorchConfig):
-        @property
-        def backend_cls(self) -> type:
-            return FileBackend
-
-    return FileConfig()

@@ -50,7 +50,7 @@ WORKER_LOST_ERRORS = (
     ray.exceptions.OutOfMemoryError,
     ray.exceptions.ObjectLostError,
 )
-_ENVIRONMENT = {
+RAY_ENVIRONMENT = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",
     # Starting four workers on two busy cores can take longer than the default of a minute.
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "600",
@@ -59,31 +59,31 @@ _ENVIRONMENT = {
     "TUNE_GLOBAL_CHECKPOINT_S": "3600",
 }
 _CONNECT_TIMEOUT_SECONDS = 15
+# The variable that gives a study the address of the local Ray of `recombo run A B`.
+SHARED_RAY = "RECOMBO_SHARED_RAY"
 
 
 @contextmanager
-def start_local_ray(resources: Resources, plugins: list[Path], log_folder: Path) -> Iterator[None]:
-    """Run Ray for the duration of the block. After a failure, copy its logs to `log_folder`."""
+def local_ray(resources: Resources, plugins: list[Path], log_folder: Path) -> Iterator[str]:
+    """Run Ray for the duration of the block, or join the one that several studies share.
+
+    Yield its address. After a failure, copy its logs to `log_folder`.
+    """
     os.environ.update(_LOCAL_ENVIRONMENT)
-    if plugins:
-        paths = [str(folder) for folder in plugins]
-        if existing := os.environ.get("PYTHONPATH"):
-            paths.append(existing)
-        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    paths = os.pathsep.join(filter(None, [*map(str, plugins), os.environ.get("PYTHONPATH")]))
     is_short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_LENGTH
     temp_folder = Path(tempfile.mkdtemp(prefix="rc", dir=None if is_short else "/tmp"))
+    options: dict[str, Any] = {"address": os.environ.get(SHARED_RAY, "local")}
+    if SHARED_RAY not in os.environ:
+        options |= {"num_cpus": resources.cpus, "num_gpus": resources.gpus}
+        options |= {"include_dashboard": False, "_temp_dir": str(temp_folder)}
+    if plugins:
+        options["runtime_env"] = {"env_vars": {"PYTHONPATH": paths}}
     use_loopback_address()
     try:
         with disable_dashboard():
-            ray.init(
-                address="local",
-                num_cpus=resources.cpus,
-                num_gpus=resources.gpus,
-                include_dashboard=False,
-                _node_ip_address="127.0.0.1",
-                _temp_dir=str(temp_folder),
-            )
-        yield
+            ray.init(_node_ip_address="127.0.0.1", **options)
+        yield ray.get_runtime_context().gcs_address
     except Exception:
         ray_logs = temp_folder / "session_latest/logs"
         if ray_logs.is_dir():
@@ -104,6 +104,7 @@ class Cluster(ExitStack):
         self._address = cluster_address(study.settings)
         self._is_started = False
         self._gpu_problem = ""
+        self._checked_nodes: set[str] = set()
         # Messages about the hardware, to show to the user.
         self.notes: list[str] = []
 
@@ -113,34 +114,41 @@ class Cluster(ExitStack):
         return self._address is None
 
     def start(self) -> Resources:
-        """Connect if needed, and return the current resources. An autoscaler may add more."""
+        """Connect if needed, check any new nodes, and return the current resources."""
+        problem = self._gpu_problem
         if not self._is_started:
-            with status("waiting for Ray to start" if self.is_local else "checking the nodes"):
-                self._gpu_problem = self._connect()
+            with status("waiting for Ray to start" if self.is_local else "connecting to Ray"):
+                self._connect()
             self._is_started = True
-            self.notes += Resources(cpus=0, gpus=0, gpu_problem=self._gpu_problem).notes
+        nodes = [n for n in ray.nodes() if n["Alive"] and n["NodeID"] not in self._checked_nodes]
+        if nodes and not self.is_local:
+            with status("checking the nodes"):
+                self._gpu_problem = _check_nodes(self._study, nodes) or problem
+            self._checked_nodes.update(node["NodeID"] for node in nodes)
+        if self._gpu_problem and not problem:
+            self.notes.append(f"No GPU is used: {self._gpu_problem}.")
         totals = ray.cluster_resources()
         gpus = 0 if self._gpu_problem else int(totals.get("GPU", 0))
-        return Resources(int(totals.get("CPU", 0)), gpus, self._gpu_problem)
+        return Resources(
+            int(totals.get("CPU", 0)), gpus, self._gpu_problem, int(totals.get("memory", 0))
+        )
 
-    def _connect(self) -> str:
-        """Start or join Ray. Return why its GPUs cannot be used, or an empty string."""
-        os.environ.update(_ENVIRONMENT)
+    def _connect(self) -> None:
+        os.environ.update(RAY_ENVIRONMENT)
         study = self._study
         sigterm_handler = signal.getsignal(signal.SIGTERM)
         if self._address:
-            gpu_problem = self.enter_context(connect_to_cluster(self._address, study))
+            self.enter_context(connect_to_cluster(self._address, study))
         else:
             resources = Resources.detect()
             resources.check(study.settings)
             self.enter_context(
-                start_local_ray(resources, study.plugin_folders, study.scratch / "logs/ray")
+                local_ray(resources, study.plugin_folders, study.scratch / "logs/ray")
             )
-            gpu_problem = resources.gpu_problem
+            self._gpu_problem = resources.gpu_problem
         # The handler that Ray installs would exit without ending the stage's MLflow run.
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, sigterm_handler)
-        return gpu_problem
 
 
 @contextmanager
@@ -203,8 +211,7 @@ def _describe_cluster() -> str:
 
 
 @contextmanager
-def connect_to_cluster(address: str, study: Study) -> Iterator[str]:
-    """Connect until the block ends. Yield why the GPUs are unusable, or an empty string."""
+def connect_to_cluster(address: str, study: Study) -> Iterator[None]:
     _check_reachable(address)
     if address.startswith(("127.", "localhost:")):
         use_loopback_address()
@@ -217,7 +224,7 @@ def connect_to_cluster(address: str, study: Study) -> Iterator[str]:
             "its nodes, with its versions of Ray and Python and its token, or submit a Ray job."
         ) from error
     try:
-        yield _check_nodes(study)
+        yield
     finally:
         ray.shutdown()
 
@@ -276,15 +283,15 @@ def _submit_probe(node: dict[str, Any], marker: Storage) -> Any:
     return ray.remote(**options)(_probe_node).remote(marker, has_gpu)
 
 
-def _check_nodes(study: Study) -> str:
+def _check_nodes(study: Study, nodes: list[dict[str, Any]]) -> str:
     """Check every node that has CPUs. Return the first GPU problem, or an empty string."""
     marker = study.storage / f"marker-{uuid4().hex}"
     marker.write(b"")
     try:
         probes = {
             f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})": _submit_probe(node, marker)
-            for node in ray.nodes()
-            if node["Alive"] and node["Resources"].get("CPU")
+            for node in nodes
+            if node["Resources"].get("CPU")
         }
         gpu_problems = []
         for name, probe in probes.items():

@@ -7,6 +7,8 @@ import logging
 import os
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ray
@@ -17,10 +19,10 @@ from ray.tune.search import Searcher
 from recombo.backends.cluster.loopback import keep_idle_actor
 from recombo.backends.cluster.runtime import MAX_RETRIES, wait_for_capacity
 from recombo.backends.cluster.tasks import prepare_process
-from recombo.backends.resources import gpu_share
+from recombo.backends.resources import Resources
 from recombo.core.settings import Settings
 from recombo.training.halving import Experiment
-from recombo.training.jobs import Segment
+from recombo.training.jobs import Segment, fit_interleaved
 
 if TYPE_CHECKING:
     from recombo.backends.cluster.training import WorkerGroup
@@ -32,9 +34,9 @@ def run_segment(config: dict[str, Any]) -> None:
         if group:
             from recombo.backends.cluster.training import fit_on_ray
 
-            fit_on_ray(segment.job, segment.folder, segment.stop_step, group)
+            fit_on_ray([segment], group)
         else:
-            segment.train(prepare_process(use_gpu))
+            fit_interleaved([segment], segment.stop_step, prepare_process(use_gpu))
 
 
 class _NoSnapshotMixin:
@@ -81,9 +83,10 @@ class _ActorKeeper(FIFOScheduler):
 
 
 class _Reporter(_NoSnapshotMixin, tune.Callback):
-    """Has the experiment report, at most once a second."""
+    """Once a second, has the experiment report, and checks that some node can run a trial."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, await_capacity: Callable[[], int]) -> None:
+        self._await_capacity = await_capacity
         self._experiment = experiment
         self._next_report = 0.0
 
@@ -91,26 +94,35 @@ class _Reporter(_NoSnapshotMixin, tune.Callback):
         if time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + 1
             self._experiment.report()
+            self._await_capacity()
 
 
 def tune_on_ray(
     experiment: Experiment,
     name: str,
     settings: Settings,
-    gpus: int | None,
+    gpus: Resources | None,
     group: "WorkerGroup | None",
 ) -> None:
     """`gpus` is None if trials run on CPUs. `group` is None if each trial has a single worker."""
     trial_resources: dict[str, float]
+    await_capacity: Callable[[], int]
     if group:
-        capacity = group.max_concurrent_fits()
+        await_capacity = group.max_concurrent_fits
         # The trial itself only waits for its workers, and must not take a core from them.
         trial_resources = {"cpu": 0, "memory": 1 << 20}
     else:
-        share = 0.0 if gpus is None else gpu_share(settings.tune.gpu_share, experiment.width, gpus)
+        share = gpus.share(settings.tune.gpu_share, experiment.width) if gpus else 0.0
         trial_resources = {"cpu": 1, "gpu": share}
-        timeout = settings.cluster.wait
-        capacity = wait_for_capacity("A tuning trial", 1, cpus=1, gpus=share, timeout=timeout)
+        await_capacity = partial(
+            wait_for_capacity,
+            "A tuning trial",
+            1,
+            cpus=1,
+            gpus=share,
+            timeout=settings.cluster.wait,
+        )
+    capacity = await_capacity()
     # One more than fit waits in line, so that an actor never idles and an autoscaler sees demand.
     max_concurrent = capacity if group else min(experiment.width, capacity + 1)
     # With a custom searcher, Tune would otherwise start one actor at a time.
@@ -134,7 +146,7 @@ def tune_on_ray(
             run_config=tune.RunConfig(
                 name="ray",
                 storage_path=temp,
-                callbacks=[_Reporter(experiment)],
+                callbacks=[_Reporter(experiment, await_capacity)],
                 failure_config=tune.FailureConfig(max_failures=MAX_RETRIES),
                 verbose=0,
             ),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass
+from warnings import warn
 
 import numpy as np
 import torch
@@ -34,6 +35,8 @@ from recombo.training.optimizer import AdamW, one_cycle
 
 _LOSS_CHECK_INTERVAL = 20
 _SCORING_CHUNK_ROWS = 64
+# The steps from which compiling repays its start-up. See docs/performance.md.
+COMPILE_STEPS = {"cpu": 10_000, "cuda": 2000}
 _ENCODER_PREFIX = "encoder."
 _HEAD_PREFIX = "head."
 
@@ -145,6 +148,7 @@ class FinetuneTrainer(Resumable):
         self.runner = BackboneRunner(backbone, bf16, rows.is_cached, micro_batch_size)
         head_loss = TrainingLoss(self.head, head.loss, count_combinations([rows.labels]))
         self._loss: nn.Module = _Loss(self.runner, head_loss.to(device), head.augment)
+        self.is_compiled = plan.steps >= COMPILE_STEPS[self._device.type] and self._compile()
         if workers > 1:
             # A pretrained network may have parts that its features do not use, such as a pooler.
             self._loss = nn.parallel.DistributedDataParallel(
@@ -155,6 +159,23 @@ class FinetuneTrainer(Resumable):
             )
         advice = f"Lower finetune.learning_rate (now {plan.learning_rate:g})"
         self._history = LossHistory(head.batch_size, workers, advice)
+
+    def _compile(self) -> bool:
+        """Compiles layer by layer, so that identical layers share the work, and tries one pass."""
+        layers = self.runner.backbone.layers
+        for layer in layers:
+            layer.forward = torch.compile(layer.forward)
+        try:
+            with self._rows.file.open() as read, without_tf32():
+                terms = self._loss(self._load(0, read)[0].to(self._device))
+                sum(terms.values()).backward()
+        except Exception as error:
+            reason = f"{type(error).__name__}: {error}".strip().splitlines()[0]
+            warn(f"Fine-tuning runs eagerly, since torch.compile failed. {reason}", stacklevel=2)
+            for layer in layers:
+                del layer.forward
+            return False
+        return True
 
     def steps_until(self, step: int) -> Iterator[None]:
         if self.step >= step:
