@@ -19,6 +19,8 @@ spec:
     authOptions:
       mode: token
     enableInTreeAutoscaling: true
+    # With the default of a minute, the GPUs would be given up between two stages.
+    autoscalerOptions: {version: v2, idleTimeoutSeconds: 900}
     headGroupSpec:
       rayStartParams:
         num-cpus: "0"

@@ -23,12 +23,16 @@ address_of() {
     echo "$found"
 }
 lookup='import socket, sys; print(socket.gethostbyname(sys.argv[1]))'
+# The job's total would make each step ask one node for all the GPUs.
+unset SLURM_GPUS
 on_node=(srun --overlap --nodes=1 --ntasks=1 --cpus-per-task="$SLURM_CPUS_PER_TASK")
 head_ip=$(address_of "${nodes[0]}")
 # Two jobs may share a node.
 port=$((20000 + SLURM_JOB_ID % 10000))
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_ADDRESS="$head_ip:$port"
+# Ray stops only after the study has, so there is no work for it to finish.
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled://
 
 # Short, because Ray's socket paths must stay under 107 bytes.
@@ -42,42 +46,55 @@ clean_up() {
 }
 trap clean_up EXIT
 
-# Ray would count the whole node, not the allocation.
-allocation=(--block --num-cpus "$SLURM_CPUS_PER_TASK" --num-gpus "${SLURM_GPUS_ON_NODE:-0}")
+# Ray would count the whole node, not the allocation. The store for its objects gets a fifth.
+allocation=(--num-cpus "$SLURM_CPUS_PER_TASK" --num-gpus "${SLURM_GPUS_ON_NODE:-0}")
+mebibytes=${SLURM_MEM_PER_NODE:-$((${SLURM_MEM_PER_CPU:-0} * SLURM_CPUS_PER_TASK))}
+if ((mebibytes)); then
+    bytes=$((mebibytes << 20))
+    allocation+=(--memory $((bytes * 4 / 5)) --object-store-memory $((bytes / 5)))
+fi
+# The head shares its node with a worker, and other jobs may too.
+start=(ray start --block --dashboard-agent-listen-port 0 --min-worker-port 0 --max-worker-port 0)
 
-# With this file in its home, the head does not ask cloud metadata addresses where it is.
+# With this file in its home, the head does not ask cloud metadata addresses where it is. It has
+# no cores, so the work runs in your own home, with your caches and credentials.
 echo '{}' > "$scratch/ray_bootstrap_config.yaml"
 "${on_node[@]}" --nodelist="${nodes[0]}" env HOME="$scratch" \
     PYTHONUSERBASE="${PYTHONUSERBASE:-$HOME/.local}" \
-    AWS_SHARED_CREDENTIALS_FILE="${AWS_SHARED_CREDENTIALS_FILE:-$HOME/.aws/credentials}" \
-    ray start --head --node-ip-address "$head_ip" --port "$port" --temp-dir "$scratch" \
-    --include-dashboard false "${allocation[@]}" &
+    "${start[@]}" --head --node-ip-address "$head_ip" --port "$port" --temp-dir "$scratch" \
+    --include-dashboard false --num-cpus 0 --num-gpus 0 --memory 0 \
+    --object-store-memory $((256 << 20)) &
 steps+=($!)
 until (: < "/dev/tcp/$head_ip/$port") 2> /dev/null; do
     kill -0 "${steps[0]}"
     sleep 1
 done
-for node in "${nodes[@]:1}"; do
-    "${on_node[@]}" --nodelist="$node" ray start --address "$RAY_ADDRESS" \
-        --node-ip-address "$(address_of "$node")" "${allocation[@]}" &
-    steps+=($!)
-done
 
-python - "${#nodes[@]}" "$head_ip" << 'WAIT_FOR_NODES'
+await_nodes() {
+    python - "$1" "$head_ip" << 'WAIT'
 import sys, time, ray
 
 deadline = time.monotonic() + 300
-while True:
-    try:
-        ray.init(address="auto", _node_ip_address=sys.argv[2], ignore_reinit_error=True)
-        if sum(node["Alive"] for node in ray.nodes()) >= int(sys.argv[1]):
-            break
-    except ConnectionError:
-        pass
+while not ray.is_initialized() or sum(n["Alive"] for n in ray.nodes()) < int(sys.argv[1]):
     if time.monotonic() > deadline:
         sys.exit("Not every node joined the Ray cluster.")
-    time.sleep(1)
-WAIT_FOR_NODES
+    try:
+        if not ray.is_initialized():
+            ray.init(address="auto", _node_ip_address=sys.argv[2], logging_level="ERROR")
+    except ConnectionError:
+        pass
+    time.sleep(0.2)
+WAIT
+}
+# Two of Ray's nodes that start at once on one machine may pick the same socket.
+await_nodes 1
+for node in "${nodes[@]}"; do
+    "${on_node[@]}" --nodelist="$node" "${start[@]}" --address "$RAY_ADDRESS" \
+        --node-ip-address "$(address_of "$node")" "${allocation[@]}" &
+    steps+=($!)
+    [ "$node" != "${nodes[0]}" ] || await_nodes 2
+done
+await_nodes $((${#nodes[@]} + 1))
 
 recombo run -S cluster.address=auto "$@" &
 run=$!

@@ -62,6 +62,7 @@ class Job:
     plan: Plan
     noise: float
     taken: ClassVar[list] = []
+    can_interleave: ClassVar[bool] = True
 
     def start(self, *_):
         return Fit(self.plan, self.taken)

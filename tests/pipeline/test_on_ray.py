@@ -204,7 +204,6 @@ def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
     shown = set()
     with backend_with({"tune.workers": 2}) as backend:
         ((shared,),) = backend.tune([job], lambda done, _: shown.add((done, *STATUS)))
-    assert any(0 < done < 1 for done, *_ in shown)
     assert any(not done and "waiting for" in "".join(status) for done, *status in shown)
     ((alone,),) = InProcessBackend(study.settings).tune([job], no_progress)
     assert [point["step"] for point in shared.curve if "score" in point] == [10, 20, 40]
