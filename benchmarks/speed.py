@@ -1,8 +1,8 @@
 """Prints every figure of docs/performance.md, and writes them by name to build/bench.json.
 
 Usage: python benchmarks/speed.py [kernels] [workers] [tuning] [study] [relay] [scaling]
-                                  [finetuning] [grids]
-RECOMBO_BASELINE may name the `recombo` script of another release, for `study` and `grids` to time.
+                                  [cores] [finetuning] [grids]
+RECOMBO_BASELINE may name the `recombo` script of another release, for some parts to time.
 """
 
 import os
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+import cores
 import finetuning_cpu
 import large_grids
 import on_ray
@@ -79,6 +80,7 @@ if __name__ == "__main__":
         "tuning": tuning.main,
         "study": fixed_costs,
         "relay": relay_saving,
+        "cores": cores.main,
         "scaling": scale.main,
         "finetuning": finetuning_cpu.main,
         "grids": large_grids.main,

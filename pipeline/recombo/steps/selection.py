@@ -102,6 +102,11 @@ class _Model:
     is_finetuned: bool
     folds: list[FoldPredictions]
 
+    def alone(self) -> "_Model":
+        """Without the other methods' scores, which a worker would have to receive."""
+        folds = [replace(f, scores={m: f.scores[m] for m in self.members}) for f in self.folds]
+        return replace(self, folds=folds)
+
     def evaluate(self, limit: int | None) -> tuple[Any, ...]:
         """Its calibration on all the folds, and its cross-fitted scores on the first `limit`.
 
@@ -144,7 +149,7 @@ def select_model(
         limit = len(models[JOINED].folds)
     # The ensembles are last and take longest, so they start first.
     results = side_by_side(
-        backend, {n: partial(models[n].evaluate, limit) for n in reversed(models)}
+        backend, {n: partial(models[n].alone().evaluate, limit) for n in reversed(models)}
     )
     calibrations, validation = ({name: results[name][k] for name in models} for k in (0, 1))
     eligible = [name for name in (JOINED, JOINED_FROZEN) if name in models]

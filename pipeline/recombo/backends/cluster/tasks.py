@@ -3,6 +3,7 @@
 import os
 import socket
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import ray
@@ -45,6 +46,12 @@ def _run_call(call: Call, use_gpu: bool, threads: int) -> Any:
     return call.function(*call.arguments, prepare_process(use_gpu, threads))
 
 
+@cache
+def _remote_call(gpus: float) -> Any:
+    """With num_gpus in the decorator, each task gets a fresh process, which frees GPU memory."""
+    return ray.remote(num_gpus=gpus, max_retries=MAX_RETRIES)(_run_call)
+
+
 class TaskGroup(ExitStack):
     """A context manager that submits Ray tasks, and cancels those still pending on exit."""
 
@@ -60,10 +67,8 @@ class TaskGroup(ExitStack):
         self.callback(self._cancel_pending)
 
     def submit(self, index: int, call: Call, gpus: float) -> None:
-        # With num_gpus in the decorator, each task gets a fresh process, which frees GPU memory.
-        remote: Any = ray.remote(num_cpus=self._threads, num_gpus=gpus, max_retries=MAX_RETRIES)
         name = f"{self._name}/{call.function.__name__} {call.name}".strip()
-        task = remote(_run_call).options(name=name)
+        task = _remote_call(gpus).options(name=name, num_cpus=self._threads)
         self.pending[task.remote(call, gpus > 0, self._threads)] = index
         self._max_gpus = max(self._max_gpus, gpus)
 
