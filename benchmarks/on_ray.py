@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 
@@ -13,16 +12,13 @@ from recombo.backends.cluster.runtime import Cluster
 from recombo.backends.cluster.tasks import prepare_process
 from recombo.core.params import settings_from
 from recombo.core.progress import no_progress
-from recombo.data.splitting.folds import HoldoutSplit
 from recombo.data.study import Study
-from recombo.methods.base import TrainingContext, TrainingSet
 from recombo.steps.context import PARTS
-from recombo.steps.tuning import network_search
 from recombo.training.config import SearchSpec
 from recombo.training.jobs import TrainJob
 from recombo.training.loop import train_network
 
-SETTINGS = {"tune.steps": 4, "train.gpus": 0}
+SETTINGS = {"train.gpus": 0}
 
 
 def actors_ratio(study: Study) -> None:
@@ -54,23 +50,6 @@ def fit_start(study: Study, cluster: Cluster) -> None:
     )
 
 
-def kept_actors(study: Study, cluster: Cluster) -> None:
-    """Six trials of four steps are all start-up."""
-    split = HoldoutSplit(*(study.splits.shards(0, [name]) for name in PARTS))
-
-    def seconds(seed: int) -> float:
-        context = TrainingContext(
-            study.settings, seed, TrainingSet(split.train), split, [], split.val_seen
-        )
-        with ray_backend(study, cluster, "tune") as backend:
-            return timed(lambda: backend.tune([network_search(context, 0)], no_progress))[0]
-
-    with patch("recombo.backends.cluster.tuning.keep_idle_actor"):
-        restarted = seconds(0)
-    kept = seconds(1)
-    record("kept_actors_saving", restarted - kept, f"s: {kept:.1f} against {restarted:.1f}")
-
-
 def prepared(folder: Path) -> Study:
     prepare_process(use_gpu=False)
     study = Study(folder, settings_from(SETTINGS))
@@ -85,4 +64,3 @@ def workers(folder: Path) -> None:
         cluster.start()
         fit_start(study, cluster)
         actors_ratio(study)
-        kept_actors(study, cluster)

@@ -35,8 +35,8 @@ from recombo.training.optimizer import AdamW, one_cycle
 
 _LOSS_CHECK_INTERVAL = 20
 _SCORING_CHUNK_ROWS = 64
-# The steps from which compiling repays its start-up. See docs/performance.md.
-COMPILE_STEPS = {"cpu": 10_000, "cuda": 2000}
+# The steps from which compiling repays its start-up. On a CPU, compiled steps are no faster.
+COMPILE_STEPS = {"cpu": math.inf, "cuda": 2000}
 _ENCODER_PREFIX = "encoder."
 _HEAD_PREFIX = "head."
 
