@@ -168,7 +168,7 @@ class FinetuneTrainer(Resumable):
         try:
             with self._rows.file.open() as read, without_tf32():
                 terms = self._loss(self._load(0, read)[0].to(self._device))
-                sum(terms.values()).backward()
+                torch.stack([*terms.values()]).sum().backward()
         except Exception as error:
             reason = f"{type(error).__name__}: {error}".strip().splitlines()[0]
             warn(f"Fine-tuning runs eagerly, since torch.compile failed. {reason}", stacklevel=2)
