@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 tests/offline $(BIN)/pytest \
 	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: setup run test test-all tools encoders lint docs picture results bench gpu
+.PHONY: setup run test test-all floors tools encoders lint docs picture results bench gpu
 
 setup: .venv/installed
 
@@ -26,6 +26,14 @@ test: setup
 test-all: setup
 	$(INSTALL) '.[dev,cluster]'
 	$(PYTEST)
+
+# A study on the lowest versions that pyproject.toml allows, but for PyTorch's.
+floors:
+	$(PYTHON) -m venv --clear build/floors
+	sed -n '/^dependencies/,/^]/s/^ *"\([a-z0-9.-]*\).*>=\([0-9.]*\).*/\1==\2/p' pyproject.toml \
+		| sed "s/^torch==.*/$$(grep ^torch== constraints.txt)/" > build/floors/versions.txt
+	build/floors/bin/pip install --quiet --no-compile --constraint build/floors/versions.txt .
+	PATH=$(CURDIR)/build/floors/bin:$$PATH tests/offline tests/floors
 
 # The S3 server and the linters of infra/. Their tests skip without them.
 tools:

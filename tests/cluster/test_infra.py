@@ -20,7 +20,7 @@ SECRETS = ("S3_SECRET", "POSTGRES_PASSWORD", "RAY_AUTH_TOKEN")
 @pytest.mark.parametrize(
     "line",
     [
-        "shellcheck infra/slurm.sh .ci/run tests/offline",
+        "shellcheck infra/slurm.sh .ci/run tests/offline tests/floors",
         "actionlint .github/workflows/ci.yaml",
     ],
 )
