@@ -65,11 +65,8 @@ def reproduce_all(folders: list[Path], assignments: list[str], console: Console)
     """Run each study in a process of its own, on one Ray, and return the worst exit status."""
     from recombo.backends.cluster.runtime import SHARED_RAY, local_ray
 
-    folders, resources = (
-        list({path.resolve(): path for path in folders}.values()),
-        Resources.detect(),
-    )
-    overrides = parse_assignments(assignments)
+    folders = list({path.resolve(): path for path in folders}.values())
+    overrides, resources = parse_assignments(assignments), Resources.detect()
     addresses = [cluster_address(load_settings(f / "params.yaml", overrides)) for f in folders]
     command = [f"{sysconfig.get_path('scripts')}/recombo", "run", *(f"-S{a}" for a in assignments)]
     children: list[subprocess.Popen[str]] = []

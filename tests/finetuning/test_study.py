@@ -148,6 +148,14 @@ def test_the_space_can_name_settings_of_fine_tuning(tmp_path):
     assert "finetune:\n  learning_rate:" in (study.outputs / "tune/best.yaml").read_text()
 
 
+def test_a_range_of_epochs_is_searched_from_an_auto_start(tmp_path):
+    space = {"finetune.epochs": {"low": 0.5, "high": 1}}
+    settings = {"model.finetune": 1, "tune.space": space, "tune.trials": 6, "tune.wave": 1}
+    recombo.run(tmp_path / "study", SHORT | write_reviews(tmp_path) | settings)
+    start, *others = study_in(tmp_path / "study").load("tune/choices.json")[1]["trials"]
+    assert start["finetune.epochs"] == 10 and all(t["finetune.epochs"] <= 1 for t in others)
+
+
 def test_a_classifier_is_the_model_of_a_study_without_test_rows(tmp_path, capsys):
     data, frame = write_reviews(tmp_path), pd.read_csv(tmp_path / "reviews.csv")[:300]
     frame.to_csv(tmp_path / "reviews.csv", index=False)

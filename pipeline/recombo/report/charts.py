@@ -84,7 +84,9 @@ def tuning_chart(trials: list[dict[str, Any]], key: str) -> str:
         for trial, value in zip(scored, values if is_numeric else map(str, values), strict=True):
             marker, size, color = ("*", 160, ORANGE) if trial["is_winner"] else ("o", 24, BLUE)
             axes.scatter(value, 100 * trial["first_score"], size, color, marker=marker, zorder=size)
-        if is_numeric and 0 < 3 * min(values) < max(values):
+        if is_numeric:
+            axes.xaxis.set_major_locator(MaxNLocator(4))
+        if is_numeric and 0 < 10 * min(values) < max(values):
             axes.set_xscale("log")
             axes.xaxis.set_major_locator(LogLocator(subs=(1, 3), numticks=6))
             axes.xaxis.set_major_formatter(FormatStrFormatter("%.2g"))

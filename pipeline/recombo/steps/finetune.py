@@ -58,6 +58,7 @@ from recombo.training.finetuning.jobs import (
     EncoderProfile,
     FinetuneJob,
     FinetunePlanner,
+    epoch_count,
     fold_count,
     profile_encoder,
 )
@@ -229,6 +230,11 @@ def _search(context: TrainingContext, repeat: int, inputs: FinetuningInputs) -> 
     parts = [rows.sample().subsample(_TRIAL_ROWS) for rows in (split.val_unseen, split.val_seen)]
     train, rows = map(inputs.labelled, (split.train.sample(), Samples.concatenate(parts)))
     validation = EncoderValidation(tune.metric, train, rows, planner.schema)
+    if "finetune.epochs" in tune.space:
+        # So that the start is a number, like the values that it is compared with.
+        planner = planner.with_values(
+            {"finetune.epochs": epoch_count(context.settings, len(train))}
+        )
 
     def job(tuned: FinetunePlanner) -> FinetuneJob:
         plan = tuned.trial_plan(context.seed, len(train))

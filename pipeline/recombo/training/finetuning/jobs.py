@@ -97,12 +97,14 @@ def profile_encoder(spec: EncoderSpec, sample: Originals) -> EncoderProfile:
     )
 
 
+def epoch_count(settings: Settings, rows: int) -> float:
+    default = min(max(_EPOCHS, _MIN_STEPS / (rows / settings.finetune.batch_size)), _MAX_EPOCHS)
+    return resolve_auto(settings.finetune.epochs, default)
+
+
 def training_steps(settings: Settings, rows: int) -> int:
     """The steps of a full fit on this many rows."""
-    epochs, steps_per_epoch = settings.finetune.epochs, rows / settings.finetune.batch_size
-    if isinstance(epochs, str):
-        epochs = min(max(_EPOCHS, _MIN_STEPS / steps_per_epoch), _MAX_EPOCHS)
-    return math.ceil(epochs * steps_per_epoch)
+    return math.ceil(epoch_count(settings, rows) * (rows / settings.finetune.batch_size))
 
 
 def fold_count(settings: Settings) -> int:
