@@ -143,13 +143,11 @@ def test_a_fit_by_address_matches_the_jobs_and_outlives_its_tracking_server(site
     )
     stage.wait_until(lambda: site.s3.glob("recombo/work/*/train/*/checkpoint-*"))
     server.kill()
-    assert stage.status() != 0
-    assert f"Cannot track to http://127.0.0.1:{port}" in stage.log.read_text()
-    (fit,) = site.s3.glob("recombo/work/*/train/*/model")
-    finished_at = site.s3.modified(fit)
+    stage.wait_until(lambda: site.s3.glob("recombo/work/*/train/*/model"))
+    stage.printed("waiting for the tracking server")
     start_mlflow(site, port)
-    command("dvc", "repro", "--force", "--single-item", "train", cwd=site.study)
-    assert weights.read_bytes() == interrupted and site.s3.modified(fit) == finished_at
+    assert stage.status() == 0, stage.log.read_text()
+    assert weights.read_bytes() == interrupted
     client = mlflow.MlflowClient(f"http://127.0.0.1:{port}")
     runs = client.search_runs([client.get_experiment_by_name("recombo").experiment_id])
     assert "RUNNING" not in {run.info.status for run in runs}
