@@ -110,7 +110,7 @@ def test_a_run_stopped_nine_times_gives_the_uninterrupted_result(temporary_home,
 
 
 def test_a_full_disk_is_named_and_loses_no_finished_work(tmp_path):
-    """The checkpoints lie on a small disk of the test's own, which grows before the second run."""
+    """The checkpoints lie on a small disk of the test's own, which shrinks and then grows again."""
     in_namespace = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*in_namespace, "true"]).returncode:
         pytest.skip("needs a mount namespace")
@@ -122,7 +122,9 @@ def test_a_full_disk_is_named_and_loses_no_finished_work(tmp_path):
     options = ["--data", "rows.csv", "--factors", "shape,color", *set_options(settings)]
     command("recombo", "init", "study", *options, cwd=tmp_path)
     script = """
-        mount -t tmpfs -o size=1500k none ../disk
+        mount -t tmpfs -o size=100m none ../disk
+        recombo tune
+        mount -o remount,size=1500k ../disk
         recombo run; echo "status $?"
         stat -c 'kept %n %y' ../disk/*/tune/*/model
         mount -o remount,size=100m ../disk
