@@ -103,7 +103,7 @@ def test_reproducing_a_study_in_a_clone(wheel_environment, tmp_path, monkeypatch
     texts = "".join(path.read_text() for path in tracked)
     assert str(tmp_path) not in texts and str(package) not in texts
     client = mlflow.MlflowClient(f"sqlite:///{study}/mlflow.db")
-    parents = client.search_runs(["1"], "params.seed = '0'", order_by=["start_time"])
+    parents = client.search_runs(["1"], "params.repeats = '1'", order_by=["start_time"])
     assert [run.data.tags["mlflow.source.git.dirty"] for run in parents] == ["false", "true"]
     assert parents[1].info.run_name == "study narrow"
     for log in study.glob(".recombo/logs/*.log"):
