@@ -53,6 +53,13 @@ def test_the_winner_is_written_trained_summarised_and_explained(tuned):
     assert f"Trial {winner.trial} replaces the starting values" in page and "noise, points" in page
 
 
+def test_a_classifier_searches_the_space_that_it_is_given():
+    rows = additive_samples()
+    settings = POOR_START | {"tune.space": SPACE, "train.steps": 60}
+    classifier = recombo.Classifier("slots", folds=2, settings=settings)
+    assert classifier.fit(rows.inputs, rows.labels).score(rows.inputs, rows.labels) > 0.9
+
+
 def test_the_search_reads_no_test_row(tuned, tmp_path):
     folder = shutil.copytree(tuned.parent, tmp_path / "copy") / "study"
     tests = list(folder.rglob("test_*.parquet"))

@@ -100,7 +100,8 @@ class Classifier(ClassifierMixin, Estimator):
     settings : dict, default=None
         Further keys of params.yaml, such as `{"train.steps": 200}`, from its sections embed,
         methods, model, finetune, tune, train, search and infer, and `data.features`. Here
-        `tune.trials` defaults to 0. A plug-in may be a class: `{"model.predictor": MyHead}`.
+        `tune.trials` defaults to 0, unless `tune.space` is given. A plug-in may be a class:
+        `{"model.predictor": MyHead}`.
     $random_state
     verbose : "auto" or bool, default="auto"
         Whether `fit` shows progress bars. "auto" shows them in a terminal or a notebook, and
@@ -276,7 +277,8 @@ class Classifier(ClassifierMixin, Estimator):
             overrides["data.ordered"] = {k: list(map(str, v)) for k, v in self.ordered.items()}
         else:
             overrides["data.ordered"] = check_names(self.ordered, "ordered")
-        overrides = {"tune.trials": 0, **overrides, **_PLACEHOLDER_DATA}
+        has_space = any(key.startswith("tune.space") for key in overrides)
+        overrides = ({} if has_space else {"tune.trials": 0}) | overrides | _PLACEHOLDER_DATA
         return in_memory_settings(overrides, self.random_state)
 
     @contextmanager
