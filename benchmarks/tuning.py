@@ -30,7 +30,7 @@ from recombo.steps.tuning import network_search
 from recombo.training.halving import Experiment, distributions_of
 from recombo.training.jobs import Segment, TrainJob
 from recombo.training.loop import Trainer
-from recombo.training.trials import Search
+from recombo.training.trials import SearchJob
 
 SETS = json.loads((Path(__file__).parent / "real/suite.json").read_text(encoding="utf-8"))
 TABLES = ("gas-drift", "activities", "kang")
@@ -47,7 +47,7 @@ SPACE = {
 History = list[tuple[int, float | None]]
 
 
-def prepared(folder: Path, overrides: dict) -> tuple[Study, Search]:
+def prepared(folder: Path, overrides: dict) -> tuple[Study, SearchJob]:
     folder.mkdir()
     study = Study(folder, settings_from(overrides | {"tune.trials": TRIALS, "train.gpus": 0}))
     for name in ("generate", "embed", "project"):
@@ -55,7 +55,7 @@ def prepared(folder: Path, overrides: dict) -> tuple[Study, Search]:
     return study, network_search(load_context(study, 0), 0)
 
 
-def ours(study: Study, search: Search, cluster: Cluster) -> History:
+def ours(study: Study, search: SearchJob, cluster: Cluster) -> History:
     history, steps, finish = [], {}, Experiment.finish
 
     def recording_finish(experiment: Experiment, segment: Segment) -> None:
@@ -73,7 +73,7 @@ def ours(study: Study, search: Search, cluster: Cluster) -> History:
     return history
 
 
-def rival(search: Search, folder: Path) -> History:
+def rival(search: SearchJob, folder: Path) -> History:
     """The same fits and scores, from the same first trial. It reports after each quarter."""
     history, steps, full = [], {}, search.job(search.planner).plan.steps
 

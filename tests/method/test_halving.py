@@ -16,7 +16,7 @@ from recombo.steps.tuning import setting_effects
 from recombo.training.halving import Experiment
 from recombo.training.jobs import fit_interleaved
 from recombo.training.loop import DivergedError
-from recombo.training.trials import Search, winner
+from recombo.training.trials import SearchJob, winner
 from support import refused
 
 START = {"model.alpha": 1.0, "model.hidden": 7}
@@ -98,7 +98,7 @@ class Planner:
 
 def searched(folder, trials, workers=1, space=SPACE, noise=0.001, start=START, log=no_log):
     """Runs the segments on as many imagined workers, which finish in a random order."""
-    search = Search(
+    search = SearchJob(
         "trial 0", 3, trials, Planner(start, space), lambda p: Job(Plan(*p.values.values()), noise)
     )
     Job.taken.clear()

@@ -31,7 +31,7 @@ from recombo.training.finetuning.jobs import FinetuneJob, FinetunePlanner
 from recombo.training.jobs import TrainJob
 from recombo.training.loop import train_network
 from recombo.training.search import LocalSearcher
-from recombo.training.trials import Search
+from recombo.training.trials import SearchJob
 from support import additive_samples, as_shards, plan_for, refused, study_in
 
 pytestmark = pytest.mark.slow
@@ -145,7 +145,7 @@ def test_ray_tune_searches_fine_tuning_as_this_process_does(backend_with, study,
     def job(tuned):
         return FinetuneJob(tuned.trial_plan(0, len(train)), train, validation)
 
-    search = Search("trial 0", 0, 6, planner, job)
+    search = SearchJob("trial 0", 0, 6, planner, job)
     with backend_with({}) as backend:
         (on_ray,) = backend.tune([search], no_progress)
     (here,) = InProcessBackend(study.settings).tune([search], no_progress)

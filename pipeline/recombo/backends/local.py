@@ -23,7 +23,7 @@ from recombo.training.halving import Experiment
 from recombo.training.jobs import Job, Trained, fit_interleaved, report_fits, whole_fits
 from recombo.training.loop import MAX_FITS_PER_GPU
 from recombo.training.search import Searcher, local_searcher
-from recombo.training.trials import Search, Trial
+from recombo.training.trials import SearchJob, Trial
 
 # Each thread holds a fit in memory.
 _MAX_THREADS = 2
@@ -69,7 +69,7 @@ class InProcessBackend:
         with TemporaryDirectory(prefix="recombo-") as temp:
             yield self._journal or Journal(Storage(temp), "")
 
-    def tune(self, searches: Sequence[Search], progress: Progress) -> list[list[Trial]]:
+    def tune(self, searches: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
         with (
             self._open_journal() as journal,
             Experiment(searches, journal, self._settings.tune.wave, progress, no_log) as experiment,

@@ -4,14 +4,14 @@ from typing import Any
 
 from recombo.report.verdict import percent
 
-Search = dict[str, Any]
+SearchSummary = dict[str, Any]
 
 
-def shown(value: Any) -> str:
+def _shown(value: Any) -> str:
     return f"{value:.3g}" if isinstance(value, float) else str(value)
 
 
-def trial_table(search: Search, limit: int) -> list[list[str]]:
+def trial_table(search: SearchSummary, limit: int) -> list[list[str]]:
     """The start, the winner, and the other trials that came furthest and scored best."""
     keys = list(search["values"])
     ranked = sorted(
@@ -23,12 +23,12 @@ def trial_table(search: Search, limit: int) -> list[list[str]]:
     for trial in ranked[:limit]:
         notes = ["start"] * (not trial["trial"]) + ["chosen"] * trial["is_winner"]
         notes += [trial["outcome"]] * (trial["outcome"] != "finished")
-        name, values = ", ".join([str(trial["trial"]), *notes]), [shown(trial[k]) for k in keys]
+        name, values = ", ".join([str(trial["trial"]), *notes]), [_shown(trial[k]) for k in keys]
         rows.append([name, *values, str(trial["steps"] or ""), percent(trial["score"])])
     return rows
 
 
-def effect_table(search: Search) -> list[list[str]]:
+def effect_table(search: SearchSummary) -> list[list[str]]:
     rows = [["setting", "importance %", "better", "effect, points", "noise, points"]]
     for e in search["effects"]:
         effect, noise = percent(e["effect"]), f"±{percent(e['noise'])}"
@@ -36,7 +36,7 @@ def effect_table(search: Search) -> list[list[str]]:
     return rows
 
 
-def tuning_verdict(search: Search) -> str:
+def tuning_verdict(search: SearchSummary) -> str:
     """Says what was chosen, and on what evidence."""
     start, *others = search["trials"]
     finished = [trial for trial in others if trial["outcome"] == "finished"]

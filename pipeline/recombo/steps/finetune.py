@@ -63,7 +63,7 @@ from recombo.training.finetuning.jobs import (
     profile_encoder,
 )
 from recombo.training.finetuning.loop import FinetuneConfig, LabelledRows, split_weights
-from recombo.training.trials import Search
+from recombo.training.trials import SearchJob
 
 # The methods on top of a trained encoder are fitted on at most this many rows.
 _MAX_FEATURE_ROWS = 4000
@@ -207,7 +207,7 @@ def _study_inputs(
 
 def encoder_searches(
     study: Study, contexts: Sequence[TrainingContext], backend: Backend
-) -> tuple[FinetuneDecision, dict[int, Search]]:
+) -> tuple[FinetuneDecision, dict[int, SearchJob]]:
     """Resolves `model.finetune`, and returns the search of each repeat that can have one."""
     settings, encoder = study.settings, FeatureStore(study.outputs / "embed").encoder
     is_wanted = study.is_evaluated or settings.methods.choose not in study_methods(settings)
@@ -225,7 +225,7 @@ def encoder_searches(
     return decision, {r: _search(c, r, inputs) for r, c in enumerate(contexts) if c.can_tune}
 
 
-def _search(context: TrainingContext, repeat: int, inputs: FinetuningInputs) -> Search:
+def _search(context: TrainingContext, repeat: int, inputs: FinetuningInputs) -> SearchJob:
     split, planner, tune = context.tuning_split, inputs.planner, context.settings.tune
     parts = [rows.sample().subsample(_TRIAL_ROWS) for rows in (split.val_unseen, split.val_seen)]
     train, rows = map(inputs.labelled, (split.train.sample(), Samples.concatenate(parts)))
@@ -240,7 +240,7 @@ def _search(context: TrainingContext, repeat: int, inputs: FinetuningInputs) -> 
         plan = tuned.trial_plan(context.seed, len(train))
         return FinetuneJob(plan, train, validation, planner.micro_batch_size)
 
-    return Search(f"finetune trial {repeat}", context.seed, tune.trials, planner, job)
+    return SearchJob(f"finetune trial {repeat}", context.seed, tune.trials, planner, job)
 
 
 def finetune(study: Study, backend: Backend, progress: Progress) -> Record:

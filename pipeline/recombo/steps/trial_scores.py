@@ -1,13 +1,12 @@
 """Scores a tuning trial on the validation rows, by `tune.metric`."""
 
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from recombo.core.errors import RecomboError
-from recombo.data.grid import combinations_of
+from recombo.data.grid import combination_ids, combinations_of
 from recombo.data.schema import Samples, Schema
 from recombo.data.splitting.folds import HoldoutSplit
 from recombo.methods.base import TrainingSet
@@ -24,7 +23,6 @@ from recombo.training.search import local_searcher
 from recombo.training.search_tuning import balanced_accuracy, trial_searches
 from recombo.training.targets import TARGETS
 
-_ROWS = 1000
 _RESAMPLES = 200
 
 
@@ -83,8 +81,8 @@ def score_labels(
         order = margins.argsort(kind="stable")
         threshold = np.r_[-np.inf, margins[order]][np.r_[0, gains[order].cumsum()].argmax()]
     is_correct = is_right & ((margins <= threshold) == is_seen)
-    _, combinations = np.unique(labels[:, : len(grid.crossed.levels)], axis=0, return_inverse=True)
-    return RowScores(metric, is_correct, is_seen, combinations.ravel(), margins, is_right)
+    combinations = combination_ids(labels[:, : len(grid.crossed.levels)])
+    return RowScores(metric, is_correct, is_seen, combinations, margins, is_right)
 
 
 @dataclass(frozen=True)
@@ -99,17 +97,18 @@ class NetworkValidation:
     is_gated: bool
 
     def __call__(self, fit: Trainer) -> RowScores:
-        unseen, seen = (
-            rows.sample().subsample(_ROWS) for rows in (self.split.val_unseen, self.split.val_seen)
-        )
+        unseen, seen = self.split.validation_parts()
         rows, results = Samples.concatenate([unseen, seen]), list[RowScores]()
         is_seen = np.arange(len(rows)) >= len(unseen)
         slots = Slots(fit.plan, weights=fit.weights()).with_memory(TrainingSet(self.split.train))
         for search in trial_searches(fit.plan):
-            # A gradient search may diverge. The first search is never one.
-            with suppress(*[RecomboError] * bool(results)):
-                searched = replace(slots, search=search)
+            searched = replace(slots, search=search)
+            try:
                 results.append(self._score(searched, rows, is_seen, str(fit.model.device)))
+            except RecomboError:
+                # A gradient search may diverge, and is then skipped. The first has no gradients.
+                if not results:
+                    raise
         return max(results, key=lambda result: result.summary()["score"])
 
     def _score(self, fit: Slots, rows: Samples, is_seen: np.ndarray, device: str) -> RowScores:

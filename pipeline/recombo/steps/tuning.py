@@ -27,22 +27,23 @@ from recombo.training.backend import Backend
 from recombo.training.halving import distributions_of
 from recombo.training.jobs import TrainJob
 from recombo.training.planner import Planner
-from recombo.training.trials import Search, Trial, winner
+from recombo.training.trials import SearchJob, Trial, winner
 
+# The header of trials.csv if nothing was tuned.
 _COLUMNS = ["search", "repeat", "trial", "outcome", "is_winner", "rungs", "steps"]
 _SCORES = ["score", "val_unseen", "val_seen", "first_score", "noise"]
 # With fewer trials, no setting has two values to compare on each side.
 _MIN_TRIALS_FOR_EFFECTS = 4
 
 
-def network_search(context: TrainingContext, repeat: int) -> Search:
+def network_search(context: TrainingContext, repeat: int) -> SearchJob:
     settings, split = context.settings, context.tuning_split
     validation = NetworkValidation(settings.tune.metric, split, settings.is_cross_validated)
 
     def job(planner: Planner) -> TrainJob:
         return TrainJob(planner.trial_plan(context.seed), split.train, validation)
 
-    return Search(f"trial {repeat}", context.seed, settings.tune.trials, context.planner, job)
+    return SearchJob(f"trial {repeat}", context.seed, settings.tune.trials, context.planner, job)
 
 
 def tune(study: Study, backend: Backend, progress: Progress) -> Record:
@@ -86,24 +87,24 @@ def _save_networks(
         study.save(f"tune/networks/best-{repeat}", backend.run([call], no_progress)[0])
 
 
-def _describe(kind: str, repeat: int, search: Search, trials: Sequence[Trial]) -> dict[str, Any]:
+def _describe(kind: str, repeat: int, search: SearchJob, trials: Sequence[Trial]) -> dict[str, Any]:
     """A search's entry in choices.json."""
     best, rows = winner(trials), []
     keys = list({key: None for trial in trials for key in (*trial.values, *search.planner.space())})
     for number, trial in enumerate(trials):
         last = {} if trial.failure else trial.curve[-1]
-        row = [
-            kind,
-            repeat,
-            number,
-            trial.outcome,
-            number == best,
-            len(trial.scores),
-            last.get("step"),
-        ]
-        row += [last.get(name) for name in _SCORES[:3]]
-        row += [trial.scores[0] if trial.scores else None, trial.noise(trials[0])]
-        named = dict(zip((*_COLUMNS, *_SCORES), row, strict=True))
+        named = {
+            "search": kind,
+            "repeat": repeat,
+            "trial": number,
+            "outcome": trial.outcome,
+            "is_winner": number == best,
+            "rungs": len(trial.scores),
+            "steps": last.get("step"),
+            **{name: last.get(name) for name in ("score", "val_unseen", "val_seen")},
+            "first_score": trial.scores[0] if trial.scores else None,
+            "noise": trial.noise(trials[0]),
+        }
         rows.append(named | {key: trial.resolved[key] for key in keys})
     return {
         "search": kind,

@@ -9,7 +9,7 @@ from recombo.training.architectures import Weights
 from recombo.training.config import ModelSpec
 from recombo.training.jobs import Job, Trained
 from recombo.training.search import Searcher
-from recombo.training.trials import Search, Trial
+from recombo.training.trials import SearchJob, Trial
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Backend(Protocol):
     def trains_on_gpu(self) -> bool:
         """Whether `tune` and `train` use GPUs."""
 
-    def tune(self, searches: Sequence[Search], progress: Progress) -> list[list[Trial]]:
+    def tune(self, searches: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
         """Runs the hyperparameter searches, and returns the trials of each."""
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:

@@ -21,7 +21,7 @@ from recombo.core.progress import Log, Progress, Record, status
 from recombo.core.space import INTEGER_NAMES, Space, Values
 from recombo.core.storage import Journal, await_result
 from recombo.training.jobs import RUNGS, Curve, Job, Segment, rung_steps
-from recombo.training.trials import Search, Trial
+from recombo.training.trials import SearchJob, Trial
 
 # One in this many trials goes on from each rung.
 _REDUCTION = 3
@@ -51,7 +51,7 @@ def _is_in(space: Space, values: Values) -> bool:
 class Halving:
     """Decides which segment of training comes next in one search."""
 
-    def __init__(self, search: Search, journal: Journal, wave: int) -> None:
+    def __init__(self, search: SearchJob, journal: Journal, wave: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self.search = search
         self.trials: list[Trial] = []
@@ -134,9 +134,10 @@ class Halving:
         return ranks.index(max(ranks))
 
     def _new_trial(self) -> int | None:
-        number, variants = len(self.trials), self.search.planner.variants()
+        number = len(self.trials)
         if number >= self._limit:
             return None
+        variants = self.search.planner.variants()
         variant = variants[number] if number < len(variants) else self.trials[self.leader()].variant
         tried = [trial.plan for trial in self.trials]
         for sampled in islice(self._samples(variant), _MAX_REPEATS) if number else [{}]:
@@ -186,7 +187,12 @@ class Experiment(ExitStack):
     """Searches that run side by side. It reports on them as they go."""
 
     def __init__(
-        self, searches: Sequence[Search], journal: Journal, wave: int, progress: Progress, log: Log
+        self,
+        searches: Sequence[SearchJob],
+        journal: Journal,
+        wave: int,
+        progress: Progress,
+        log: Log,
     ) -> None:
         super().__init__()
         self._halvings = [Halving(search, journal, wave) for search in searches]

@@ -31,7 +31,7 @@ class Searchable(Protocol):
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchJob:
     """One hyperparameter search."""
 
     name: str

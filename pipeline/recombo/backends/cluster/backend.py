@@ -23,7 +23,7 @@ from recombo.training.halving import Experiment
 from recombo.training.jobs import Job, Segment, Trained, fit_interleaved, report_fits, whole_fits
 from recombo.training.loop import MAX_FITS_PER_GPU
 from recombo.training.search import Searcher
-from recombo.training.trials import Search, Trial
+from recombo.training.trials import SearchJob, Trial
 
 if TYPE_CHECKING:
     from recombo.backends.cluster.training import WorkerGroup
@@ -104,7 +104,7 @@ class RayBackend(ExitStack):
     def trains_on_gpu(self) -> bool:
         return self._prepare_for_training() is not None
 
-    def tune(self, searches: Sequence[Search], progress: Progress) -> list[list[Trial]]:
+    def tune(self, searches: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
         from recombo.backends.cluster.tuning import tune_on_ray
 
         gpus = self._prepare_for_training()

@@ -70,7 +70,6 @@ def local_ray(resources: Resources, plugins: list[Path], log_folder: Path) -> It
     Yield its address. After a failure, copy its logs to `log_folder`.
     """
     os.environ.update(_LOCAL_ENVIRONMENT)
-    paths = os.pathsep.join(filter(None, [*map(str, plugins), os.environ.get("PYTHONPATH")]))
     is_short = len(tempfile.gettempdir()) <= _MAX_TEMP_PATH_LENGTH
     temp_folder = Path(tempfile.mkdtemp(prefix="rc", dir=None if is_short else "/tmp"))
     options: dict[str, Any] = {"address": os.environ.get(SHARED_RAY, "local")}
@@ -78,6 +77,7 @@ def local_ray(resources: Resources, plugins: list[Path], log_folder: Path) -> It
         options |= {"num_cpus": resources.cpus, "num_gpus": resources.gpus}
         options |= {"include_dashboard": False, "_temp_dir": str(temp_folder)}
     if plugins:
+        paths = os.pathsep.join(filter(None, [*map(str, plugins), os.environ.get("PYTHONPATH")]))
         options["runtime_env"] = {"env_vars": {"PYTHONPATH": paths}}
     use_loopback_address()
     try:

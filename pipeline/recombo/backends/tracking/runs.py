@@ -58,7 +58,7 @@ MODEL_REQUIREMENTS = (
 # A timm encoder needs these too. They are listed wherever they are installed.
 _OPTIONAL_REQUIREMENTS = ("timm", "torchvision")
 # How long a stage waits, at its start and its end, for a server that has answered before.
-PATIENCE_SECONDS = 300
+_PATIENCE_SECONDS = 300
 _STATE_FILE = "mlflow.json"
 _STUDY_TAG = "recombo.study"
 _MLFLOW_VARIABLES = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID")
@@ -101,7 +101,7 @@ class StageRun:
 
     def _patiently(self, action: Callable[[], None]) -> None:
         """Repeats the action while a server that has answered before is down."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
                 return action()

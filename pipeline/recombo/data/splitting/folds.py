@@ -192,9 +192,13 @@ class HoldoutSplit:
         keys = [_content_key(rows) for rows in (self.train, self.val_unseen, self.val_seen)]
         return f"HoldoutSplit({keys}, {self.projection!r}, {self.is_balanced})"
 
+    def validation_parts(self) -> list[Samples]:
+        """A limited number of the unseen validation rows, and of the seen ones."""
+        parts = (self.val_unseen, self.val_seen)
+        return [part.sample().subsample(_MAX_TUNING_VALIDATION_ROWS) for part in parts]
+
     def validation_rows(self) -> Samples:
-        parts = [self.val_unseen.sample(), self.val_seen.sample()]
-        return Samples.concatenate([part.subsample(_MAX_TUNING_VALIDATION_ROWS) for part in parts])
+        return Samples.concatenate(self.validation_parts())
 
 
 def _content_key(rows: Rows) -> str:
