@@ -83,7 +83,7 @@ def parse_descriptors(flags: list[str]) -> dict[str, str] | str:
 
 
 def _tuned_options(source: Path, changes: dict[str, Any]) -> dict[str, Any]:
-    """The settings of the study in `source` with its tuned values, and absolute paths."""
+    """Read the params.yaml in `source`, apply its best.yaml, and make file paths absolute."""
     best = source / "outputs/tune/best.yaml"
     if not best.is_file():
         raise RecomboError(f"{best} is missing. Run `recombo tune` in {source} first.")

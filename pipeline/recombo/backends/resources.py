@@ -10,7 +10,7 @@ from recombo.core.settings import Settings
 
 # More processes than this on one GPU only wait for each other.
 _MAX_PROCESSES_PER_GPU = 4
-# What to allow for an actor with a pretrained encoder.
+# The estimated memory of a Ray actor that holds a pretrained encoder.
 _ACTOR_BYTES = 1500 << 20
 
 

@@ -55,19 +55,19 @@ class Record:
     trials: dict[str, "Record"] = field(default_factory=dict)
     # For a trial: whether its run stays open.
     is_running: bool = False
-    # Those of the whole study, logged to the parent MLflow run.
+    # Parameters of the whole study, logged to the parent MLflow run.
     study_params: dict[str, Any] = field(default_factory=dict)
     study_metrics: dict[str, float] = field(default_factory=dict)
     artifacts: list[Path] = field(default_factory=list)
     models: dict[str, Path] = field(default_factory=dict)
 
 
-# Takes a part of a stage's record while the stage runs. A point may be given more than once.
+# A callback for live metrics while a stage runs. It may get the same point more than once.
 Log = Callable[[Record], None]
 
 
 def no_log(record: Record) -> None:
-    """A `Log` that keeps nothing."""
+    """The default logging callback, which discards the record."""
 
 
 def in_notebook() -> bool:

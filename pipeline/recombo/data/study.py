@@ -70,7 +70,7 @@ class Study:
 
     @property
     def home(self) -> Path:
-        """Its folder, or the original if that is a temporary copy made by `dvc exp run`."""
+        """The study's folder. In a temporary copy made by `dvc exp run`, the original one."""
         root = Path(os.environ.get("DVC_ROOT", self.folder)).resolve()
         return root if self.folder.resolve().is_relative_to(root / ".dvc/tmp") else self.folder
 

@@ -268,7 +268,7 @@ def measure_ablations(study: Study, rows: Samples) -> list[dict[str, Any]]:
 
 
 def measure_trials(study: Study, split: HoldoutSplit) -> list[dict[str, Any]]:
-    """The same for the first repeat's finished trials, on validation rows."""
+    """Measures the slots of the first repeat's finished trials, on validation rows."""
     rows, results = Samples.concatenate([split.val_seen.sample(), split.val_unseen.sample()]), []
     for number, trial in enumerate(study.load("tune/trials") if rows.schema.factors else ()):
         if trial.weights is not None:

@@ -231,7 +231,7 @@ def _search(context: TrainingContext, repeat: int, inputs: FinetuningInputs) -> 
     train, rows = map(inputs.labelled, (split.train.sample(), Samples.concatenate(parts)))
     validation = EncoderValidation(tune.metric, train, rows, planner.schema)
     if "finetune.epochs" in tune.space:
-        # So that the start is a number, like the values that it is compared with.
+        # Resolve `auto`, so that trial 0 has a number of epochs as the other trials do.
         planner = planner.with_values(
             {"finetune.epochs": epoch_count(context.settings, len(train))}
         )
@@ -259,7 +259,7 @@ def finetune(study: Study, backend: Backend, progress: Progress) -> Record:
     elif decision.description:
         record = Record("the encoder stays frozen", [decision.description])
     study.save("finetune/choices.json", choices)
-    # A stopped run would have found its inputs there.
+    # These cached inputs were needed only to resume an interrupted run.
     (study.storage / "finetune-inputs").remove()
     return record
 

@@ -103,7 +103,7 @@ class _Model:
     folds: list[FoldPredictions]
 
     def alone(self) -> "_Model":
-        """Without the other methods' scores, which a worker would have to receive."""
+        """A copy with only its own members' scores, which is smaller to send to a worker."""
         folds = [replace(f, scores={m: f.scores[m] for m in self.members}) for f in self.folds]
         return replace(self, folds=folds)
 

@@ -34,7 +34,7 @@ def seen_unseen_curve(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The seen accuracies in rising order, and the best unseen accuracy that goes with each."""
     seen, unseen = np.sort(seen_margins[seen_correct]), np.sort(unseen_margins[unseen_correct])
-    # A row is taken for a hole if its margin is above the threshold.
+    # A row is predicted to be an unseen combination if its margin is above the threshold.
     thresholds = np.concatenate([[-np.inf], seen])
     return (
         seen.searchsorted(thresholds, "right") / len(seen_margins),

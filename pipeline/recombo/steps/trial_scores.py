@@ -35,9 +35,9 @@ class RowScores:
     scores: np.ndarray
     is_seen: np.ndarray
     combinations: np.ndarray
-    # For the area: the best hole's lead over the best seen combination, and whether the best
-    # combination of the row's own kind is right.
+    # The best unseen combination's score minus the best seen one's.
     margins: np.ndarray
+    # Whether the prediction is right when it is known if the row's combination is seen or unseen.
     is_right_in_kind: np.ndarray
 
     def summary(self, rows: Any = slice(None)) -> dict[str, float]:
@@ -53,9 +53,9 @@ class RowScores:
         return {"val_unseen": unseen or 0.0, "val_seen": seen or 0.0, "score": score}
 
     def resampled(self) -> list[float]:
-        """The score on bootstrap resamples, which are the same for every fit.
+        """Returns the score on each bootstrap resample. A fixed seed pairs them across trials.
 
-        A combination's rows err together, so they share a weight (a Bayesian cluster bootstrap).
+        Errors within a combination are correlated, so this is a Bayesian cluster bootstrap.
         """
         random, scores = np.random.default_rng(0), []
         kinds = [np.flatnonzero(mask) for mask in (~self.is_seen, self.is_seen) if mask.any()]
@@ -69,14 +69,14 @@ class RowScores:
 def score_labels(
     metric: str, scores: Scores, grid: Grid, labels: np.ndarray, is_gated: bool
 ) -> RowScores:
-    """If calibration will add a gate, one bias on all the holes' scores stands in for it."""
+    """With `is_gated`, approximates calibration by the best bias on unseen combinations' scores."""
     distribution = softmax_of(scores, grid, keep_factors(labels, grid.known_factors))
     best_seen, best_hole, margins = distribution.best_seen_and_hole()
     is_seen = grid.has_seen(labels)
     is_right = grid.is_correct(np.where(is_seen[:, None], best_seen, best_hole), labels)
     threshold = 0.0
     if is_gated:
-        # As the threshold passes a row, it is taken for seen: a gain if it is, and else a loss.
+        # The change in balanced accuracy when each row is classified as seen instead of unseen.
         gains = is_right * np.where(is_seen, 1, -1) / np.bincount(is_seen)[is_seen.astype(int)]
         order = margins.argsort(kind="stable")
         threshold = np.r_[-np.inf, margins[order]][np.r_[0, gains[order].cumsum()].argmax()]
@@ -121,7 +121,7 @@ class NetworkValidation:
         searcher = local_searcher(model, fit.weights, "fp32", device)
         results = searcher(examples.inputs, [fit.search], target.scores_errors)
         (values,) = target.validation_scores(results, model, examples)
-        # No label may be read, so all the rows count as one combination.
+        # This target uses no labels, so all the rows count as one combination.
         return RowScores(self.metric, values, is_seen, np.zeros(len(rows), int), values, values)
 
 

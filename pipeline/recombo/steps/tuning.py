@@ -47,7 +47,7 @@ def network_search(context: TrainingContext, repeat: int) -> SearchJob:
 
 
 def tune(study: Study, backend: Backend, progress: Progress) -> Record:
-    """All the searches of all the repeats run side by side, on the tuning splits."""
+    """Runs every repeat's hyperparameter searches concurrently, and saves the winners."""
     contexts = [load_context(study, repeat) for repeat in study.repeats]
     searches = {}
     if needs_slots(study):
@@ -75,7 +75,7 @@ def tune(study: Study, backend: Backend, progress: Progress) -> Record:
 def _save_networks(
     study: Study, repeat: int, context: TrainingContext, trials: Sequence[Trial], backend: Backend
 ) -> None:
-    """The plan of the final fit, and a fit on the tuning split to choose its latent search on."""
+    """Saves the final fit's hyperparameters, and a model on which to tune the latent search."""
     best = trials[winner(trials)] if trials else None
     plan = context.planner.with_values(best.values if best else {}).plan(context.seed)
     study.save(f"tune/networks/config-{repeat}", plan)
@@ -150,7 +150,7 @@ def setting_effects(rows: list[dict[str, Any]], keys: list[str]) -> list[dict[st
 
 
 def _write_results(study: Study, searches: list[dict[str, Any]]) -> Record:
-    """best.yaml has the first repeat's winners, as the stored model does."""
+    """Writes trials.csv and best.yaml. The latter has the first repeat's winning values."""
     rows = [row for search in searches for row in search["trials"]]
     table = pd.DataFrame(rows, dtype=object) if rows else pd.DataFrame(columns=_COLUMNS + _SCORES)
     write_predictions(table, study.outputs / "tune/trials.csv")

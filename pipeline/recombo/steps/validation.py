@@ -185,7 +185,7 @@ def score_trial(plain: Plain, validation: NetworkValidation, device: str) -> dic
 def _tune_plain(
     context: TrainingContext, candidates: list[Plain], backend: Backend, progress: Progress
 ) -> tuple[Plain, Plain]:
-    """The best by `tune.metric`, and the best on seen rows. Folds for all would take too long."""
+    """The best by `tune.metric` and the best on seen rows, by one validation split."""
     if len(candidates) == 1 or not context.can_tune:
         return candidates[0], candidates[0]
     validation = NetworkValidation(context.settings.tune.metric, context.tuning_split, False)

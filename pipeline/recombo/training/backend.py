@@ -26,7 +26,7 @@ class Call:
     is_thread_safe: bool = field(default=False, repr=False)
     # What it works on, such as a method and a fold, for the name of its Ray task.
     name: str = field(default="", repr=False)
-    # Whether the journal keeps its result. It then must be storable.
+    # Whether its result is saved for a resumed run. It must then be serializable.
     is_kept: bool = True
 
 
@@ -63,7 +63,10 @@ class Backend(Protocol):
 
 
 def side_by_side(backend: Backend, functions: Mapping[str, Callable[[], T]]) -> dict[str, T]:
-    """Runs short work on CPUs. It may not read the study's folder, or use global random state."""
+    """Calls the functions in parallel on CPUs, and returns their results by name.
+
+    They may run in threads or on other nodes, so they must not use local files or a global RNG.
+    """
     calls = [
         Call(compute, (function,), uses_gpu=False, is_thread_safe=True, name=name, is_kept=False)
         for name, function in functions.items()

@@ -3,6 +3,8 @@
 This is asynchronous successive halving (ASHA) on a simulated clock, on which `tune.wave` workers
 each take one training step per tick. Every decision reads only the results that have arrived by
 that clock, so neither real timing nor the real number of workers changes the search.
+
+A rung is a step at which trials are compared. A segment is the training up to a trial's next rung.
 """
 
 import heapq
@@ -23,7 +25,7 @@ from recombo.core.storage import Journal, await_result
 from recombo.training.jobs import RUNGS, Curve, Job, Segment, rung_steps
 from recombo.training.trials import SearchJob, Trial
 
-# One in this many trials goes on from each rung.
+# The reduction factor: one in this many trials is promoted from each rung.
 _REDUCTION = 3
 _RANDOM_TRIALS = 8
 # A space counts as exhausted after this many proposals in a row have been tried before.
@@ -59,7 +61,7 @@ class Halving:
         self._wave = wave
         self._limit = search.trials
         self._clock = 0
-        # A heap of the segments in progress by that clock: (end, trial's number, rung).
+        # A heap of the segments in progress on the simulated clock: (end, trial's number, rung).
         self._schedule: list[tuple[int, int, int]] = []
         # Each trial's latest segment, and the numbers of those that are really in progress.
         self.segments: dict[int, Segment] = {}
@@ -67,7 +69,7 @@ class Halving:
 
     @property
     def is_finished(self) -> bool:
-        """Valid once `propose` has returned None."""
+        """Whether the search has ended. Only meaningful after `propose` has returned None."""
         return not self._schedule
 
     def propose(self) -> int | None:
@@ -88,7 +90,7 @@ class Halving:
         return self.search.job(self.search.planner.with_values(values))
 
     def _start(self, number: int) -> Segment:
-        """The starting values always run to the end, as the others are compared with them."""
+        """Schedules a trial's next segment. Trial 0 is the baseline, so it is never stopped."""
         trial = self.trials[number]
         job, steps = self._job(trial.values), rung_steps(trial.plan)
         rung = len(trial.scores) if number else len(RUNGS) - 1
@@ -110,7 +112,7 @@ class Halving:
             trial.weights, trial.resampled = fit.weights, fit.resampled
 
     def _promoted(self) -> int | None:
-        """A trial in the top third of its rung that has not gone on, from the highest such rung."""
+        """The next trial to promote: one in the top third of its rung, highest rung first."""
         scheduled = {number: rung for _, number, rung in self._schedule if number}
         is_complete, promoted = len(self.trials) >= self._limit, None
         for rung in range(len(RUNGS) - 1):
@@ -120,7 +122,7 @@ class Halving:
                 for number, trial in enumerate(self.trials)
                 if number and len(trial.scores) > rung and not trial.failure
             )
-            # Once no more can arrive it rounds up, so that some trial always reaches the end.
+            # Round up once all of this rung's results are in, so that at least one is promoted.
             quota = (math.ceil if is_complete else math.floor)(len(ranked) / _REDUCTION)
             for _, number in ranked[:quota]:
                 if len(self.trials[number].scores) == rung + 1 and number not in scheduled:
@@ -176,7 +178,7 @@ class Halving:
             study.sampler = optuna.samplers.RandomSampler(seed + attempt)
 
     def expected_fits(self) -> float:
-        """The training of the whole search, in fits of full length."""
+        """The expected training steps of the whole search, as a multiple of one full fit's."""
         fits, others = 1.0, self._limit - 1
         for share in np.diff([0, *RUNGS]):
             fits, others = fits + others * share, math.ceil(others / _REDUCTION)
@@ -184,7 +186,7 @@ class Halving:
 
 
 class Experiment(ExitStack):
-    """Searches that run side by side. It reports on them as they go."""
+    """Schedules several searches concurrently, and logs their progress."""
 
     def __init__(
         self,
@@ -250,7 +252,7 @@ class Experiment(ExitStack):
         return curve
 
     def results(self) -> list[list[Trial]]:
-        """Each search's trials. Their scores stay in the journal, and their checkpoints go."""
+        """Logs each trial's outcome, deletes its checkpoints, and returns each search's trials."""
         for halving in self._halvings:
             for number, trial in enumerate(halving.trials):
                 self._log_trial(halving, number, outcome=trial.outcome)

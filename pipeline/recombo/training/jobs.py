@@ -22,7 +22,7 @@ from recombo.training.batches import Examples
 from recombo.training.config import TrainConfig
 from recombo.training.loop import DivergedError, Resumable, Trainer, run_interleaved
 
-# The shares of its steps after which a trial is scored. Earlier scores rank trials poorly.
+# The fractions of training at which trials are compared. Earlier scores rank them poorly.
 RUNGS = (1 / 4, 1 / 2, 1)
 _CURVE_POINTS = 25
 # Each point has a step, and the losses or scores at that step.
@@ -69,7 +69,7 @@ class Job(Protocol):
 
     @property
     def name(self) -> str:
-        """For its task and its logged curve."""
+        """The name of its Ray task and of its logged curve."""
 
     def start(self, device: torch.device | str, rank: int = 0, workers: int = 1) -> Resumable:
         """Builds the loop at step zero. With several workers, a process group must exist."""
@@ -163,7 +163,7 @@ class Segment:
                     (self.folder / _MODEL_FILE).save(Trained(fit.weights(), curve, resampled))
                 elif step in checkpoint_steps:
                     self._save_checkpoint(fit, curve)
-                # Last, so that whoever reads a point finds its checkpoint too.
+                # Saved last, so that every point on the curve already has its checkpoint.
                 (self.folder / _CURVE_FILE).save(curve)
                 on_point()
         if rank == 0 and fit.step == plan.steps:
@@ -194,11 +194,11 @@ class Segment:
         return (self.curve(), failure) if failure else None
 
     def finished_fit(self) -> Trained:
-        """Waits for it to appear in shared storage."""
+        """Loads the final weights, waiting for the file to appear in shared storage."""
         return await_result(self.folder, lambda folder: (folder / _MODEL_FILE).load())
 
     def latest_checkpoint(self) -> Trained | None:
-        """The latest that is not damaged, if there is one."""
+        """Loads the latest checkpoint that is not damaged, if there is one."""
         return next(filter(None, ((self.folder / n).load() for n in self._checkpoints())), None)
 
     def _checkpoints(self) -> list[str]:

@@ -27,7 +27,7 @@ class Searchable(Protocol):
     def space(self) -> Space: ...
 
     def resolved(self) -> Values:
-        """The settings that can be searched, with the value that each `auto` comes to."""
+        """The settings that can be searched, with each `auto` replaced by its value."""
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,12 @@ class SearchJob:
 
 @dataclass
 class Trial(Storable):
-    """One setting of the hyperparameters, and how far it has come. Trial 0 has the start's."""
+    """One setting of the hyperparameters, and its results. Trial 0 has the starting values."""
 
     variant: Values
-    # The variant's values and the sampled ones, and all the settings that those come to.
+    # The variant's values and the sampled ones.
     values: Values
+    # Every searchable setting, with `auto` resolved.
     resolved: Values
     plan: Any
     curve: Curve = field(default_factory=list)
@@ -66,7 +67,7 @@ class Trial(Storable):
         return "stopped" if self.weights is None else "finished"
 
     def noise(self, start: "Trial") -> float | None:
-        """The lead over `start` that chance could give, if both have finished."""
+        """Two standard errors of its score minus `start`'s. None unless both have finished."""
         if not (self.resampled and start.resampled):
             return None
         return float(_STANDARD_ERRORS * np.std(np.subtract(self.resampled, start.resampled)))

@@ -70,7 +70,7 @@ class RayBackend(ExitStack):
         self, study: Study, cluster: Cluster, journal: Journal, stage: str, log: Log
     ) -> None:
         super().__init__()
-        # The start of the names of its tasks and actors.
+        # The prefix of task and actor names in Ray's dashboard.
         self._name = f"{study.name}/{stage}"
         self._log = log
         self._settings = study.settings

@@ -34,7 +34,7 @@ from recombo.training.loop import run_interleaved
 class WorkerGroup:
     """The configuration of the DDP workers of one fit."""
 
-    # The study and the stage, for the name of Ray Train's run.
+    # The prefix of the Ray Train run's name: "study/stage".
     name: str
     # The setting that gave the number of workers, for error messages.
     setting_name: str
@@ -66,7 +66,7 @@ class _OwnProcessGroup(TorchConfig):
 
 
 def _join_process_group(rendezvous: str | None, use_gpu: bool) -> None:
-    """Without a file to meet at, the workers meet at rank 0, which listens on every interface."""
+    """Call `init_process_group`. Without a rendezvous file, use a TCP store on rank 0."""
     context, address = ray.train.get_context(), ray.util.get_node_ip_address()
     # Gloo would use the host name's address, which is 127.0.1.1 on Debian and Ubuntu.
     for interface, addresses in psutil.net_if_addrs().items():

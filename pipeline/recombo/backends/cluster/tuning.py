@@ -83,7 +83,7 @@ class _ActorKeeper(FIFOScheduler):
 
 
 class _Reporter(_NoSnapshotMixin, tune.Callback):
-    """Once a second, has the experiment report, and checks that some node can run a trial."""
+    """Once a second, logs the progress and checks that some node can still run a trial."""
 
     def __init__(self, experiment: Experiment, await_capacity: Callable[[], int]) -> None:
         self._await_capacity = await_capacity
@@ -123,11 +123,11 @@ def tune_on_ray(
             timeout=settings.cluster.wait,
         )
     capacity = await_capacity()
-    # One more than fit waits in line, so that an actor never idles and an autoscaler sees demand.
+    # Keep one extra trial pending, so that no actor idles and an autoscaler sees demand.
     max_concurrent = capacity if group else min(experiment.width, capacity + 1)
     # With a custom searcher, Tune would otherwise start one actor at a time.
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(max_concurrent)
-    # It would warn of each trial that Tune's own result files, which are turned off, are missing.
+    # Tune's result files are turned off, so silence its warning that they are missing.
     logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
     searcher = _SegmentSearcher(experiment, max_concurrent, gpus is not None, group)
     # Tune gets a local folder. Given the shared storage, it would send the workers this node's

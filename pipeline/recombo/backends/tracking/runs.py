@@ -201,7 +201,7 @@ class StageRun:
 
     def _log_model(self, name: str, folder: Path) -> None:
         arguments = pyfunc_arguments(folder, self._study.settings.serving)
-        # MLflow gives a model the run's metrics of its step. Only `model` has been tested.
+        # MLflow links a model to the metrics at its step. Step 0's test scores are `model`'s.
         step = 0 if name == "model" else 1
         with _active_experiment(self._uri, self._experiment), mlflow.start_run(self.parent):
             logged = mlflow.pyfunc.log_model(name=name, step=step, **arguments)

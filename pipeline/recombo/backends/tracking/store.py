@@ -19,7 +19,7 @@ from recombo.core.errors import refuse_password
 from recombo.data.study import Study
 
 TRACKING_ERRORS = (MlflowException, RequestException, SQLAlchemyError, sqlite3.Error)
-# The columns in which MLflow stores the absolute locations of artifacts.
+# The (table, column) pairs of MLflow's database that hold absolute artifact paths.
 _ARTIFACT_COLUMNS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
@@ -45,7 +45,7 @@ class Store:
             study.settings.tracking.uri or os.getenv("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
         )
         if uri.lower().startswith("http"):
-            # MLflow copies a server's address into its messages and into artifact locations.
+            # A password in the URI would leak into MLflow's error messages and artifact URIs.
             refuse_password(uri, "MLFLOW_TRACKING_URI")
         if not uri.startswith("sqlite:"):
             return cls(uri)

@@ -46,8 +46,8 @@ class ImageKind(FileKind):
 
     def preset(self, shape: tuple[int, ...], is_paper: bool) -> Preset:
         preset = Preset(hidden=256, batch_size=128, norm_weight=0.2)
-        # The paper's recipe gets more steps: without replay a step costs less, and its search
-        # needs a well-trained h.
+        # `model.recipe: paper` trains for more steps. Its steps are cheaper, and its latent
+        # search needs a well-trained decoder.
         if min(shape[1:]) < 16:
             return replace(preset, steps=2400 if is_paper else 1200, reconstruction_scale=30)
         preset = replace(preset, encoder="conv", slot_size=24, steps=3000, reconstruction_scale=12)

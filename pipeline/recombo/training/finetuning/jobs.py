@@ -224,7 +224,7 @@ class FinetunePlanner:
         return [{}, SOFTMAX, *[SOFTMAX | {"finetune.augment": True}] * may_try]
 
     def space(self) -> Space:
-        """Its part of `tune.space`, or else those of its rate, λ and α that are `auto`."""
+        """The `finetune` keys of `tune.space`. The default is each `auto` rate, λ and α."""
         given, start = self.settings.finetune.model_dump(by_alias=True), self.resolved()
         names = [name for name in ("learning_rate", "lambda", "alpha") if given[name] == "auto"]
         values = {f"finetune.{name}": start[f"finetune.{name}"] for name in names}

@@ -233,7 +233,7 @@ class FinetuneTrainer(Resumable):
         self._history.add(self.step, tuple(terms), torch.stack(totals).sum(0))
 
     def level_logits(self, rows: LabelledRows) -> np.ndarray:
-        """(rows, all levels)."""
+        """The logits of all factors, concatenated. The shape is (rows, total levels)."""
         chunks = np.array_split(rows.indices, math.ceil(len(rows) / _SCORING_CHUNK_ROWS))
         with rows.file.open() as read, torch.no_grad():
             features = np.concatenate([self.runner.features(read(chunk)) for chunk in chunks])
