@@ -38,12 +38,29 @@ def test_the_report_opens_with_its_verdict_and_agrees_with_the_outputs(table_stu
     assert f"{metrics['model']['unseen']:.1%}" in re.findall(r"<p.*?</p>", page, re.S)[1]
     assert "expected half of them to be of unseen" in page and "Unseen against seen" in page
     assert re.findall(r"<h2>(.*?)</h2>", page) == [
-        *("Combinations", "Methods", "Imagined beside real", "How the model was chosen"),
+        *("Methods", "Combinations", "Imagined beside real", "How the model was chosen"),
         *("Inside g, h and f", "Latent search", "Tuning"),
         *("What the slots hold", "Provenance"),
     ]
     assert page.count('class="held"') == 4
     assert study_in(table_study).splits.facts()[0]["hashes"]["train"] in page
+    opening = page[: page.index("<h2>")]
+    assert "gain in area (95% interval)" in opening and "mean over the 4 held-out" in opening
+    size, time = re.findall(r"model has ([\d.]+) MB, and took (\d+) ms", opening)[0]
+    stored = sum(path.stat().st_size for path in (outputs / "model").iterdir())
+    assert float(size) == pytest.approx(stored / 1e6, rel=0.05) and int(time) > 0
+
+
+def test_without_a_refit_the_report_names_only_the_tested_model(tmp_path):
+    rows = additive_samples((4, 4))
+    rows = rows.take((rows.labels != 0).any(1))
+    settings = QUICK | {"tune.trials": 0, "train.refit": False, "repeats": 2}
+    metrics = recombo.run(tmp_path, settings, X=rows.inputs, y=rows.labels)
+    page = page_of(tmp_path).partition("<h2>Provenance")[0]
+    assert "lacks 1 of the" in page and "recombo predict outputs/model " in page
+    assert not re.search("deploy|refit|all (the|your) (rows|data)", page)
+    for seed, area in metrics["model"]["area_by_repeat"].items():
+        assert re.search(rf"<th>{seed}</th><td>\w+</td><td>{100 * area:.1f}</td>", page)
 
 
 @pytest.mark.parametrize("share", [0.5, 0.02])

@@ -91,4 +91,4 @@ def test_a_study_gives_every_method_an_area_and_states_chance_among_the_holes(ta
     rivals = {name for name, scores in metrics.items() if scores["role"] == "rival"}
     assert rivals == {"mixed_effects", "seen_softmax", "additive", "plain", "linear", "logistic"}
     assert metrics["model"]["unseen_chance"] == 1 / 4
-    assert "<b>25%</b>right by guessing" in (table_study / "outputs/report.html").read_text()
+    assert "among the unseen ones gets 25%" in (table_study / "outputs/report.html").read_text()

@@ -15,8 +15,9 @@ from matplotlib.ticker import FormatStrFormatter, LogLocator, MaxNLocator, NullF
 
 from recombo.data.schema import TESTS, evenly_spaced
 from recombo.report.grid import GridView
-from recombo.report.metrics import Metrics, best_rival, ordinary_method
+from recombo.report.metrics import Metrics
 from recombo.report.scoring import TestSplit, curve_arguments
+from recombo.report.verdict import compared_methods
 from recombo.steps.trade_off import seen_unseen_curve
 
 BLUE = "#2563a8"
@@ -146,13 +147,10 @@ def compared_curves(metrics: Metrics, splits: dict[str, TestSplit]) -> list[Trad
     is_closed = bool(metrics["model"].get("told_possible"))
     if not curve_arguments("model", splits, is_closed):
         return []
-    styles = {"model": ("selected model", BLUE)}
-    ordinary, rival = ordinary_method(metrics), best_rival(metrics)
-    styles[ordinary] = (f"ordinary practice ({ordinary})", ORANGE)
-    if rival and rival not in (ordinary, metrics["model"]["chosen"][0]):
-        styles[rival] = (f"strongest rival ({rival})", _GREY)
-    curves = []
-    for method, (label, color) in styles.items():
+    curves, titles = [], compared_methods(metrics)
+    for (method, label), color in zip(titles.items(), (BLUE, ORANGE, _GREY), strict=False):
+        if method not in splits["test_unseen"].predictions:
+            continue
         seen, unseen = seen_unseen_curve(*curve_arguments(method, splits, is_closed))
         kept = evenly_spaced(len(seen), _MAX_POINTS)
         accuracy = {split: 100 * splits[split].is_correct(method).mean() for split in TESTS}

@@ -20,16 +20,9 @@ from recombo.data.study import Study
 from recombo.data.writers import combination_frame, factor_titles, write_predictions
 from recombo.model.distribution import CALIBRATED_SHARE
 from recombo.report.metrics import SCORES, Metrics, mean, summary, tracked_metrics
-from recombo.report.outcome_page import render_outcome_report
-from recombo.report.page import render_examples, render_report
-from recombo.report.scoring import (
-    Tests,
-    TestSplit,
-    outcome_summary,
-    score_methods,
-    score_outcomes,
-    tracked_outcome_metrics,
-)
+from recombo.report.outcomes import outcome_sections
+from recombo.report.page import label_sections, render_examples, render_report
+from recombo.report.scoring import Tests, TestSplit, score_methods, score_outcomes
 from recombo.steps.outcomes import GridPredictions, OutcomeTest
 from recombo.training.targets import TARGETS
 
@@ -45,20 +38,17 @@ class Results:
     """What a study of any kind publishes."""
 
     metrics: Metrics
-    page: str
     # Each method's test predictions, the holes, and the tables that `dvc plots` draws.
     predictions: dict[str, pa.Table]
     holes: pd.DataFrame
     plots: dict[str, dict[str, Any]]
-    # summary.json, what MLflow gets, and a line for the terminal.
-    summary: Metrics
-    tracked: dict[str, float]
-    headline: str
+    # The values of the report's sections for this kind of study.
+    sections: dict[str, Any]
 
 
 def evaluate(study: Study, backend: object, progress: Progress) -> Record:
     results = (_outcome_results if study.settings.data.outcome else _label_results)(study)
-    outputs, tables = study.outputs, results.predictions
+    outputs, tables, metrics = study.outputs, results.predictions, results.metrics
     named = [t.add_column(0, "method", pa.repeat(method, len(t))) for method, t in tables.items()]
     files = {
         "predictions.parquet": tables["model"],
@@ -72,14 +62,22 @@ def evaluate(study: Study, backend: object, progress: Progress) -> Record:
         folder.mkdir()
         for name, columns in results.plots.items():
             pyarrow.csv.write_csv(pa.table(columns), folder / f"{name}.csv")
-    write_text(outputs / "report.html", results.page)
-    study.save("summary.json", results.summary)
-    study.save("metrics.json", results.metrics)
+    write_text(outputs / "report.html", render_report(study, metrics, results.sections))
+    main, tracked = summary(metrics), tracked_metrics(metrics)
+    if "slots" in metrics:
+        tuned, tuning = _tuning_results(study)
+        slots = {name: metrics["slots"][name] for name in SCORES if name in metrics["slots"]}
+        main |= {"slots": slots, "tuned": tuned, "tuning": tuning}
+        tracked |= {f"tuning.{kind}": score for kind, score in tuning.items()}
+    study.save("summary.json", main)
+    study.save("metrics.json", metrics)
+    styles = {"unseen": "{:.1%} on unseen combinations", "r2": "R² {:.3f} on unseen combinations"}
+    scores = [s.format(v) for key, s in styles.items() if (v := main["model"].get(key)) is not None]
     return Record(
-        results.headline,
-        metrics=results.tracked,
-        study_params={f"tuned.{k}": v for k, v in results.summary.get("tuned", {}).items()},
-        study_metrics=results.tracked,
+        scores[0] if scores else "no test score",
+        metrics=tracked,
+        study_params={f"tuned.{key}": value for key, value in main.get("tuned", {}).items()},
+        study_metrics=tracked,
         artifacts=[outputs / "report.html", outputs / "metrics.json"],
         models={n: outputs / n for n in ("model", "deploy") if study.has(f"{n}/model.json")},
     )
@@ -94,18 +92,12 @@ def _label_results(study: Study) -> Results:
     if imagined := study.load("infer/exhibits.json").get("imagined_scores"):
         metrics["model"]["imagined"] = imagined
     write_text(study.outputs / "examples.html", render_examples(study))
-    unseen = metrics["model"]["unseen"]
-    slots = {name: metrics["slots"][name] for name in SCORES if name in metrics["slots"]}
-    tuned, tuning = _tuning_results(study)
     return Results(
         metrics,
-        render_report(study, metrics, tests),
         {method: _prediction_table(study, tests, method) for method in metrics},
         _hole_table(list(tests[0]["test_unseen"].rows.schema.factors), holes),
         _plots(study, metrics),
-        summary(metrics) | {"slots": slots, "tuned": tuned, "tuning": tuning},
-        tracked_metrics(metrics) | {f"tuning.{kind}": score for kind, score in tuning.items()},
-        "nothing was held out" if unseen is None else f"{unseen:.1%} on unseen combinations",
+        label_sections(study, metrics, tests),
     )
 
 
@@ -156,8 +148,8 @@ def _metrics(study: Study, tests: Tests, choices: list[dict[str, Any]]) -> Metri
         for facts in study.splits.facts()
     ]
     counts = [choice["possible_holes"] for choice in choices]
-    metrics = score_methods(tests, trained, None if None in counts else counts)
-    metrics["model"]["chosen"] = [choice["chosen"] for choice in choices]
+    chosen = [choice["chosen"] for choice in choices]
+    metrics = score_methods(tests, chosen, trained, None if None in counts else counts)
     metrics["model"]["members"] = choices[0]["members"]
     if choices[0]["is_gated"]:
         metrics["model"]["unseen_share"] = CALIBRATED_SHARE
@@ -244,7 +236,7 @@ def _outcome_results(study: Study) -> Results:
     design, columns = Design(grid.schema), Arrays()
     rows = [study.splits.labelled(repeat, "test_unseen") for repeat in study.repeats]
     tests = [study.load(f"infer/predictions-{repeat}") for repeat in study.repeats]
-    metrics = score_outcomes(design.outcomes, tests, choices)
+    metrics = score_outcomes(rows, tests, choices, design.outcomes)
     for name, estimate in zip(design.outcomes, grid.estimates, strict=True):
         columns |= estimate.columns(name)
     holes = combination_frame(design.schema, grid.holes.labels, columns)
@@ -253,13 +245,10 @@ def _outcome_results(study: Study) -> Results:
     scores = [method["validation_r2" if r2 is None else "r2"] for method in metrics.values()]
     return Results(
         metrics,
-        render_outcome_report(study, design, metrics, tests[0], choices[0], grid.overviews, holes),
         {method: _outcome_table(design, rows, tests, method) for method in metrics},
         holes,
         {"methods": {"method": list(metrics), "r2": scores}},
-        outcome_summary(metrics),
-        tracked_outcome_metrics(metrics),
-        "no test score" if r2 is None else f"R² {r2:.3f} on unseen combinations",
+        outcome_sections(design, metrics, tests[0], choices[0], grid.overviews, holes),
     )
 
 

@@ -17,10 +17,20 @@ from recombo.data.pretrained.store import FeatureStore
 from recombo.data.study import Study
 from recombo.report import breakdown, charts
 from recombo.report.charts import compared_curves, imagined_examples, trade_off_chart
-from recombo.report.metrics import Metrics, best_rival
+from recombo.report.metrics import Metrics
 from recombo.report.scoring import Tests
 from recombo.report.tuning import effect_table, trial_table, tuning_verdict
-from recombo.report.verdict import factor_table, percent, result_table, verdict, world_table
+from recombo.report.verdict import (
+    detail_table,
+    factor_table,
+    opening_table,
+    percent,
+    repeat_table,
+    result_table,
+    verdict,
+    world_table,
+)
+from recombo.steps.exhibits import measure_cost
 
 _SHOWN_TRIALS = 12
 _PACKAGES = ("torch", "numpy", "pyarrow", "ray", "dvc", "mlflow")
@@ -28,13 +38,24 @@ _PACKAGES = ("torch", "numpy", "pyarrow", "ray", "dvc", "mlflow")
 _PLAIN_STRING = re.compile(r"(?!null|true|false)[a-z/][\w./-]*")
 
 
-def render_page(template: str, study: Study, **values: Any) -> str:
-    """Fills a template with `values`, and with what the header and footer of any report need."""
+def _render(template: str, **values: Any) -> str:
     environment = Environment(
         loader=PackageLoader("recombo.report", "."), autoescape=True, undefined=StrictUndefined
     )
     environment.filters["percent"] = percent
-    return environment.get_template(template).render(
+    return environment.get_template(template).render(values)
+
+
+def render_report(study: Study, metrics: Metrics, sections: dict[str, Any]) -> str:
+    """report.html. `sections` has the values of the parts that depend on the kind of study."""
+    return _render(
+        "report.html.jinja",
+        verdict=verdict(metrics),
+        opening=opening_table(metrics),
+        cost=measure_cost(study),
+        results=result_table(metrics),
+        metrics=metrics,
+        repeats=repeat_table(metrics, study.settings.seed),
         final_model="deploy" if study.has("deploy/model.json") else "model",
         seed=study.settings.seed,
         facts=study.splits.facts(),
@@ -42,7 +63,7 @@ def render_page(template: str, study: Study, **values: Any) -> str:
         versions=versions(),
         tracked_run=study.tracked_run,
         settings=dump_yaml(study.settings.to_params()),
-        **values,
+        **sections,
     )
 
 
@@ -53,10 +74,11 @@ def render_examples(study: Study) -> str:
         weights, words, symbols = example["attention"]
         example["chart"] = charts.attention_chart(np.array(weights), words, symbols)
     values = exhibits | {"imagined": imagined_examples(exhibits), "target": study.settings.target}
-    return render_page("examples.html.jinja", study, title="Examples", **values)
+    return _render("examples.html.jinja", title="Examples", **values)
 
 
-def render_report(study: Study, metrics: Metrics, tests: Tests) -> str:
+def label_sections(study: Study, metrics: Metrics, tests: Tests) -> dict[str, Any]:
+    """The values of labels.html.jinja."""
     settings, facts, outputs = study.settings, study.splits.facts(), study.outputs
     searches = [repeat["model"] for repeat in study.load("infer/searches.json")]
     decisions = study.load("infer/choices.json")
@@ -81,30 +103,24 @@ def render_report(study: Study, metrics: Metrics, tests: Tests) -> str:
     else:
         details["sequences"] = breakdown.sequences(facts[0]["new_pairs"], tests)
     curves = compared_curves(metrics, tests[0])
-    return render_page(
-        "report.html.jinja",
-        study,
-        title=settings.data.task or " × ".join(factors) or "sequence pairs",
-        target=settings.target,
-        verdict=verdict(metrics),
-        trade_off_chart=trade_off_chart(curves) if curves else None,
-        results=result_table(metrics),
-        worlds=world_table(metrics),
-        by_factor=factor_table(metrics),
-        metrics=metrics,
-        descriptions={method: descriptions[method] for method in metrics},
-        factor_names=list(factors),
-        holes=holes,
-        decisions=decisions,
-        views=study.load("project/choices.json"),
-        encoder=FeatureStore(outputs / "embed").description,
-        compared=list(filter(None, ("model", "slots", best_rival(metrics)))),
-        plans=[study.load(f"tune/networks/config-{repeat}") for repeat in study.repeats],
-        tunings=[_tuning(s) for s in study.load("tune/choices.json") if s["repeat"] == 0],
-        tuning_metric=settings.tune.metric,
-        searches=searches,
-        **details,
-    )
+    return details | {
+        "title": settings.data.task or " × ".join(factors) or "sequence pairs",
+        "target": settings.target,
+        "trade_off_chart": trade_off_chart(curves) if curves else None,
+        "worlds": world_table(metrics),
+        "by_combination": detail_table(metrics),
+        "by_factor": factor_table(metrics),
+        "descriptions": {method: descriptions[method] for method in metrics},
+        "factor_names": list(factors),
+        "holes": holes,
+        "decisions": decisions,
+        "views": study.load("project/choices.json"),
+        "encoder": FeatureStore(outputs / "embed").description,
+        "plans": [study.load(f"tune/networks/config-{repeat}") for repeat in study.repeats],
+        "tunings": [_tuning(s) for s in study.load("tune/choices.json") if s["repeat"] == 0],
+        "tuning_metric": settings.tune.metric,
+        "searches": searches,
+    }
 
 
 def _tuning(search: dict[str, Any]) -> dict[str, Any]:

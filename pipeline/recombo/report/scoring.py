@@ -1,36 +1,31 @@
 """Turns every method's test predictions, of labels or of outcomes, into metrics.json."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from recombo.data.grid import combination_ids
 from recombo.data.schema import TESTS, Samples
 from recombo.model.outcomes import MEASURED_LEVELS, NEW_LEVELS, regression_scores
 from recombo.report.metrics import (
+    LEADS,
+    UNITLESS_SCORES,
     Metrics,
     accuracy,
     calibration_error,
+    combined_interval,
+    jackknife_margin,
     mean,
-    paired_difference_interval,
-    summary,
-    t_interval,
+    over_repeats,
     transfer_error_rate,
     wilson_interval,
 )
 from recombo.steps.outcomes import OutcomeTest
-from recombo.steps.trade_off import curve_scores
+from recombo.steps.trade_off import area_by_row, curve_scores
 from recombo.training.targets import ScorablePredictions
-
-# The baseline that stands for ordinary practice.
-ORDINARY_METHOD = "forest"
-# These have no unit, so a study of several outcomes reports their mean too.
-_UNITLESS = ("r2", "spearman", "coverage", "validation_r2", "validation_new_level_r2")
-_TRACKED = (*_UNITLESS, "rmse", "mae", "interval_width")
-_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -48,25 +43,69 @@ class TestSplit:
     def is_correct(self, method: str) -> np.ndarray:
         return np.asarray((self.predictions[method].values == self.truth).all(1))
 
+    def by_combination(self, method: str) -> pd.DataFrame:
+        """The `accuracy` and the number of `rows` of each combination, indexed by its levels."""
+        groups = pd.Series(self.is_correct(method)).groupby(list(self.rows.labels.T))
+        return groups.agg(accuracy="mean", rows="size")
+
 
 # For each repeat, by the split's name.
 Tests = Sequence[dict[str, TestSplit]]
 
 
 def score_methods(
-    tests: Tests, training_combinations: list[np.ndarray], possible_holes: list[int] | None = None
+    tests: Tests,
+    chosen: list[str],
+    training_combinations: list[np.ndarray],
+    possible_holes: list[int] | None = None,
 ) -> Metrics:
-    """If the methods were told which holes can occur, `possible_holes` counts each repeat's."""
+    """The scores of a study of labels, images or sequences. Each list has an entry for each repeat.
+
+    If the methods were told which holes can occur, `possible_holes` counts those.
+    """
     methods = dict.fromkeys(name for repeat in tests for name in repeat["test_unseen"].predictions)
     is_told = possible_holes is not None
     metrics = {
         method: _score_method(method, tests, training_combinations, is_told) for method in methods
     }
-    schema = tests[0]["test_unseen"].rows.schema
+    model, schema = metrics["model"], tests[0]["test_unseen"].rows.schema
     holes = possible_holes or [schema.grid_size - len(trained) for trained in training_combinations]
     if schema.factors and not schema.nuisance and all(holes):
         # A gate can tell that a row is of some hole without knowing anything of which.
-        metrics["model"]["unseen_chance"] = mean([1 / count for count in holes])
+        model["unseen_chance"] = mean([1 / count for count in holes])
+    if model.get("worst_combination") is not None:
+        model["combinations"] = _describe_combinations(tests)
+    margins = [_margins_of_leads(splits, is_told) for splits in tests]
+    return _with_leads(metrics, chosen, margins, limit=1)
+
+
+def _with_leads(
+    metrics: Metrics,
+    chosen: list[str],
+    margins: list[dict[tuple[str, str], float | None]],
+    limit: float,
+) -> Metrics:
+    """Adds the model's lead over every other method, which lies within ±`limit`.
+
+    For each repeat, `margins` has the half widths of the intervals by method and score.
+    """
+    model = metrics["model"]
+    model["chosen"] = chosen
+    for method, scores in list(metrics.items())[1:]:
+        if set(chosen) == {method}:
+            scores["is_model"] = True
+        for key, name in LEADS.items():
+            if model.get(key) is None:
+                continue
+            ours, theirs = model[f"{key}_by_repeat"], scores[f"{key}_by_repeat"]
+            leads = {r: ours[r] - score for r, score in theirs.items() if score is not None}
+            scores |= over_repeats(name, leads, (-limit, limit))
+            # Repeats share their rows, so more of them do not narrow this interval.
+            margin = mean([repeat.get((method, key)) for repeat in margins])
+            scores[f"{name}_row_interval"] = None
+            if margin is not None and "is_model" not in scores:
+                bounds = np.clip([scores[name] - margin, scores[name] + margin], -limit, limit)
+                scores[f"{name}_row_interval"] = bounds.tolist()
     return metrics
 
 
@@ -76,9 +115,7 @@ def _score_method(
     repeats = {
         r: splits for r, splits in enumerate(tests) if method in splits[TESTS[0]].predictions
     }
-    scores: dict[str, Any] = {"seen": None, "unseen": None}
-    if is_told:
-        scores["told_possible"] = True
+    scores: dict[str, Any] = {"told_possible": True} if is_told else {}
     for split in TESTS:
         scores |= _accuracies(split, method, {str(r): s[split] for r, s in repeats.items()})
     curves = {
@@ -89,14 +126,18 @@ def _score_method(
         if found := [curve for curve in by_repeat.values() if curve]:
             scores[world] = {key: mean([curve[key] for curve in found]) for key in found[0]}
     world = "closed_world" if is_told else "open_world"
-    areas = {repeat: curve.get("area") for repeat, curve in curves[world].items()}
-    scores |= {"area": mean(list(areas.values())), "area_by_repeat": areas}
+    scores |= over_repeats("area", {r: curve.get("area") for r, curve in curves[world].items()})
     unseen = {r: splits["test_unseen"] for r, splits in repeats.items()}
+    labelled = {
+        r: test for r, test in unseen.items() if test.rows.schema.factors and len(test.rows)
+    }
+    combinations = [test.by_combination(method).accuracy for test in labelled.values()]
+    scores["unseen_by_combination"] = mean([values.mean() for values in combinations])
+    scores["worst_combination"] = mean([values.min() for values in combinations])
     scores["transfer_error_rate"] = mean(
         [
             transfer_error_rate(test.predictions[method].values, test.truth, trained[r])
-            for r, test in unseen.items()
-            if test.rows.schema.factors
+            for r, test in labelled.items()
         ]
     )
     if mean_errors := _mean_errors(method, list(unseen.values())):
@@ -104,13 +145,27 @@ def _score_method(
     # Rows of one group or source image are not independent evidence, and nor are repeats.
     units = float(np.mean([len(set(test.rows.sources[:, 0])) for test in unseen.values()]))
     scores["unseen_units"] = units
+    scores["unseen_rows"] = mean([len(test.rows) for test in unseen.values()])
     scores["unseen_row_interval"] = wilson_interval(scores["unseen"], units) if units else None
-    if method != "model" and units:
-        scores |= _model_lead(method, list(unseen.values()), units)
     if units and all("confidence" in test.details[method] for test in unseen.values()):
         errors = [_calibration_error(method, splits) for splits in repeats.values()]
         scores["calibration_error"] = mean(errors)
     return scores
+
+
+def _describe_combinations(tests: Tests) -> dict[str, Any]:
+    """The held-out combinations of the repeat in which the model has its worst one."""
+    unseen = [splits["test_unseen"] for splits in tests if len(splits["test_unseen"].rows)]
+    table = min((test.by_combination("model") for test in unseen), key=lambda t: t.accuracy.min())
+    worst = table.sort_values(["accuracy", "rows"], ascending=[True, False]).iloc[0]
+    shares = table.rows.sort_values(ascending=False).cumsum() / table.rows.sum()
+    return {
+        "count": len(table),
+        "count_for_most_rows": int((shares <= 0.5).sum()) + 1,
+        "worst": " / ".join(unseen[0].rows.schema.names_of(np.atleast_1d(worst.name))),
+        "worst_accuracy": float(worst.accuracy),
+        "worst_rows": int(worst.rows),
+    }
 
 
 def _mean_errors(method: str, tests: list[TestSplit]) -> dict[str, float | None]:
@@ -130,17 +185,11 @@ def _mean_errors(method: str, tests: list[TestSplit]) -> dict[str, float | None]
 def _accuracies(split: str, method: str, tests: dict[str, TestSplit]) -> dict[str, Any]:
     """The scores on one split. `tests` has it for each repeat."""
     kind = split.removeprefix("test_")
-    pairs = [(test.predictions[method].values, test.truth) for test in tests.values()]
-    accuracies = [accuracy(*pair) for pair in pairs]
-    factors = next(iter(tests.values())).rows.schema.scored.factors
-    scores = {
-        kind: mean(accuracies),
-        f"{kind}_interval": t_interval([value for value in accuracies if value is not None]),
-        f"{kind}_by_repeat": dict(zip(tests, accuracies, strict=True)),
-        f"{kind}_by_factor": {
-            factor: mean([accuracy(predicted[:, [k]], truth[:, [k]]) for predicted, truth in pairs])
-            for k, factor in enumerate(factors)
-        },
+    pairs = {r: (test.predictions[method].values, test.truth) for r, test in tests.items()}
+    scores = over_repeats(kind, {repeat: accuracy(*pair) for repeat, pair in pairs.items()})
+    scores[f"{kind}_by_factor"] = {
+        factor: mean([accuracy(found[:, [k]], truth[:, [k]]) for found, truth in pairs.values()])
+        for k, factor in enumerate(next(iter(tests.values())).rows.schema.scored.factors)
     }
     errors = {repeat: test.predictions[method].error for repeat, test in tests.items()}
     if None not in errors.values():
@@ -167,17 +216,38 @@ def _curve_scores(method: str, splits: dict[str, TestSplit], is_closed: bool) ->
     return curve_scores(*arguments) if arguments else {}
 
 
-def _model_lead(method: str, tests: list[TestSplit], units: float) -> dict[str, Any]:
-    """The selected model's accuracy minus this method's, on the same unseen rows."""
-    differences = [test.is_correct("model").astype(int) - test.is_correct(method) for test in tests]
-    leads = [float(difference.mean()) for difference in differences]
-    won = float(np.mean([(difference == 1).mean() for difference in differences]))
-    lost = float(np.mean([(difference == -1).mean() for difference in differences]))
-    return {
-        "model_lead": mean(leads),
-        "model_lead_interval": t_interval(leads, -1),
-        "model_lead_row_interval": paired_difference_interval(won, lost, units),
+def _margins_of_leads(
+    splits: dict[str, TestSplit], is_closed: bool
+) -> dict[tuple[str, str], float | None]:
+    """The sampling error of one repeat's leads. That of the area is DeLong's, by groups."""
+    seen, unseen = splits["test_seen"], splits["test_unseen"]
+    numbers = pd.factorize(np.concatenate([seen.rows.sources[:, 0], unseen.rows.sources[:, 0]]))[0]
+    seen_groups, unseen_groups = np.split(numbers, [len(seen.rows)])
+    groups = {
+        "seen": [seen_groups],
+        "unseen": [unseen_groups],
+        "area": [seen_groups, unseen_groups],
     }
+
+    def row_scores(method: str) -> dict[str, Sequence[np.ndarray]]:
+        scores: dict[str, Sequence[np.ndarray]] = {
+            kind: [test.is_correct(method).astype(float)]
+            for kind, test in (("seen", seen), ("unseen", unseen))
+            if len(test.rows)
+        }
+        if arguments := curve_arguments(method, splits, is_closed):
+            scores["area"] = area_by_row(*arguments)
+        return scores
+
+    model, margins = row_scores("model"), {}
+    for method in unseen.predictions:
+        for key, scores in row_scores(method).items():
+            leads = list(map(np.subtract, model[key], scores))
+            # As in Agresti and Min's interval, a few rows that all agree still leave some doubt.
+            min_error = 1 / (min(map(len, leads)) + 2)
+            samples = list(zip(leads, groups[key], strict=True))
+            margins[method, key] = jackknife_margin(samples, min_error)
+    return margins
 
 
 def _calibration_error(method: str, splits: dict[str, TestSplit]) -> float:
@@ -188,103 +258,81 @@ def _calibration_error(method: str, splits: dict[str, TestSplit]) -> float:
 
 
 def score_outcomes(
-    names: list[str], tests: list[list[OutcomeTest]], choices: list[list[dict[str, Any]]]
+    rows: list[Samples],
+    tests: list[list[OutcomeTest]],
+    choices: list[list[dict[str, Any]]],
+    names: list[str],
 ) -> Metrics:
-    """Each method's means over the repeats. `tests` and `choices` are by repeat, then outcome."""
+    """The scores of a study of outcomes. The lists are by repeat, and then by outcome."""
     metrics: Metrics = {}
+    units = [independent_units(samples) for samples in rows]
     for method in tests[0][0].predictions:
         scores = [
-            [
-                _test_scores(test, method) | _validation(choice, method)
-                for test, choice in zip(*repeat, strict=True)
-            ]
+            [_outcome_scores(test, choice, method) for test, choice in zip(*repeat, strict=True)]
             for repeat in zip(tests, choices, strict=True)
         ]
         by_outcome = {
             name: {key: mean([repeat[k].get(key) for repeat in scores]) for key in scores[0][k]}
             for k, name in enumerate(names)
         }
-        keys = [key for key in scores[0][0] if len(names) == 1 or key in _UNITLESS]
-        by_repeat = [mean([outcome["r2"] for outcome in repeat]) for repeat in scores]
-        role = "selected" if method == "model" else choices[0][0]["methods"][method]["role"]
+        keys = [key for key in scores[0][0] if len(names) == 1 or key in UNITLESS_SCORES]
+        r2 = {str(r): mean([s["r2"] for s in repeat]) for r, repeat in enumerate(scores)}
         metrics[method] = {
-            "role": role,
             **{key: mean([outcome.get(key) for outcome in by_outcome.values()]) for key in keys},
-            "r2_by_repeat": {str(repeat): r2 for repeat, r2 in enumerate(by_repeat)},
+            **over_repeats("r2", r2, (-np.inf, 1)),
+            "role": choices[0][0]["methods"][method]["role"],
+            "unseen_units": mean([len(set(groups)) for groups in units]),
+            "unseen_rows": mean(list(map(len, units))),
             "outcomes": by_outcome,
         }
-    metrics["model"]["chosen"] = [", ".join(dict.fromkeys(c["chosen"] for c in r)) for r in choices]
-    if metrics["model"]["r2"] is not None:
-        for method in list(metrics)[1:]:
-            metrics[method] |= _outcome_lead(metrics, tests, method)
+    chosen = [", ".join(dict.fromkeys(c["chosen"] for c in repeat)) for repeat in choices]
+    metrics["model"]["members"] = list(dict.fromkeys(m for c in choices[0] for m in c["weights"]))
+    margins = [
+        {(method, "r2"): _margin_of_r2_lead(by_outcome, groups, method) for method in metrics}
+        for by_outcome, groups in zip(tests, units, strict=True)
+    ]
+    for scores_of_method in _with_leads(metrics, chosen, margins, np.inf).values():
+        if "model_lead" in scores_of_method:
+            scores_of_method["model_lead_interval"] = combined_interval(
+                scores_of_method, "model_lead"
+            )
     return metrics
 
 
-def _validation(choice: dict[str, Any], method: str) -> dict[str, float | None]:
-    name, validation = choice["chosen"] if method == "model" else method, choice["validation"]
-    scores = {"validation_r2": validation[MEASURED_LEVELS][name]["r2"]}
-    if NEW_LEVELS in validation:
-        name = choice["chosen_for_new_levels"] if method == "model" else method
-        scores["validation_new_level_r2"] = validation[NEW_LEVELS][name]["r2"]
-    return scores
+def independent_units(rows: Samples) -> np.ndarray:
+    """(rows,): a number for each row's group or, if there are no groups, for its combination."""
+    groups, names = pd.factorize(rows.sources[:, 0])
+    return groups if len(names) < len(rows) else combination_ids(rows.labels)
 
 
-def _outcome_lead(metrics: Metrics, tests: list[list[OutcomeTest]], method: str) -> dict[str, Any]:
-    """The model's R² minus that of `method`, with a 95% interval.
-
-    That is a bootstrap over the first repeat's test combinations, moved to the mean lead. From
-    three repeats on, it is widened to cover Student's interval over them.
-    """
-    model, other = (metrics[name]["r2_by_repeat"].values() for name in ("model", method))
-    leads = [ours - theirs for ours, theirs in zip(model, other, strict=True) if ours is not None]
-    lead, bounds = float(np.mean(leads)), []
-    if draws := [d for test in tests[0] if (d := _bootstrap_leads(test, method)) is not None]:
-        means = np.mean(draws, axis=0)
-        bounds = (lead + np.quantile(means - means.mean(), [0.025, 0.975])).tolist()
-    if len(leads) > 2:
-        bounds += t_interval(leads, lowest=-np.inf) or []
-    return {
-        "model_lead": lead,
-        "model_lead_interval": [min(bounds), max(bounds)] if bounds else None,
-    }
-
-
-def _bootstrap_leads(test: OutcomeTest, method: str) -> np.ndarray | None:
-    """The lead in R² in each resample of the test combinations, or None if R² is undefined."""
-    mask = np.isfinite(test.truth)
-    truth, units = test.truth[mask], combination_ids(test.labels[mask])
-    if not len(truth) or not np.ptp(truth):
-        return None
-    ours, theirs = (np.square(test.predictions[name][mask] - truth) for name in ("model", method))
-    gains = np.bincount(units, theirs - ours) / (len(truth) * truth.var())
-    random = np.random.default_rng(0)
-    return np.array([random.choice(gains, len(gains)).sum() for _ in range(_RESAMPLES)])
-
-
-def outcome_summary(metrics: Metrics) -> Metrics:
-    return summary(metrics, _TRACKED, "r2")
-
-
-def tracked_outcome_metrics(metrics: Metrics) -> dict[str, float]:
-    """The figures that MLflow gets, by names that it accepts."""
-    sections = {method.replace(":", "/"): scores for method, scores in metrics.items()}
-    outcomes = metrics["model"]["outcomes"]
-    for number, (name, scores) in enumerate(outcomes.items() if len(outcomes) > 1 else ()):
-        sections[f"model.{number}_{re.sub(r'[^A-Za-z0-9]+', '_', name)[:100]}"] = scores
-    return {
-        f"{prefix}.{key}": scores[key]
-        for prefix, scores in sections.items()
-        for key in _TRACKED
-        if scores.get(key) is not None
-    }
-
-
-def _test_scores(test: OutcomeTest, method: str) -> dict[str, float | None]:
+def _outcome_scores(
+    test: OutcomeTest, choice: dict[str, Any], method: str
+) -> dict[str, float | None]:
     mask = np.isfinite(test.truth)
     truth, low, high = test.truth[mask], test.low[mask], test.high[mask]
     scores = regression_scores(truth, test.predictions[method][mask])
+    name = name_for_new_levels = method
     if method == "model":
+        name, name_for_new_levels = choice["chosen"], choice["chosen_for_new_levels"]
         scores["coverage"] = mean(((low <= truth) & (truth <= high)).tolist())
         widths = high - low
         scores["interval_width"] = mean(widths.tolist()) if np.isfinite(widths).all() else None
+    validation = choice["validation"]
+    scores["validation_r2"] = validation[MEASURED_LEVELS][name]["r2"]
+    if NEW_LEVELS in validation:
+        scores["validation_new_level_r2"] = validation[NEW_LEVELS][name_for_new_levels]["r2"]
     return scores
+
+
+def _margin_of_r2_lead(tests: list[OutcomeTest], units: np.ndarray, method: str) -> float | None:
+    """The sampling error of the lead in R², as a mean over the outcomes that vary."""
+    samples = []
+    for test in tests:
+        mask = np.isfinite(test.truth)
+        if mask.any() and np.ptp(truth := test.truth[mask]):
+            ours, theirs = (np.square(test.predictions[n][mask] - truth) for n in ("model", method))
+            gains, spread = (theirs - ours) / truth.var(), np.square(truth - truth.mean())
+            # The lead is a ratio, so a row also counts by what it adds to the variance.
+            samples.append((gains - gains.mean() * spread / truth.var(), units[mask]))
+    margin = jackknife_margin(samples) if samples else None
+    return margin and margin / len(samples)

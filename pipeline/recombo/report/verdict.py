@@ -1,31 +1,35 @@
-"""A study's result as tables, and in words: against ordinary practice, then the best rival."""
+"""A study's result as tables and in words, for labels and for outcomes. It reads only metrics."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from recombo.report.metrics import (
+    LEADS,
     ORDINARY_METHODS,
     Metrics,
     best_rival,
     combined_interval,
+    main_score,
     ordinary_method,
+    wilson_interval,
 )
 
 # Rows of text cells. The first row is the header.
 Table = list[tuple[str, ...]]
 MethodMetrics = dict[str, Any]
-Standing = Literal["ahead", "behind", "unclear", "few rows", "few repeats"]
+Standing = Literal["better", "worse", "unclear", "few rows"]
 
 # A test that cannot place the lead within an interval of this width has too few rows.
 _MAX_USEFUL_WIDTH = 0.2
-# The headline mentions a difference in seen accuracy only if it is at least this large.
-_NOTABLE_DIFFERENCE = 0.01
+# Below this R², the model explains too little to be of use.
+_USEFUL_R2 = 0.1
 _HEADLINES: dict[Standing, str] = {
-    "ahead": "Better than ordinary practice on unseen combinations",
-    "behind": "Worse than ordinary practice on unseen combinations",
-    "unclear": "No clear difference from ordinary practice on unseen combinations",
-    "few rows": "Too few test rows to compare with ordinary practice on unseen combinations",
-    "few repeats": "Two repeats are too few to compare with ordinary practice",
+    "better": "Better than ordinary practice",
+    "worse": "Worse than ordinary practice",
+    "unclear": "No clear difference from ordinary practice",
+    "few rows": "Too few independent test rows to compare with ordinary practice",
 }
+_GAIN_TITLES = {"area": "in area", "unseen": "on unseen", "r2": "in R²"}
 _TRANSFER_SUBJECTS = {
     "new_session": "a session that it was not trained on",
     "new_level": "levels of a known or nuisance factor that it was not trained on",
@@ -36,212 +40,292 @@ def percent(value: float | None, sign: str = "") -> str:
     return "" if value is None else f"{100 * value:{sign}z.1f}"
 
 
-def span(bounds: list[float] | None, sign: str = "") -> str:
-    return " to ".join(percent(bound, sign) for bound in bounds or [])
+def _decimal(value: float | None, sign: str = "") -> str:
+    return "" if value is None else f"{value:{sign}z.3f}"
 
 
-def result_table(metrics: Metrics) -> Table:
-    """A header and a row for each method. Validation scores stand in where nothing was tested."""
-    header = ["method", "unseen %", "95% interval", "seen %", "area %", "model's lead"]
-    header += ["95% interval", "unseen error", "seen error", "validation: unseen %", "seen %"]
-    rows = [tuple(header)]
-    is_tested = metrics["model"]["unseen"] is not None
-    for method, scores in metrics.items():
-        errors = [scores.get(key) for key in ("unseen_error", "seen_error")]
-        validation = [scores.get(key) for key in ("validation_unseen", "validation_seen")]
-        rows.append(
-            (
-                f"{method} (read test inputs)" if scores.get("read_test_inputs") else method,
-                percent(scores["unseen"]),
-                span(combined_interval(scores, "unseen")),
-                percent(scores["seen"]),
-                percent(scores["area"]),
-                percent(scores.get("model_lead"), "+"),
-                span(combined_interval(scores, "model_lead"), "+"),
-                *("" if error is None else f"{error:.2g}" for error in errors),
-                *("" if is_tested else percent(score) for score in validation),
-            )
-        )
-    return without_empty_columns(rows)
+def _significant(value: float | None) -> str:
+    return "" if value is None else f"{value:.3g}"
+
+
+def _count(number: float, noun: str) -> str:
+    return f"{number:,.0f} {noun}{'' if round(number) == 1 else 's'}"
+
+
+def _with_interval(scores: MethodMetrics, key: str, show: Callable[..., str], sign: str) -> str:
+    bounds = " to ".join(show(bound, sign) for bound in combined_interval(scores, key) or ())
+    return show(scores.get(key), sign) + (f" ({bounds})" if bounds else "")
+
+
+def _main_cells(scores: MethodMetrics, key: str | None) -> dict[str, str]:
+    """A method's main scores, by column. `key` is the study's `main_score`."""
+    if key not in LEADS:
+        return {
+            "validation: unseen %": percent(scores.get("validation_unseen")),
+            "validation: seen %": percent(scores.get("validation_seen")),
+            "validation R²": _decimal(scores.get("validation_r2")),
+        }
+    gain = _with_interval(scores, LEADS[key], _decimal if key == "r2" else percent, "+")
+    return {
+        **{f"{name} %": percent(scores.get(name)) for name in ("unseen", "seen", "area")},
+        "R²": _decimal(scores.get("r2")),
+        "RMSE": _significant(scores.get("rmse")),
+        f"model's gain {_GAIN_TITLES[key]} (95% interval)": (
+            "is the model" if scores.get("is_model") else gain
+        ),
+    }
+
+
+def _table(rows: dict[str, dict[str, str]], corner: str = "method") -> Table:
+    """A table of the cells, which are given by row and then by column, without empty columns."""
+    titles = dict.fromkeys(title for cells in rows.values() for title in cells)
+    shown = [title for title in titles if any(cells.get(title) for cells in rows.values())]
+    body = [(name, *(cells.get(title, "") for title in shown)) for name, cells in rows.items()]
+    return [(corner, *shown), *body]
+
+
+def compared_methods(metrics: Metrics) -> dict[str, str]:
+    """The model, ordinary practice and the strongest rival, each with its title."""
+    titles = {"model": "the model"}
+    ordinary, rival = ordinary_method(metrics), best_rival(metrics)
+    if ordinary:
+        titles[ordinary] = f"ordinary practice: {ordinary}"
+    if rival == ordinary and rival:
+        titles[rival] = f"ordinary practice, and strongest rival: {rival}"
+    elif rival:
+        titles[rival] = f"strongest rival: {rival}"
+    return titles
+
+
+def opening_table(metrics: Metrics) -> Table:
+    """The main scores of the `compared_methods`. Empty if the study has no score."""
+    key, titles = main_score(metrics), compared_methods(metrics)
+    return _table({titles[name]: _main_cells(metrics[name], key) for name in titles}) if key else []
+
+
+def result_table(metrics: Metrics, outcome: str | None = None) -> Table:
+    """A row for each method, for the whole study or for one of its outcomes."""
+    rows, key = {}, main_score(metrics)
+    for method, all_scores in metrics.items():
+        scores = all_scores["outcomes"][outcome] if outcome else all_scores
+        title = f"{method} (read test inputs)" if scores.get("read_test_inputs") else method
+        rows[title] = _main_cells(scores, key) | {
+            "unseen error": _significant(scores.get("unseen_error")),
+            "seen error": _significant(scores.get("seen_error")),
+            "MAE": _significant(scores.get("mae")),
+            "rank correlation": _decimal(scores.get("spearman")),
+            "validation R²": _decimal(scores.get("validation_r2")),
+            "on new levels": _decimal(scores.get("validation_new_level_r2")),
+        }
+    return _table(rows)
+
+
+def repeat_table(metrics: Metrics, seed: int) -> Table:
+    """Each repeat's selected method, and the main test score of the `compared_methods`."""
+    key, rows = main_score(metrics), {}
+    show = _decimal if key == "r2" else percent
+    for repeat, chosen in enumerate(metrics["model"]["chosen"]):
+        rows[str(seed + repeat)] = {"selected": chosen} | {
+            f"{name}: {key}": show(metrics[name].get(f"{key}_by_repeat", {}).get(str(repeat)))
+            for name in compared_methods(metrics)
+        }
+    return _table(rows, "seed")
 
 
 def world_table(metrics: Metrics) -> Table:
     """Each method's scores in the closed and the open world. Empty if the two are the same."""
-    model = metrics["model"]
-    if model.get("closed_world") == model.get("open_world"):
+    if metrics["model"].get("closed_world") == metrics["model"].get("open_world"):
         return []
-    worlds, names = ("closed", "open"), ("best seen", "best unseen", "best harmonic mean", "area")
-    rows = [("method", *(f"{world}: {name}" for world in worlds for name in names))]
+    rows = {
+        method: {
+            f"{world}: {key.replace('_', ' ')}": percent(value)
+            for world in ("closed", "open")
+            for key, value in scores[f"{world}_world"].items()
+        }
+        for method, scores in metrics.items()
+    }
+    return _table(rows)
+
+
+def detail_table(metrics: Metrics) -> Table:
+    """Each method's accuracy by combination and by factor, and the kinds of its errors."""
+    rows = {}
     for method, scores in metrics.items():
-        cells = [scores[f"{w}_world"][name.replace(" ", "_")] for w in worlds for name in names]
-        rows.append((method, *map(percent, cells)))
-    return rows
+        cells = rows[method] = {
+            "unseen % (95% interval)": _with_interval(scores, "unseen", percent, ""),
+            "mean over combinations %": percent(scores["unseen_by_combination"]),
+            "worst combination %": percent(scores["worst_combination"]),
+            "transfer error %": percent(scores["transfer_error_rate"]),
+        }
+        for factor, error in scores.get("mean_error", {}).items():
+            cells[f"{factor}: levels off"] = "" if error is None else f"{error:.2f}"
+    return _table(rows)
 
 
 def factor_table(metrics: Metrics) -> Table:
-    """Per-factor accuracy, and the share of errors on unseen rows that name a seen combination."""
-    factors = list(metrics["model"]["unseen_by_factor"])
-    ordered = list(metrics["model"].get("mean_error", ()))
-    rows = [("method", *factors, *(f"{f}: levels off" for f in ordered), "transfer error %")]
-    for method, scores in metrics.items():
-        unseen, seen = scores["unseen_by_factor"], scores["seen_by_factor"]
-        cells = [f"{percent(unseen[f]) or '–'} / {percent(seen[f]) or '–'}" for f in factors]
-        errors = [scores["mean_error"][factor] for factor in ordered]
-        cells += ["" if error is None else f"{error:.2f}" for error in errors]
-        rows.append((method, *cells, percent(scores["transfer_error_rate"])))
-    return without_empty_columns(rows)
-
-
-def without_empty_columns(rows: Table) -> Table:
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    return list(zip(*columns, strict=True))
+    """Each method's unseen and seen accuracy on each factor alone."""
+    rows = {
+        method: {
+            factor: f"{percent(unseen) or '–'} / {percent(scores['seen_by_factor'][factor]) or '–'}"
+            for factor, unseen in scores["unseen_by_factor"].items()
+        }
+        for method, scores in metrics.items()
+    }
+    return _table(rows)
 
 
 def verdict(metrics: Metrics) -> list[str]:
-    """The paragraphs of the verdict. The first is one sentence."""
+    """The paragraphs of the verdict. The first is its headline."""
     model = metrics["model"]
-    if model["unseen"] is None:
-        paragraphs = [
-            ["Nothing was held out, so there is no test score."],
-            [_selected(model), *_validation_result(metrics)],
-        ]
+    if main_score(metrics) in LEADS:
+        paragraphs = [_headline(metrics), _test_results(metrics), _evidence(model)]
+    elif model["unseen_rows"]:
+        paragraphs = [["The outcome does not vary among the test rows, so there is no test score."]]
     else:
-        paragraphs = [
-            [_headline(metrics)],
-            _against_ordinary(metrics),
-            [_selected(model), *_against_rival(metrics)],
-        ]
-    paragraphs += [_assumptions(model), _holes(model["holes"]) if "holes" in model else []]
-    return [" ".join(sentences) for sentences in paragraphs if sentences]
+        paragraphs = [["Nothing was held out, so there is no test score."]]
+    paragraphs.append([_selected(model), *_validation_results(model), *_assumptions(model)])
+    if "expected" in model.get("holes", {}):
+        paragraphs.append(_holes(model["holes"]))
+    return [" ".join(sentences) for sentences in paragraphs]
 
 
-def _compare(model: MethodMetrics, other: MethodMetrics) -> Standing:
-    """Compares the model with another method on unseen rows, using the 95% intervals."""
-    over_rows = other["model_lead_row_interval"]
-    over_seeds = other["model_lead_interval"] or over_rows
-    if len(model["chosen"]) == 2 and over_seeds[0] < 0 < over_seeds[1]:
-        return "few repeats"
-    low, high = combined_interval(other, "model_lead") or (-1, 1)
-    if low > 0:
-        return "ahead"
-    if high < 0:
-        return "behind"
-    is_wide = over_rows[0] <= 0 <= over_rows[1] and over_rows[1] - over_rows[0] > _MAX_USEFUL_WIDTH
-    return "few rows" if is_wide else "unclear"
+def _compare(other: MethodMetrics, key: str) -> Standing:
+    """How the model stands against another method in the score `key`.
+
+    A lead must exceed the sampling error of the test rows, and have the same sign in every repeat.
+    """
+    if not (bounds := other.get(f"{LEADS[key]}_row_interval")):
+        return "few rows"
+    values = [*bounds, *other[f"{LEADS[key]}_by_repeat"].values()]
+    if min(values) > 0:
+        return "better"
+    if max(values) < 0:
+        return "worse"
+    low, high = bounds
+    return "few rows" if low <= 0 <= high and high - low > _MAX_USEFUL_WIDTH else "unclear"
 
 
-def _headline(metrics: Metrics) -> str:
-    model, ordinary = metrics["model"], metrics[ordinary_method(metrics)]
-    comparison = _compare(model, ordinary)
-    headline = _HEADLINES[comparison]
-    if comparison in ("ahead", "behind", "unclear") and model["seen"] is not None:
-        lead = model["seen"] - ordinary["seen"]
-        if lead <= -_NOTABLE_DIFFERENCE:
-            headline += f", {'but' if comparison == 'ahead' else 'and'} worse on seen ones"
-        elif lead >= _NOTABLE_DIFFERENCE and comparison == "behind":
-            headline += ", but better on seen ones"
-    return f"{headline}."
-
-
-def _against_ordinary(metrics: Metrics) -> list[str]:
-    name = ordinary_method(metrics)
-    model, ordinary = metrics["model"], metrics[name]
-    sentences = [
-        f"On unseen combinations, which were held out of training, the model gets "
-        f"{model['unseen']:.1%} of the rows right and {ORDINARY_METHODS[name]} gets "
-        f"{ordinary['unseen']:.1%}: {_difference(ordinary['model_lead'])} "
-        f"(95% interval {span(combined_interval(ordinary, 'model_lead'), '+')})."
+def _against_ordinary(ordinary: MethodMetrics, key: str) -> list[str]:
+    if ordinary.get("is_model"):
+        return ["Validation found nothing better than ordinary practice."]
+    standing = _compare(ordinary, key)
+    by_kind = {kind: _compare(ordinary, kind) for kind in ("unseen", "seen") if key != "r2"}
+    exceptions = [
+        f"{found} on {kind} combinations"
+        for kind, found in by_kind.items()
+        if found in ("better", "worse") and found != standing
     ]
-    if model["seen"] is not None:
-        sentences.append(
-            f"On seen combinations they get {model['seen']:.1%} and {ordinary['seen']:.1%}: "
-            f"{_difference(model['seen'] - ordinary['seen'])}."
-        )
-    if model["area"] is not None and ordinary["area"] is not None:
-        sentences.append(
-            "Their areas under the seen-unseen curve, which covers every trade-off between the "
-            f"two, are {percent(model['area'])} and {percent(ordinary['area'])}."
-        )
-    for other, title in ORDINARY_METHODS.items():
-        if other != name and other in metrics:
-            sentences.append(f"{title.capitalize()} gets {_accuracies(metrics[other])}.")
+    headline = _HEADLINES["unclear" if standing == "few rows" and exceptions else standing]
+    sentence = f"{headline} {'overall' if key == 'area' else 'on unseen combinations'}"
+    sentences = [f"{sentence}, but {' and '.join(exceptions)}." if exceptions else f"{sentence}."]
+    low, high = combined_interval(ordinary, LEADS[key]) or (0, 0)
+    if standing in ("better", "worse") and low < 0 < high:
+        sentences.append("Every repeat agrees on that, but the margin varies widely between them.")
     return sentences
 
 
-def _against_rival(metrics: Metrics) -> list[str]:
-    model, name, sentences = metrics["model"], best_rival(metrics), []
-    assert name is not None
-    if set(model["chosen"]) == {name}:
-        sentences.append("No other rival does better on unseen combinations.")
-    elif name == ordinary_method(metrics):
-        sentences.append(f"The strongest rival is {ORDINARY_METHODS[name]}.")
-    else:
-        lead = metrics[name]["model_lead"]
-        is_clear = _compare(model, metrics[name]) in ("ahead", "behind")
-        standing = f"{percent(abs(lead))} points {'ahead of' if lead > 0 else 'behind'} it"
-        if not round(lead, 3):
-            standing = "level with it"
-        elif not is_clear:
-            standing += ", which could be chance"
-        sentences += [
-            f"The strongest rival, {name}, gets {_accuracies(metrics[name])}.",
-            f"On unseen combinations the model is {standing}.",
-        ]
+def _headline(metrics: Metrics) -> list[str]:
+    model, key = metrics["model"], main_score(metrics)
+    ordinary, rival = ordinary_method(metrics), best_rival(metrics)
+    assert key and ordinary
+    sentences = _against_ordinary(metrics[ordinary], key)
+    if rival and rival != ordinary and _compare(metrics[rival], key) == "worse":
+        sentences.append("The strongest rival does better than the model.")
+    if key == "r2" and model[key] < _USEFUL_R2:
+        sentences.append("The model explains too little to be of use.")
+    found = model.get("combinations")
+    at_most = wilson_interval(found["worst_accuracy"], found["worst_rows"])[1] if found else 1
+    if found and at_most < model["unseen"] / 2:
+        sentences.append("The model fails on at least one held-out combination.")
+    return sentences
+
+
+def _test_results(metrics: Metrics) -> list[str]:
+    model, ordinary, rival = metrics["model"], ordinary_method(metrics), best_rival(metrics)
+    assert ordinary
+    key, style = ("r2", "z.2f") if "r2" in model else ("unseen", ".1%")
+    result = f"gets {model[key]:{style}} of the rows right"
+    if names := list(model.get("outcomes", ())):
+        subject = names[0] if len(names) == 1 else f"{len(names)} outcomes, on average,"
+        result = f"predicts {subject} with an R² of {model[key]:{style}}"
+    sentences = [f"On combinations that were held out of training, the model {result}."]
+    titles = {rival: f"The strongest rival, {rival},"} if rival and rival != ordinary else {}
+    for name, title in ({ordinary: ORDINARY_METHODS[ordinary].capitalize()} | titles).items():
+        if not metrics[name].get("is_model"):
+            sentences.append(f"{title} gets {metrics[name][key]:{style}}.")
+    if "unseen_chance" in model:
+        sentences.append(
+            f"Guessing among the unseen ones gets {100 * model['unseen_chance']:.3g}%."
+        )
     if "ceiling" in metrics and metrics["ceiling"]["unseen"] > model["unseen"]:
         sentences.append(
             "An ordinary network that was also trained on the held-out combinations gets "
-            f"{metrics['ceiling']['unseen']:.1%} of them right."
+            f"{metrics['ceiling']['unseen']:.1%}."
         )
+    if "coverage" in model:
+        sentences.append(f"The 90% intervals held {model['coverage']:.0%} of the measurements.")
     return sentences
 
 
-def _validation_result(metrics: Metrics) -> list[str]:
-    """Cross-validation scores, with no claim of a gain, since they also selected the model."""
-    titles = {"model": "In cross-validation it"} | {
-        name: title.capitalize() for name, title in ORDINARY_METHODS.items() if name in metrics
-    }
-    results = {title: _accuracies(metrics[name], "validation_") for name, title in titles.items()}
-    return [f"{title} gets {result}." for title, result in results.items() if result]
-
-
-def _accuracies(scores: MethodMetrics, prefix: str = "") -> str:
-    parts = [
-        f"{scores[prefix + kind]:.1%} on {kind}"
-        for kind in ("unseen", "seen")
-        if scores.get(prefix + kind) is not None
-    ]
-    area = scores.get(f"{prefix}area")
-    ending = "" if area is None else f" (area {percent(area)})"
-    return f"{' and '.join(parts)} combinations{ending}" if parts else ""
-
-
-def _difference(lead: float) -> str:
-    if not round(lead, 3):
-        return "no difference"
-    return f"a {'gain' if lead > 0 else 'loss'} of {percent(abs(lead))} points"
+def _evidence(model: MethodMetrics) -> list[str]:
+    """How evenly the model does over the combinations, and how much data its scores rest on."""
+    sentences, repeats = [], len(model["chosen"])
+    if (found := model.get("combinations")) and found["count"] > 1:
+        sentences.append(
+            f"The mean over the {found['count']:,} held-out combinations is "
+            f"{model['unseen_by_combination']:.1%}. The worst{' of any repeat' * (repeats > 1)}, "
+            f"{found['worst']}, gets {found['worst_accuracy']:.1%} of "
+            f"{_count(found['worst_rows'], 'row')} right."
+        )
+        if 3 * (count := found["count_for_most_rows"]) <= found["count"]:
+            sentences.append(f"Most of the rows are of only {count:,} of the combinations.")
+    rows, units = model["unseen_rows"], model["unseen_units"]
+    evidence = _count(rows, "independent row")
+    if units < rows:
+        evidence = f"{rows:,.0f} rows, in {_count(units, 'independent group')}"
+    splits = "from one split" if repeats == 1 else f"in each of {repeats} repeats"
+    return [*sentences, f"The scores on unseen combinations rest on {evidence}, {splits}."]
 
 
 def _selected(model: MethodMetrics) -> str:
     first, *others = dict.fromkeys(model["chosen"])
     count = len(model["members"])
-    name = f"an ensemble of {count} methods ({first})" if first.startswith("joined") else first
+    name = f"an ensemble of {count} methods ({first})" if "joined" in first and count > 1 else first
     if others:
         return f"The selected model is {name}. Other repeats selected {', '.join(others)}."
     return f"The selected model is {name}."
 
 
+def _validation_results(model: MethodMetrics) -> list[str]:
+    """These claim no gain, since they also selected the model."""
+    results = [
+        f"{model[key]:.1%} on {kind} combinations"
+        for kind in ("unseen", "seen")
+        if model.get(key := f"validation_{kind}") is not None
+    ]
+    results += [
+        f"{model[key]:.1%} on {subject}"
+        for key, subject in _TRANSFER_SUBJECTS.items()
+        if key in model
+    ]
+    if model.get("validation_r2") is not None:
+        results.append(f"an R² of {model['validation_r2']:z.2f}")
+    if (r2 := model.get("validation_new_level_r2")) is not None:
+        results.append(f"{r2:z.2f} for levels that were never measured")
+    return [f"In validation it got {', and '.join(results)}."] if results else []
+
+
 def _assumptions(model: MethodMetrics) -> list[str]:
+    if "outcomes" in model:
+        return ["These figures assume that new combinations are like the measured ones."]
     sentences = ["These figures assume that new rows are recorded as the training rows were."]
-    if "unseen_share" in model:
+    if "unseen_share" in model and model["unseen_rows"]:
         sentences.append(
             "In the test, the model expected half of them to be of unseen combinations. In use, it "
             "estimates that share from each batch, unless predict.unseen_share gives it."
         )
     if model.get("told_possible"):
         sentences.append("Every method was told which combinations can occur.")
-    for key, subject in _TRANSFER_SUBJECTS.items():
-        if key in model:
-            sentences.append(f"In cross-validation it got {model[key]:.1%} right on {subject}.")
     return sentences
 
 

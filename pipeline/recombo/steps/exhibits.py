@@ -4,8 +4,12 @@ The paper's conditional independence is tested by the mutual information between
 A linear probe is fitted on half the rows and scored on the rest, so each figure is a lower bound.
 """
 
+import timeit
 import warnings
 from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -14,14 +18,15 @@ from torch import Tensor
 
 from recombo.data.kinds import KINDS
 from recombo.data.kinds.text import PAD, decode
+from recombo.data.parquet import write_parts
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.shards import SplitStore
-from recombo.data.splitting.folds import HoldoutSplit
 from recombo.data.study import Study
 from recombo.methods.base import TrainingContext
 from recombo.methods.networks import Slots
 from recombo.model.imagining.sampler import RowSampler
 from recombo.model.model import Model
+from recombo.model.predictor import load_predictor
 from recombo.nn.model import EntropyRegularizer
 from recombo.steps.context import final_splits, load_features, network_splits
 from recombo.steps.export import IMAGINING_SAMPLE, unprojected_sample
@@ -55,7 +60,7 @@ def report_examples(study: Study, context: TrainingContext, model: Model) -> dic
     network, target = fit.network(), TARGETS[model.target]
     unseen = _first_filled(splits, ["test_unseen", "val_unseen"])
     seen = _first_filled(splits, ["test_seen"])
-    examples = {"trials": measure_trials(study, context.tuning_split), "measure": target.measure}
+    examples: dict[str, Any] = {"measure": target.measure}
     if not target.has_slots:
         return examples | {"maps": attention_maps(schema, network, unseen)}
     rows = Samples.concatenate([seen, unseen])
@@ -267,25 +272,25 @@ def measure_ablations(study: Study, rows: Samples) -> list[dict[str, Any]]:
     return [_measured(n, study.load(f"train/0/{n}"), rows) for n in ["model", *names] if names]
 
 
-def measure_trials(study: Study, split: HoldoutSplit) -> list[dict[str, Any]]:
-    """Measures the slots of the first repeat's finished trials, on validation rows."""
-    rows, results = Samples.concatenate([split.val_seen.sample(), split.val_unseen.sample()]), []
-    for number, trial in enumerate(study.load("tune/trials") if rows.schema.factors else ()):
-        if trial.weights is not None:
-            results.append(
-                _measured(f"trial {number}", Slots(trial.plan, weights=trial.weights), rows)
-            )
-    return results
-
-
 def _measured(name: str, fit: Slots, rows: Samples) -> dict[str, Any]:
-    weights = {"lambda": fit.config.loss.norm_weight, "alpha": fit.config.loss.alpha}
-    return {"name": name, **weights, "measures": _mean_information(fit, rows)}
-
-
-def _mean_information(fit: Slots, rows: Samples) -> tuple[float | None, ...]:
     """What a slot tells of its own factor, of the others, and of the others with noise added."""
-    _, noisy_others = diagonal_and_off_diagonal_means(
-        measure_information(fit, rows, with_noise=True)
-    )
-    return *diagonal_and_off_diagonal_means(measure_information(fit, rows)), noisy_others
+    own, others = diagonal_and_off_diagonal_means(measure_information(fit, rows))
+    noisy = diagonal_and_off_diagonal_means(measure_information(fit, rows, with_noise=True))[1]
+    weights = {"lambda": fit.config.loss.norm_weight, "alpha": fit.config.loss.alpha}
+    return {"name": name, **weights, "measures": (own, others, noisy)}
+
+
+def measure_cost(study: Study) -> dict[str, float]:
+    """The tested model's size in `megabytes`, and the `milliseconds` that it takes for one row.
+
+    The row comes from a split, so the time leaves out any pretrained encoder.
+    """
+    folder = study.outputs / "model"
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    # The model finds an encoder's stored features only for a file that lies in the study.
+    with TemporaryDirectory(dir=study.outputs) as scratch, warnings.catch_warnings(action="ignore"):
+        path = Path(scratch, "row.parquet")
+        write_parts(path, iter([next(study.splits.parts(0, "train")).subsample(1)]))
+        predict = partial(load_predictor(folder).predict, path)
+        seconds = min(timeit.repeat(predict, number=1, repeat=3))
+    return {"megabytes": size / 1e6, "milliseconds": 1e3 * seconds}

@@ -7,7 +7,6 @@ import numpy as np
 from scipy.optimize import nnls
 from scipy.stats import skew
 
-from recombo.core.errors import RecomboError
 from recombo.core.progress import Progress, no_progress
 from recombo.core.sections import Data
 from recombo.core.serialization import Arrays, Storable
@@ -30,14 +29,13 @@ from recombo.model.outcomes import (
     to_model_scale,
     to_user_scale,
 )
+from recombo.steps.selection import best_method, check_requested, unstorable_notes
 from recombo.training.backend import Backend
 
 _RESAMPLES = 50
 _CROSS_FIT_PARTS = 5
 # A member with less weight is dropped, so that it is neither stored nor run.
 _MIN_WEIGHT = 0.02
-# A single method replaces the ensemble only if it is better by this many standard errors.
-_REQUIRED_LEAD = 2.0
 # A log scale is tried, with these methods, from this ratio of the largest value to the smallest.
 _MIN_LOG_RANGE = 100
 _SCALE_METHODS = (GAUSSIAN_PROCESS, "additive")
@@ -104,6 +102,8 @@ class OutcomeSelection:
     validation: dict[str, dict[str, dict[str, float | None]]]
     # The selected method's out-of-fold predictions for rows of measured levels.
     predictions: np.ndarray
+    # For the user.
+    notes: list[str]
 
     @property
     def required(self) -> list[str]:
@@ -124,12 +124,9 @@ def select_outcome_model(
     `choose` is `auto` or a method. `minimum` is the lowest mean of a measured combination. The
     rows are on the model's scale, which `knee` gives, and the scores are in the user's units.
     """
-    excluded = [name for name, method in methods.items() if not method.can_be_stored]
-    if choose in excluded:
-        raise RecomboError(
-            f"{choose} cannot be stored without a pickle, so it can only be compared. "
-            "Choose another method."
-        )
+    eligible = [JOINED, *(name for name, method in methods.items() if method.can_be_stored)]
+    if choose != "auto":
+        check_requested(choose, eligible, methods)
     joined_averages, predictions = {}, {}
     for kind, rows in out_of_fold.items():
         members = [name for name in rows.predictions if methods[name].in_ensemble]
@@ -141,9 +138,14 @@ def select_outcome_model(
         joined_averages[kind] = _calibrate(rows, by_name, joined, minimum)
     # With `auto`, new levels use the ensemble: the best method may differ for them.
     chosen = {MEASURED_LEVELS: choose, NEW_LEVELS: JOINED if choose == "auto" else choose}
+    notes, truth = [], out_of_fold[MEASURED_LEVELS].truth
     if choose == "auto":
-        candidates = {k: v for k, v in predictions[MEASURED_LEVELS].items() if k not in excluded}
-        chosen[MEASURED_LEVELS] = _best_method(out_of_fold[MEASURED_LEVELS], candidates)
+        errors = {
+            name: float(np.sqrt(np.square(found - truth).mean() / (truth.var() or 1)))
+            for name, found in predictions[MEASURED_LEVELS].items()
+        }
+        chosen[MEASURED_LEVELS] = name = best_method(errors, (n for n in eligible if n in errors))
+        notes = unstorable_notes(errors, name, [n for n in errors if n not in eligible])
     averages = dict(joined_averages)
     for kind, rows in out_of_fold.items():
         if (name := chosen[kind]) != JOINED:
@@ -162,6 +164,7 @@ def select_outcome_model(
         joined_averages=joined_averages,
         validation=validation,
         predictions=predictions[MEASURED_LEVELS][chosen[MEASURED_LEVELS]],
+        notes=notes,
     )
 
 
@@ -171,17 +174,6 @@ def _calibrate(
     members = rows.matrix({GAUSSIAN_PROCESS: 0.0} | weights)
     features = error_features(rows.std, members, prediction, minimum)
     return CalibratedAverage(weights, Intervals.fit(features, np.abs(rows.truth - prediction)))
-
-
-def _best_method(rows: OutOfFold, predictions: dict[str, np.ndarray]) -> str:
-    """The ensemble, unless a paired test over the combinations shows that one method is better."""
-    units = combination_ids(rows.labels)
-    errors = {
-        name: np.bincount(units, np.square(p - rows.truth)) for name, p in predictions.items()
-    }
-    best = min(errors, key=lambda name: errors[name].sum())
-    lead = (errors[JOINED] - errors[best]) / (errors[JOINED].max() or 1)
-    return best if lead.mean() > _REQUIRED_LEAD * lead.std() / np.sqrt(len(lead)) else JOINED
 
 
 @dataclass(frozen=True)

@@ -135,7 +135,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
     if path := study.possible_path:
         design, possible = read_possible_for_outcomes(path, design)
     listed = np.unique(np.vstack([all_rows.labels, read(0, [PENDING]).labels]), axis=0)
-    stored, choices = {}, []
+    stored, choices, notes = {}, [], []
     for number, (name, (rows, _)) in enumerate(models.items()):
         progress(number, len(models))
         selected = [_select(study, name, rows, k, backend) for k in range(len(design.outcomes))]
@@ -143,6 +143,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
             replace(s.fit, fits={k: s.fit.fits[k] for k in s.selection.required}) for s in selected
         ]
         stored[name] = OutcomeModel(design.schema, fits, listed, possible=possible)
+        notes += [note for s in selected for note in s.selection.notes if not number]
         if study.is_evaluated and name != "deploy":
             test = read(number, ["test_unseen"])
             tests = [
@@ -159,6 +160,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
     return Record(
         summary=f"selected {'; '.join(chosen)}",
         params={f"repeat{repeat}.chosen": names for repeat, names in enumerate(chosen)},
+        notes=notes,
     )
 
 
@@ -179,7 +181,10 @@ def _test(
 
 def _describe(selected: _Selected) -> dict[str, Any]:
     selection = selected.selection
-    methods = {JOINED: {"role": "method", "description": _JOINED_DESCRIPTION}}
+    methods = {
+        "model": {"role": "selected", "description": "The selected model."},
+        JOINED: {"role": "method", "description": _JOINED_DESCRIPTION},
+    }
     for name, method in selected.fit.fits.items():
         role = "rival" if method.is_rival else "method"
         methods[name] = {"role": role, "description": method.description}

@@ -1,7 +1,7 @@
 """Calibrates every candidate and their ensemble, and selects the best."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -44,8 +44,8 @@ from recombo.steps.validation import Candidate
 from recombo.training.backend import Backend, side_by_side
 from recombo.training.search_tuning import balanced_accuracy
 
-# The folds have few holes, so the best of several single methods is often best by luck. To replace
-# the ensemble, it must save this share of its errors, or else lead it by this much.
+# The folds have few combinations, so the best of several single methods is often best by luck. To
+# replace the ensemble, it must save this share of the error, or else lead by this much.
 _MIN_SAVED_SHARE, _MIN_LEAD = 1 / 3, 0.05
 # The ensemble's members where there are too few rows to validate them.
 _FALLBACK_MEMBERS = ("seen_softmax", "additive", ZERO_SHOT)
@@ -123,6 +123,38 @@ class _Model:
         return list(cross_fitted(self.members, self.folds, self.is_gated))
 
 
+def best_method(errors: Mapping[str, float], names: Iterable[str]) -> str:
+    """The one of `names` with the lowest validation error, after a discount for an ensemble.
+
+    The error is one minus the balanced accuracy or, for an outcome, the relative RMSE.
+    """
+
+    def discounted(name: str) -> float:
+        is_ensemble = name in (JOINED, JOINED_FROZEN)
+        return errors[name] - is_ensemble * min(_MIN_SAVED_SHARE * errors[name], _MIN_LEAD)
+
+    return min(names, key=discounted)
+
+
+def check_requested(requested: str, eligible: Sequence[str], scored: Collection[str]) -> None:
+    """Refuses a value of `methods.choose` that is not among the `eligible` methods."""
+    if requested not in eligible:
+        cause = "cannot be stored without pickle" if requested in scored else "is not in this study"
+        raise RecomboError(
+            f"methods.choose: {requested} {cause}. Use one of: {', '.join(['auto', *eligible])}."
+        )
+
+
+def unstorable_notes(errors: Mapping[str, float], selected: str, names: list[str]) -> list[str]:
+    """A note on each of `names` that would have been selected if it could be stored."""
+    return [
+        f"{name} did better on validation than {selected} (an error of {errors[name]:.1%} against "
+        f"{errors[selected]:.1%}), but is not selected: it cannot be stored without pickle."
+        for name in names
+        if best_method(errors, [selected, name]) == name
+    ]
+
+
 def select_model(
     context: TrainingContext,
     candidates: Mapping[str, Candidate],
@@ -155,26 +187,20 @@ def select_model(
     eligible = [name for name in (JOINED, JOINED_FROZEN) if name in models]
     eligible += [name for name, candidate in scored.items() if candidate.fit.can_be_stored]
 
-    def best_of(names: list[str]) -> str:
+    errors = {name: 1 - balanced_accuracy(**scores) for name, scores in validation.items()}
+
+    def comparable(names: list[str]) -> list[str]:
         if schema.prompt and Grid.of(context.training.rows).lacks_levels:
             # Validation has no row of those levels, so it cannot show what the others would lose.
             names = [name for name in names if ZERO_SHOT in models[name].members]
-        comparable = [name for name in names if _has_enough_rows(models[name].folds)]
-        return _best({name: validation[name] for name in comparable or names[:1]})
+        return [name for name in names if _has_enough_rows(models[name].folds)] or names[:1]
 
     name, notes = requested, []
     if requested == "auto":
-        name = best_of(eligible)
-        notes = [
-            _unstorable_note(other, name, validation)
-            for other in scored
-            if other not in eligible and _best({n: validation[n] for n in (name, other)}) == other
-        ]
-    elif requested not in (*eligible, SLOTS):
-        cause = "cannot be stored without pickle" if requested in scored else "is not in this study"
-        raise RecomboError(
-            f"methods.choose: {requested} {cause}. Use one of: {', '.join(['auto', *eligible])}."
-        )
+        name = best_method(errors, comparable(eligible))
+        notes = unstorable_notes(errors, name, [n for n in scored if n not in eligible])
+    elif requested != SLOTS:
+        check_requested(requested, eligible, scored)
     is_enumerated = math.prod(schema.level_counts) <= MAX_ENUMERATED
     if may_gate and not is_enumerated:
         notes.append(
@@ -183,7 +209,9 @@ def select_model(
         )
     model, frozen_name = models.get(name), None
     if model and model.is_finetuned:
-        frozen_name = best_of([other for other in eligible if not models[other].is_finetuned])
+        frozen_name = best_method(
+            errors, comparable([n for n in eligible if not models[n].is_finetuned])
+        )
     out_of_fold = {
         n: results[n][2] or m.out_of_fold() for n, m in models.items() if n in (name, frozen_name)
     }
@@ -282,22 +310,6 @@ def _ensemble_members(candidates: Mapping[str, Candidate], can_compare: bool) ->
         # It adds nothing beside the exact search.
         fits.pop("additive", None)
     return [member for name, fit in fits.items() for member in fit.members(name)]
-
-
-def _best(validation: Mapping[str, Accuracies]) -> str:
-    """The name with the lowest balanced error. An ensemble's error is discounted."""
-    errors = {name: 1 - balanced_accuracy(**scores) for name, scores in validation.items()}
-    for name in errors.keys() & {JOINED, JOINED_FROZEN}:
-        errors[name] -= min(_MIN_SAVED_SHARE * errors[name], _MIN_LEAD)
-    return min(errors, key=errors.__getitem__)
-
-
-def _unstorable_note(name: str, selected: str, validation: Mapping[str, Accuracies]) -> str:
-    score, selected_score = (balanced_accuracy(**validation[n]) for n in (name, selected))
-    return (
-        f"{name} did better on validation than {selected} ({score:.1%} against "
-        f"{selected_score:.1%}), but is not selected: it cannot be stored without pickle."
-    )
 
 
 def _has_enough_rows(folds: list[FoldPredictions]) -> bool:

@@ -8,22 +8,32 @@ falls. No such bias can change the area under the curve.
 import numpy as np
 
 
-def seen_unseen_area(
+def area_by_row(
     seen_margins: np.ndarray,
     seen_correct: np.ndarray,
     unseen_margins: np.ndarray,
     unseen_correct: np.ndarray,
-) -> float:
-    """The exact area, from 0 to 1. Each argument has a value for each seen or each unseen row.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each seen and each unseen row's share of the area. The mean of either is the area.
 
-    A row's margin is the score of its best hole minus that of its best seen combination. It is
-    correct if the best combination of its own kind is the true one. The area equals the share of
-    (seen, unseen) pairs of rows that some bias gets both right, with a tie counting half.
+    Each argument has a value for each seen or each unseen row. A row's margin is the score of its
+    best hole minus that of its best seen combination. It is correct if the best combination of its
+    own kind is the true one. The area equals the share of (seen, unseen) pairs of rows that some
+    bias gets both right, with a tie counting half.
     """
-    thresholds = np.sort(seen_margins[seen_correct])
-    margins = unseen_margins[unseen_correct]
-    below = thresholds.searchsorted(margins, "left") + thresholds.searchsorted(margins, "right")
-    return float(below.sum() / 2 / len(seen_margins) / len(unseen_margins))
+
+    def count_below(margins: np.ndarray, others: np.ndarray) -> np.ndarray:
+        others = np.sort(others)
+        return (others.searchsorted(margins, "left") + others.searchsorted(margins, "right")) / 2
+
+    above = count_below(-seen_margins, -unseen_margins[unseen_correct])
+    below = count_below(unseen_margins, seen_margins[seen_correct])
+    return seen_correct * above / len(below), unseen_correct * below / len(above)
+
+
+def seen_unseen_area(*arguments: np.ndarray) -> float:
+    """The exact area, from 0 to 1, from the arguments of `area_by_row`."""
+    return float(area_by_row(*arguments)[1].mean())
 
 
 def seen_unseen_curve(
