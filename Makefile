@@ -7,7 +7,7 @@ PYTEST := OMP_NUM_THREADS=1 tests/offline $(BIN)/pytest \
 	--numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/build/tools/bin
 
-.PHONY: setup run test test-all floors tools encoders lint docs picture results bench gpu
+.PHONY: setup run test test-all floors timm tools encoders lint docs picture results bench gpu
 
 setup: .venv/installed
 
@@ -35,6 +35,13 @@ floors:
 	build/floors/bin/pip install --quiet --no-compile --constraint build/floors/versions.txt .
 	PATH=$(CURDIR)/build/floors/bin:$$PATH tests/offline tests/floors
 
+# The tests of timm's encoders. Its torchvision needs a PyTorch of its own, of several gigabytes.
+timm: setup
+	$(BIN)/python -m pip install --quiet --no-compile --upgrade --target build/timm timm
+	-$(BIN)/hf download --quiet timm/resnet18.a1_in1k config.json model.safetensors
+	PYTHONPATH=$(CURDIR)/build/timm tests/offline $(BIN)/pytest -k timm_model
+	rm -r build/timm
+
 # The S3 server and the linters of infra/. Their tests skip without them.
 tools:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge \
@@ -52,13 +59,13 @@ lint: setup
 
 # The documentation site, in build/site. Any warning fails it.
 docs: setup
-	$(BIN)/mkdocs build
+	$(BIN)/zensical build --clean --strict
 
 # The README's picture of a report. It needs Chromium and RECOMBO_DATA.
 picture: setup
 	tests/offline $(BIN)/python benchmarks/real/report_picture.py
 
-# The figures of docs/results.md. STUDIES="default words" picks some.
+# The figures in docs/figures, and the tables that are made of them. STUDIES="default words" picks some.
 results: setup
 	$(BIN)/python benchmarks/results.py $(STUDIES)
 

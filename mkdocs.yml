@@ -9,13 +9,14 @@ nav:
   - Overview: index.md
   - Guides:
       - recognise.md
+      - cluster.md
+      - tuning.md
+      - reproduce.md
+      - pytorch.md
+  - Further guides:
       - deployment.md
       - outcomes.md
       - imagine.md
-      - pytorch.md
-      - tuning.md
-      - reproduce.md
-      - cluster.md
       - finetuning.md
       - large-grids.md
       - extending.md

@@ -1,4 +1,4 @@
-"""Runs the studies behind docs/results.md, and prints their tables.
+"""Runs the studies behind docs/results.md, records them in docs/figures, and makes the tables.
 
 Usage: python benchmarks/results.py [NAME ...]
 A name is a script in real/, or one study of real/tasks.py. A finished study is not run again.
@@ -9,6 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import tables
+
 # The four that follow `suite` need its studies.
 SCRIPTS = (
     "suite",
@@ -18,7 +20,6 @@ SCRIPTS = (
     "novelty",
     "shifts",
     "imagining",
-    "few_folds",
     "fonts",
     "ordered",
     "tuned",
@@ -42,6 +43,7 @@ def main() -> None:
             run_script(name)
     if tasks := [name for name in names if name not in SCRIPTS]:
         run_script("tasks", *tasks)
+    tables.main()
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 from itertools import pairwise, takewhile
 
@@ -97,3 +98,12 @@ def test_the_reference_names_every_metric(table_study):
     for scores in json.loads((table_study / "outputs/metrics.json").read_text()).values():
         for key in scores:
             assert f"`{re.sub(f'({suffixes})$', '', key)}`" in text, key
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+def test_the_tables_are_those_of_the_recorded_figures(page):
+    with_tables = runpy.run_path(CHECKOUT / "benchmarks/tables.py")["with_tables"]
+    text = (CHECKOUT / page).read_text()
+    assert (
+        "<!-- table: " in text and with_tables(re.sub(r"(?<=-->\n\n)(\|.*\n)+", "", text)) == text
+    )

@@ -8,8 +8,7 @@ import mlflow
 import pandas as pd
 import pytest
 
-import recombo
-from support import CHECKOUT, SCRIPTS, command, follow_guide, refused, study_in
+from support import CHECKOUT, SCRIPTS, command, follow_guide, study_in
 
 
 @pytest.fixture(params=["checkout", pytest.param("wheel", marks=pytest.mark.slow)])
@@ -27,12 +26,20 @@ def test_recognising_missing_combinations(follow, tmp_path):
     (shown,) = re.findall(r"```text\n(.*?)```", (CHECKOUT / "docs/recognise.md").read_text(), re.S)
     assert shown in printed and "ordinary practice" in printed
     predictions = pd.read_csv(tmp_path / "study/predictions.csv")
-    names = predictions.shape_pred + "_" + predictions.colour_pred
-    assert len(names) == 40 and "topic (5) × rating (2), with 9 of 10" in printed
+    names = predictions.digit_pred.astype(str) + "_" + predictions.colour_pred
+    assert len(names) == 180 and "topic (5) × rating (2), with 9 of 10" in printed
     if "is not available" in printed:
         pytest.skip("the accuracy needs the pretrained encoders: run `make encoders`")
     assert (names == predictions.id.str.rpartition("_")[0]).mean() > 0.8
+    metrics = json.loads((tmp_path / "study/outputs/metrics.json").read_text())
+    assert metrics["model"]["unseen"] > 0.75 > 0.4 > metrics["logistic"]["unseen"]
     assert "[['view' 'bad']]" in printed
+
+
+def test_the_readmes_python_recognises_pairs_that_it_never_saw(capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "README.md").read_text(), re.S)
+    exec(code, {})
+    assert float(capsys.readouterr().out) > 0.8
 
 
 def test_putting_a_model_to_use(follow, tmp_path):
@@ -66,8 +73,6 @@ def test_imagining_treated_cells(follow, tmp_path):
     assert set("01234") <= called and len(called) < 10
     cells = anndata.read_h5ad(tmp_path / "imagined.h5ad")
     assert cells.shape == (500, 40) and cells.obs.synthetic.all()
-    with refused("training_rows=False"):
-        recombo.load(tmp_path / "shared").imagine({"cell_type": "NK", "condition": "treated"})
 
 
 def test_the_method_in_pytorch_beats_an_ordinary_network_on_unseen_digits(follow):

@@ -11,9 +11,10 @@ from importlib.util import find_spec
 import numpy as np
 import pandas as pd
 
-from outcomes import DRAWS, process_pool, read_set
+from figures import record_measures
+from outcomes import DRAWS, read_set
 from recombo import Regressor
-from suite import print_table
+from suite import process_pool
 
 SETS = ("buchwald", "arylation")
 BATCH_SIZE = 10
@@ -80,15 +81,12 @@ def distance_from_best(name: str, strategy: str, seed: int) -> float:
 
 def main() -> None:
     strategies = sys.argv[1:] or [s for s in STRATEGIES if s != "baybe" or find_spec("baybe")]
-    rows = []
     with process_pool() as processes:
         for name in SETS:
             for strategy in strategies:
                 arguments = ([name] * DRAWS, [strategy] * DRAWS, range(DRAWS))
-                distances = list(processes.map(distance_from_best, *arguments))
-                each = ", ".join(f"{distance:.1f}" for distance in distances)
-                rows.append([name, strategy, f"{np.mean(distances):.1f}", each])
-    print_table(["set", "strategy", "mean distance from the best yield", "each campaign"], rows)
+                distances = enumerate(processes.map(distance_from_best, *arguments))
+                record_measures((name, n, {f"campaign: {strategy}": d}) for n, d in distances)
 
 
 if __name__ == "__main__":

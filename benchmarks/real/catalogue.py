@@ -2,7 +2,10 @@
 
 Usage: python benchmarks/real/catalogue.py LABELS
 
-LABELS is a table with the columns file, article and colour. docs/results.md describes the photos.
+LABELS is a table with the columns file, article and colour. The photos are those of
+aishwaryab27/FashionWebsite on GitHub, with `articleType` and `baseColour` from
+animmala3942/FashionProductRecommendationSystem: 8 to 16 of each combination, and only levels that
+have two or more combinations.
 """
 
 import sys
@@ -11,11 +14,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from recombo.report.verdict import percent
-from suite import FOLDER, SIDES, holdout_settings, print_table, run_once
+from figures import record_studies
+from suite import FOLDER, holdout_settings, run_once
 
 SEEDS = (0, 1, 2)
-METHODS = ("model", "slots", "additive", "mixed_effects", "plain", "logistic", "zero_shot")
 FACTORS = ["article", "colour"]
 SETTINGS = {
     "data.factors": FACTORS,
@@ -40,19 +42,10 @@ def run_seed(labels: Path, seed: int, lacks_articles: bool) -> dict:
     return run_once(folder, settings, features_from=FOLDER.with_name(f"catalogue-{SEEDS[0]}"))
 
 
-def row(method: str, runs: list[dict]) -> list[str]:
-    cells = [" / ".join(percent(np.mean([r[method][k] for r in runs])) for k in SIDES)]
-    for world in ("open_world", "closed_world"):
-        areas = [run[method][world]["area"] for run in runs]
-        cells.append(f"{percent(np.mean(areas))} ({', '.join(map(percent, areas))})")
-    return [f"`{method}`", *cells]
-
-
 def main() -> None:
     for lacks_articles in (False, True):
         runs = [run_seed(Path(sys.argv[1]).absolute(), seed, lacks_articles) for seed in SEEDS]
-        header = ["method", "unseen / seen", "area (each seed)", "told which cells occur"]
-        print_table(header, (row(method, runs) for method in METHODS))
+        record_studies("catalogue" + "-named" * lacks_articles, runs)
 
 
 if __name__ == "__main__":

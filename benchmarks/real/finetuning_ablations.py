@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 
+from figures import record
 from finetuning import FOLDER
 from recombo.backends.cluster.tasks import prepare_process
 from recombo.backends.local import InProcessBackend
@@ -21,7 +22,6 @@ from recombo.data.study import Study
 from recombo.methods.grid import Grid
 from recombo.methods.networks import FINETUNED, Finetuned
 from recombo.model.calibration import softmax_of
-from recombo.report.verdict import percent
 from recombo.steps.finetune import (
     FinetuningInputs,
     candidate_searches,
@@ -32,7 +32,6 @@ from recombo.steps.finetune import (
 )
 from recombo.steps.trade_off import seen_unseen_area
 from recombo.training.finetuning.jobs import FinetuneJob
-from suite import print_table
 
 STUDY = Study(FOLDER / "cebab-0", load_settings(FOLDER / "cebab-0/params.yaml"))
 # Each model's variant, and the hyperparameters that it sets to zero.
@@ -44,7 +43,7 @@ MODELS = {
 }
 
 
-def test_scores(fit: Finetuned, grid: Grid, unseen: Samples, seen: Samples) -> list[str]:
+def test_scores(fit: Finetuned, grid: Grid, unseen: Samples, seen: Samples) -> dict[str, float]:
     """The accuracy on unseen and on seen rows, and the area."""
     score, accuracies, curve = fit.scorer(grid, "cpu", "fp32"), [], []
     for rows, is_seen in ((seen, True), (unseen, False)):
@@ -52,10 +51,11 @@ def test_scores(fit: Finetuned, grid: Grid, unseen: Samples, seen: Samples) -> l
         accuracies.append((distribution.most_probable() == rows.labels).all(1).mean())
         best_seen, best_hole, margins = distribution.best_seen_and_hole()
         curve += [margins, ((best_seen if is_seen else best_hole) == rows.labels).all(1)]
-    return list(map(percent, [*accuracies[::-1], seen_unseen_area(*curve)]))
+    shares = {"unseen": accuracies[1], "seen": accuracies[0], "area": seen_unseen_area(*curve)}
+    return {key: 100 * share for key, share in shares.items()}
 
 
-def ablation(name: str, inputs: FinetuningInputs) -> list[list[str]]:
+def ablation(name: str, inputs: FinetuningInputs) -> list[dict]:
     prepare_process(use_gpu=False)
     backend, training = InProcessBackend(STUDY.settings), STUDY.splits.read(0, FINAL_FIT)
     has_h, zeroed = MODELS[name]
@@ -72,10 +72,9 @@ def ablation(name: str, inputs: FinetuningInputs) -> list[list[str]]:
         for split in ("test_unseen", "test_seen")
     )
     return [
-        [
-            f"{name}; {search}" if search.steps else name,
-            *test_scores(replace(fits[FINETUNED], search=search), Grid.of(training), unseen, seen),
-        ]
+        {"set": "cebab-ablations", "run": 0, "role": "ablation"}
+        | {"method": f"{name}; {search}" if search.steps else name}
+        | test_scores(replace(fits[FINETUNED], search=search), Grid.of(training), unseen, seen)
         for search in candidate_searches(plan.head)
     ]
 
@@ -100,7 +99,7 @@ def main() -> None:
             no_progress,
         )
         results = processes.map(ablation, MODELS, [inputs] * len(MODELS))
-        print_table(["model", "unseen", "seen", "area"], (row for rows in results for row in rows))
+        record("studies", (row for rows in results for row in rows))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Glyphs in fonts, where the factors interact strongly, and what each part of `slots` adds."""
 
-from recombo.report.verdict import percent
-from suite import DATA, FOLDER, common_methods, print_table, run_once, triple
+from figures import record_studies
+from suite import DATA, FOLDER, run_once
 
 SEEDS = (0, 1, 2)
 ABLATIONS = ["no_noise", "no_norm", "no_h", "no_search", "no_memory"]
@@ -14,16 +14,5 @@ def run_seed(seed: int) -> dict:
     return run_once(folder, settings, features_from=first)
 
 
-def main() -> None:
-    runs = list(map(run_seed, SEEDS))
-    print_table(
-        ["method", "unseen / seen / area", "area, each seed"],
-        (
-            [f"`{name}`", triple(runs, name), ", ".join(percent(r[name]["area"]) for r in runs)]
-            for name in common_methods(runs)
-        ),
-    )
-
-
 if __name__ == "__main__":
-    main()
+    record_studies("fonts", map(run_seed, SEEDS))

@@ -13,10 +13,10 @@ from recombo.model.files import read_model
 from recombo.model.inference import Inference
 from recombo.steps.export import forecast
 from stored_rows import test_rows
-from suite import print_table, studies
+from suite import measure_studies
 
 
-def simulate(study: Study) -> list[float]:
+def simulate(study: Study) -> dict[str, float]:
     """Whether the interval holds, the estimate's error, and the interval's width."""
     model = read_model(study.outputs / "model")
     unseen, _ = test_rows(study, model)
@@ -25,24 +25,12 @@ def simulate(study: Study) -> list[float]:
     accuracies = [is_correct[holes == hole].mean() for hole in np.unique(holes)]
     estimate = forecast(study.load("infer/choices.json")[0]["left_out"], len(accuracies))
     truth = np.mean(accuracies)
-    return [
-        estimate["low"] <= truth <= estimate["high"],
-        abs(estimate["expected"] - truth),
-        estimate["high"] - estimate["low"],
-    ]
-
-
-def main() -> None:
-    names, finished = zip(*studies(), strict=True)
-    results = np.array(list(map(simulate, finished)))
-    by_set = {name: results[np.array(names) == name] for name in names} | {"mean": results}
-    rows = []
-    for name, runs in by_set.items():
-        _, error, width = runs.mean(0)
-        holds = f"{runs[:, 0].sum():.0f} of {len(runs)}"
-        rows.append([name, holds, f"{100 * error:.1f}", f"{100 * width:.1f}"])
-    print_table(["set", "interval holds", "error", "width"], rows)
+    return {
+        "holes: the 90% interval holds": 100 * (estimate["low"] <= truth <= estimate["high"]),
+        "holes: error of the estimate": 100 * abs(estimate["expected"] - truth),
+        "holes: width of the interval": 100 * (estimate["high"] - estimate["low"]),
+    }
 
 
 if __name__ == "__main__":
-    main()
+    measure_studies(simulate)

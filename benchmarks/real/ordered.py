@@ -4,8 +4,7 @@ import numpy as np
 import pandas as pd
 
 import recombo
-from recombo.report.verdict import percent
-from suite import print_table
+from figures import record_measures
 
 SEEDS = (0, 1, 2)
 LEVELS = {"angle": 13, "dose": 7}
@@ -23,7 +22,7 @@ def smooth_rows(seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return means[rows] + NOISE * random.normal(size=means[rows].shape), cells[rows], is_hole[rows]
 
 
-def scores(seed: int, order: str) -> tuple[float, float]:
+def scores(seed: int, order: str) -> dict[str, float]:
     """The accuracy on the holes, and the mean error in levels."""
     X, levels, is_hole = smooth_rows(seed)
     names = {
@@ -35,7 +34,7 @@ def scores(seed: int, order: str) -> tuple[float, float]:
     )
     random = np.random.default_rng(seed)
     shuffled = {factor: random.permutation(listed).tolist() for factor, listed in names.items()}
-    ordered = {"none": None, "true": names, "shuffled": shuffled}[order]
+    ordered = {"no": None, "true": names, "shuffled": shuffled}[order]
     is_trained = ~is_hole & (np.arange(len(X)) % 5 == 0)
     model = recombo.Classifier(ordered=ordered, unseen_share=0.5, random_state=seed)
     predicted = model.fit(X[is_trained], y[is_trained]).predict(X[is_hole])
@@ -43,17 +42,12 @@ def scores(seed: int, order: str) -> tuple[float, float]:
         [pd.Index(names[f]).get_indexer(p) for f, p in zip(names, predicted.T, strict=True)], 1
     )
     errors = np.abs(ranks - levels[is_hole])
-    return float((errors == 0).all(1).mean()), float(errors.mean())
-
-
-def main() -> None:
-    rows = []
-    for order in ("none", "true", "shuffled"):
-        accuracies, errors = zip(*(scores(seed, order) for seed in SEEDS), strict=True)
-        each = ", ".join(map(percent, accuracies))
-        rows.append([order, percent(np.mean(accuracies)), each, f"{np.mean(errors):.2f}"])
-    print_table(["order", "unseen", "each seed", "mean error in levels"], rows)
+    return {
+        f"{order} order: unseen": 100 * (errors == 0).all(1).mean(),
+        f"{order} order: mean error in levels": errors.mean(),
+    }
 
 
 if __name__ == "__main__":
-    main()
+    orders = ("no", "true", "shuffled")
+    record_measures(("smooth", seed, scores(seed, order)) for order in orders for seed in SEEDS)

@@ -3,25 +3,23 @@
 The arguments name the parts to run: `random`, `pairs` and `speed`. Without any, all run.
 """
 
-import os
 import resource
 import sys
 import time
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from multiprocessing import get_context
 
 import numpy as np
 import pandas as pd
 
+from figures import record
 from recombo import Regressor
 from recombo.data.loading.possible import read_combinations
 from recombo.data.readers.table import frame_table
 from recombo.methods import REGRESSORS
 from recombo.methods.outcomes.base import CombinationMeans
 from recombo.model.outcomes import in_blocks, regression_scores, to_model_scale, to_user_scale
-from suite import DATA, print_table
+from suite import DATA, process_pool
 
 # Each file's last column is the outcome, and the others are the factors.
 FILES = {
@@ -49,10 +47,6 @@ def read_set(name: str) -> tuple[pd.DataFrame, pd.Series]:
     return frame.iloc[:, :-1].astype("category"), frame.iloc[:, -1]
 
 
-def process_pool() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn"))
-
-
 def draw_rows(X: pd.DataFrame, share: float, by_pairs: bool, seed: int) -> list[np.ndarray]:
     """Training and test rows. `by_pairs` holds out pairs of the two factors with most levels."""
     random, count = np.random.default_rng(seed), round(share * len(X))
@@ -73,8 +67,8 @@ def run_draw(name: str, share: float, by_pairs: bool, seed: int) -> dict[str, fl
         predicted = regressor.model_.predict(X.iloc[test]).filter(like=f"{y.name}_").to_numpy()
     truth = y.to_numpy()[test]
     model = regression_scores(truth, predicted[:, 0])
-    scores = {"model": model["r2"], "spearman": model["spearman"]}
-    scores["coverage"] = np.mean((predicted[:, 1] <= truth) & (truth <= predicted[:, 2]))
+    scores = {"model": model["r2"], "model_spearman": model["spearman"]}
+    scores["coverage"] = 100 * np.mean((predicted[:, 1] <= truth) & (truth <= predicted[:, 2]))
 
     # Each method alone, on the same rows, features and scale.
     stored = regressor.model_.stored
@@ -87,7 +81,7 @@ def run_draw(name: str, share: float, by_pairs: bool, seed: int) -> dict[str, fl
         standardised = in_blocks(fitted.predictor(design), labels[test])
         predictions = to_user_scale(training.offset + training.scale * standardised, fit.knee)
         alone = regression_scores(truth, predictions)
-        scores |= {method_name: alone["r2"], f"{method_name} spearman": alone["spearman"]}
+        scores |= {method_name: alone["r2"], f"{method_name}_spearman": alone["spearman"]}
     return scores
 
 
@@ -97,13 +91,9 @@ def accuracy(tasks: list[tuple[str, float]], by_pairs: bool) -> None:
             task: [processes.submit(run_draw, *task, by_pairs, seed) for seed in range(DRAWS)]
             for task in tasks
         }
-        draws = {task: pd.DataFrame([f.result() for f in fs]) for task, fs in futures.items()}
-    columns, rows = ["model", *REGRESSORS, "spearman", "forest spearman", "coverage"], []
-    for (name, share), scores in draws.items():
-        each = ", ".join(f"{score:.2f}" for score in scores["model"])
-        means = (f"{scores[column].mean():.3f}" for column in columns)
-        rows.append([f"{name}, {share:.1%}", *means, each])
-    print_table(["held-out pairs" if by_pairs else "random", *columns, "each draw"], rows)
+    for (name, share), draws in futures.items():
+        title = f"{name}, {100 * share:g}%{', new pairs' * by_pairs}"
+        record("outcomes", ({"set": title, "run": n} | f.result() for n, f in enumerate(draws)))
 
 
 def time_fit(name: str, rows: int | None) -> str:

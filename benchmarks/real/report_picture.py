@@ -20,7 +20,7 @@ def main() -> None:
         run_once(Path(folder), settings)
         options = ["--headless", "--disable-gpu", "--disable-background-networking"]
         options += ["--no-sandbox"] * (os.geteuid() == 0) + [f"--user-data-dir={folder}/profile"]
-        options += ["--hide-scrollbars", "--window-size=1020,790", f"--screenshot={PICTURE}"]
+        options += ["--hide-scrollbars", "--window-size=1140,860", f"--screenshot={PICTURE}"]
         subprocess.run(["chromium", *options, f"{folder}/outputs/report.html"], check=True)
 
 

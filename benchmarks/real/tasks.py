@@ -3,15 +3,11 @@
 The arguments name the studies to run. Without any, all run. A finished study is not run again.
 """
 
-import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
+from figures import record_studies
 from recombo.core.params import parse_assignments
-from recombo.report.metrics import best_rival
-from recombo.report.verdict import percent
-from suite import FOLDER, print_table, run_once
+from suite import FOLDER, process_pool, run_once
 
 OVERLAPPING = "data.task=overlapping-digits"
 COLORED = "data.task=colored-digits"
@@ -46,50 +42,11 @@ def run_study(name: str) -> dict:
     return run_once(FOLDER.with_name(name), settings)
 
 
-def accuracies(scores: dict) -> str:
-    return " / ".join(
-        filter(None, (percent(scores.get(key)) for key in ("unseen", "seen", "area")))
-    )
-
-
-def each_seed(scores: dict) -> str:
-    return ", ".join(map(percent, scores["unseen_by_repeat"].values()))
-
-
-def row(name: str, metrics: dict) -> list[str]:
-    model, rival = metrics["model"], best_rival(metrics)
-    return [
-        f"`{name}`",
-        accuracies(model),
-        each_seed(model),
-        accuracies(metrics.get("logistic", {})),
-        accuracies(metrics["plain"]),
-        f"{accuracies(metrics[rival])} `{rival}`",
-        percent(metrics.get("ceiling", {}).get("unseen")),
-    ]
-
-
 def main() -> None:
     names = sys.argv[1:] or list(STUDIES)
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as processes:
-        runs = dict(zip(names, processes.map(run_study, names), strict=True))
-    print_table(
-        ["study", "`model`", "each seed", "`logistic`", "`plain`", "strongest rival", "`ceiling`"],
-        (row(name, metrics) for name, metrics in runs.items()),
-    )
-    for name, metrics in runs.items():
-        ablations = [
-            [f"`{method}`", accuracies(scores), each_seed(scores)]
-            for method, scores in metrics.items()
-            if scores["role"] == "ablation"
-        ]
-        if ablations:
-            print_table([f"ablation of `{name}`", "unseen / seen / area", "each seed"], ablations)
-        for method, scores in metrics.items():
-            if "unseen_error" in scores:
-                each = ", ".join(f"{e:.3g}" for e in scores["unseen_error_by_repeat"].values())
-                print(f"{name}, {method}: pixel error {scores['seen_error']:.3g} seen, ", end="")
-                print(f"{scores['unseen_error']:.3g} unseen ({each})")
+    with process_pool() as processes:
+        for name, metrics in zip(names, processes.map(run_study, names), strict=True):
+            record_studies(name, [metrics])
 
 
 if __name__ == "__main__":

@@ -1,12 +1,9 @@
 """What the default search gains: each study with it and without it, over three seeds."""
 
-import os
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
-from multiprocessing import get_context
 
-from recombo.report.verdict import percent
-from suite import FOLDER, data_settings, print_table, run_once, triple
+from figures import record_studies
+from suite import FOLDER, data_settings, process_pool, run_once
 
 STUDIES = {
     "default": {},
@@ -17,34 +14,17 @@ STUDIES = {
 }
 
 
-def run_study(name: str, is_tuned: bool) -> dict:
-    settings = STUDIES[name] | {"repeats": 3} | ({} if is_tuned else {"tune.trials": 0})
-    return run_once(FOLDER.with_name(f"{name}-{'tuned' if is_tuned else 'untuned'}"), settings)
-
-
-def gains(tuned: dict, untuned: dict, key: str) -> str:
-    ours, theirs = (metrics[f"{key}_by_repeat"] for metrics in (tuned, untuned))
-    return ", ".join(percent(ours[repeat] - theirs[repeat], "+") for repeat in ours)
+def run_study(name: str, kind: str) -> dict:
+    settings = STUDIES[name] | {"repeats": 3} | ({} if kind == "tuned" else {"tune.trials": 0})
+    return run_once(FOLDER.with_name(f"{name}-{kind}"), settings)
 
 
 def main() -> None:
-    cases = list(product(STUDIES, (True, False)))
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as processes:
-        runs = dict(zip(cases, processes.map(run_study, *zip(*cases, strict=True)), strict=True))
-    print_table(
-        ["study", "tuned", "untuned", "gain on unseen, each seed", "gain in area, each seed"],
-        (
-            [
-                f"`{name}`",
-                *(triple([runs[name, is_tuned]], "model") for is_tuned in (True, False)),
-                *(
-                    gains(runs[name, True]["model"], runs[name, False]["model"], key)
-                    for key in ("unseen", "area")
-                ),
-            ]
-            for name in STUDIES
-        ),
-    )
+    with process_pool() as processes:
+        cases = product(STUDIES, ("tuned", "untuned"))
+        futures = {case: processes.submit(run_study, *case) for case in cases}
+    for case, future in futures.items():
+        record_studies("-".join(case), [future.result()])
 
 
 if __name__ == "__main__":
