@@ -1,64 +1,18 @@
-"""The gradient and curvature of the search objective, hand-written where autograd is slower."""
+"""The gradient and the Gauss-Newton curvature of a trained network's search objective."""
 
 import math
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from recombo.core.precision import without_tf32
-from recombo.nn.compositions import SIGMOID_OFFSET, BoundedSum, Sum
 from recombo.nn.search import Objective
 from recombo.training.config import SearchSpec
 from recombo.training.networks import SlotNetwork
 
-_aten = torch.ops.aten
 _MAX_CURVATURE_ROWS = 32
 _FINITE_DIFFERENCE_STEP = 0.02
-
-
-class NearestMemory:
-    """Maps each slot to its nearest neighbour in `memory`. Both are (rows, slots, slot size).
-
-    A query q is extended to [q, ‖q‖²/2, 1, 1] and a memory point m to [−m, 1, high, low], where
-    high + low = ‖m‖²/2. Their dot product is then ‖q − m‖²/2.
-    """
-
-    def __init__(self, memory: Tensor, bf16: bool) -> None:
-        self._dtype = torch.bfloat16 if bf16 else torch.float32
-        rows, self._slot_count, _ = memory.shape
-        self._flat_memory = memory.flatten(0, 1)
-        self._slot_indices = torch.arange(self._slot_count, device=memory.device)
-        # Points far from the origin would lose their differences to rounding.
-        self._mean = memory.sum(0) / max(rows, 1)
-        points = self._centre_and_cast(memory)
-        half_norms = points.float().square().sum(2, keepdim=True) / 2
-        # One bf16 number is too coarse for a norm, so a second holds the remainder.
-        high = half_norms.to(self._dtype)
-        low = (half_norms - high).to(self._dtype)
-        self._keys = torch.cat([-points, torch.ones_like(high), high, low], 2).mT.contiguous()
-
-    def _centre_and_cast(self, slots: Tensor) -> Tensor:
-        """Returns (slots, rows, slot size), in the precision of the matmul."""
-        return (slots - self._mean).to(self._dtype).transpose(0, 1)
-
-    def __call__(self, slots: Tensor) -> Tensor:
-        points = self._centre_and_cast(slots)
-        queries = pad(points, (0, 3), value=1)
-        # A little over ‖q‖²/2, so that rounding never makes a distance negative.
-        queries[..., -3] = 0.51 * points.float().square().sum(2)
-        distances = torch.bmm(queries, self._keys)
-        if distances.device.type == "cpu":
-            # NumPy's argmin is vectorised, and PyTorch's is not. NumPy has no bf16, but positive
-            # floats sort in the same order as their bits do when read as integers.
-            bits = distances.view(torch.int16 if self._dtype == torch.bfloat16 else torch.int32)
-            nearest = torch.from_numpy(bits.numpy().argmin(2))
-        else:
-            nearest = distances.argmin(2)
-        indices = (nearest.T * self._slot_count + self._slot_indices).flatten()
-        return self._flat_memory.index_select(0, indices).view_as(slots)
 
 
 class Kernel(Objective):
@@ -68,7 +22,6 @@ class Kernel(Objective):
         super().__init__(model.h, model.memory)
         self.model = model
         self._bf16 = bf16
-        self._nearest = NearestMemory(model.memory, bf16)
         self._inverse_cache: dict[tuple[float, float], Tensor] = {}
 
     @cached_property
@@ -107,9 +60,6 @@ class Kernel(Objective):
         with torch.autocast(slots.device.type, torch.bfloat16, self._bf16):
             return self.h.error(slots, x)
 
-    def nearest(self, slots: Tensor) -> Tensor:
-        return self._nearest(slots)
-
     def gradient_for(self, spec: SearchSpec, slots: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """`gradient`. The prior's term is the negative log density of `LevelPrior`'s mixture."""
         memory_weight = spec.weight if spec.objective == "memory" else 0.0
@@ -124,74 +74,5 @@ class Kernel(Objective):
         return errors, gradient
 
 
-class _HiddenLayer(NamedTuple):
-    """The parameters of a Linear and its LayerNorm, stacked over the slots."""
-
-    weight: Tensor
-    bias: Tensor
-    norm_weight: Tensor
-    norm_bias: Tensor
-
-
-class StackedKernel(Kernel):
-    """Hand-written backpropagation for a sum of MLP decoders, in place and batched over slots."""
-
-    def __init__(self, model: SlotNetwork, bf16: bool) -> None:
-        super().__init__(model, bf16)
-        self._is_bounded = isinstance(model.h, BoundedSum)
-        self._dtype = torch.bfloat16 if bf16 else torch.float32
-        per_slot = [decoder.parameters() for decoder in model.h.decoders]
-        stacked = [torch.stack(tensors).to(self._dtype) for tensors in zip(*per_slot, strict=True)]
-        # Vectors become (slots, 1, size), to broadcast over the rows.
-        stacked = [tensor if tensor.ndim == 3 else tensor[:, None] for tensor in stacked]
-        first, second = _HiddenLayer(*stacked[0:4]), _HiddenLayer(*stacked[4:8])
-        self._layers = [first, second]
-        self._output_weight, self._output_bias = stacked[8:10]
-        if self._is_bounded:
-            self._output_bias = self._output_bias - SIGMOID_OFFSET
-        # Last layer first. Each LayerNorm's weight is folded into the Linear that follows it.
-        self._backward_weights = [
-            self._output_weight * second.norm_weight,
-            second.weight * first.norm_weight,
-        ]
-
-    def error_gradient(self, slots: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        # Forward pass. Activations are (slots, rows, size).
-        hidden = slots.transpose(0, 1).to(self._dtype)
-        saved = []
-        for weight, bias, norm_weight, norm_bias in self._layers:
-            linear = torch.baddbmm(bias, hidden, weight.mT)
-            normed, mean, rstd = torch.native_layer_norm(
-                linear, bias.shape[2:], weight=None, bias=None, eps=1e-5
-            )
-            hidden = torch.addcmul(norm_bias, normed, norm_weight, out=normed).relu_()
-            saved.append((linear, mean, rstd, hidden))
-        parts = torch.baddbmm(self._output_bias, hidden, self._output_weight.mT)
-        part_weight = 1 / len(parts) if self._is_bounded else 1.0
-        if self._is_bounded:
-            parts.sigmoid_()
-        residual = x.flatten(1).to(self._dtype).sub(parts[0], alpha=part_weight)
-        for part in parts[1:]:
-            residual.sub_(part, alpha=part_weight)
-        errors = torch.linalg.vector_norm(residual.float(), dim=1).square()
-
-        # Backward pass. The constant factor is applied last, where the tensor is smallest.
-        grad = residual.expand_as(parts)
-        if self._is_bounded:
-            grad = _aten.sigmoid_backward(grad, parts, grad_input=parts)
-        for weight in self._backward_weights:
-            linear, mean, rstd, hidden = saved.pop()
-            grad = torch.bmm(grad, weight)
-            _aten.threshold_backward(grad, hidden, 0, grad_input=grad)  # ReLU.
-            # The mask asks for the input's gradient only, as there is no weight or bias.
-            grad = _aten.native_layer_norm_backward(
-                grad, linear, linear.shape[2:], mean, rstd, None, None, [True, False, False]
-            )[0]
-        grad = torch.bmm(grad, self._layers[0].weight).transpose(0, 1).float()
-        return errors, grad.mul(-2 * part_weight).contiguous()
-
-
 def kernel_for(model: SlotNetwork, bf16: bool = False) -> Kernel:
-    """The hand-written kernel if h is a sum of MLPs, or else the one that uses autograd."""
-    is_stacked = isinstance(model.h, Sum) and model.spec.decoder == "mlp"
-    return (StackedKernel if is_stacked else Kernel)(model, bf16)
+    return Kernel(model, bf16)

@@ -1,7 +1,6 @@
 """Runs a trained network's latent search on many rows: in chunks, and with early stopping."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -55,38 +54,6 @@ def has_converged(spec: SearchSpec, previous_errors: Any, errors: Any, confidenc
     return (errors > (1 - spec.tolerance) * previous_errors) | is_confident
 
 
-class NetworkDescent(Descent):
-    """A `Descent` on a kernel's objective, by Adam or Gauss-Newton, from which rows can leave."""
-
-    def __init__(self, kernel: Kernel, start: Tensor, inputs: Tensor, spec: SearchSpec) -> None:
-        super().__init__(partial(kernel.gradient_for, spec), inputs, start, spec.learning_rate)
-        self._kernel = kernel
-        self._spec = spec
-
-    def update(self, gradient: Tensor, step: int) -> Tensor:
-        """Gauss-Newton has one curvature for all rows, so its step costs no more than Adam's."""
-        if self._spec.optimizer != "newton":
-            return super().update(gradient, step)
-        inverse_curvature = self._kernel.inverse_curvature(self._spec)
-        update = (gradient.flatten(1) @ inverse_curvature).view_as(gradient)
-        # Clip the norm, or a row of far higher curvature than the mean would diverge.
-        norms = update.norm(dim=2, keepdim=True)
-        update *= (self._kernel.rms_slot_distance / (norms + 1e-9)).clamp_(max=1)
-        return self.exp_avg.mul_(_NEWTON_MOMENTUM).add_(update)
-
-    def has_converged(self, start: Tensor, previous_errors: Any, errors: Tensor) -> Tensor:
-        confidence = torch.zeros_like(errors)
-        if self._spec.confidence is not None:
-            slots = start.lerp(self.slots, self._spec.stride)
-            confidence = self._kernel.model.outputs(slots)[1].amin(1)
-        return has_converged(self._spec, previous_errors, errors, confidence)
-
-    def keep_rows(self, indices: Tensor) -> None:
-        """Drops all other rows from the batch."""
-        for name in ("slots", "x", "exp_avg", "exp_avg_sq"):
-            setattr(self, name, getattr(self, name).index_select(0, indices))
-
-
 @dataclass(frozen=True)
 class SearchEnd:
     """Where one search ended. `slots` and `iterate` are (rows, slots, slot size)."""
@@ -99,6 +66,57 @@ class SearchEnd:
     steps: Tensor
 
 
+class NetworkDescent(Descent):
+    """A `Descent` by Adam or Gauss-Newton, in which a row that stops early leaves the batch.
+
+    Early stopping is the paper's Appendix C: a familiar input needs little search, or none.
+    """
+
+    def __init__(self, kernel: Kernel, start: Tensor, inputs: Tensor, spec: SearchSpec) -> None:
+        super().__init__(partial(kernel.gradient_for, spec), inputs, start, spec.learning_rate)
+        self._kernel = kernel
+        self._spec = spec
+        self._start = self._iterate = start
+        # The indices of the rows that are still searched, and their errors before the last step.
+        self._active = torch.arange(len(start), device=start.device)
+        self._errors = start.new_zeros(len(start))
+        self._steps = torch.zeros_like(self._active)
+        if spec.skip_below:
+            self._drop_rows(kernel.error(start, inputs) < spec.skip_below)
+
+    def update(self, gradient: Tensor, step: int) -> Tensor:
+        """Gauss-Newton has one curvature for all rows, so its step costs no more than Adam's."""
+        if self._spec.optimizer != "newton":
+            return super().update(gradient, step)
+        inverse_curvature = self._kernel.inverse_curvature(self._spec)
+        update = (gradient.flatten(1) @ inverse_curvature).view_as(gradient)
+        # Clip the norm, or a row of far higher curvature than the mean would diverge.
+        norms = update.norm(dim=2, keepdim=True)
+        update *= (self._kernel.rms_slot_distance / (norms + 1e-9)).clamp_(max=1)
+        return self.exp_avg.mul_(_NEWTON_MOMENTUM).add_(update)
+
+    def run_until(self, steps: int, stride: float) -> SearchEnd:
+        """Continues until each row has taken `steps` steps in all, or has stopped early."""
+        while len(self._active) and self.step < steps:
+            previous_errors, self._errors = self._errors, self.advance()
+            self._iterate = self._iterate.index_copy(0, self._active, self.slots)
+            self._steps = self._steps.index_fill(0, self._active, self.step)
+            if self._spec.stops_early and self.step >= MIN_CONVERGENCE_STEPS:
+                confidence = torch.zeros_like(self._errors)
+                if self._spec.confidence is not None:
+                    slots = self._start[self._active].lerp(self.slots, stride)
+                    confidence = self._kernel.model.outputs(slots)[1].amin(1)
+                self._drop_rows(
+                    has_converged(self._spec, previous_errors, self._errors, confidence)
+                )
+        return SearchEnd(self._start.lerp(self._iterate, stride), self._iterate, self._steps)
+
+    def _drop_rows(self, is_done: Tensor) -> None:
+        remaining = (~is_done).nonzero()[:, 0]
+        for name in ("slots", "x", "exp_avg", "exp_avg_sq", "_active", "_errors"):
+            setattr(self, name, getattr(self, name)[remaining])
+
+
 @without_tf32()
 def run_searches(kernel: Kernel, inputs: Tensor, specs: Sequence[SearchSpec]) -> list[SearchEnd]:
     """Searches the scaled `inputs` once for each spec.
@@ -106,55 +124,13 @@ def run_searches(kernel: Kernel, inputs: Tensor, specs: Sequence[SearchSpec]) ->
     Specs without early stopping that differ only in steps and stride share one optimizer run.
     """
     start = kernel.model.g(inputs)
-    results = {}
-    shared_runs = defaultdict(list)
-    for spec in specs:
-        if not spec.stops_early:
-            shared_runs[replace(spec, steps=0, stride=1.0)].append(spec)
-            continue
-        iterate, steps = _search_until_converged(kernel, start, inputs, spec)
-        results[spec] = SearchEnd(start.lerp(iterate, spec.stride), iterate, steps)
-    for shared_spec, run_specs in shared_runs.items():
-        descent = NetworkDescent(kernel, start, inputs, shared_spec)
-        for spec in sorted(run_specs, key=lambda spec: spec.steps):
-            while descent.step < spec.steps:
-                descent.advance()
-            iterate = descent.slots.clone()
-            steps = torch.full([len(start)], spec.steps, device=start.device)
-            results[spec] = SearchEnd(start.lerp(iterate, spec.stride), iterate, steps)
-    return [results[spec] for spec in specs]
-
-
-def _search_until_converged(
-    kernel: Kernel, start: Tensor, inputs: Tensor, spec: SearchSpec
-) -> tuple[Tensor, Tensor]:
-    """Returns each row's last iterate and number of steps. Converged rows leave the batch.
-
-    This is the paper's Appendix C: a familiar input needs little search, or none.
-    """
-    descent = NetworkDescent(kernel, start, inputs, spec)
-    active = torch.arange(len(start), device=start.device)
-    iterate = start.clone()
-    steps = torch.zeros_like(active)
-    previous_errors = None
-    while len(active) and descent.step < spec.steps:
-        errors = descent.advance()
-        if descent.step < MIN_CONVERGENCE_STEPS:
-            # These are the errors at g(X). Rows that skip the search discard this first step.
-            is_done = errors < spec.skip_below
-            iterate[~is_done] = descent.slots[~is_done]
-            steps[~is_done] = descent.step
-        else:
-            iterate[active] = descent.slots
-            steps[active] = descent.step
-            is_done = descent.has_converged(start[active], previous_errors, errors)
-        previous_errors = errors
-        if is_done.any():
-            remaining = (~is_done).nonzero()[:, 0]
-            descent.keep_rows(remaining)
-            active = active[remaining]
-            previous_errors = errors[remaining]
-    return iterate, steps
+    descents, ends = {}, {}
+    for spec in sorted(specs, key=lambda spec: spec.steps):
+        run = spec if spec.stops_early else replace(spec, steps=0, stride=1.0)
+        if run not in descents:
+            descents[run] = NetworkDescent(kernel, start, inputs, run)
+        ends[spec] = descents[run].run_until(spec.steps, spec.stride)
+    return [ends[spec] for spec in specs]
 
 
 @dataclass(frozen=True)
@@ -232,48 +208,45 @@ class LocalSearcher:
             dummy_row = np.ones((1, *stored.shape[1:]), stored.dtype)
             dummy = self(dummy_row, specs, with_errors, may_diverge=True)
             return SearchPredictions(*(array[:, :0] for array in vars(dummy).values()))
-        results = []
-        for chunk in search_chunks(stored, on_gpu=self.model.device.type != "cpu"):
-            with torch.no_grad():
-                tensors = self._predict(self.model.preprocess(chunk), specs, with_errors)
-            shape = (len(specs), len(chunk))
-            result = SearchPredictions(
-                *(tensor.unflatten(0, shape).cpu().numpy() for tensor in tensors)
-            )
-            if not may_diverge:
-                _check_divergence(result, specs)
-            results.append(result)
-        return SearchPredictions.concatenate(results)
+        chunks = search_chunks(stored, on_gpu=self.model.device.type != "cpu")
+        result = SearchPredictions.concatenate(
+            [self._predict(c, specs, with_errors) for c in chunks]
+        )
+        for spec, has_diverged in zip(specs, result.has_diverged, strict=True):
+            if has_diverged and spec.steps and not may_diverge:
+                raise RecomboError(
+                    f"The search diverged ({spec}): its slots are NaN or infinite. Lower "
+                    f"search.learning_rate (now {spec.learning_rate:g}) or search.weight."
+                )
+        return result
 
+    @torch.no_grad()
     def _predict(
-        self, inputs: Tensor, specs: Sequence[SearchSpec], with_errors: bool
-    ) -> list[Tensor]:
-        """The fields of `SearchPredictions` in order, each with a first axis of specs × rows."""
-        model = self.model
-        zeros = torch.zeros(len(specs) * len(inputs))
+        self, stored: np.ndarray, specs: Sequence[SearchSpec], with_errors: bool
+    ) -> SearchPredictions:
+        model, inputs = self.model, self.model.preprocess(stored)
+        # Until the end, the first axis of each tensor is specs × rows.
+        errors = slots = steps = torch.zeros(len(specs) * len(inputs))
         if isinstance(model, SequenceModel):
             # There is no search, so every spec gives the same output.
             tokens, confidence, _ = model.decode(inputs)
-            outputs = tokens.int().repeat(len(specs), 1)
-            return [outputs, confidence.repeat(len(specs), 1), zeros.int(), zeros, zeros]
-        assert self._kernel is not None
-        results = run_searches(self._kernel, inputs, specs)
-        errors = zeros
-        if with_errors and model.h is not None:
-            errors = torch.cat([model.h.error(result.iterate, inputs) for result in results])
-        slots = torch.cat([result.slots for result in results])
-        steps = torch.cat([result.steps for result in results]).int()
-        outputs, confidence = model.outputs(slots)
-        return [outputs, confidence, steps, errors, slots]
-
-
-def _check_divergence(result: SearchPredictions, specs: Sequence[SearchSpec]) -> None:
-    for spec, has_diverged in zip(specs, result.has_diverged, strict=True):
-        if has_diverged and spec.steps:
-            raise RecomboError(
-                f"The search diverged ({spec}): its slots are NaN or infinite. Lower "
-                f"search.learning_rate (now {spec.learning_rate:g}) or search.weight."
+            outputs, confidence = (
+                tokens.int().repeat(len(specs), 1),
+                confidence.repeat(len(specs), 1),
             )
+        else:
+            assert self._kernel is not None
+            ends = run_searches(self._kernel, inputs, specs)
+            if with_errors and model.h is not None:
+                errors = torch.cat([model.h.error(end.iterate, inputs) for end in ends])
+            slots = torch.cat([end.slots for end in ends])
+            steps = torch.cat([end.steps for end in ends])
+            outputs, confidence = model.outputs(slots)
+        tensors, shape = (
+            (outputs, confidence, steps.int(), errors, slots),
+            (len(specs), len(inputs)),
+        )
+        return SearchPredictions(*(tensor.unflatten(0, shape).cpu().numpy() for tensor in tensors))
 
 
 def local_searcher(spec: ModelSpec, weights: Weights, precision: str, device: str) -> LocalSearcher:
