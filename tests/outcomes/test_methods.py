@@ -13,6 +13,7 @@ from recombo.data.schema import Schema
 from recombo.methods import REGRESSORS
 from recombo.methods.outcomes import gaussian_process
 from recombo.methods.outcomes.base import CombinationMeans
+from recombo.methods.outcomes.gaussian_process import ProductKernel
 from recombo.methods.plugins import UserRegressor
 from recombo.model.outcomes import MEASURED_LEVELS, Intervals, error_features
 from recombo.steps.outcome_selection import (
@@ -58,24 +59,25 @@ def test_the_stored_trees_predict_as_scikit_learn_does():
 
 
 def kernel_parameters(log_std):
-    parameters, _ = gaussian_process._initial_parameters(DESIGN, LABELS, np.random.default_rng(0))
+    parameters = gaussian_process._initial_parameters(DESIGN, LABELS, np.random.default_rng(0))
     for name, value in parameters.items():
         value.data += torch.from_numpy(np.random.default_rng(1).normal(0, 0.2, value.shape))
         if name.endswith("stds"):
             value.data.fill_(log_std)
-    return parameters, {name: value.detach().numpy() for name, value in parameters.items()}
+    return parameters
 
 
 def test_the_surrogate_loss_has_the_gradient_of_the_marginal_likelihood():
-    parameters, arrays = kernel_parameters(log_std=-30)
+    parameters = kernel_parameters(log_std=-30)
     labels, targets, weights = TRAINING.labels, TRAINING.targets, TRAINING.weights
-    gaussian_process._likelihood_loss(
-        DESIGN, parameters, labels, targets, weights, RANDOM
-    ).backward()
+    ProductKernel(DESIGN, parameters, RANDOM).likelihood_loss(labels, targets, weights).backward()
 
-    def loss(arrays):
-        kernel = gaussian_process.ProductKernel(DESIGN, arrays)
-        covariance = kernel(labels, labels) + np.diag(kernel.noise_variance / weights)
+    @torch.no_grad()
+    def loss(name, step):
+        kernel = ProductKernel(DESIGN, parameters | {name: parameters[name] + torch.tensor(step)})
+        covariance = kernel(labels, labels).numpy() + np.diag(
+            float(kernel.noise_variance) / weights
+        )
         return (
             targets @ np.linalg.solve(covariance, targets) + np.linalg.slogdet(covariance)[1]
         ) / 2
@@ -83,21 +85,19 @@ def test_the_surrogate_loss_has_the_gradient_of_the_marginal_likelihood():
     for name, value in parameters.items():
         if value.numel():
             step = 1e-6 * RANDOM.normal(size=value.shape)
-            after, before = (loss(arrays | {name: arrays[name] + s}) for s in (step, -step))
+            after, before = loss(name, step), loss(name, -step)
             expected = (value.grad.numpy() * step).sum()
             assert (after - before) / 2 == pytest.approx(expected, rel=1e-3, abs=1e-11), name
 
 
+@torch.no_grad()
 def test_the_fitted_kernel_is_the_mean_of_the_sampled_ones():
-    parameters, arrays = kernel_parameters(log_std=0.5)
-    kernel, levels = gaussian_process.ProductKernel(DESIGN, arrays), np.arange(6)
-    with torch.no_grad():
-        draws = [
-            gaussian_process._sample_log_kernel(DESIGN, parameters, 0, levels, RANDOM).exp().numpy()
-            for _ in range(2000)
-        ]
-    assert kernel._expected_kernel(0, levels, levels) == pytest.approx(np.mean(draws, 0), abs=0.03)
-    assert kernel.diagonal(LABELS) == pytest.approx(kernel(LABELS, LABELS).diagonal())
+    parameters, levels = kernel_parameters(log_std=0.5), torch.arange(6)
+    kernel, sampled = ProductKernel(DESIGN, parameters), ProductKernel(DESIGN, parameters, RANDOM)
+    mean = torch.stack([sampled._between_levels(0, levels, levels) for _ in range(2000)]).mean(0)
+    torch.testing.assert_close(kernel._between_levels(0, levels, levels), mean, atol=0.03, rtol=0)
+    diagonal = kernel(LABELS, LABELS, is_paired=True)
+    torch.testing.assert_close(diagonal, kernel(LABELS, LABELS).diagonal())
 
 
 def test_stacking_weighs_by_inverse_variance_and_scores_without_the_rows_own_weights():
