@@ -48,7 +48,7 @@ def eager_fit(plan: TrainConfig, examples: Examples, device: str) -> SlotNetwork
     optimizer = torch.optim.AdamW(
         model.parameters(), plan.learning_rate, weight_decay=plan.weight_decay
     )
-    scheduler = LambdaLR(optimizer, lambda step: one_cycle((step + 0.5) / plan.steps))
+    scheduler = LambdaLR(optimizer, lambda step: one_cycle(step, plan.steps))
     # Replay takes each row's first slot from the row itself, and its second from its neighbour.
     indices = torch.arange(plan.batch_size, device=device)
     donors = torch.stack([indices, indices ^ 1], 1)

@@ -12,12 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from recombo.training import loop
-from recombo.training.batches import BatchStream, DeviceFeed, Examples, learning_rate
+from recombo.training.batches import BatchStream, DeviceFeed, Examples
 from recombo.training.config import LossSpec, ModelSpec, SearchSpec, TrainConfig
 from recombo.training.cuda_graphs import WARM_UP_CALLS, GraphedStep, may_capture
 from recombo.training.kernels import kernel_for
 from recombo.training.loop import Trainer, run_interleaved, train_network
 from recombo.training.networks import SlotNetwork
+from recombo.training.optimizer import one_cycle
 from recombo.training.search import LocalSearcher, run_searches, search_chunks
 from support import CHECKOUT, additive_samples, as_shards, fitted, plan_for
 
@@ -131,7 +132,7 @@ class RecordedGraphs:
 
 @pytest.fixture
 def device_feed(monkeypatch):
-    monkeypatch.setattr(loop, "build_feed", DeviceFeed)
+    monkeypatch.setattr(loop, "Feed", DeviceFeed)
     monkeypatch.setattr("recombo.training.batches._MAX_BLOCK_STEPS", 5)
 
 
@@ -194,7 +195,7 @@ def test_device_draws_depend_on_the_seed_and_the_step_alone(device_feed, tmp_pat
 
     *earlier, whole = batches(range(24))
     np.testing.assert_equal(whole.inputs.numpy(), stream().batch(23, slice(None)).inputs)
-    assert whole.learning_rate == pytest.approx(learning_rate(plan, 23))
+    assert whole.rate_factor == pytest.approx(one_cycle(23, plan.steps))
     others = [*earlier, *batches([23], seed=1)]
     assert not any(torch.equal(batch.noise, whole.noise) for batch in others)
     shares = [batches([23], rank, 3)[0] for rank in range(3)]

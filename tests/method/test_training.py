@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from recombo.training.batches import BatchStream, Examples, draw
+from recombo.training.batches import BatchStream, Examples, Feed
 from recombo.training.loop import StepRandomState, Trainer, run_interleaved
 from recombo.training.optimizer import AdamW
 from support import additive_samples, fitted, plan_for, refused
@@ -57,11 +57,16 @@ def test_each_step_seed_and_worker_draws_other_numbers():
 @pytest.mark.parametrize("workers", [2, 3, 5])
 def test_workers_share_out_one_global_batch(workers):
     stream = BatchStream(Examples(np.arange(50), np.arange(50)), "labels", 0, PLAN.batch_size)
-    whole = draw(PLAN, stream, 7)
-    shares = [draw(PLAN, stream, 7, rank, workers) for rank in range(workers)]
-    np.testing.assert_equal(np.concatenate([share.noise for share in shares]), whole.noise)
-    donated = np.concatenate([share.examples.inputs[share.donors] for share in shares])
-    np.testing.assert_equal(donated, whole.examples.inputs[whole.donors])
+
+    def batch(rank, workers):
+        feed = Feed(PLAN, stream, rank, workers, torch.device("cpu"))
+        feed.prepare(7)
+        return feed.batch()
+
+    whole, shares = batch(0, 1), [batch(rank, workers) for rank in range(workers)]
+    assert torch.equal(torch.cat([share.noise for share in shares]), whole.noise)
+    donated = torch.cat([share.inputs[share.donors] for share in shares])
+    assert torch.equal(donated, whole.inputs[whole.donors])
 
 
 def test_the_optimizer_is_adamw():

@@ -20,7 +20,6 @@ from recombo.methods.mixed_effects import MixedEffects, large_grid_scorer
 from recombo.methods.scores import Distances, Product, Scores
 from recombo.training.architectures import Weights
 from recombo.training.config import LossSpec, SearchSpec, TrainConfig
-from recombo.training.jobs import training_source
 from recombo.training.loop import train_network
 from recombo.training.networks import frozen
 from recombo.training.search import local_searcher
@@ -53,8 +52,7 @@ class NetworkMethod(ClassificationMethod):
         return type(self)(context.planner.shortened(self.config), self.search)
 
     def fit(self, training: TrainingSet, device: str) -> Self:
-        rows = training_source(training.rows, self.config)
-        return replace(self, weights=train_network(self.config, rows, device).weights())
+        return replace(self, weights=train_network(self.config, training.rows, device).weights())
 
     def network(self) -> Any:
         """The fitted network, as a frozen PyTorch module."""

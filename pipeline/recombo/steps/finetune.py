@@ -238,7 +238,7 @@ def _search(context: TrainingContext, repeat: int, inputs: FinetuningInputs) -> 
 
     def job(tuned: FinetunePlanner) -> FinetuneJob:
         plan = tuned.trial_plan(context.seed, len(train))
-        return FinetuneJob(plan, train, validation, planner.micro_batch_size)
+        return FinetuneJob(plan, train, validation, micro_batch_size=planner.micro_batch_size)
 
     return SearchJob(f"finetune trial {repeat}", context.seed, tune.trials, planner, job)
 
@@ -279,7 +279,7 @@ def _finetune_repeat(
     names += [f"repeat{repeat}.fold{number}" for number in range(len(folds))]
     plans = [planner.plan(context.seed, len(rows)) for rows in row_sets]
     jobs = [
-        FinetuneJob(plan, inputs.labelled(rows), None, planner.micro_batch_size, name)
+        FinetuneJob(plan, inputs.labelled(rows), None, name, planner.micro_batch_size)
         for plan, rows, name in zip(plans, row_sets, names, strict=True)
     ]
     results = backend.train(jobs, progress)

@@ -8,7 +8,6 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from recombo.data.kinds.text import PAD
 from recombo.data.order import Ranks, level_ranks
 from recombo.data.schema import Samples
 from recombo.data.shards import Shards
+from recombo.data.splitting.folds import Rows
 from recombo.training.config import TrainConfig
 from recombo.training.optimizer import one_cycle
 from recombo.training.sequences import Spans, decoding_spans
@@ -56,9 +56,6 @@ class Examples:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def take(self, rows: np.ndarray) -> "Examples":
-        return Examples(self.inputs[rows], self.targets[rows])
-
 
 class BatchStream:
     """Shuffled training batches, which depend only on the seed and the step.
@@ -67,7 +64,7 @@ class BatchStream:
     numbers of steps, however uneven the files and row groups are.
     """
 
-    def __init__(self, source: Examples | Shards, target: str, seed: int, batch_size: int) -> None:
+    def __init__(self, source: Examples | Rows, target: str, seed: int, batch_size: int) -> None:
         self._source = source
         self._target = target
         self._seed = seed
@@ -100,7 +97,7 @@ class BatchStream:
     def batch(self, step: int, worker_rows: slice) -> Examples:
         """One worker's slice of the global batch of `step`."""
         indices = self.batch_indices(step)[worker_rows]  # This may replace `_window`.
-        return self._window.take(indices)
+        return Examples(self._window.inputs[indices], self._window.targets[indices])
 
     def batch_indices(self, step: int) -> np.ndarray:
         """Loads the window of `step`, and returns the global batch as indices into it."""
@@ -124,13 +121,8 @@ class BatchStream:
         self._order = rng.permutation(rows * repeats) % rows
 
 
-def jitter_size(shape: tuple[int, ...]) -> int:
-    """How many random numbers `augment_frames` needs for one row of this shape."""
-    return sum(_KNOTS.values()) + math.prod(shape)
-
-
 def augment_frames(frames: Tensor, jitter: Tensor) -> Tensor:
-    """Augments `frames` (rows, bands, length) with standard normal `jitter` (rows, jitter_size)."""
+    """Augments `frames` (rows, bands, length) with the `jitter` of a `TrainingBatch`."""
     _, bands, length = frames.shape
     time, frequency, equaliser, noise = jitter.split([*_KNOTS.values(), bands * length], 1)
 
@@ -148,86 +140,60 @@ def augment_frames(frames: Tensor, jitter: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Draw:
-    """One worker's rows and random numbers for one step."""
-
-    examples: Examples
-    # (rows, *noise_shape): standard normal noise for entropy regularization.
-    noise: np.ndarray
-    # (rows, slots): in replay, row i takes its slot k from row donors[i, k].
-    donors: np.ndarray
-    # (rows, jitter_size): standard normal numbers for augmentation. No columns if that is off.
-    jitter: np.ndarray
-
-
-def worker_slice(batch_size: int, rank: int, workers: int) -> slice:
-    """A worker's rows of the global batch. It never splits a pair, whose slots replay swaps."""
-    pairs = batch_size // 2
-    return slice(2 * (pairs * rank // workers), 2 * (pairs * (rank + 1) // workers))
-
-
-def draw(
-    plan: TrainConfig, stream: BatchStream, step: int, rank: int = 0, workers: int = 1
-) -> Draw:
-    """Samples the global batch of `step` with NumPy, and returns this worker's slice."""
-    size = plan.batch_size
-    slots = plan.model.slots
-    rng = np.random.default_rng([plan.seed, 0, step])
-    noise = rng.standard_normal((size, *plan.model.noise_shape), np.float32)
-    # Each pair of rows swaps a random subset of its slots: at least one, and never all.
-    permutations = rng.random((size // 2, slots)).argsort(1)
-    swap_counts = rng.integers(1, max(slots, 2), (size // 2, 1))
-    is_swapped = (permutations < swap_counts).repeat(2, 0)
-    # The other row of row i's pair is i ^ 1.
-    donors = np.arange(size)[:, None] ^ is_swapped
-    jitter_columns = jitter_size(plan.model.shape) if plan.augment else 0
-    jitter = rng.standard_normal((size, jitter_columns), np.float32)
-    rows = worker_slice(size, rank, workers)
-    return Draw(stream.batch(step, rows), noise[rows], donors[rows] - rows.start, jitter[rows])
-
-
-@dataclass(frozen=True)
 class TrainingBatch:
-    """Everything that one training step reads. `Draw` gives the shapes."""
+    """One worker's rows and random numbers for one step."""
 
     inputs: Tensor
     targets: Tensor
+    # (rows, *noise_shape): standard normal noise for entropy regularization.
     noise: Tensor
+    # (rows, slots): in replay, row i takes its slot k from row donors[i, k].
     donors: Tensor
+    # (rows, any): standard normal numbers for augmentation. It has no columns if that is off.
     jitter: Tensor
-    learning_rate: float | Tensor
+    # The learning rate, as a fraction of its peak.
+    rate_factor: float | Tensor
     # Only for sequences sorted longest first. If None, every row is decoded to the full length.
     spans: Spans | None = None
 
 
-class Feed(Protocol):
-    """A batch loader, in two phases so that the second can be captured in a CUDA graph."""
+class Feed:
+    """The batch loader for a CPU, which draws with NumPy.
+
+    It loads in two phases, so that a `DeviceFeed`'s second one can be captured in a CUDA graph.
+    """
+
+    def __init__(
+        self, plan: TrainConfig, stream: BatchStream, rank: int, workers: int, device: torch.device
+    ) -> None:
+        self._plan = plan
+        self._stream = stream
+        self._device = device
+        # A worker's slice of the global batch never splits a pair, whose slots replay swaps.
+        pairs = plan.batch_size // 2
+        self._worker_rows = slice(
+            2 * (pairs * rank // workers), 2 * (pairs * (rank + 1) // workers)
+        )
+        self._jitter_size = (
+            sum(_KNOTS.values()) + math.prod(plan.model.shape) if plan.augment else 0
+        )
 
     def prepare(self, step: int) -> None:
         """Does the host's work for `step`."""
-
-    def batch(self) -> TrainingBatch:
-        """Returns the prepared batch, using only operations that a CUDA graph can replay."""
-
-
-def learning_rate(plan: TrainConfig, step: int) -> float:
-    return plan.learning_rate * one_cycle((step + 0.5) / plan.steps)
-
-
-class HostFeed:
-    """The loader for a CPU, which draws each batch with NumPy."""
-
-    def __init__(self, plan: TrainConfig, stream: BatchStream, rank: int, workers: int) -> None:
-        self._plan = plan
-        self._stream = stream
-        self._rank = rank
-        self._workers = workers
-
-    def prepare(self, step: int) -> None:
-        arrays = draw(self._plan, self._stream, step, self._rank, self._workers)
-        inputs, targets, noise = arrays.examples.inputs, arrays.examples.targets, arrays.noise
-        spans = None
-        if not TARGETS[self._plan.model.target].has_slots:
+        plan, rows = self._plan, self._worker_rows
+        size, slots = plan.batch_size, plan.model.slots
+        rng = np.random.default_rng([plan.seed, 0, step])
+        noise = rng.standard_normal((size, *plan.model.noise_shape), np.float32)[rows]
+        # Each pair of rows swaps a random subset of its slots: at least one, and never all.
+        permutations = rng.random((size // 2, slots)).argsort(1)
+        swap_counts = rng.integers(1, max(slots, 2), (size // 2, 1))
+        is_swapped = (permutations < swap_counts).repeat(2, 0)
+        # The other row of row i's pair is i ^ 1.
+        donors = (np.arange(size)[:, None] ^ is_swapped)[rows] - rows.start
+        jitter = rng.standard_normal((size, self._jitter_size), np.float32)[rows]
+        examples = self._stream.batch(step, rows)
+        inputs, targets, spans = examples.inputs, examples.targets, None
+        if not TARGETS[plan.model.target].has_slots:
             # Sort sequences longest first and trim the padding, so that less of it is computed.
             lengths = (targets != PAD).sum(1)
             width = (inputs != PAD).sum(1).max()
@@ -238,17 +204,18 @@ class HostFeed:
             inputs=torch.from_numpy(inputs),
             targets=torch.from_numpy(targets),
             noise=torch.from_numpy(noise),
-            donors=torch.from_numpy(arrays.donors),
-            jitter=torch.from_numpy(arrays.jitter),
-            learning_rate=learning_rate(self._plan, step),
+            donors=torch.from_numpy(donors),
+            jitter=torch.from_numpy(jitter),
+            rate_factor=one_cycle(step, plan.steps),
             spans=spans,
         )
 
     def batch(self) -> TrainingBatch:
+        """Returns the prepared batch, using only operations that a CUDA graph can replay."""
         return self._batch
 
 
-class DeviceFeed:
+class DeviceFeed(Feed):
     """The loader for a GPU. It fills fixed buffers with a block of steps, read by a device cursor.
 
     Data that fits in memory stays on the device. Streamed data goes through pinned memory, so the
@@ -258,15 +225,11 @@ class DeviceFeed:
     def __init__(
         self, plan: TrainConfig, stream: BatchStream, rank: int, workers: int, device: torch.device
     ) -> None:
-        self._plan = plan
-        self._stream = stream
-        self._device = device
-        self._worker_rows = worker_slice(plan.batch_size, rank, workers)
+        super().__init__(plan, stream, rank, workers, device)
         arrays = (stream.sample.inputs, stream.sample.targets)
         self._device_data: list[Tensor] = []
         if stream.is_in_memory:
             self._device_data = [torch.tensor(array, device=device) for array in arrays]
-        self._jitter_size = jitter_size(plan.model.shape) if plan.augment else 0
         row_values = sum(array[0].size for array in arrays)
         row_values += math.prod(plan.model.noise_shape) + self._jitter_size
         steps_that_fit = _MAX_BLOCK_VALUES // (plan.batch_size * row_values)
@@ -291,7 +254,7 @@ class DeviceFeed:
 
     def _load_block(self, block: int) -> None:
         steps = range(block * self._block_steps, (block + 1) * self._block_steps)
-        rates = np.array([learning_rate(self._plan, step) for step in steps], np.float32)
+        rates = np.array([one_cycle(step, self._plan.steps) for step in steps], np.float32)
         tensors = [*self._load_examples(steps), *self._draw_random(block), self._to_device(rates)]
         if not self._buffers:
             self._buffers = [torch.empty_like(tensor) for tensor in tensors]
@@ -316,7 +279,7 @@ class DeviceFeed:
         return [self._to_device(inputs), self._to_device(targets)]
 
     def _draw_random(self, block: int) -> list[Tensor]:
-        """Noise, donors and jitter. As in `draw`, they are sliced from the global batch."""
+        """Noise, donors and jitter. As on a CPU, they are sliced from the global batch."""
         plan, device, generator = self._plan, self._device, self._generator
         generator.manual_seed(int(np.random.default_rng([plan.seed, 0, block]).integers(1 << 63)))
         slots = plan.model.slots
@@ -332,11 +295,3 @@ class DeviceFeed:
         donors = donors - self._worker_rows.start
         jitter = torch.randn((*rows, self._jitter_size), generator=generator, device=device)
         return [tensor[:, self._worker_rows] for tensor in (noise, donors, jitter)]
-
-
-def build_feed(
-    plan: TrainConfig, stream: BatchStream, rank: int, workers: int, device: torch.device
-) -> Feed:
-    if device.type == "cpu":
-        return HostFeed(plan, stream, rank, workers)
-    return DeviceFeed(plan, stream, rank, workers, device)

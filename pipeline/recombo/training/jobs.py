@@ -15,11 +15,7 @@ import torch
 from recombo.core.progress import Log, Progress, Record
 from recombo.core.serialization import Storable
 from recombo.core.storage import Journal, Storage, await_result
-from recombo.data.shards import Shards
-from recombo.data.splitting.folds import Rows
 from recombo.training.architectures import Weights
-from recombo.training.batches import Examples
-from recombo.training.config import TrainConfig
 from recombo.training.loop import DivergedError, Resumable, Trainer, run_interleaved
 
 # The fractions of training at which trials are compared. Earlier scores rank them poorly.
@@ -35,13 +31,6 @@ _FAILURE_FILE = "failure"
 _MAX_CHECKPOINTS = 2
 
 
-class Plan(Protocol):
-    """The hyperparameters of one fit, as a frozen dataclass of plain values."""
-
-    @property
-    def steps(self) -> int: ...
-
-
 class TrialScores(Protocol):
     def summary(self) -> dict[str, float]:
         """`val_unseen`, `val_seen` and `score`."""
@@ -54,39 +43,32 @@ class TrialScores(Protocol):
 Validation = Callable[[Any], TrialScores]
 
 
-class Job(Protocol):
+@dataclass(frozen=True)
+class Job:
     """One fit. Its repr identifies all that its result depends on, for the journal."""
 
+    # The hyperparameters, `steps` among them, as a frozen dataclass of plain values.
+    plan: Any
+    rows: Any
+    # Only a tuning trial has one.
+    validation: Validation | None = None
+    # The name of its Ray task and of its logged curve.
+    name: str = field(default="fit", repr=False)
     # Whether it is small enough to take turns with other fits on one GPU.
-    can_interleave: ClassVar[bool]
-
-    @property
-    def plan(self) -> Plan: ...
-
-    @property
-    def validation(self) -> Validation | None:
-        """Only a tuning trial has one."""
-
-    @property
-    def name(self) -> str:
-        """The name of its Ray task and of its logged curve."""
+    can_interleave: ClassVar[bool] = False
 
     def start(self, device: torch.device | str, rank: int = 0, workers: int = 1) -> Resumable:
         """Builds the loop at step zero. With several workers, a process group must exist."""
+        raise NotImplementedError
 
 
-@dataclass(frozen=True)
-class TrainJob:
-    """A `Job` that trains g, h and f, or a plain network."""
+class TrainJob(Job):
+    """Trains g, h and f, or a plain network, from a `TrainConfig`."""
 
-    plan: TrainConfig
-    rows: Rows
-    validation: Validation | None = None
-    name: str = field(default="fit", repr=False)
-    can_interleave: ClassVar[bool] = True
+    can_interleave = True
 
     def start(self, device: torch.device | str, rank: int = 0, workers: int = 1) -> Trainer:
-        return Trainer(self.plan, training_source(self.rows, self.plan), device, rank, workers)
+        return Trainer(self.plan, self.rows, device, rank, workers)
 
 
 @dataclass(frozen=True)
@@ -99,16 +81,7 @@ class Trained(Storable):
     resampled: Sequence[float] = ()
 
 
-def training_source(rows: Rows, plan: TrainConfig) -> Examples | Shards:
-    """Rows in the form that `Trainer` takes. Only files can be streamed."""
-    return (
-        rows
-        if isinstance(rows, Shards)
-        else Examples.from_samples(rows.sample(), plan.model.target)
-    )
-
-
-def rung_steps(plan: Plan) -> list[int]:
+def rung_steps(plan: Any) -> list[int]:
     return [math.ceil(share * plan.steps) for share in RUNGS]
 
 

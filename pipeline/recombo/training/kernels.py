@@ -1,6 +1,7 @@
 """The gradient and the Gauss-Newton curvature of a trained network's search objective."""
 
 import math
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
@@ -57,7 +58,7 @@ class Kernel(Objective):
         return self._inverse_cache[key]
 
     def error(self, slots: Tensor, x: Tensor) -> Tensor:
-        with torch.autocast(slots.device.type, torch.bfloat16, self._bf16):
+        with torch.autocast(slots.device.type, torch.bfloat16) if self._bf16 else nullcontext():
             return self.h.error(slots, x)
 
     def gradient_for(self, spec: SearchSpec, slots: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,10 +1,11 @@
 """The training loop. Tune, Ray Train and the baselines all drive this one class."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,15 +13,9 @@ from torch import Tensor, nn
 
 from recombo.core.errors import RecomboError
 from recombo.core.precision import wants_bf16, without_tf32
-from recombo.data.shards import Shards
+from recombo.data.splitting.folds import Rows
 from recombo.training.architectures import Weights
-from recombo.training.batches import (
-    BatchStream,
-    Examples,
-    TrainingBatch,
-    augment_frames,
-    build_feed,
-)
+from recombo.training.batches import BatchStream, DeviceFeed, Examples, Feed, augment_frames
 from recombo.training.config import TrainConfig
 from recombo.training.cuda_graphs import GraphedStep, graphs_for
 from recombo.training.losses import SequenceLoss, TrainingLoss
@@ -38,61 +33,12 @@ _WARM_RATE = 0.0125
 _LOSS_CHECK_INTERVAL = 200
 # How many fits may share a GPU. PyTorch has only 32 streams per device, and reuses them in turn.
 MAX_FITS_PER_GPU = 16
+# The names of one step's loss terms, and their sums over the rows.
+Terms = tuple[tuple[str, ...], Tensor]
 
 
 class DivergedError(RecomboError):
     """The training loss became NaN or grew without bound."""
-
-
-class LossHistory:
-    """Running totals of each loss term, with a check for divergence."""
-
-    def __init__(self, batch_size: int, workers: int, advice: str) -> None:
-        """`advice` says which setting to change if the loss diverges."""
-        self._batch_size = batch_size
-        self._advice = advice
-        self._workers = workers
-        self.first_loss = 0.0
-        self._pending: list[tuple[int, tuple[str, ...], Tensor]] = []
-        self._totals: dict[str, float] = defaultdict(float)
-        self._steps = 0
-
-    def add(self, step: int, names: tuple[str, ...], terms: Tensor) -> None:
-        """Queues one step's loss terms, a value for each name, without reading them."""
-        self._pending.append((step, names, terms.clone()))
-
-    def flush(self) -> None:
-        """Adds the queued losses of all workers to the totals. This waits for the device."""
-        if not self._pending:
-            return
-        pending, self._pending = self._pending, []
-        all_terms = torch.cat([terms for _, _, terms in pending])
-        if self._workers > 1:
-            torch.distributed.all_reduce(all_terms)
-        values = iter(all_terms.tolist())
-        for step, names, _ in pending:
-            terms = {name: next(values) for name in names}
-            self._check_divergence(step, sum(terms.values()))
-            for name, term in terms.items():
-                self._totals[name] += term
-        self._steps += len(pending)
-
-    def pop_means(self) -> dict[str, float]:
-        """Returns each term's mean per row since the last call, and their sum as `loss`."""
-        self.flush()
-        rows = self._steps * self._batch_size
-        means = {name: total / rows for name, total in self._totals.items()}
-        self._totals.clear()
-        self._steps = 0
-        return {"loss": sum(means.values()), **means}
-
-    def _check_divergence(self, step: int, loss: float) -> None:
-        if step == 0:
-            self.first_loss = abs(loss)
-        if not abs(loss) <= _MAX_LOSS_GROWTH * (self.first_loss + 1):  # Also true of NaN.
-            raise DivergedError(
-                f"Training diverged at step {step + 1}: the loss is {loss:.3g}. {self._advice}."
-            )
 
 
 @contextmanager
@@ -144,10 +90,29 @@ class StepRandomState:
 
 
 class Resumable:
-    """A training loop that can stop and resume at any step."""
+    """The base of the training loops: the optimizer step, the losses and the checkpoints.
 
-    step: int
-    _history: LossHistory
+    A subclass sets `_loss`, a module that returns each term's sum over a batch, and `_optimizers`,
+    each with its peak learning rate. With several workers, the caller sets up the process group.
+    """
+
+    _loss: nn.Module
+    _optimizers: list[tuple[AdamW, float]]
+
+    def __init__(
+        self, config: TrainConfig, device: torch.device | str, workers: int, advice: str
+    ) -> None:
+        """`advice` says which setting to change if the loss diverges."""
+        self.step = 0
+        self._config = config
+        self._device = torch.device(device)
+        self._workers = workers
+        self._advice = advice
+        self._first_loss = 0.0
+        # The losses that are still on the device, and the totals of those that have been read.
+        self._unread: list[Terms] = []
+        self._totals: dict[str, float] = defaultdict(float)
+        self._rows_in_totals = 0
 
     def steps_until(self, step: int) -> Iterator[None]:
         """Trains up to `step`, yielding after each one. Call `losses` before using the model."""
@@ -157,29 +122,94 @@ class Resumable:
         """What a finished fit keeps."""
         raise NotImplementedError
 
-    def _state_tensors(self) -> dict[str, Tensor]:
-        """The weights and the optimizer's state. They are not copies."""
+    def _weight_tensors(self) -> dict[str, Tensor]:
+        """The tensors that training changes. They are not copies."""
         raise NotImplementedError
 
+    def run_until(self, step: int) -> dict[str, float]:
+        """Trains up to `step`, and returns `losses()`."""
+        run_interleaved([self.steps_until(step)])
+        return self.losses()
+
+    def _update(self, batches: Sequence[Sequence[Any]], rate_factor: float | Tensor) -> Terms:
+        """Takes one optimizer step. Each micro-batch in `batches` is the arguments of `_loss`."""
+        trainable = [weight for optimizer, _ in self._optimizers for weight in optimizer.parameters]
+        for weight in trainable:
+            weight.grad = None
+        totals = []
+        for batch in batches:
+            # DDP averages the accumulated gradients once, in the last backward pass.
+            defers = self._workers > 1 and batch is not batches[-1]
+            with self._loss.no_sync() if defers else nullcontext():  # type: ignore[operator]
+                terms = self._loss(*batch)
+                stacked = torch.stack([*terms.values()])
+                # DDP averages over workers; this makes it the mean over the global batch.
+                (stacked.sum() * self._workers / self._config.batch_size).backward()
+            totals.append(stacked.detach())
+        if self._config.clip:
+            nn.utils.clip_grad_norm_(trainable, self._config.clip, foreach=True)
+        for optimizer, rate in self._optimizers:
+            optimizer.step(rate * rate_factor)
+        return tuple(terms), torch.stack(totals).sum(0)
+
+    def _end_step(self, terms: Terms, check_interval: int) -> None:
+        """Queues a copy of the step's losses, and reads the queue every `check_interval` steps."""
+        self._unread.append((terms[0], terms[1].clone()))
+        self.step += 1
+        if self.step % check_interval == 0:
+            self._read_losses()
+
+    def _read_losses(self) -> None:
+        """Adds all workers' losses to the totals, or raises if they diverged. Blocks the host."""
+        if not self._unread:
+            return
+        unread, self._unread = self._unread, []
+        all_terms = torch.cat([terms for _, terms in unread])
+        if self._workers > 1:
+            torch.distributed.all_reduce(all_terms)
+        values = iter(all_terms.tolist())
+        for step, (names, _) in enumerate(unread, self.step - len(unread)):
+            terms = {name: next(values) for name in names}
+            loss = sum(terms.values())
+            if step == 0:
+                self._first_loss = abs(loss)
+            if not abs(loss) <= _MAX_LOSS_GROWTH * (self._first_loss + 1):  # Also true of NaN.
+                raise DivergedError(
+                    f"Training diverged at step {step + 1}: the loss is {loss:.3g}. {self._advice}."
+                )
+            for name, term in terms.items():
+                self._totals[name] += term
+        self._rows_in_totals += len(unread) * self._config.batch_size
+
     def losses(self) -> dict[str, float]:
-        """Each loss term's mean per row since the last call, over all workers. Blocks the host."""
-        return self._history.pop_means()
+        """Each term's mean per row since the last call, and their sum `loss`. Blocks the host."""
+        self._read_losses()
+        means = {name: total / self._rows_in_totals for name, total in self._totals.items()}
+        self._totals.clear()
+        self._rows_in_totals = 0
+        return {"loss": sum(means.values()), **means}
+
+    def _state_tensors(self) -> dict[str, Tensor]:
+        tensors = self._weight_tensors()
+        for number, (optimizer, _) in enumerate(self._optimizers):
+            tensors |= {f"{number}.{name}": value for name, value in optimizer.state().items()}
+        return tensors
 
     def state(self) -> Weights:
         """A checkpoint: all that a resumed fit needs, as a flat dict of arrays."""
         state = {name: value.cpu().numpy() for name, value in self._state_tensors().items()}
-        return state | {"step": np.array(self.step), "first": np.array(self._history.first_loss)}
+        return state | {"step": np.array(self.step), "first": np.array(self._first_loss)}
 
     def restore(self, state: Weights) -> None:
         """Loads a checkpoint made by `state`."""
         for name, value in self._state_tensors().items():
             value.copy_(torch.tensor(state[name]))
         self.step = int(state["step"])
-        self._history.first_loss = float(state["first"])
+        self._first_loss = float(state["first"])
 
 
 class Trainer(Resumable):
-    """Trains one model. With several workers, the caller sets up the process group.
+    """Trains g, h and f, a plain network or a sequence model.
 
     No step waits for the device. On a GPU, a single-worker fit has its own CUDA stream, on which
     it replays the training step as a CUDA graph.
@@ -188,36 +218,33 @@ class Trainer(Resumable):
     def __init__(
         self,
         plan: TrainConfig,
-        rows: Examples | Shards,
+        rows: Examples | Rows,
         device: torch.device | str = "cpu",
         rank: int = 0,
         workers: int = 1,
     ) -> None:
+        advice = (
+            f"Lower train.learning_rate (now {plan.learning_rate:g}), or lower model.alpha, "
+            "model.lambda or model.reconstruction_weight"
+        )
+        super().__init__(plan, device, workers, advice)
         self.plan = plan
-        self.step = 0
-        self._device = torch.device(device)
-        self._workers = workers
         self._data = BatchStream(rows, plan.model.target, plan.seed, plan.batch_size)
         with seeded_cpu(plan.seed):
             self.model = build_from_spec(plan.model)
         self._loss = self._build_loss().to(device)
         if workers > 1:
             self._loss = nn.parallel.DistributedDataParallel(self._loss, broadcast_buffers=False)
-        self._trainable = [weight for weight in self.model.parameters() if weight.requires_grad]
         self._optimizers = self._build_optimizers()
-        self._feed = build_feed(plan, self._data, rank, workers, self._device)
-        advice = (
-            f"Lower train.learning_rate (now {plan.learning_rate:g}), or lower model.alpha, "
-            "model.lambda or model.reconstruction_weight"
-        )
-        self._history = LossHistory(plan.batch_size, workers, advice)
+        feed = Feed if self._device.type == "cpu" else DeviceFeed
+        self._feed = feed(plan, self._data, rank, workers, self._device)
         self._random_state = StepRandomState(plan.seed, rank, self._device)
         needs_stream = self._device.type == "cuda" and workers == 1
         self._cuda_stream = torch.cuda.Stream(self._device) if needs_stream else None
         with self._use_cuda_stream():
             graphs = graphs_for(self.model) if workers == 1 else None
         # Two CUDA graphs: the step without the replay loss, and the step with it.
-        self.graphed_steps = [GraphedStep[tuple[tuple[str, ...], Tensor]](graphs) for _ in range(2)]
+        self.graphed_steps = [GraphedStep[Terms](graphs) for _ in range(2)]
 
     def _build_loss(self) -> nn.Module:
         plan = self.plan
@@ -230,20 +257,16 @@ class Trainer(Resumable):
         return TrainingLoss(self.model, plan.loss, counts, wants_bf16(plan.precision, self._device))
 
     def _build_optimizers(self) -> list[tuple[AdamW, float]]:
-        """Each with its share of the learning rate. A product term never starts warm."""
-        plan, named = self.plan, self.model.named_parameters()
-        cold = [weight for name, weight in named if name.startswith("h.product.")]
-        others = [weight for weight in self._trainable if weight not in set(cold)]
-        optimizers = [(AdamW(others, plan.weight_decay), _WARM_RATE if plan.warm_start else 1.0)]
-        return optimizers + [(AdamW(cold, plan.weight_decay, "product"), 1.0)] * bool(cold)
+        """One for each learning rate. A product term never starts warm, so it has the full rate."""
+        plan, groups = self.plan, defaultdict(list)
+        for name, weight in self.model.named_parameters():
+            is_warm = plan.warm_start and not name.startswith("h.product.")
+            if weight.requires_grad:
+                groups[plan.learning_rate * (_WARM_RATE if is_warm else 1)].append(weight)
+        return [(AdamW(weights, plan.weight_decay), rate) for rate, weights in groups.items()]
 
     def _use_cuda_stream(self) -> AbstractContextManager[object]:
         return nullcontext() if self._cuda_stream is None else torch.cuda.stream(self._cuda_stream)
-
-    def run_until(self, step: int) -> dict[str, float]:
-        """Trains up to `step`, and returns `losses()`."""
-        run_interleaved([self.steps_until(step)])
-        return self.losses()
 
     def steps_until(self, step: int) -> Iterator[None]:
         self.model.train()
@@ -255,11 +278,8 @@ class Trainer(Resumable):
             with self._use_cuda_stream(), self._random_state.at_step(self.step):
                 self._feed.prepare(self.step)
                 graph = self.graphed_steps[1 if use_replay_loss else 0]
-                names, terms = graph(partial(self._train_step, use_replay_loss))
-                self._history.add(self.step, names, terms)
-                self.step += 1
-                if self.step % _LOSS_CHECK_INTERVAL == 0:
-                    self._history.flush()
+                terms = graph(partial(self._train_step, use_replay_loss))
+                self._end_step(terms, _LOSS_CHECK_INTERVAL)
             yield
 
     def losses(self) -> dict[str, float]:
@@ -267,29 +287,22 @@ class Trainer(Resumable):
             return super().losses()
 
     @without_tf32()
-    def _train_step(self, use_replay_loss: bool) -> tuple[tuple[str, ...], Tensor]:
-        """Takes one optimizer step, and returns the names and values of the loss terms."""
+    def _train_step(self, use_replay_loss: bool) -> Terms:
         batch = self._feed.batch()
-        terms = self._loss_terms(batch, use_replay_loss)
-        for weight in self._trainable:
-            weight.grad = None
-        stacked = torch.stack([*terms.values()])
-        # DDP averages over workers; this makes it the mean over the global batch.
-        (stacked.sum() * self._workers / self.plan.batch_size).backward()
-        if self.plan.clip:
-            nn.utils.clip_grad_norm_(self._trainable, self.plan.clip, foreach=True)
-        for optimizer, share in self._optimizers:
-            optimizer.step(share * batch.learning_rate)
-        return tuple(terms), stacked.detach()
-
-    def _loss_terms(self, batch: TrainingBatch, use_replay_loss: bool) -> dict[str, Tensor]:
-        if not isinstance(self.model, SlotNetwork):
-            return self._loss(batch.inputs.long(), batch.targets.long(), batch.noise, batch.spans)
-        inputs = self.model.scaler(batch.inputs)
-        if self.plan.augment:
-            inputs = augment_frames(inputs, batch.jitter)
-        donors = batch.donors if use_replay_loss else None
-        return self._loss(inputs, batch.targets, batch.noise, donors)
+        arguments: tuple[Any, ...]
+        if isinstance(self.model, SlotNetwork):
+            inputs = self.model.scaler(batch.inputs)
+            if self.plan.augment:
+                inputs = augment_frames(inputs, batch.jitter)
+            arguments = (
+                inputs,
+                batch.targets,
+                batch.noise,
+                batch.donors if use_replay_loss else None,
+            )
+        else:
+            arguments = batch.inputs.long(), batch.targets.long(), batch.noise, batch.spans
+        return self._update([arguments], batch.rate_factor)
 
     @without_tf32()
     def snapshot(self) -> AnyNetwork:
@@ -308,11 +321,8 @@ class Trainer(Resumable):
         """The weights of `snapshot()`."""
         return self.snapshot().weights()
 
-    def _state_tensors(self) -> dict[str, Tensor]:
-        state = {f"model.{name}": value for name, value in self.model.state_dict().items()}
-        for optimizer, _ in self._optimizers:
-            state |= optimizer.state()
-        return state
+    def _weight_tensors(self) -> dict[str, Tensor]:
+        return self.model.state_dict()
 
 
 def _with_every_level(order: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -328,7 +338,7 @@ def run_interleaved(fits: Iterable[Iterator[None]]) -> None:
         pass
 
 
-def train_network(plan: TrainConfig, rows: Examples | Shards, device: str = "cpu") -> AnyNetwork:
+def train_network(plan: TrainConfig, rows: Examples | Rows, device: str = "cpu") -> AnyNetwork:
     """Trains a model from start to finish, and returns it frozen."""
     fit = Trainer(plan, rows, device)
     fit.run_until(plan.steps)

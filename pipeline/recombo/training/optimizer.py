@@ -1,16 +1,18 @@
 """AdamW and its learning rate schedule."""
 
 import math
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.adamw import adamw
 
 _WARM_UP_FRACTION = 0.1
 
 
-def one_cycle(progress: float) -> float:
-    """The learning rate multiplier at `progress` in [0, 1]: linear warm-up, then cosine decay."""
+def one_cycle(step: int, steps: int) -> float:
+    """The learning rate multiplier of a step: linear warm-up, then cosine decay."""
+    progress = (step + 0.5) / steps
     if progress < _WARM_UP_FRACTION:
         return progress / _WARM_UP_FRACTION
     angle = math.pi * (progress - _WARM_UP_FRACTION) / (1 - _WARM_UP_FRACTION)
@@ -23,11 +25,8 @@ class AdamW:
     That class imports the compiler, which takes seconds in each worker.
     """
 
-    def __init__(
-        self, parameters: list[nn.Parameter], weight_decay: float, name: str = "optimizer"
-    ) -> None:
-        self._parameters = parameters
-        self._name = name
+    def __init__(self, parameters: Sequence[Tensor], weight_decay: float) -> None:
+        self.parameters = parameters
         self._weight_decay = weight_decay
         self._state = {
             "mean": [torch.zeros_like(p) for p in parameters],
@@ -38,7 +37,7 @@ class AdamW:
     def state(self) -> dict[str, Tensor]:
         """The state tensors by name. They are not copies, so writing to them restores a state."""
         return {
-            f"{self._name}.{name}.{index}": tensor
+            f"{name}.{index}": tensor
             for name, tensors in self._state.items()
             for index, tensor in enumerate(tensors)
         }
@@ -46,9 +45,9 @@ class AdamW:
     @torch.no_grad()
     def step(self, learning_rate: float | Tensor) -> None:
         """Updates the parameters. In a CUDA graph, the rate must be a tensor on the device."""
-        gradients = {i: p.grad for i, p in enumerate(self._parameters) if p.grad is not None}
+        gradients = {i: p.grad for i, p in enumerate(self.parameters) if p.grad is not None}
         adamw(
-            params=[self._parameters[i] for i in gradients],
+            params=[self.parameters[i] for i in gradients],
             grads=list(gradients.values()),
             exp_avgs=[self._state["mean"][i] for i in gradients],
             exp_avg_sqs=[self._state["square"][i] for i in gradients],

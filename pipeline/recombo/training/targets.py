@@ -266,7 +266,7 @@ class Input(LevelTarget):
             rows = torch.tensor(rng.integers(len(slots), size=_PROBE_BATCH_SIZE))
             probes.zero_grad()
             factor_cross_entropy(probes(slots[rows]), labels[rows]).mean().backward()
-            optimizer.step(_PROBE_LEARNING_RATE * one_cycle((step + 0.5) / _PROBE_STEPS))
+            optimizer.step(_PROBE_LEARNING_RATE * one_cycle(step, _PROBE_STEPS))
         probes.requires_grad_(False)
 
     def validation_scores(self, results: Any, model: ModelSpec, examples: Any) -> np.ndarray:

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -17,8 +16,8 @@ from recombo.data.schema import Originals, Schema
 from recombo.training.config import LossSpec, ModelSpec, TrainConfig
 from recombo.training.finetuning.backbones import ALL_LAYERS, backbone_class, load_backbone
 from recombo.training.finetuning.features import BackboneRunner
-from recombo.training.finetuning.loop import FinetuneConfig, FinetuneTrainer, LabelledRows
-from recombo.training.jobs import Validation
+from recombo.training.finetuning.loop import FinetuneConfig, FinetuneTrainer
+from recombo.training.jobs import Job
 from recombo.training.planner import memory_size, resolve_auto
 
 # Two cores of a typical laptop, in fp32.
@@ -180,16 +179,11 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class FinetuneJob:
-    """A `Job` that fine-tunes an encoder."""
+class FinetuneJob(Job):
+    """Fine-tunes an encoder on `LabelledRows`, from a `FinetuneConfig`."""
 
-    plan: FinetuneConfig
-    rows: LabelledRows
-    validation: Validation | None = None
     # It does not change the result, so finished work is kept when it is lowered.
     micro_batch_size: int | None = field(default=None, repr=False)
-    name: str = field(default="fit", repr=False)
-    can_interleave: ClassVar[bool] = False
 
     def start(self, device: torch.device | str, rank: int = 0, workers: int = 1) -> FinetuneTrainer:
         return FinetuneTrainer(self.plan, self.rows, device, rank, workers, self.micro_batch_size)

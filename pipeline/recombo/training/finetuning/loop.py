@@ -4,7 +4,6 @@ import hashlib
 import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass
 from warnings import warn
 
@@ -28,7 +27,7 @@ from recombo.training.finetuning.features import (
     explain_out_of_memory,
     split_among_workers,
 )
-from recombo.training.loop import LossHistory, Resumable, seeded_cpu
+from recombo.training.loop import Resumable, seeded_cpu
 from recombo.training.losses import TrainingLoss
 from recombo.training.networks import SlotNetwork
 from recombo.training.optimizer import AdamW, one_cycle
@@ -76,21 +75,6 @@ class LabelledRows:
         return f"LabelledRows({self.file!r}, {self.is_cached}, {digest})"
 
 
-@dataclass(frozen=True)
-class MicroBatch:
-    """The rows of one forward and backward pass."""
-
-    values: Tensor
-    mask: Tensor
-    labels: Tensor
-    # (rows, slots, slot size) of standard normal noise, and (rows, 2) of numbers to augment with.
-    noise: Tensor
-    uniform: Tensor
-
-    def to(self, device: torch.device) -> "MicroBatch":
-        return MicroBatch(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
-
-
 class _Loss(nn.Module):
     """The encoder and the head's loss as one module, for DDP."""
 
@@ -101,16 +85,17 @@ class _Loss(nn.Module):
         self._runner = runner
         self._augment = augment
 
-    def forward(self, batch: MicroBatch) -> dict[str, Tensor]:
-        values = batch.values
+    def forward(self, *batch: Tensor) -> dict[str, Tensor]:
+        """Returns each term of the loss, for a micro-batch from `FinetuneTrainer._load`."""
+        device = self._runner.device
+        values, mask, labels, noise, uniform = (t.to(device, non_blocking=True) for t in batch)
         if self._augment:
-            values = self.backbone.augment(values, batch.mask, batch.uniform)
-        features = self._runner.forward(values, batch.mask)
-        return self.head_loss(features, batch.labels, batch.noise, None)
+            values = self.backbone.augment(values, mask, uniform)
+        return self.head_loss(self._runner.forward(values, mask), labels, noise, None)
 
 
 class FinetuneTrainer(Resumable):
-    """Trains an encoder's top layers and a head. With several workers, the caller sets up DDP.
+    """Trains an encoder's top layers and a head.
 
     A step depends only on the seed and its number. A thread reads the next batch meanwhile.
     """
@@ -124,13 +109,11 @@ class FinetuneTrainer(Resumable):
         workers: int = 1,
         micro_batch_size: int | None = None,
     ) -> None:
+        head, advice = plan.head, f"Lower finetune.learning_rate (now {plan.learning_rate:g})"
+        super().__init__(head, device, workers, advice)
         self.plan = plan
-        self.step = 0
         self._rows = rows
-        self._device = torch.device(device)
         self._rank = rank
-        self._workers = workers
-        head = plan.head
         if head.batch_size < workers:
             raise RecomboError(
                 f"finetune.batch_size is {head.batch_size}, which is too few rows for {workers} "
@@ -141,13 +124,17 @@ class FinetuneTrainer(Resumable):
         with seeded_cpu(head.seed), explain_out_of_memory(micro_batch_size or head.batch_size):
             backbone = load_backbone(plan.encoder, plan.layers, str(device))
             self.head = _build_head(plan).to(device)
-            groups = [list(backbone.trainable.values()), list(self.head.parameters())]
-            self._optimizers = [AdamW(group, head.weight_decay) for group in groups]
-        self._trainable = [weight.requires_grad_() for group in groups for weight in group]
+            self._optimizers = [
+                (AdamW([weight.requires_grad_() for weight in weights], head.weight_decay), rate)
+                for weights, rate in (
+                    (backbone.trainable.values(), plan.learning_rate),
+                    (self.head.parameters(), head.learning_rate),
+                )
+            ]
         bf16 = wants_bf16(head.precision, self._device)
         self.runner = BackboneRunner(backbone, bf16, rows.is_cached, micro_batch_size)
         head_loss = TrainingLoss(self.head, head.loss, count_combinations([rows.labels]))
-        self._loss: nn.Module = _Loss(self.runner, head_loss.to(device), head.augment)
+        self._loss = _Loss(self.runner, head_loss.to(device), head.augment)
         self.is_compiled = plan.steps >= COMPILE_STEPS[self._device.type] and self._compile()
         if workers > 1:
             # A pretrained network may have parts that its features do not use, such as a pooler.
@@ -157,8 +144,6 @@ class FinetuneTrainer(Resumable):
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
             )
-        advice = f"Lower finetune.learning_rate (now {plan.learning_rate:g})"
-        self._history = LossHistory(head.batch_size, workers, advice)
 
     def _compile(self) -> bool:
         """Compiles layer by layer, so that identical layers share the work, and tries one pass."""
@@ -167,7 +152,7 @@ class FinetuneTrainer(Resumable):
             layer.forward = torch.compile(layer.forward)
         try:
             with self._rows.file.open() as read, without_tf32():
-                terms = self._loss(self._load(0, read)[0].to(self._device))
+                terms = self._loss(*self._load(0, read)[0])
                 torch.stack([*terms.values()]).sum().backward()
         except Exception as error:
             reason = f"{type(error).__name__}: {error}".strip().splitlines()[0]
@@ -186,15 +171,17 @@ class FinetuneTrainer(Resumable):
                 batches = upcoming.result()
                 if self.step + 1 < step:
                     upcoming = loader.submit(self._load, self.step + 1, read)
-                with explain_out_of_memory(max(len(batch.labels) for batch in batches)):
-                    self._train_step(batches)
-                self.step += 1
-                if self.step % _LOSS_CHECK_INTERVAL == 0:
-                    self._history.flush()
+                with explain_out_of_memory(max(len(batch[0]) for batch in batches)), without_tf32():
+                    terms = self._update(batches, one_cycle(self.step, self.plan.steps))
+                self._end_step(terms, _LOSS_CHECK_INTERVAL)
                 yield
 
-    def _load(self, step: int, read: ReadRows) -> list[MicroBatch]:
-        """This worker's share of the global batch of `step`."""
+    def _load(self, step: int, read: ReadRows) -> list[tuple[Tensor, ...]]:
+        """This worker's share of the global batch of `step`, as micro-batches.
+
+        Each has the padded rows, their mask, labels and noise, and two random numbers for each row,
+        which decide its augmentation.
+        """
         head = self.plan.head
         examples = self._stream.batch(step, slice(None))
         rng = np.random.default_rng([head.seed, 0, step])
@@ -207,30 +194,8 @@ class FinetuneTrainer(Resumable):
             rows = share[group]
             values, mask = self.runner.batcher.pad(read(examples.inputs[rows]))
             others = (torch.from_numpy(array[rows]) for array in (examples.targets, noise, uniform))
-            batches.append(MicroBatch(values, mask, *others))
+            batches.append((values, mask, *others))
         return batches
-
-    @without_tf32()
-    def _train_step(self, batches: list[MicroBatch]) -> None:
-        head = self.plan.head
-        for weight in self._trainable:
-            weight.grad = None
-        totals = []
-        for batch in batches:
-            # DDP averages the accumulated gradients once, in the last backward pass.
-            defers = self._workers > 1 and batch is not batches[-1]
-            with self._loss.no_sync() if defers else nullcontext():  # type: ignore[operator]
-                terms = self._loss(batch.to(self._device))
-                stacked = torch.stack([*terms.values()])
-                (stacked.sum() * self._workers / head.batch_size).backward()
-            totals.append(stacked.detach())
-        if head.clip:
-            nn.utils.clip_grad_norm_(self._trainable, head.clip, foreach=True)
-        factor = one_cycle((self.step + 0.5) / head.steps)
-        rates = (self.plan.learning_rate, head.learning_rate)
-        for optimizer, rate in zip(self._optimizers, rates, strict=True):
-            optimizer.step(rate * factor)
-        self._history.add(self.step, tuple(terms), torch.stack(totals).sum(0))
 
     def level_logits(self, rows: LabelledRows) -> np.ndarray:
         """The logits of all factors, concatenated. The shape is (rows, total levels)."""
@@ -246,12 +211,6 @@ class FinetuneTrainer(Resumable):
             **{_ENCODER_PREFIX + name: weight.detach() for name, weight in encoder.items()},
             **{_HEAD_PREFIX + name: value for name, value in self.head.state_dict().items()},
         }
-
-    def _state_tensors(self) -> dict[str, Tensor]:
-        tensors = self._weight_tensors()
-        for number, optimizer in enumerate(self._optimizers):
-            tensors |= {f"{number}.{name}": value for name, value in optimizer.state().items()}
-        return tensors
 
     def weights(self) -> Weights:
         """The trained weights of the encoder and the head. `split_weights` separates them."""
