@@ -21,7 +21,8 @@ _HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 def combinations_of(labels: np.ndarray) -> np.ndarray:
     """The distinct rows of `labels` (rows, factors), sorted."""
-    return np.array(sorted(count_combinations([labels])), np.int64).reshape(-1, labels.shape[1])
+    first_rows = np.unique(combination_ids(labels), return_index=True)[1]
+    return labels[first_rows].astype(np.int64)
 
 
 def count_combinations(parts: Iterable[np.ndarray]) -> Counter[tuple[int, ...]]:
@@ -42,10 +43,7 @@ def combination_ids(labels: np.ndarray) -> np.ndarray:
 
 def is_among(labels: np.ndarray, combinations: np.ndarray) -> np.ndarray:
     """Row-wise `np.isin`: a mask of the rows of `labels` that occur in `combinations`."""
-    if not len(combinations):
-        return np.zeros(len(labels), bool)
-    ids = combination_ids(np.concatenate([labels, combinations]))
-    return np.isin(ids[: len(labels)], ids[len(labels) :])
+    return find_among(labels, combinations) >= 0
 
 
 def combination_keys(combinations: np.ndarray) -> np.ndarray:
@@ -200,7 +198,7 @@ class Unordered(Storable):
 
     def with_mirrors(self, combinations: np.ndarray) -> np.ndarray:
         """The `combinations` and their permutations, sorted and without duplicates."""
-        return np.unique(self.mirrors(combinations)[0], axis=0) if self.factors else combinations
+        return combinations_of(self.mirrors(combinations)[0]) if self.factors else combinations
 
     def is_valid(self, labels: np.ndarray) -> np.ndarray:
         """Whether each of the (..., factors) `labels` is canonical, with no forbidden repeat."""

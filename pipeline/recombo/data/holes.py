@@ -8,7 +8,12 @@ from typing import Any
 import numpy as np
 
 from recombo.core.serialization import Storable
-from recombo.data.grid import Unordered, combination_ids, component_ids, find_among, is_among
+from recombo.data.grid import (
+    Unordered,
+    combinations_of,
+    component_ids,
+    is_among,
+)
 from recombo.data.schema import Schema
 
 MAX_LISTED_HOLES = 1000
@@ -24,18 +29,17 @@ class Possible(Storable):
 
     def allows(self, labels: np.ndarray) -> np.ndarray:
         """A mask over the (..., all factors) `labels`."""
-        return find_among(labels[..., list(self.factors)], self.combinations) >= 0
+        return is_among(labels[..., list(self.factors)], self.combinations)
 
     def including(self, labels: np.ndarray) -> "Possible":
         """This table and the (rows, all factors) `labels`."""
-        return Possible(
-            self.factors, _distinct(np.vstack([self.combinations, labels[:, list(self.factors)]]))
-        )
+        rows = np.vstack([self.combinations, labels[:, list(self.factors)]])
+        return Possible(self.factors, combinations_of(rows))
 
     def of_first(self, factor_count: int) -> "Possible":
         """What it says about the first factors alone."""
         factors = tuple(factor for factor in self.factors if factor < factor_count)
-        return Possible(factors, _distinct(self.combinations[:, : len(factors)]))
+        return Possible(factors, combinations_of(self.combinations[:, : len(factors)]))
 
     def count(self, level_counts: tuple[int, ...], unordered: Unordered) -> int:
         """How many combinations of all the factors it allows."""
@@ -45,11 +49,6 @@ class Possible(Storable):
             labels[:, self.factors] = self.combinations
             return int(unordered.is_valid(labels).sum()) * math.prod(free)
         return len(self.combinations) * unordered.grid_size(free)
-
-
-def _distinct(rows: np.ndarray) -> np.ndarray:
-    """The distinct rows, sorted. Unlike `np.unique`, this takes rows without columns."""
-    return rows[np.unique(combination_ids(rows), return_index=True)[1]]
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def blocks(rows: AnyRows, size: int | None = None) -> Iterator[np.ndarray]:
 
 @contextmanager
 def in_memory() -> Iterator[None]:
-    """A context in which `collect` and `collect_contents` never write to disk."""
+    """A context in which `collect` never writes to disk."""
     token = _MAY_SPILL.set(False)
     try:
         yield
@@ -102,15 +102,15 @@ def collect(parts: Iterable[np.ndarray]) -> AnyRows:
     return np.concatenate(buffered)
 
 
-def collect_contents(contents: Iterable[Any]) -> LazyItems:
-    """Collects file contents. Bytes beyond SPILL_BYTES go to disk; other items stay as they are."""
+def collect_contents(contents: Iterable[Any], limit: int) -> LazyItems:
+    """Collects items. Those that are bytes go to a temporary file once they exceed `limit`."""
     items: list[Any] = []  # An item on disk is represented by its range of file offsets.
     file = None
     size = 0
     for content in contents:
         if isinstance(content, bytes):
             size += len(content)
-            if size > SPILL_BYTES and _MAY_SPILL.get():
+            if size > limit:
                 file = file or tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the items)
                 start = file.tell()
                 content = range(start, start + file.write(content))

@@ -84,7 +84,7 @@ def open_parquet(path: Source) -> Iterator[pq.ParquetFile]:
                 location, filesystem=filesystem, page_checksum_verification=True
             ) as file:
                 yield file
-        except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
+        except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
             cause = str(error).strip().partition("\n")[0]
             raise RecomboError(
                 f"{path} is damaged or not a Parquet file ({cause}). "
@@ -106,16 +106,13 @@ def _parse_schema(file: pq.ParquetFile, path: Source) -> Schema:
     text = (file.schema_arrow.metadata or {}).get(_METADATA_KEY)
     if text is None:
         raise RecomboError(f"{path} lacks recombo's metadata. `recombo run` makes the splits.")
-    try:
-        metadata = json.loads(text)
-        if metadata["format_version"] > FORMAT_VERSION:
-            raise RecomboError(
-                f"{path} has split format {metadata['format_version']}, and this recombo reads "
-                f"up to {FORMAT_VERSION}. Upgrade recombo."
-            )
-        return Schema.from_json(metadata["schema"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise RecomboError(f"{path} has damaged metadata ({error!r}). Restore it.") from error
+    metadata = json.loads(text)
+    if metadata["format_version"] > FORMAT_VERSION:
+        raise RecomboError(
+            f"{path} has split format {metadata['format_version']}, and this recombo reads up to "
+            f"{FORMAT_VERSION}. Upgrade recombo."
+        )
+    return Schema.from_json(metadata["schema"])
 
 
 def group_sizes(path: Source) -> list[int]:
@@ -127,45 +124,37 @@ def group_sizes(path: Source) -> list[int]:
 def read_inputs(path: Source, groups: Sequence[int] | None = None) -> AnyRows:
     """Reads the inputs of the given row groups (default: all). The labels may be absent."""
     with open_parquet(path) as file:
-        return collect(_read_arrays(file, "input", _parse_schema(file, path).input, groups, path))
-
-
-def read_ids(path: Source, groups: Sequence[int] | None = None) -> np.ndarray:
-    with open_parquet(path) as file:
-        return np.asarray(_read_columns(file, ["id"], groups, path)["id"].to_numpy())
+        spec = _parse_schema(file, path).input
+        tables = _read_groups(file, ["input"], groups)
+        return collect(_decode_arrays(table["input"], spec) for table in tables)
 
 
 def read_samples(
     path: Source, groups: Sequence[int] | None = None, with_inputs: bool = True
 ) -> Samples:
     """Reads the given row groups (default: all). Skipped inputs have the shape (rows, 0)."""
-    with open_parquet(path) as file:
-        schema = _parse_schema(file, path)
-        table = _read_columns(file, ["id", "sources", *schema.factors], groups, path)
-        rows = table.num_rows
-        sources = pc.list_flatten(table["sources"]).to_numpy().reshape(rows, -1 if rows else 1)
-        inputs = np.zeros((rows, 0))
-        if with_inputs:
-            inputs = np.concatenate([*_read_arrays(file, "input", schema.input, groups, path)])
-        targets = None
-        if schema.target and schema.target.kind == "sequence":
-            targets = _read_columns(file, ["target"], groups, path)["target"].to_numpy()
-        elif schema.target:
-            targets = np.concatenate([*_read_arrays(file, "target", schema.target, groups, path)])
-        sessions = None
-        if SESSION_COLUMN in file.schema_arrow.names:
-            sessions = _read_columns(file, [SESSION_COLUMN], groups, path).column(0).to_numpy()
-        labels = _decode_labels(table, schema, path)
-        return Samples(schema, table["id"].to_numpy(), sources, labels, inputs, targets, sessions)
+    return Samples.concatenate(list(read_parts(path, groups, with_inputs)))
 
 
-def label_blocks(path: Source) -> Iterator[np.ndarray]:
-    """Yields the labels of each row group, shape (rows, factors)."""
+def read_parts(
+    path: Source, groups: Sequence[int] | None = None, with_inputs: bool = True
+) -> Iterator[Samples]:
+    """Like `read_samples`, but yields one row group at a time."""
     with open_parquet(path) as file:
         schema = _parse_schema(file, path)
-        for group in range(file.num_row_groups):
-            table = _read_columns(file, list(schema.factors), [group], path)
-            yield _decode_labels(table, schema, path)
+        names = [name for name in file.schema_arrow.names if with_inputs or name != "input"]
+        for table in _read_groups(file, names, groups):
+            rows = table.num_rows
+            sources = pc.list_flatten(table["sources"]).to_numpy().reshape(rows, -1 if rows else 1)
+            inputs = np.zeros((rows, 0))
+            if with_inputs:
+                inputs = _decode_arrays(table["input"], schema.input)
+            targets = _decode_arrays(table["target"], schema.target) if schema.target else None
+            sessions = table[SESSION_COLUMN].to_numpy() if SESSION_COLUMN in names else None
+            labels = _decode_labels(table, schema, path)
+            yield Samples(
+                schema, table["id"].to_numpy(), sources, labels, inputs, targets, sessions
+            )
 
 
 def _decode_labels(table: pa.Table, schema: Schema, path: Source) -> np.ndarray:
@@ -180,23 +169,18 @@ def _decode_labels(table: pa.Table, schema: Schema, path: Source) -> np.ndarray:
     return labels
 
 
-def _read_arrays(
-    file: pq.ParquetFile, name: str, spec: InputSpec, groups: Sequence[int] | None, path: Source
-) -> Iterator[np.ndarray]:
-    """Yields a column by row group, because Arrow needs many times its size to decode it."""
-    yield np.zeros((0, *spec.shape), spec.dtype)  # Lets callers concatenate zero groups.
-    for group in range(file.num_row_groups) if groups is None else groups:
-        column = _read_columns(file, [name], [group], path)[name]
-        values = pc.list_flatten(column).to_numpy()
-        if values.size != len(column) * math.prod(spec.shape):
-            raise RecomboError(f"{path} is damaged: its {name}s are not of shape {spec.shape}.")
-        yield values.reshape(-1, *spec.shape).astype(spec.dtype)
+def _decode_arrays(column: pa.ChunkedArray, spec: InputSpec) -> np.ndarray:
+    """Converts a column to (rows, *spec.shape). A sequence's target stays text, shape (rows,)."""
+    if column.type == pa.string():
+        return np.asarray(column.to_numpy())
+    values = pc.list_flatten(column).to_numpy()
+    return np.array(values.reshape(len(column), *spec.shape), spec.dtype)
 
 
-def _read_columns(
-    file: pq.ParquetFile, names: list[str], groups: Sequence[int] | None, path: Source
-) -> pa.Table:
-    if missing := [name for name in names if name not in file.schema_arrow.names]:
-        raise RecomboError(f"{path} is damaged: it lacks the column {', '.join(missing)}.")
+def _read_groups(
+    file: pq.ParquetFile, names: list[str], groups: Sequence[int] | None
+) -> Iterator[pa.Table]:
+    """Yields each row group, or one empty table. Decoding takes many times a group's size."""
     indices = range(file.num_row_groups) if groups is None else groups
-    return file.read_row_groups(indices, names, use_threads=False)
+    for group in [[index] for index in indices] or [[]]:
+        yield file.read_row_groups(group, names, use_threads=False)

@@ -89,7 +89,8 @@ class Shards:
         return self.window(0, np.random.default_rng(0))
 
     def label_blocks(self) -> Iterator[np.ndarray]:
-        return (block for file in self.files for block in parquet.label_blocks(file))
+        for file in self.files:
+            yield from (part.labels for part in parquet.read_parts(file, with_inputs=False))
 
     def input_shards(self) -> list["InputShard"]:
         """Partitions the rows, in order, into shards. An empty file gives one empty shard."""
@@ -116,7 +117,7 @@ class InputShard:
         return parquet.read_samples(self.file, self.groups, with_inputs=False).labels
 
     def read_ids(self) -> np.ndarray:
-        return parquet.read_ids(self.file, self.groups)
+        return parquet.read_samples(self.file, self.groups, with_inputs=False).ids
 
 
 def _checked_hash(path: Path) -> str:
@@ -174,8 +175,7 @@ class SplitStore:
 
     def parts(self, repeat: int, split: str) -> Iterator[Samples]:
         """A split, a row group at a time, since it may not fit in memory."""
-        path = self.path(repeat, split)
-        return (parquet.read_samples(path, [n]) for n in range(len(parquet.group_sizes(path))))
+        return parquet.read_parts(self.path(repeat, split))
 
     def labelled(self, repeat: int, split: str) -> Samples:
         """Every row of a split, of which the inputs need not be read."""

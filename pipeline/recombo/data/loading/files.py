@@ -23,12 +23,12 @@ from recombo.data.leaks import first_occurrence, subject_effect
 from recombo.data.readers import labels as labelling
 from recombo.data.readers import media
 from recombo.data.readers.arrays import ARRAY_SUFFIXES
-from recombo.data.readers.cells import is_numeric, is_text, label_text, map_cells
+from recombo.data.readers.cells import cell_text, is_numeric, is_text, label_text, map_cells
 from recombo.data.readers.features import columns_of
 from recombo.data.readers.folders import CZSL_LAYOUT, files_under, open_path
 from recombo.data.readers.objects import open_object
 from recombo.data.readers.table import Request, Source, Table
-from recombo.data.readers.table_files import TABLE_READERS, suffix_of
+from recombo.data.readers.table_files import TABLE_READERS, read_all_rows, suffix_of
 from recombo.data.schema import Dataset, InputSpec, Originals, Samples, Schema
 
 # The most rows that are checked for repeated subjects.
@@ -220,7 +220,7 @@ def extra_dependencies(data: Data, study: Path) -> list[Path]:
         # The `generate` stage reports any problem with the data.
         with suppress(RecomboError):
             # Read the whole table only if its first rows name files.
-            if _input_paths(data, replace(request, first_batch_only=True), study):
+            if _input_paths(data, replace(request, max_batches=1), study):
                 files += _input_paths(data, request, study)
     files_by_folder = defaultdict(set)
     for file in files:
@@ -325,13 +325,11 @@ def _read_split(path: Path, spec: InputSpec) -> Inputs:
             f"another study. This model takes {spec.kind} of shape {spec.shape}: give it the raw "
             "files."
         )
-    ids = list(parquet.read_ids(path))
-    columns = {"id": "id", **{factor: factor for factor in schema.factors}}
-    if schema.session:
-        columns[parquet.SESSION_COLUMN] = schema.session
-    with parquet.open_parquet(path) as file:
-        stored = file.read([name for name in columns if name in file.schema_arrow.names])
-    labels = {columns[name]: stored[name].combine_chunks() for name in stored.column_names}
+    table = read_all_rows(path, Request())
+    ids = list(table.texts("id", cell_text))
+    columns = table.columns([name for name in ("id", *schema.factors) if name in table.names])
+    if schema.session and parquet.SESSION_COLUMN in table.names:
+        columns[schema.session] = table.column(parquet.SESSION_COLUMN)
+    table = table.with_columns(columns)
     # The study has scored every row of its splits, so none counts as blank.
-    table = Table.from_columns(str(path), labels)
     return Inputs(ids, parquet.read_inputs(path), np.zeros(len(ids), bool), table=table)

@@ -13,6 +13,7 @@ from PIL import Image
 
 from recombo.core.errors import RecomboError
 from recombo.core.text import decode_text
+from recombo.data import lazy
 from recombo.data.lazy import collect_contents
 from recombo.data.readers.cells import cell_text, is_binary, is_text, map_cells
 from recombo.data.readers.table import Request, Source, Table, match_globs, normalize_name
@@ -120,7 +121,9 @@ def with_files(source: Source, column: str) -> Source:
 
     if embeds_files(table.head()[column], Request()):
         cells = (cell for batch in table.read([column]) for cell in batch[column].to_pylist())
-        return replace(source, items=collect_contents(map(to_item, cells, locations)))
+        return replace(
+            source, items=collect_contents(map(to_item, cells, locations), lazy.SPILL_BYTES)
+        )
     paths: list[Any] = list(map(to_item, table.texts(column, cell_text), locations))
     return replace(
         source, items=paths, ids=path_ids(paths, source.folder or Path()), locations=locations
@@ -183,9 +186,8 @@ def with_texts(source: Source, column: str, purpose: str) -> Source:
 
 def read_lines(path: Path, encoding: str | None) -> dict[int, str]:
     """Return the lines of a text file that are not empty, by their numbers."""
-    lines = {
-        n: line.rstrip("\n") for n, line in enumerate(TextFile(path, encoding), 1) if line.strip()
-    }
+    text = "".join(TextFile(path, encoding).blocks())
+    lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not lines:
         raise RecomboError(f"{path} is empty.")
     return lines

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
@@ -53,7 +54,8 @@ def without_non_data(table: Table, levels: Collection[str] = (), may_drop: bool 
     if len(names) < 2 or len(table) < 2:
         return table
     first = _texts({name: head[name] for name in names})
-    last = _texts(table.tail(names, _COMPARED_ROWS))
+    (tail,) = deque(table.read(names), maxlen=1)
+    last = _texts({name: tail[name][-_COMPARED_ROWS:] for name in names})
     last.index += len(table) - len(last)
     sample = first.combine_first(last)[names]
     found = [*_header_lines(sample, levels), *_totals(table, sample, levels)]

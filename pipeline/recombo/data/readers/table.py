@@ -1,13 +1,13 @@
 """What readers take and return: a `Request`, a `Table` of Arrow columns, and a `Source`."""
 
 import difflib
-from collections import Counter, deque
+import io
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 
 from recombo.core.errors import RecomboError, format_names
-from recombo.data.lazy import AnyRows
+from recombo.data.lazy import AnyRows, collect_contents
 from recombo.data.readers.cells import cell_text, label_text, map_cells, simplify_array, to_arrow
 
 # Consecutive rows of some columns. A column's type may differ from batch to batch.
@@ -27,9 +27,8 @@ NumberedBatch = tuple[Sequence[int], Batch]
 BATCH_CELLS = 400_000
 # Each batch has a cost for every column, so shorter batches of a wide table take quadratic time.
 _MIN_BATCH_ROWS = 512
-# A larger file is not cached, and is read again when its features are needed.
-MAX_CACHED_BYTES = 48 << 20
-_ARRAY_OVERHEAD_BYTES = 200
+# Parsed batches beyond this size are kept in a temporary file.
+MAX_CACHED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Request:
     # False for the training rows. In any other table, `features` and `sheet` are only preferences.
     for_prediction: bool = False
     keeps_blank_rows: bool = False
-    first_batch_only: bool = False
+    max_batches: int | None = None
     # Known levels. A row that has one is data, whatever else it looks like.
     levels: Collection[str] = ()
     # Columns that mark a sheet as another table than the wanted one.
@@ -111,8 +110,6 @@ class Table:
     notes: list[str] = field(default_factory=list)
     # A note for each row that was left out because it is not data.
     left_out: Sequence[str] = ()
-    # The first and the last batch, where reading them again would be slow.
-    ends: Sequence[Batch] = ()
 
     @classmethod
     def from_columns(cls, name: str, columns: Batch, **fields: Any) -> "Table":
@@ -126,39 +123,29 @@ class Table:
         return cls(name, list(columns), read, range(1, n_rows + 1), **fields)
 
     @classmethod
-    def from_stream(
-        cls,
-        name: str,
-        stream: Callable[[], Iterator[NumberedBatch]],
-        request: Request,
-        **fields: Any,
-    ) -> "Table":
-        """Scan a file once. Cache all of a small table, and only the labels of a large one."""
-        labels = {"id", *map(normalize_name, request.columns)}
+    def from_stream(cls, name: str, batches: Iterable[NumberedBatch], **fields: Any) -> "Table":
+        """Parse a file once, and keep its batches. A column that a batch lacks is null there."""
         names: dict[str, None] = {}  # An ordered set.
-        row_numbers, cached, ends, n_bytes = [], [], list[Batch](), 0
-        for numbers, batch in islice(stream(), 1 if request.first_batch_only else None):
-            row_numbers.append(np.array(numbers))
-            names |= dict.fromkeys(batch)
-            cached.append(batch)
-            ends[1:] = [batch]
-            n_bytes += sum(
-                c.get_total_buffer_size() + _ARRAY_OVERHEAD_BYTES for c in batch.values()
-            )
-            if n_bytes > MAX_CACHED_BYTES:
-                cached = [{k: b[k] for k in b if normalize_name(k) in labels} for b in cached]
-        if not row_numbers:
+        row_numbers = []
+
+        def serialized() -> Iterator[bytes]:
+            for numbers, batch in batches:
+                row_numbers.append(np.array(numbers))
+                names.update(dict.fromkeys(batch))
+                records, stream = pa.record_batch(batch), io.BytesIO()
+                with pa.ipc.new_stream(stream, records.schema) as writer:
+                    writer.write(records)
+                yield stream.getvalue()
+
+        stored = collect_contents(serialized(), MAX_CACHED_BYTES)
+        if not stored:
             raise RecomboError(f"{name} has no rows of data.")
 
-        def select(batch: Batch, rows: np.ndarray, columns: Iterable[str]) -> Batch:
-            return {key: batch[key] if key in batch else pa.nulls(len(rows)) for key in columns}
-
         def read(columns: Sequence[str]) -> Iterator[Batch]:
-            is_cached = n_bytes <= MAX_CACHED_BYTES or labels >= set(map(normalize_name, columns))
-            batches = cached if is_cached else (batch for _, batch in stream())
-            return (select(*pair, columns) for pair in zip(batches, row_numbers, strict=False))
+            for batch in (pa.ipc.open_stream(content).read_next_batch() for content in stored):
+                present = set(batch.schema.names)
+                yield {k: batch[k] if k in present else pa.nulls(len(batch)) for k in columns}
 
-        fields["ends"] = [select(ends[end], row_numbers[end], names) for end in (0, -1)]
         return cls(name, list(names), read, np.concatenate(row_numbers), **fields)
 
     def __len__(self) -> int:
@@ -166,9 +153,7 @@ class Table:
 
     def with_columns(self, columns: Batch) -> "Table":
         """Return a table of the same rows, with these whole columns in place of its own."""
-        return replace(
-            self, names=list(columns), read=Table.from_columns("", columns).read, ends=()
-        )
+        return replace(self, names=list(columns), read=Table.from_columns("", columns).read)
 
     def without_rows(self, rows: Sequence[int]) -> "Table":
         is_kept = ~np.isin(np.arange(len(self)), rows)
@@ -184,7 +169,7 @@ class Table:
 
         positions = np.arange(1, len(self) + 1) if self.positions is None else self.positions
         numbers = np.asarray(self.row_numbers)[is_kept]
-        return replace(self, read=read, row_numbers=numbers, positions=positions[is_kept], ends=())
+        return replace(self, read=read, row_numbers=numbers, positions=positions[is_kept])
 
     def iter_batches(self, names: Sequence[str]) -> Iterator[tuple[int, Batch]]:
         """Yield each batch of the named columns, with the index of its first row."""
@@ -197,13 +182,7 @@ class Table:
 
     def head(self, n_rows: int = 20) -> Batch:
         """Return the first rows, or as many of them as one batch holds."""
-        batch = self.ends[0] if self.ends else next(self.read(self.names))
-        return {name: cells[:n_rows] for name, cells in batch.items()}
-
-    def tail(self, names: Sequence[str], n_rows: int) -> Batch:
-        """Return the last rows of some columns, or as many of them as one batch holds."""
-        batch = (self.ends or deque(self.read(names), maxlen=1))[-1]
-        return {name: batch[name][-n_rows:] for name in names}
+        return {name: cells[:n_rows] for name, cells in next(self.read(self.names)).items()}
 
     def columns(self, names: Sequence[str]) -> Batch:
         """Read whole columns."""

@@ -54,7 +54,7 @@ def suffix_of(path: Path) -> str:
 
 
 class TextFile:
-    """The text of a file, compressed or not, in bounded memory. Each pass reads the file again."""
+    """The text of a file, compressed or not, in bounded memory."""
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         if not path.is_file():
@@ -95,9 +95,6 @@ class TextFile:
                     )
                 # Concatenated files keep their byte order marks, so any line may have one.
                 yield text.replace("\ufeff", "").removesuffix("\x1a")
-
-    def __iter__(self) -> Iterator[str]:
-        return chain.from_iterable(map(io.StringIO, self.blocks()))
 
 
 def _is_blank(cells: Iterable[Any]) -> bool:
@@ -179,9 +176,11 @@ class _Layout:
             columns = map(to_arrow, zip(*kept.values(), strict=True))
             yield list(kept), dict(zip(self.names, columns, strict=True))
 
-    def to_table(self, stream: Callable[[], Iterator[NumberedBatch]], **fields: Any) -> Table:
+    def to_table(self, batches: Iterator[NumberedBatch], **fields: Any) -> Table:
         fields |= {"unit": self.unit, "repeated": self.repeated}
-        table = Table.from_stream(str(self.path), stream, self.request, **fields)
+        table = Table.from_stream(
+            str(self.path), islice(batches, self.request.max_batches), **fields
+        )
         table.notes.extend(f"{self.path}: {remark}." for remark in sorted(self.remarks))
         blank_rows = [] if self.request.keeps_blank_rows else list(self.blank_rows)
         return table.without_rows(np.flatnonzero(np.isin(table.row_numbers, blank_rows)).tolist())
@@ -191,7 +190,8 @@ def _read_delimited(path: Path, request: Request) -> Table:
     """Read with the separator that a first line "sep=;" declares, or else that of the header."""
     file = TextFile(path, request.encoding)
     csv.field_size_limit(MAX_LINE)
-    lines = io.StringIO(next(file.blocks(), "")).readlines()
+    blocks = file.blocks()
+    lines = io.StringIO(next(blocks, "")).readlines()
     if declared := re.fullmatch(r"(?i)sep=(.)\n", "".join(lines[:1])):
         lines[0] = "\n"
     heads = {
@@ -210,13 +210,11 @@ def _read_delimited(path: Path, request: Request) -> Table:
     layout = _Layout(path, heads[separator], request, is_text=True)
 
     def stream() -> Iterator[NumberedBatch]:
-        blocks = file.blocks()
-        first = io.StringIO(next(blocks))
-        reader = csv.reader(first, delimiter=separator, skipinitialspace=True)
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         while reader.line_num < layout.number:
             next(reader)
         number = reader.line_num + 1
-        for text in chain([first.read()], blocks):
+        for text in chain(["".join(lines[reader.line_num :])], blocks):
             if batch := _parse_block(text, separator, layout):
                 yield range(number, number + len(batch[layout.names[0]])), batch
             else:
@@ -228,7 +226,7 @@ def _read_delimited(path: Path, request: Request) -> Table:
             number += text.count("\n")
 
     reading = {**file.reading, "separator": separator}
-    return layout.to_table(stream, reading=reading, notes=file.notes)
+    return layout.to_table(stream(), reading=reading, notes=file.notes)
 
 
 def _parse_block(text: str, separator: str, layout: _Layout) -> Batch | None:
@@ -304,7 +302,7 @@ def _read_workbook(path: Path, request: Request) -> Table:
         )
     rows = sheets[best[0]]
     layout = _Layout(path, _head(rows), request, is_text=False)
-    return layout.to_table(lambda: layout.to_batches(rows), reading={"sheet": best[0]})
+    return layout.to_table(layout.to_batches(rows), reading={"sheet": best[0]})
 
 
 def _sheet_rows(sheet: Any) -> list[Row]:
@@ -349,19 +347,19 @@ def _read_json(path: Path, request: Request) -> Table:
 
     def stream() -> Iterator[NumberedBatch]:
         number = 1
-        with wrap_parse_errors(path, "JSON file"):
-            for text in ["".join(file.blocks())] if is_array else file.blocks():
-                if is_array:
-                    records = dict(enumerate(parse(text, 1), 1))
-                else:
-                    lines = enumerate(text.split("\n"), number)
-                    records = {n: parse(line, n) for n, line in lines if line.strip()}
-                number += text.count("\n")
-                if records:
-                    yield to_batch(records)
+        for text in ["".join(file.blocks())] if is_array else file.blocks():
+            if is_array:
+                records = dict(enumerate(parse(text, 1), 1))
+            else:
+                lines = enumerate(text.split("\n"), number)
+                records = {n: parse(line, n) for n, line in lines if line.strip()}
+            number += text.count("\n")
+            if records:
+                yield to_batch(records)
 
     fields = {"unit": unit, "reading": file.reading, "notes": file.notes}
-    return Table.from_stream(str(path), stream, request, **fields)
+    with wrap_parse_errors(path, "JSON file"):
+        return Table.from_stream(str(path), islice(stream(), request.max_batches), **fields)
 
 
 def read_parquet(paths: Sequence[Path], root: Path, request: Request) -> Table:
@@ -409,7 +407,7 @@ def read_parquet(paths: Sequence[Path], root: Path, request: Request) -> Table:
     table = Table(
         str(root),
         list(dict.fromkeys([*stored, *keys])),
-        lambda names: islice(read(names), 1 if request.first_batch_only else None),
+        lambda names: islice(read(names), request.max_batches),
         range(1, sum(shard.metadata.num_rows for shard in shards) + 1),
         repeated=deduplicate_names([name.strip() for name in shards[0].physical_schema.names])[1],
     )
@@ -454,7 +452,7 @@ TABLE_READERS: dict[str, Callable[[Path, Request], Table]] = {
 def read_table(path: Path, request: Request) -> Table:
     """Read the rows of data in a file. Features, labels, outcomes and the rest all come here."""
     table = read_all_rows(path, request)
-    return table if request.first_batch_only else without_non_data(table, request.levels)
+    return table if request.max_batches else without_non_data(table, request.levels)
 
 
 def read_all_rows(path: Path, request: Request) -> Table:
