@@ -77,7 +77,7 @@ class AudioKind(FileKind):
         """Recordings become spectrograms. An array of those, as `imagine` gives, stays as it is."""
         if source.items is not None:
             return super().convert(source, spec)
-        spectrograms = np.asarray(source.array, np.float32)
+        spectrograms = np.asarray(source.array).astype(np.float32)
         if not np.isfinite(spectrograms).all():
             raise RecomboError(f"{source.name} has values that are not finite numbers.")
         return spectrograms

@@ -79,8 +79,8 @@ def load_dataset(data: Data, split_column: str | None, study: Path) -> Dataset:
             f"{source.name} has {len(source)} rows, and no array called {data.factors[0]}. "
             "Give data.labels (--labels) a table with one row for each."
         )
-    if source.locations and len(set(source.ids or ())) < len(source):
-        repeated = Counter(source.ids or ()).most_common(1)[0][0]
+    if source.items and source.ids and len(set(source.ids)) < len(source):
+        repeated = Counter(source.ids).most_common(1)[0][0]
         raise RecomboError(f"{source.table.name} lists {repeated} twice. Keep one row.")
     dataset = build_dataset(source, source.table, data, split_column)
     if source.reading.get("layout") != CZSL_LAYOUT or dataset.split_column is None:
@@ -105,7 +105,7 @@ def build_dataset(
     The labels are validated first, because the conversion can be slow.
     """
     notes = source.all_notes.copy()
-    factors, labels = labelling.read_labels(source, table, data, min_levels, notes)
+    factors, labels = labelling.read_labels(table, data, min_levels, notes)
     is_labelled = (labels >= 0).all(1)
     unordered = labelling.find_unordered(factors, labels[is_labelled], data)
     labels = unordered.canonical(labels)
@@ -113,13 +113,15 @@ def build_dataset(
     labelled_rows = np.flatnonzero(is_labelled)
     groups = ids = unique_ids(source)
     if data.grouping:
-        groups = labelling.read_groups(source, table, data.grouping, labelled_rows, notes)
+        groups = labelling.read_groups(table, data.grouping, labelled_rows, notes)
         is_partly_labelled &= groups.astype(bool)
     sessions = splits = None
     if data.session:
-        sessions = labelling.read_filled(source, table, data.session, "data.session", labelled_rows)
+        sessions = labelling.read_filled(
+            table, data.session, "named in data.session", labelled_rows
+        )
     if split_column:
-        splits = labelling.read_splits(source, table, split_column, labelled_rows)
+        splits = labelling.read_splits(table, split_column, labelled_rows)
         is_partly_labelled &= (splits == "train") | (splits == "val")
     partly_labelled_rows = np.flatnonzero(is_partly_labelled)
 

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from recombo.core.errors import RecomboError, did_you_mean, wrap_parse_errors
 from recombo.core.files import replacing
-from recombo.core.sections import MAX_UNORDERED, NO_GROUP, Data
+from recombo.core.sections import MAX_UNORDERED, Data
 from recombo.data import lazy
 from recombo.data.loading.files import build_dataset, build_request
 from recombo.data.readers import media
@@ -79,66 +79,47 @@ def parse_arguments(
     sessions: Any = None,
 ) -> tuple[Source, Table, Data]:
     """Return the inputs, a table of the labels, and `options` with that table's columns named."""
-    if isinstance(groups, str) and groups == NO_GROUP:
-        groups, options = None, options.model_copy(update={"group": NO_GROUP})
     given = {key: v for key, v in {"group": groups, "session": sessions}.items() if v is not None}
-    for key in given:
-        if getattr(options, key):
-            raise RecomboError(f"Both {key}s and data.{key} are given. Give only one.")
-    names = as_column_names(y)
-    named = {key: values for key, values in given.items() if isinstance(values, str)}
-    request = build_request(options.model_copy(update={"factors": names, **named}), split_column)
-    source = _open_inputs(X, request, options, names)
-    columns, non_features = _read_labels(source, y, names)
-    unscored = {name: key for key in ("known", "nuisance") for name in getattr(options, key)}
-    for name in [name for name in unscored if name not in columns]:
+    for key in filter(vars(options).get, given):
+        raise RecomboError(f"Both {key}s and data.{key} are given. Give only one.")
+    # A string is a setting, which names a column of X.
+    settings = {key: given.pop(key) for key in list(given) if isinstance(given[key], str)}
+    names, data = as_column_names(y), options.model_copy(update={"factors": [], **settings})
+    request = build_request(data, split_column)
+    source = _open_inputs(X, replace(request, columns=[*names, *request.columns]), data, names)
+    columns, non_features = read_y(source, y)
+    factors = [name for name in columns if name not in data.all_factor_names]
+    check_factor_names([*factors, *data.all_factor_names])
+    for name in [name for name in request.columns if name not in (*columns, data.text)]:
         if not (source.table and source.table.find(name)):
             hint = did_you_mean(name, [*columns, *(source.table.names if source.table else ())])
-            raise RecomboError(f"{unscored[name]}: neither y nor X has a column {name}.{hint}")
-        columns[name], _ = read_extra_column(source, name, unscored[name])
+            raise RecomboError(f"Neither y nor X has a column {name}.{hint}")
+        columns[name] = source.table.column(source.table.require(name, "named in the settings"))
         non_features.append(name)
-    update: dict[str, Any] = {"factors": [name for name in columns if name not in unscored]}
-    check_factor_names(list(columns))
-    _check_lengths(source, columns.values(), "y")
     for key, values in given.items():
-        # A group may be COLUMN:REGEX, as data.group may.
-        expression = ""
-        if key == "group" and key in named and not (source.table and source.table.find(values)):
-            values, _, expression = values.partition(":")
-        column, name = read_extra_column(source, values, f"{key}s")
+        own_name = str(values.name or "") if isinstance(values, pd.Series) else ""
         # A session keeps its name, under which `adapt` looks for it in new rows.
-        is_named = key == "session" and name and name not in columns
-        update[key] = name if is_named else f"recombo_{key}"
-        columns[update[key]] = column
-        update[key] += expression and f":{expression}"
-        non_features += filter(None, [name])
+        keeps_name = key == "session" and own_name not in ("", *columns)
+        settings[key] = own_name if keeps_name else f"recombo_{key}"
+        columns[settings[key]] = read_column(source, values, f"{key}s")
+        non_features += filter(None, [own_name])
+    labels = (
+        source.table.with_columns(columns) if source.table else Table.from_columns("y", columns)
+    )
     source = replace(source, non_feature_columns=non_features)
-    text = options.text
-    if text:
+    if text := data.text:
         source = with_texts(source, text, "named in data.text")
     else:
-        request = replace(request, columns=[*request.columns, *non_features])
-        source, text = _locate_inputs(source, request)
-    data = options.model_copy(update={**update, "text": text})
-    return source, Table.from_columns("y", columns), data
+        source, text = _locate_inputs(source, replace(request, columns=non_features))
+    return source, labels, data.model_copy(update={**settings, "factors": factors, "text": text})
 
 
-def read_extra_column(source: Source, values: Any, argument: str) -> tuple[Any, str | None]:
-    """Return the Arrow array of `groups` or `sessions`, and its column's name if it has one."""
-    if isinstance(values, str):
-        if source.table is None:
-            raise RecomboError(f"X has no column {values}. Give {argument} a value for each row.")
-        return source.table.column(source.table.require(values, f"named in {argument}")), values
+def read_column(source: Source, values: Any, argument: str) -> pa.Array:
+    """Convert `argument`, which should have a value for each row of `source`, to Arrow."""
     column = series_to_arrow(pd.Series(_as_column(values, argument)))
-    _check_lengths(source, [column], argument)
-    is_named = isinstance(values, pd.Series) and values.name is not None
-    return column, str(values.name) if is_named else None
-
-
-def _check_lengths(source: Source, columns: Iterable[Any], argument: str) -> None:
-    for column in columns:
-        if len(column) != len(source):
-            raise RecomboError(f"X has {len(source)} rows, and {argument} has {len(column)}.")
+    if len(column) != len(source):
+        raise RecomboError(f"X has {len(source)} rows, and {argument} has {len(column)}.")
+    return column
 
 
 def _open_inputs(X: Any, request: Request, options: Data, names: list[str]) -> Source:
@@ -152,18 +133,18 @@ def _open_inputs(X: Any, request: Request, options: Data, names: list[str]) -> S
     return open_path(Path(X).expanduser(), request, names, options.pattern, labels)
 
 
-def _read_labels(source: Source, y: Any, names: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """Return each factor's Arrow array of labels, and the columns of X that are not features."""
-    table = source.table
+def read_y(source: Source, y: Any) -> tuple[dict[str, pa.Array], list[str]]:
+    """Return the columns of `y`, and the names that the user gave them, which no feature has."""
+    table, names = source.table, as_column_names(y)
     # A list of distinct strings is ambiguous: either column names, or one label for each row.
     if names and (len(names) != len(source) or (table and all(map(table.find, names)))):
         if table is None:
             raise RecomboError(
                 f"X has {len(source)} rows and no named columns, and y has {len(names)}."
             )
-        return {name: table.column(table.require(name, "named in y")) for name in names}, [*names]
-    columns, non_features = split_label_columns(y)
-    return {name: series_to_arrow(pd.Series(c)) for name, c in columns.items()}, non_features
+        return {name: table.column(table.require(name, "named in y")) for name in names}, names
+    columns, names = split_label_columns(y)
+    return {name: read_column(source, column, "y") for name, column in columns.items()}, names
 
 
 def _as_column(column: Any, argument: str) -> Any:
@@ -224,12 +205,12 @@ def save_data_to_study(
     `options` are the user's `data` settings, which apply to X as they would to a file.
     """
     source, labels, data = parse_arguments(X, y, groups, options, split_column)
-    columns = {name: labels.column(name) for name in labels.names}
-    columns |= _columns_to_keep(source, labels, build_request(data, split_column).columns)
+    columns = labels.columns(labels.names)
     settings: dict[str, Any] = {"factors": data.factors, "group": data.group}
     with replacing(folder / SAVED_DATA_FOLDER) as target:
         target.mkdir()
-        if source.feature_table:
+        if table := source.feature_table:
+            columns |= _other_columns(table, labels, source.non_feature_columns)
             settings["features"] = data.features
         elif ids := source.given_ids():
             columns["id"] = pa.array(ids, pa.string())
@@ -253,30 +234,18 @@ def write_rows(columns: dict[str, pa.Array], titles: list[str], folder: Path) ->
     return {**dict.fromkeys(OPENING_SETTINGS), "path": _SAVED_ROWS}
 
 
-def _columns_to_keep(
-    source: Source, labels: Table, requested: Sequence[str]
-) -> dict[str, pa.Array]:
-    """Return the columns of X that the settings name and, if they are the inputs, all others."""
-    table = source.table
-    if table is None:
-        return {}
-    named = set(map(table.find, requested))
-    excluded = {*map(table.find, source.non_feature_columns), *table.index_columns} - named
-    names = [name for name in table.names if name not in excluded]
-    if not source.feature_table:
-        names = [name for name in names if name in named]
+def _other_columns(table: Table, labels: Table, non_features: Sequence[str]) -> dict[str, pa.Array]:
+    """Return the columns of X that are not among the labels, with which they will share a file."""
+    excluded = {*map(table.find, non_features), *table.index_columns}
     for label in labels.names:
-        name = table.find(label)
-        if name not in names:
-            continue
-        names.remove(name)
-        is_label = label in source.non_feature_columns
-        if not is_label and not np.array_equal(table.texts(name), labels.texts(label)):
-            raise RecomboError(
-                f"X has a column {name}, and {label} is also the name of a factor in an unnamed y. "
-                "Give y as a data frame, with other names."
-            )
-    return table.columns(names)
+        if (name := table.find(label)) and name not in excluded:
+            if not np.array_equal(table.texts(name), labels.texts(label)):
+                raise RecomboError(
+                    f"X has a column {name}, and {label} is also the name of a factor in an "
+                    "unnamed y. Give y as a data frame, with other names."
+                )
+            excluded.add(name)
+    return table.columns([name for name in table.names if name not in excluded])
 
 
 def _write_array(source: Source, folder: Path) -> dict[str, Any]:
@@ -288,12 +257,10 @@ def _write_array(source: Source, folder: Path) -> dict[str, Any]:
         obs = pd.DataFrame(index=source.given_ids() or source.numbered_ids())
         write_anndata(folder / "x.h5ad", array, obs, names, source.reading)
         return {"path": f"{SAVED_DATA_FOLDER}/x.h5ad", "features": [key]}
-    memmap = np.lib.format.open_memmap(folder / "x.npy", "w+", array.dtype, array.shape)
-    start = 0
-    for block in lazy.blocks(array):
-        memmap[start : start + len(block)] = block
-        start += len(block)
-    memmap.flush()
+    with (folder / "x.npy").open("wb") as file:
+        header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+        np.lib.format.write_array_header_1_0(file, header)
+        file.writelines(block.tobytes() for block in lazy.blocks(array))
     return {"path": f"{SAVED_DATA_FOLDER}/x.npy"}
 
 

@@ -20,8 +20,8 @@ from recombo.data.loading.files import build_request, unique_ids
 from recombo.data.loading.in_memory import (
     SAVED_DATA_FOLDER,
     as_column_names,
-    read_extra_column,
-    split_label_columns,
+    read_column,
+    read_y,
     write_rows,
 )
 from recombo.data.readers import cells as cell
@@ -35,7 +35,6 @@ from recombo.data.readers.table import (
     Table,
     frame_table,
     normalize_name,
-    series_to_arrow,
 )
 from recombo.data.readers.table_files import TABLE_READERS, read_all_rows, read_table, suffix_of
 from recombo.data.schema import MAX_LEVELS, Dataset, Samples, Schema, sorted_levels
@@ -170,7 +169,7 @@ def build_outcome_dataset(
         )
     source = Source.from_table(table, None)
     notes = source.all_notes
-    names, is_complete = labelling.read_level_columns(source, table, data, notes)
+    names, is_complete = labelling.read_level_columns(table, data, notes)
     values = np.stack([read_outcome(table, name, data, notes) for name in data.outcome], axis=1)
     rows = np.flatnonzero(is_complete & np.isfinite(values).any(1))
     if pending := is_complete.sum() - len(rows):
@@ -205,13 +204,13 @@ def build_outcome_dataset(
 
     groups = ids = unique_ids(source)
     if data.grouping:
-        groups = labelling.read_groups(source, table, data.grouping, rows, notes)
+        groups = labelling.read_groups(table, data.grouping, rows, notes)
     runs = Samples(schema, ids, groups[:, None], unordered.canonical(combinations), values)
     samples = runs.take(rows)
     unmeasured = replace(runs, sources=ids[:, None]).take(is_complete & np.isnan(values).all(1))
     check_enough_measurements(samples, table.name)
-    splits = labelling.read_splits(source, table, split_column, rows) if split_column else None
-    return Dataset(samples, None if splits is None else splits[rows], notes, None, unmeasured)
+    splits = labelling.read_splits(table, split_column, rows)[rows] if split_column else None
+    return Dataset(samples, splits, notes, None, unmeasured)
 
 
 def check_enough_measurements(rows: Samples, name: str) -> None:
@@ -376,20 +375,22 @@ def outcome_table(X: Any, y: Any, groups: Any, default_names: Sequence[str] = ()
     else:
         table = frame_table(named_frame(X), "X")
     columns = table.columns(table.names)
-    if names and (len(names) != len(table) or all(map(table.find, names))):
-        outcomes = [table.require(name, "named in y") for name in names]
-    else:
-        outcomes = []
-        for name, cells in _outcome_columns(y, len(table), default_names).items():
-            # A column of that name is the outcome itself, or a factor that y was computed from.
-            while (other := table.find(name)) and not _is_same_column(columns[other], cells):
-                name += "_outcome"
-            outcomes.append(other or name)
-            columns[outcomes[-1]] = cells
-    others = ["id", *table.index_columns, *outcomes]
-    if groups is not None:
-        columns[_GROUP_COLUMN], _ = read_extra_column(Source("X", table), groups, "groups")
-        others += [_GROUP_COLUMN, groups] if isinstance(groups, str) else [_GROUP_COLUMN]
+    y_columns, names = read_y(Source("X", table), y)
+    if not names and len(default_names) != len(y_columns):
+        default_names = ["y"] if len(y_columns) == 1 else [f"y{k}" for k in range(len(y_columns))]
+    outcomes = []
+    for name, cells in zip(y_columns if names else default_names, y_columns.values(), strict=True):
+        # A column of that name is the outcome itself, or a factor that y was computed from.
+        while (other := table.find(name)) and not _is_same_column(columns[other], cells):
+            name += "_outcome"
+        outcomes.append(other or name)
+        columns[outcomes[-1]] = cells
+    others = ["id", *table.index_columns, *outcomes, _GROUP_COLUMN]
+    if isinstance(groups, str):
+        columns[_GROUP_COLUMN] = columns[table.require(groups, "named in groups")]
+        others.append(groups)
+    elif groups is not None:
+        columns[_GROUP_COLUMN] = read_column(Source("X", table), groups, "groups")
     table = table.with_columns(columns)
     factors = [name for name in columns if name not in set(map(table.find, others))]
     if isinstance(X, str | os.PathLike) or has_column_names(as_frame(X, "X")):
@@ -416,18 +417,6 @@ def _is_same_column(first: pa.Array, second: pa.Array) -> bool:
     left, right = (cell.parse_column(cells, cell.BOTH_MARKS) for cells in (first, second))
     mask = np.isfinite(left) & np.isfinite(right)
     return first.equals(second) or bool(mask.any() and np.allclose(left[mask], right[mask], atol=0))
-
-
-def _outcome_columns(y: Any, rows: int, default_names: Sequence[str]) -> dict[str, pa.Array]:
-    columns, given_names = split_label_columns(y)
-    if len(columns) == 1 and not given_names:
-        columns = {"y": next(iter(columns.values()))}
-    elif not given_names:
-        columns = {f"y{index}": column for index, column in enumerate(columns.values())}
-    names = default_names if len(default_names) == len(columns) and not given_names else columns
-    for column in (column for column in columns.values() if len(column) != rows):
-        raise RecomboError(f"X has {rows} rows, and y has {len(column)}.")
-    return {n: series_to_arrow(pd.Series(c)) for n, c in zip(names, columns.values(), strict=True)}
 
 
 def save_outcomes_to_study(

@@ -13,8 +13,9 @@ import numpy as np
 import pandas as pd
 
 from recombo.core.errors import RecomboError, did_you_mean, format_names, nfkc_casefold, similarity
-from recombo.data.design import Design, match_levels
+from recombo.data.design import Design, Quantities, match_levels
 from recombo.data.holes import Possible
+from recombo.data.readers.labels import read_filled
 from recombo.data.readers.non_data import find_index_columns, without_non_data
 from recombo.data.readers.objects import as_frame, has_column_names
 from recombo.data.readers.table import Request, Table, frame_table
@@ -23,6 +24,14 @@ from recombo.data.schema import MAX_LEVELS, Schema
 
 # A column whose name is this similar to an absent factor's is taken for a misspelling.
 _MIN_SIMILARITY = 0.6
+_NEVER_MEASURED = (
+    "To predict a level that was never measured, fit with `descriptors` that include it, or with "
+    "a row that has it and an empty outcome."
+)
+_NEVER_TRAINED = (
+    "A model predicts the levels of its training data, and further ones only if it was fitted "
+    "with a prompt and a table that names them."
+)
 
 
 def open_table(rows: Any, name: str, schema: Schema, sheet: str | None = None) -> Table:
@@ -46,19 +55,36 @@ def open_table(rows: Any, name: str, schema: Schema, sheet: str | None = None) -
     return without_non_data(frame_table(frame, name), levels, may_drop=False)
 
 
-def _level_names(table: Table, column: str) -> np.ndarray:
-    names = table.texts(table.require(column, "a factor"))
-    for row in np.flatnonzero(pd.isna(names))[:1]:
-        raise RecomboError(f"{table.where(row)}: {column} is empty. Give each row a level.")
-    return names
+def _match_column(
+    table: Table,
+    column: str,
+    levels: Sequence[str],
+    quantities: Quantities | None = None,
+    refusal: str | None = None,
+) -> tuple[np.ndarray, list[str]]:
+    """The level index of each row, and the new levels, which are numbered after `levels`.
 
-
-def _unknown_level(
-    table: Table, column: str, name: str, levels: Sequence[str], remedy: str
-) -> RecomboError:
-    location = table.where(list(_level_names(table, column)).index(name))
-    hint = did_you_mean(name, levels)
-    return RecomboError(f"{location}: {name!r:.80} is not a level of {column}.{hint} {remedy}")
+    Any number is a level of a numeric factor. For another factor, a new name is an error if it is
+    a misspelt level, or if there is a `refusal`, which is the remedy to give.
+    """
+    names = read_filled(table, column, "a factor")
+    indices, unknown = match_levels(names, levels, quantities)
+    spellings = set(map(_letters_and_digits, levels))
+    for name in unknown:
+        if quantities:
+            is_wrong = math.isnan(quantities.value_of(name))
+            remedy = f"Give a number, as in {levels[0]}."
+        else:
+            is_wrong = refusal is not None or _letters_and_digits(name) in spellings
+            remedy = refusal or "Spell it as the data does."
+        if is_wrong:
+            raise RecomboError(
+                f"{table.where(list(names).index(name))}: {name!r:.80} is not a level of {column}."
+                f"{did_you_mean(name, levels)} {remedy}"
+            )
+    if not quantities and len(levels) + len(unknown) > MAX_LEVELS:
+        raise RecomboError(f"{table.name} gives {column} more than {MAX_LEVELS:,} levels.")
+    return indices, unknown
 
 
 def read_combinations(
@@ -66,28 +92,14 @@ def read_combinations(
 ) -> tuple[Design, np.ndarray]:
     """The (rows, factors) level indices, and `design` with the levels that they add to it.
 
-    Any number is a level of a numeric factor. Another unknown name is an error, except in a table
-    of what is possible. For that, `possible` has the column of each factor that it lists.
+    Only a table of what is possible may add levels that are not numbers. For that, `possible` has
+    the column of each factor that it lists.
     """
-    labels = []
+    labels, refusal = [], None if possible else _NEVER_MEASURED
     for index, column in (possible or dict(enumerate(design.schema.factors))).items():
         levels, quantities = list(design.schema.factors.values())[index], design.quantities[index]
-        indices, unknown = match_levels(_level_names(table, column), levels, quantities)
-        spellings = set(map(_letters_and_digits, levels))
-        for name in unknown:
-            if quantities and math.isnan(quantities.value_of(name)):
-                raise _unknown_level(
-                    table, column, name, levels, f"Give a number, as in {levels[0]}."
-                )
-            if not quantities and (not possible or _letters_and_digits(name) in spellings):
-                remedy = (
-                    "To predict a level that was never measured, fit with `descriptors` that "
-                    "include it, or with a row that has it and an empty outcome."
-                )
-                raise _unknown_level(table, column, name, levels, remedy)
+        indices, unknown = _match_column(table, column, levels, quantities, refusal)
         if unknown and not quantities:
-            if len(levels) + len(unknown) > MAX_LEVELS:
-                raise RecomboError(f"{table.name} gives {column} more than {MAX_LEVELS:,} levels.")
             warn(
                 f"{table.name} has levels of {column} that the model knows nothing about, so each "
                 f"is predicted as an average one: {format_names(unknown, 5)}.",
@@ -105,17 +117,9 @@ def _letters_and_digits(name: str) -> str:
 
 def read_possible(given: Any, schema: Schema) -> Possible:
     """For a classifier, which cannot name a level that its data lacks."""
-    table, labels = open_table(given, "possible", schema, "possible"), []
-    for index, column in (columns := _factor_columns(table, schema, ())).items():
-        levels = list(schema.factors.values())[index]
-        indices, unknown = match_levels(_level_names(table, column), levels, None)
-        for name in unknown:
-            remedy = (
-                "A model predicts the levels of its training data, and further ones only if it was "
-                "fitted with a prompt and a table that names them."
-            )
-            raise _unknown_level(table, column, name, levels, remedy)
-        labels.append(indices)
+    table, columns = _open_possible(given, schema)
+    levels = list(schema.factors.values())
+    labels = [_match_column(table, columns[k], levels[k], None, _NEVER_TRAINED)[0] for k in columns]
     return _as_possible(np.stack(labels, 1), list(columns), schema)
 
 
@@ -133,48 +137,39 @@ def with_prompt(schema: Schema, prompt: str, possible: Any) -> tuple[Schema, lis
         )
     if possible is None:
         return schema, []
-    table, factors, notes = open_table(possible, "possible", schema, "possible"), {}, []
-    for index, column in _factor_columns(table, schema, ()).items():
+    (table, columns), factors, notes = _open_possible(possible, schema), {}, []
+    for index in sorted(columns.keys() & set(schema.prompted) - set(schema.unordered.factors)):
         factor, levels = list(schema.factors.items())[index]
-        unknown = match_levels(_level_names(table, column), levels, None)[1]
-        if not unknown or index not in schema.prompted or index in schema.unordered.factors:
-            continue
-        spellings = set(map(_letters_and_digits, levels))
-        for name in [name for name in unknown if _letters_and_digits(name) in spellings]:
-            raise _unknown_level(table, column, name, levels, "Spell it as the data does.")
-        if len(levels) + len(unknown) > MAX_LEVELS:
-            raise RecomboError(f"{table.name} gives {column} more than {MAX_LEVELS:,} levels.")
-        factors[factor] = (*levels, *unknown)
-        notes.append(
-            f"{len(unknown):,} level(s) of {factor} have no row, and are predicted by their names "
-            f"alone: {format_names(unknown, 10)}."
-        )
+        if unknown := _match_column(table, columns[index], levels)[1]:
+            factors[factor] = (*levels, *unknown)
+            notes.append(
+                f"{len(unknown):,} level(s) of {factor} have no row, and are predicted by their "
+                f"names alone: {format_names(unknown, 10)}."
+            )
     return replace(schema, factors=schema.factors | factors), notes
 
 
 def read_possible_for_outcomes(given: Any, design: Design) -> tuple[Design, Possible]:
     """The table may add levels to the design, since it lists what is yet to be measured."""
-    table = open_table(given, "possible", design.schema, "possible")
-    columns = _factor_columns(table, design.schema, design.outcomes)
+    table, columns = _open_possible(given, design.schema, design.outcomes)
     design, listed = read_combinations(table, design, columns)
     return design, _as_possible(listed, list(columns), design.schema)
 
 
-def _factor_columns(table: Table, schema: Schema, outcomes: Collection[str]) -> dict[int, str]:
-    """The column of each factor that a table has, by the factor's index.
+def _open_possible(
+    given: Any, schema: Schema, outcomes: Collection[str] = ()
+) -> tuple[Table, dict[int, str]]:
+    """The table, and the column of each factor that it has, by the factor's index.
 
     Other columns are ignored, unless one seems to be an absent factor, by its name or its cells.
     """
-    factors, columns = list(schema.factors), {}
+    table = open_table(given, "possible", schema, "possible")
+    factors, columns = list(schema.factors), dict[int, str]()
     for index, factor in enumerate(factors):
         # recombo's own outputs may add a suffix to a factor's name.
-        titles = [
-            t
-            for t in (f"{factor}_level", factor, f"{factor}_pred")
-            if t == factor or t not in factors
-        ]
-        if title := next(filter(table.find, titles), None):
-            columns[index] = title
+        for title in (f"{factor}_level", factor, f"{factor}_pred"):
+            if (title == factor or title not in factors) and table.find(title):
+                columns.setdefault(index, title)
     absent = [factor for index, factor in enumerate(factors) if index not in columns]
     used = set(map(table.find, (*columns.values(), *outcomes)))
     others = [name for name in table.names if absent and name not in used]
@@ -196,7 +191,7 @@ def _factor_columns(table: Table, schema: Schema, outcomes: Collection[str]) -> 
         raise RecomboError(
             f"{table.name} needs all of {' and '.join(schema.unordered_names)} or none."
         )
-    return columns
+    return table, columns
 
 
 def _as_possible(listed: np.ndarray, factors: list[int], schema: Schema) -> Possible:

@@ -112,13 +112,11 @@ def _list_arrays(path: Path) -> dict[str, _Stored]:
     import h5py
 
     if path.suffix.lower() == ".npy":
-        return {"x": _describe_npy(partial(path.open, "rb"), path, str(path))}
+        return {"x": _describe_npy(path)}
     if path.suffix.lower() == ".npz":
         archive = zipfile.ZipFile(path)
         entries = [entry for entry in archive.namelist() if entry.endswith(".npy")]
-        return {
-            e[:-4]: _describe_npy(partial(archive.open, e), None, f"{path}: {e}") for e in entries
-        }
+        return {entry[:-4]: _describe_npy(zipfile.Path(archive, entry)) for entry in entries}
 
     def read(dataset: Any) -> AnyRows:
         check_disk_space(dataset.nbytes, path)
@@ -130,30 +128,27 @@ def _list_arrays(path: Path) -> dict[str, _Stored]:
     return {name: _Stored(d.shape or (), d.dtype, partial(read, d)) for name, d in datasets.items()}
 
 
-def _describe_npy(open_stream: Callable[[], Any], path: Path | None, name: str) -> _Stored:
-    """Describe an .npy file, which has no `path` if it is in an .npz file."""
+def _describe_npy(file: Path | zipfile.Path) -> _Stored:
+    """Describe an .npy file, which may be in an .npz file. Reading it gives a memory map."""
     npy = np.lib.format
-    with open_stream() as stream:
+    with file.open("rb") as stream:
         is_short = npy.read_magic(stream)[0] == 1
-        shape, _, dtype = (npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0)(
-            stream
-        )
+        read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+        shape, _, dtype = read_header(stream)
 
     def read() -> np.ndarray:
         if dtype.hasobject:
             raise RecomboError(
-                f"{name} holds pickled Python objects, which recombo never loads. "
+                f"{file} holds pickled Python objects, which recombo never loads. "
                 "Save it as numbers, or as text with .astype(str)."
             )
-        check_disk_space(n_bytes := math.prod(shape) * dtype.itemsize, name)
-        with open_stream() as stream:
-            if n_bytes <= lazy.SPILL_BYTES:
-                return npy.read_array(stream)
-            # The memory map stays valid after its temporary file is deleted.
-            with tempfile.NamedTemporaryFile(buffering=0) as copy:
-                if path is None:
-                    shutil.copyfileobj(stream, copy)
-                return np.asarray(np.load(path or copy.name, mmap_mode="r"))
+        check_disk_space(math.prod(shape) * dtype.itemsize, file)
+        if isinstance(file, Path):
+            return np.asarray(np.load(file, mmap_mode="r"))
+        # The memory map stays valid after its temporary file is deleted.
+        with file.open("rb") as stream, tempfile.NamedTemporaryFile(buffering=0) as copy:
+            shutil.copyfileobj(stream, copy)
+            return np.asarray(np.load(copy.name, mmap_mode="r"))
 
     return _Stored(shape, dtype, read)
 

@@ -14,7 +14,7 @@ from recombo.data.levels import bin_values, note_similar_levels
 from recombo.data.parquet import SESSION_COLUMN
 from recombo.data.readers.cells import unit_of
 from recombo.data.readers.features import read_number_column
-from recombo.data.readers.table import Source, Table, normalize_name
+from recombo.data.readers.table import Table, normalize_name
 from recombo.data.schema import MAX_LEVELS, sorted_levels
 
 MAX_FACTORS = 16
@@ -51,13 +51,13 @@ def factor_name(name: Any, factors: Sequence[str], argument: str) -> str:
 
 
 def read_labels(
-    source: Source, table: Table, data: Data, min_levels: int, notes: list[str]
+    table: Table, data: Data, min_levels: int, notes: list[str]
 ) -> tuple[dict[str, tuple[str, ...]], np.ndarray]:
     """Return each factor's levels, and the labels as level indices, (n_rows, n_factors).
 
     Levels come from the fully labelled rows only. A missing label, or any other level, is -1.
     """
-    texts, is_complete = read_level_columns(source, table, data, notes)
+    texts, is_complete = read_level_columns(table, data, notes)
     factors = {}
     for factor in texts:
         sharing = data.unordered if factor in data.unordered else [factor]
@@ -79,7 +79,7 @@ def find_unordered(
 
 
 def read_level_columns(
-    source: Source, table: Table, data: Data, notes: list[str]
+    table: Table, data: Data, notes: list[str]
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     """Return each factor's (n_rows,) of level names, and a mask of the rows that have them all."""
     texts = {}
@@ -93,7 +93,7 @@ def read_level_columns(
     is_missing = np.stack([pd.isna(column) for column in texts.values()], axis=1)
     rows = np.flatnonzero(is_missing.any(axis=1))
     examples = "; ".join(
-        f"{source.where(row)} ({list(texts)[is_missing[row].argmax()]})" for row in rows[:3]
+        f"{table.where(row)} ({list(texts)[is_missing[row].argmax()]})" for row in rows[:3]
     )
     if len(rows) == len(is_missing):
         raise RecomboError(f"No row has a label for every factor: {examples}. Check data.factors.")
@@ -135,18 +135,17 @@ def _find_levels(
 
 
 def read_filled(
-    source: Source, table: Table, column: str, key: str, rows: np.ndarray
+    table: Table, column: str, purpose: str, rows: np.ndarray | None = None
 ) -> np.ndarray:
-    """Return the texts, (n_rows,), of the column that the setting `key` names. `rows` need one."""
-    texts = table.texts(table.require(column, f"named in {key}"))
+    """Return a column's texts, (n_rows,). Each of `rows`, by default every row, needs one."""
+    texts = table.texts(table.require(column, purpose))
+    rows = np.arange(len(table)) if rows is None else rows
     for row in rows[pd.isna(texts[rows])][:1]:
-        raise RecomboError(f"{source.where(row)}: {column} is empty. {key} needs it in each row.")
+        raise RecomboError(f"{table.where(row)}: {column} is empty. It is {purpose}, so fill it.")
     return texts
 
 
-def read_groups(
-    source: Source, table: Table, setting: str, rows: np.ndarray, notes: list[str]
-) -> np.ndarray:
+def read_groups(table: Table, setting: str, rows: np.ndarray, notes: list[str]) -> np.ndarray:
     """Return each row's group, (n_rows,). Only rows outside `rows` may have None.
 
     `setting` is COLUMN or COLUMN:REGEX. The group is the first capture, or else the whole match.
@@ -158,7 +157,7 @@ def read_groups(
         raise RecomboError(
             f"data.group: {expression} is no regular expression ({error})."
         ) from None
-    texts = read_filled(source, table, column, "data.group", rows)
+    texts = read_filled(table, column, "named in data.group", rows)
     matches = {text: pattern.search(text) for text in set(texts) - {None}}
     groups = {k: (m and m[min(pattern.groups, 1)]) or _UNMATCHED_GROUP for k, m in matches.items()}
     unmatched = [text for text in texts[rows] if groups[text] == _UNMATCHED_GROUP]
@@ -174,7 +173,7 @@ def read_groups(
     return np.array(list(map(groups.get, texts)), object)
 
 
-def read_splits(source: Source, table: Table, column: str, rows: np.ndarray) -> np.ndarray:
+def read_splits(table: Table, column: str, rows: np.ndarray) -> np.ndarray:
     """Return each row's split, (n_rows,): "train", "val" or "test". Checks only `rows`."""
     texts = table.texts(table.require(column, "named in split.column"))
     splits = np.full(len(texts), None)
@@ -183,6 +182,6 @@ def read_splits(source: Source, table: Table, column: str, rows: np.ndarray) -> 
         splits[pd.Series(texts).isin(matches)] = split
     for row in rows[pd.isna(splits[rows])][:1]:
         raise RecomboError(
-            f"{source.where(row)}: {column} is {texts[row] or ''!r}. Write train, val or test."
+            f"{table.where(row)}: {column} is {texts[row] or ''!r}. Write train, val or test."
         )
     return splits

@@ -112,7 +112,7 @@ def with_files(source: Source, column: str) -> Source:
     table = source.table
     assert table is not None
     source = replace(source, reading={**source.reading, "column": column})
-    locations = list(map(table.where, range(len(table))))
+    locations = map(table.where, range(len(table)))
 
     def to_item(cell: Any, location: str) -> bytes | Path:
         if isinstance(cell, dict):
@@ -125,9 +125,7 @@ def with_files(source: Source, column: str) -> Source:
             source, items=collect_contents(map(to_item, cells, locations), lazy.SPILL_BYTES)
         )
     paths: list[Any] = list(map(to_item, table.texts(column, cell_text), locations))
-    return replace(
-        source, items=paths, ids=path_ids(paths, source.folder or Path()), locations=locations
-    )
+    return replace(source, items=paths, ids=path_ids(paths, source.folder or Path()))
 
 
 def with_files_if_present(source: Source, request: Request) -> Source:
