@@ -137,7 +137,7 @@ def test_points_arrive_while_a_stage_runs_and_a_resumed_stage_adds_to_them(table
     killed = StageRun(study, "tune")
     killed.log(Record(trials={"trial 0.0": Record(curves=losses(2), is_running=True)}))
     wait_for(lambda: any(run.data.metrics.get("loss") for run in tracked(study.folder)[1]), 60)
-    killed._sender.stop()
+    killed._stop_sender()
     assert [run.info.status for run in tracked(study.folder)[1]] == ["RUNNING"] * 3
 
     record = Record(trials={"trial 0.0": Record(curves=losses(4))}, study_metrics={"unseen": 0.5})

@@ -7,7 +7,7 @@ from importlib.metadata import packages_distributions
 import grimp
 import pytest
 
-from recombo.backends.tracking.runs import MODEL_REQUIREMENTS
+from recombo.backends.tracking.logged_model import requirements
 from recombo.backends.tracking.store import Store
 from recombo.core.params import settings_from
 from recombo.data.study import Study
@@ -70,7 +70,7 @@ def test_a_logged_model_requires_all_that_prediction_imports():
     imported = graph.find_upstream_modules("recombo.model.predictor")
     outside = {name for name in imported if "." not in name} - {"recombo", *sys.stdlib_module_names}
     known = packages_distributions()
-    needs = {name.replace("-", "_") for name in MODEL_REQUIREMENTS}
+    needs = {name.replace("-", "_") for name in requirements()}
     lacking = [
         name
         for name in outside

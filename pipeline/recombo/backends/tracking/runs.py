@@ -4,64 +4,81 @@ import json
 import os
 import shutil
 import subprocess
+import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from importlib.metadata import version
-from importlib.util import find_spec
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
 import mlflow
-from mlflow.entities import Dataset, DatasetInput, InputTag
+from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param
 from mlflow.exceptions import MlflowException
+from mlflow.system_metrics.metrics.cpu_monitor import CPUMonitor
+from mlflow.system_metrics.metrics.gpu_monitor import GPUMonitor
 
 from recombo import __version__
-from recombo.backends.tracking.sender import KnownRun, Sender, milliseconds
-from recombo.backends.tracking.signature import model_signature
+from recombo.backends.tracking.logged_model import pyfunc_arguments
 from recombo.backends.tracking.store import TRACKING_ERRORS, Store
 from recombo.core.errors import RecomboError, without_passwords
-from recombo.core.files import PACKAGE, content_hash, read_json, write_json
+from recombo.core.files import content_hash, read_json, write_json
 from recombo.core.params import flatten_params
 from recombo.core.progress import Record, status
-from recombo.core.sections import Serving
 from recombo.data.study import Study
 
-# The packages that a logged model imports. recombo itself is stored with the model, as code.
-MODEL_REQUIREMENTS = (
-    "torch",
-    "numpy",
-    "scipy",
-    "pandas",
-    "pyarrow",
-    "safetensors",
-    "scikit-learn",
-    "skops",
-    "transformers",
-    "huggingface-hub",
-    "pillow",
-    "soundfile",
-    "h5py",
-    "anndata",
-    "zarr",
-    "python-calamine",
-    "charset-normalizer",
-    "pydantic",
-    "ruamel.yaml",
-    "filelock",
-    "joblib",
-    "cloudpickle",
-    "tqdm",
-    "mlflow",
-)
-# A timm encoder needs these too. They are listed wherever they are installed.
-_OPTIONAL_REQUIREMENTS = ("timm", "torchvision")
 # How long a stage waits, at its start and its end, for a server that has answered before.
 _PATIENCE_SECONDS = 300
-_STATE_FILE = "mlflow.json"
+_SECONDS_BETWEEN_LOAD_POINTS = 5
+_MAX_PARAM_LENGTH = 6000
 _STUDY_TAG = "recombo.study"
-_MLFLOW_VARIABLES = ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID")
+
+
+def _milliseconds() -> int:
+    return int(1000 * time.time())
+
+
+class _Run:
+    """An MLflow run that knows what it holds already, so that nothing is sent to it twice."""
+
+    def __init__(self, client: Any, run: Any) -> None:
+        self._client = client
+        self._id = run.info.run_id
+        self._status = run.info.status
+        self._params = set(run.data.params)
+        self._earlier_metrics = list(run.data.metrics)
+
+    @cached_property
+    def _points(self) -> set[tuple[str, int]]:
+        """The name and step of every point. A resumed run reads them from the server."""
+        histories = (self._client.get_metric_history(self._id, n) for n in self._earlier_metrics)
+        return {(metric.key, metric.step) for history in histories for metric in history}
+
+    def send(self, record: Record, timestamp: int) -> None:
+        curves = [*record.curves.items(), ("", [{"step": 0, **record.metrics}])]
+        metrics = [
+            Metric(prefix + name, value, timestamp, int(point["step"]))
+            for prefix, curve in curves
+            for point in curve
+            for name, value in point.items()
+            if name != "step" and (prefix + name, point["step"]) not in self._points
+        ]
+        params = [
+            Param(name, str(value)[:_MAX_PARAM_LENGTH])
+            for name, value in record.params.items()
+            if name not in self._params
+        ]
+        if metrics or params:
+            self._client.log_batch(self._id, metrics, params)
+            self._params.update(record.params)
+            self._points.update((metric.key, metric.step) for metric in metrics)
+
+    def set_open(self, is_open: bool, timestamp: int) -> None:
+        if (status := "RUNNING" if is_open else "FINISHED") != self._status:
+            self._client.set_terminated(self._id, status, timestamp)
+            self._status = status
 
 
 class StageRun:
@@ -70,34 +87,36 @@ class StageRun:
     A new parent is created if the settings or code have changed, or if the stage has already
     finished under the current one, since MLflow params cannot change. Otherwise a stage that was
     stopped goes on in its own run, and in those of its trials.
+
+    Records are queued and sent from a thread, so that no server can hold up training.
     """
 
     def __init__(self, study: Study, stage: str) -> None:
         self._study = study
         self._stage = stage
-        self._state_path = study.scratch / _STATE_FILE
+        self._state_path = study.scratch / "mlflow.json"
         self._state: dict[str, Any] = {}
         with suppress(RecomboError):
             self._state = read_json(self._state_path)
         self._tags = {"recombo.version": __version__, _STUDY_TAG: study.id, **_source_tags(study)}
         # Until the store is resolved, this only names it in error messages.
         self._uri = study.settings.tracking.uri or "MLFLOW_TRACKING_URI"
+        self._queue: deque[tuple[Record, int]] = deque()
         self._patiently(self._open)
-        self._sender = Sender(stage, self._stage_runs, self._create_child)
-        self.log = self._sender.log
+        self._is_stopped = threading.Event()
+        self._sender = threading.Thread(target=self._send_until_stopped, daemon=True)
+        self._sender.start()
 
     def _open(self) -> None:
         store = Store.of(self._study)
         self._uri = store.uri
         self._client, self._experiment = store.open(self._study.settings.tracking.experiment)
-        # End the runs that a killed process left open.
-        for run in self._search_runs("attributes.status = 'RUNNING'"):
-            self._client.set_terminated(run.info.run_id, "KILLED")
+        # A killed process leaves its runs open.
+        self._end_open_runs("KILLED")
         self._find_or_create_parent()
         self._client.update_run(self.parent, "RUNNING")
-        run = self._stage_runs().get(self._stage) or self._create_child(self._stage, milliseconds())
-        run.set_open(True, milliseconds())
-        self._run = run.id
+        self._children: dict[str, _Run] | None = None
+        self._child(self._stage, _milliseconds()).set_open(True, _milliseconds())
 
     def _patiently(self, action: Callable[[], None]) -> None:
         """Repeats the action while a server that has answered before is down."""
@@ -126,10 +145,9 @@ class StageRun:
         query = f"tags.`{_STUDY_TAG}` = '{self._study.id}' and {condition}"
         return list(self._client.search_runs([self._experiment], query, max_results=50_000))
 
-    def _stage_runs(self) -> dict[str, KnownRun]:
-        """The runs of this stage and of its trials, by name."""
-        condition = f"tags.`mlflow.parentRunId` = '{self.parent}' and tags.stage = '{self._stage}'"
-        return {r.info.run_name: KnownRun.of(self._client, r) for r in self._search_runs(condition)}
+    def _end_open_runs(self, status: str) -> None:
+        for run in self._search_runs("attributes.status = 'RUNNING'"):
+            self._client.set_terminated(run.info.run_id, status)
 
     def _find_or_create_parent(self) -> None:
         params, experiment = self._study.settings.to_params(), self._tags.get("dvc.experiment")
@@ -141,30 +159,85 @@ class StageRun:
         name = f"{self._study.name} {experiment or uuid4().hex[:6]}"
         run = self._client.create_run(self._experiment, tags=self._tags, run_name=name)
         self.parent = run.info.run_id
-        KnownRun.of(self._client, run).send(Record(params=flatten_params(params)), milliseconds())
+        _Run(self._client, run).send(Record(params=flatten_params(params)), _milliseconds())
         store = content_hash(self._uri)
         self._state = {"key": key, "store": store, "parent": self.parent, "finished": []}
         write_json(self._state_path, self._state)
 
-    def _create_child(self, name: str, timestamp: int) -> KnownRun:
-        tags = self._tags | {"mlflow.parentRunId": self.parent, "stage": self._stage}
-        run = self._client.create_run(self._experiment, timestamp, tags, name)
-        return KnownRun.of(self._client, run)
+    def _child(self, name: str, timestamp: int) -> _Run:
+        """Find or create the run of this stage, or of one of its trials."""
+        tags = {"mlflow.parentRunId": self.parent, "stage": self._stage}
+        if self._children is None:
+            found = self._search_runs(" and ".join(f"tags.`{k}` = '{v}'" for k, v in tags.items()))
+            self._children = {run.info.run_name: _Run(self._client, run) for run in found}
+        if name not in self._children:
+            run = self._client.create_run(self._experiment, timestamp, self._tags | tags, name)
+            self._children[name] = _Run(self._client, run)
+        return self._children[name]
+
+    def log(self, record: Record) -> None:
+        self._queue.append((record, _milliseconds()))
+
+    def _send_until_stopped(self) -> None:
+        """Send the queue once a second, and now and then add this node's load to it."""
+        monitors, last_measured = [CPUMonitor()], time.time()
+        with suppress(ImportError, RuntimeError):
+            monitors.append(GPUMonitor())
+        while not self._is_stopped.wait(1):
+            if time.time() - last_measured >= _SECONDS_BETWEEN_LOAD_POINTS:
+                # The clock numbers the points, so that those of a resumed stage come later.
+                point = {"step": (last_measured := time.time()) // 1}
+                for monitor in monitors:
+                    monitor.collect_metrics()
+                    point |= monitor.aggregate_metrics()
+                    monitor.clear_metrics()
+                self.log(Record(curves={"system/": [point]}))
+            with suppress(*TRACKING_ERRORS):
+                self._flush()
+
+    def _stop_sender(self) -> None:
+        self._is_stopped.set()
+        self._sender.join()
+
+    def _flush(self) -> None:
+        """Send all that is queued. After an error, a further call goes on from there."""
+        try:
+            while self._queue:
+                record, timestamp = self._queue[0]
+                self._child(self._stage, timestamp).send(record, timestamp)
+                for name, trial in record.trials.items():
+                    self._child(name, timestamp).send(trial, timestamp)
+                    self._child(name, timestamp).set_open(trial.is_running, timestamp)
+                self._queue.popleft()
+        except BaseException:
+            # The failed request may have arrived all the same, so the server must be asked again.
+            self._children = None
+            raise
 
     def finish(self, record: Record) -> None:
         """Log the rest of the stage's record, with its artifacts and models, and end its run."""
-        self._sender.stop()
+        self._stop_sender()
         self.log(record)
-        self._patiently(self._sender.flush)
+        self._patiently(self._flush)
         self._patiently(lambda: self._log_to_parent(record))
         self._state["finished"].append(self._stage)
         write_json(self._state_path, self._state)
-        self._patiently(lambda: self._end("FINISHED"))
+        # The parent ends with each stage, because DVC may have no further stage to run.
+        self._patiently(lambda: self._end_open_runs("FINISHED"))
+
+    def fail(self, status: str) -> None:
+        """End the run with `status`. Tracking errors are ignored, so as not to hide the stage's."""
+        self._stop_sender()
+        with suppress(*TRACKING_ERRORS, OSError):
+            self._flush()
+            self._end_open_runs(status)
+            # Logging a model may have ended the parent already.
+            self._client.set_terminated(self.parent, status)
 
     def _log_to_parent(self, record: Record) -> None:
         parent = self._client.get_run(self.parent)
         of_study = Record(params=record.study_params, metrics=record.study_metrics)
-        KnownRun.of(self._client, parent).send(of_study, milliseconds())
+        _Run(self._client, parent).send(of_study, _milliseconds())
         if not parent.inputs.dataset_inputs:
             self._log_splits()
         for path in record.artifacts:
@@ -184,63 +257,19 @@ class StageRun:
                 inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", split)]))
         self._client.log_inputs(self.parent, inputs)
 
-    def fail(self, status: str) -> None:
-        """End the run with `status`. Tracking errors are ignored, so as not to hide the stage's."""
-        self._sender.stop()
-        with suppress(*TRACKING_ERRORS, OSError):
-            self._sender.flush()
-            for run in self._stage_runs().values():
-                if run.status == "RUNNING":
-                    self._client.set_terminated(run.id, status)
-            self._end(status)
-
-    def _end(self, status: str) -> None:
-        # The parent ends with each stage, because DVC may have no further stage to run.
-        self._client.set_terminated(self._run, status)
-        self._client.set_terminated(self.parent, status)
-
     def _log_model(self, name: str, folder: Path) -> None:
         arguments = pyfunc_arguments(folder, self._study.settings.serving)
         # MLflow links a model to the metrics at its step. Step 0's test scores are `model`'s.
         step = 0 if name == "model" else 1
-        with _active_experiment(self._uri, self._experiment), mlflow.start_run(self.parent):
-            logged = mlflow.pyfunc.log_model(name=name, step=step, **arguments)
+        users_uri = os.environ.get("MLFLOW_TRACKING_URI")
+        mlflow.set_tracking_uri(self._uri)
+        try:
+            with mlflow.start_run(self.parent):
+                logged = mlflow.pyfunc.log_model(name=name, step=step, **arguments)
+        finally:
+            # MLflow exports the URI to the environment, where it would be taken for the user's.
+            mlflow.set_tracking_uri(users_uri)
         self._client.set_tag(self.parent, f"recombo.{name}_uri", logged.model_uri)
-
-
-def pyfunc_arguments(folder: Path, serving: Serving) -> dict[str, Any]:
-    """The arguments of MLflow's `log_model` for the model that is stored in `folder`."""
-    return {
-        "python_model": str(Path(__file__).with_name("served_model.py")),
-        "artifacts": {"bundle": str(folder)},
-        "model_config": {"read_paths": serving.read_paths},
-        "signature": model_signature(folder, serving.input_schema),
-        "code_paths": [str(PACKAGE)],
-        # Drop local version suffixes such as "+cpu".
-        "pip_requirements": [
-            f"{package}=={version(package).partition('+')[0]}"
-            for package in (*MODEL_REQUIREMENTS, *filter(find_spec, _OPTIONAL_REQUIREMENTS))
-        ],
-    }
-
-
-@contextmanager
-def _active_experiment(uri: str, experiment: str) -> Iterator[None]:
-    """Set MLflow's global tracking URI and experiment for the duration of the block.
-
-    MLflow exports both to the environment, where a later stage would take them for the user's.
-    """
-    previous = {name: os.environ.get(name) for name in _MLFLOW_VARIABLES}
-    try:
-        mlflow.set_tracking_uri(uri)
-        mlflow.set_experiment(experiment_id=experiment)
-        yield
-    finally:
-        mlflow.set_tracking_uri(None)
-        for name, value in previous.items():
-            os.environ.pop(name, None)
-            if value is not None:
-                os.environ[name] = value
 
 
 def _source_tags(study: Study) -> dict[str, str]:

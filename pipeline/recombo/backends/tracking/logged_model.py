@@ -1,5 +1,8 @@
-"""The MLflow signature of a stored model."""
+"""What MLflow logs with a stored model: its code, requirements and signature."""
 
+import re
+from importlib.metadata import requires, version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +10,8 @@ from mlflow.models import ModelSignature
 from mlflow.types import ColSpec, DataType, ParamSchema, ParamSpec, Schema
 from mlflow.types.schema import AnyType, Array
 
+from recombo.core.files import PACKAGE
+from recombo.core.sections import Serving
 from recombo.data.design import Design
 from recombo.data.kinds import KINDS
 from recombo.data.readers.features import columns_of, has_named_columns
@@ -16,8 +21,35 @@ from recombo.model.model import Model, OutcomeModel
 from recombo.model.outcomes import DEFAULT_COVERAGE
 from recombo.training.targets import TARGETS
 
+# The dependencies of recombo that a logged model never imports.
+_PIPELINE_PACKAGES = ("dvc", "jinja2", "matplotlib", "optuna", "pooch", "ray", "rich", "typer")
+# A timm encoder needs these too. They are listed wherever they are installed.
+_OPTIONAL_PACKAGES = ("timm", "torchvision")
 
-def model_signature(folder: Path, with_inputs: bool) -> ModelSignature:
+
+def pyfunc_arguments(folder: Path, serving: Serving) -> dict[str, Any]:
+    """The arguments of MLflow's `log_model` for the model that is stored in `folder`."""
+    return {
+        "python_model": str(Path(__file__).with_name("served_model.py")),
+        "artifacts": {"bundle": str(folder)},
+        "model_config": {"read_paths": serving.read_paths},
+        "signature": _model_signature(folder, serving.input_schema),
+        "code_paths": [str(PACKAGE)],
+        # Drop local version suffixes such as "+cpu".
+        "pip_requirements": [
+            f"{name}=={version(name).partition('+')[0]}" for name in requirements()
+        ],
+    }
+
+
+def requirements() -> list[str]:
+    """The packages that a logged model needs. recombo itself is stored with it, as code."""
+    names = [re.split(r"[\[<>=]", line)[0] for line in requires("recombo") or [] if ";" not in line]
+    needed = [name for name in names if name not in _PIPELINE_PACKAGES]
+    return [*needed, *filter(find_spec, _OPTIONAL_PACKAGES)]
+
+
+def _model_signature(folder: Path, with_inputs: bool) -> ModelSignature:
     """MLflow enforces declared inputs, which rules out arrays and differently spelled names."""
     model = read_model(folder)
     if isinstance(model, OutcomeModel):
