@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from common import FULL, PAPER, mnist_splits, record, timed
-from recombo.backends.cluster.actors import Pool, make_pool_searcher
-from recombo.backends.cluster.backend import ray_backend
+from recombo.backends.cluster.backend import RayBackend
 from recombo.backends.cluster.runtime import Cluster
 from recombo.backends.cluster.tasks import prepare_process
 from recombo.core.params import settings_from
@@ -21,14 +20,14 @@ from recombo.training.loop import train_network
 SETTINGS = {"train.gpus": 0}
 
 
-def actors_ratio(study: Study) -> None:
+def actors_ratio(study: Study, cluster: Cluster) -> None:
     weights = train_network(replace(PAPER, steps=20), study.splits.shards(0, ["train"])).weights()
     inputs, specs, seconds = np.asarray(mnist_splits()["test_unseen"].inputs), [SearchSpec(25)], []
     for actors in (1, 2):
-        pool = Pool(actors, 0, 60, "benchmark")
-        search = make_pool_searcher(pool, PAPER.model, weights, "auto")
-        seconds.append(timed(lambda search=search: search(inputs, specs), 4)[0])
-        pool.release()
+        settings = settings_from(SETTINGS | {"infer.actors": actors, "infer.gpus": 0})
+        with RayBackend(replace(study, settings=settings), cluster, "infer") as backend:
+            search = backend.searcher(PAPER.model, weights)
+            seconds.append(timed(lambda search=search: search(inputs, specs), 4)[0])
     rates = " against ".join(f"{len(inputs) / elapsed:.0f}" for elapsed in seconds[::-1])
     record("actors", seconds[0] / seconds[1], f"{rates} rows/s, two actors against one")
 
@@ -40,7 +39,7 @@ def fit_start(study: Study, cluster: Cluster) -> None:
     def seconds(workers: int, seeds: range) -> float:
         jobs = [TrainJob(replace(FULL, steps=1, seed=seed), rows) for seed in seeds]
         settings = settings_from(SETTINGS | {"train.workers": workers})
-        with ray_backend(replace(study, settings=settings), cluster, "train") as backend:
+        with RayBackend(replace(study, settings=settings), cluster, "train") as backend:
             return timed(lambda: backend.train(jobs, no_progress))[0]
 
     task, one, four = seconds(1, range(1)), seconds(2, range(1, 2)), seconds(2, range(2, 6))
@@ -63,4 +62,4 @@ def workers(folder: Path) -> None:
     with Cluster(study) as cluster:
         cluster.start()
         fit_start(study, cluster)
-        actors_ratio(study)
+        actors_ratio(study, cluster)

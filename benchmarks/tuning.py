@@ -16,7 +16,7 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
 from common import record, timed
-from recombo.backends.cluster.backend import ray_backend
+from recombo.backends.cluster.backend import RayBackend
 from recombo.backends.cluster.runtime import Cluster
 from recombo.backends.cluster.tasks import prepare_process
 from recombo.backends.local import InProcessBackend
@@ -67,7 +67,7 @@ def ours(study: Study, search: SearchJob, cluster: Cluster) -> History:
 
     with (
         patch.object(Experiment, "finish", recording_finish),
-        ray_backend(study, cluster, "tune") as backend,
+        RayBackend(study, cluster, "tune") as backend,
     ):
         backend.tune([search], no_progress)
     return history
@@ -172,7 +172,7 @@ def busy_share(folder: Path) -> None:
     log, job = folder / "seconds", search.job
     search = replace(search, job=lambda planner: TimedJob(**vars(job(planner)), log=log))
     ray.cloudpickle.register_pickle_by_value(__import__(__name__))
-    with Cluster(study) as cluster, ray_backend(study, cluster, "tune") as backend:
+    with Cluster(study) as cluster, RayBackend(study, cluster, "tune") as backend:
         starting = timed(cluster.start)[0]
         seconds = timed(lambda: backend.tune([search], no_progress))[0]
     cores = min(Resources.detect().cpus, study.settings.tune.wave)

@@ -2,6 +2,7 @@
 
 import sys
 from collections import Counter
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -59,125 +60,68 @@ def _global_options(
     pass
 
 
+# The options of `init` that each set a key of params.yaml, with their help.
+_DATA_OPTIONS = {
+    "task": "A built-in task, in place of your own data: overlapping-digits, colored-digits, "
+    "compound-words, colored-shapes, scan-jump, scan-turn-left, scan-around-right, scan-length or "
+    "scan-simple.",
+    "source": "For digit tasks: mnist, or a folder of IDX files.",
+    "data": "A table, an array or .h5ad file, or a folder of images or audio.",
+    "factors": "The label columns to predict, such as drug,cell_line.",
+    "known": "Label columns that are given for new rows, such as subject.",
+    "nuisance": "Label columns to model but not predict, such as batch,site.",
+    "outcome": "Numeric columns to predict from the factors, such as yield,purity.",
+    "bounds": "An outcome's limits: yield=0,100, or rate=0,inf.",
+    "descriptors": "Features of a factor's levels: FACTOR=FILE, or a folder of FACTOR.csv.",
+    "unordered": "Factors whose order does not matter, such as drug_a,drug_b.",
+    "ordered": "Factors whose levels are numbers with an order, such as dose.",
+    "possible": "A table of the combinations that can occur.",
+    "bins": "Bin a numeric factor: dose=4 for 4 bins, or dose=1,10 for edges.",
+    "pattern": "Read the labels from file names: '{digit}_{speaker}_{take}.wav'.",
+    "labels": "A table of labels for a folder or an array.",
+    "features": "The feature columns, with wildcards, such as '*_N,age'.",
+    "text": "A column of free text to use as the input.",
+    "group": "COLUMN[:REGEX] whose groups each stay in one split, or none.",
+    "session": "The column of each row's recording session: its day or batch.",
+    "decimal": "The decimal mark, '.' or ',', if it cannot be detected.",
+    "encoding": "The encoding of text files that are not UTF-8, such as gbk or cp1250.",
+    "train": "Sequence pairs to train on: `IN: … OUT: …` lines or TSV.",
+    "test": "The sequence pairs to test on.",
+}
+_REPEATABLE_OPTIONS = (
+    *("factors", "known", "nuisance", "outcome", "unordered", "ordered", "features"),
+    *("bounds", "descriptors", "bins"),
+)
+
+
+def _with_data_options(command: Any) -> Any:
+    """Declare `_DATA_OPTIONS` in place of the command's `**flags`, for Typer to read."""
+    argument, *others, _ = signature(command).parameters.values()
+    options = []
+    for name, text in _DATA_OPTIONS.items():
+        kind = list[str] | None if name in _REPEATABLE_OPTIONS else str | None
+        annotation = Annotated[kind, Option(help=text)]  # type: ignore[valid-type]
+        options.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+    command.__signature__ = Signature([argument, *options, *others])
+    return command
+
+
 @app.command(cls=_Command)
+@_with_data_options
 def init(
     folder: Annotated[Path, Argument(metavar="DIR", help="The new study's folder.")],
-    task: Annotated[
-        str | None,
-        Option(
-            help="A built-in task, in place of your own data: overlapping-digits, colored-digits, "
-            "compound-words, colored-shapes, scan-jump, scan-turn-left, scan-around-right, "
-            "scan-length or scan-simple."
-        ),
-    ] = None,
-    source: Annotated[
-        str | None, Option(help="For digit tasks: mnist, or a folder of IDX files.")
-    ] = None,
-    data: Annotated[
-        str | None, Option(help="A table, an array or .h5ad file, or a folder of images or audio.")
-    ] = None,
-    factors: Annotated[
-        list[str] | None, Option(help="The label columns to predict, such as drug,cell_line.")
-    ] = None,
-    known: Annotated[
-        list[str] | None,
-        Option(help="Label columns that are given for new rows, such as subject."),
-    ] = None,
-    nuisance: Annotated[
-        list[str] | None, Option(help="Label columns to model but not predict, such as batch,site.")
-    ] = None,
-    outcome: Annotated[
-        list[str] | None,
-        Option(help="Numeric columns to predict from the factors, such as yield,purity."),
-    ] = None,
-    bounds: Annotated[
-        list[str] | None, Option(help="An outcome's limits: yield=0,100, or rate=0,inf.")
-    ] = None,
-    descriptors: Annotated[
-        list[str] | None,
-        Option(help="Features of a factor's levels: FACTOR=FILE, or a folder of FACTOR.csv."),
-    ] = None,
-    unordered: Annotated[
-        list[str] | None, Option(help="Factors whose order does not matter, such as drug_a,drug_b.")
-    ] = None,
-    ordered: Annotated[
-        list[str] | None,
-        Option(help="Factors whose levels are numbers with an order, such as dose."),
-    ] = None,
-    possible: Annotated[
-        str | None, Option(help="A table of the combinations that can occur.")
-    ] = None,
-    bins: Annotated[
-        list[str] | None,
-        Option(help="Bin a numeric factor: dose=4 for 4 bins, or dose=1,10 for edges."),
-    ] = None,
-    pattern: Annotated[
-        str | None, Option(help="Read the labels from file names: '{digit}_{speaker}_{take}.wav'.")
-    ] = None,
-    labels: Annotated[
-        str | None, Option(help="A table of labels for a folder or an array.")
-    ] = None,
-    features: Annotated[
-        list[str] | None, Option(help="The feature columns, with wildcards, such as '*_N,age'.")
-    ] = None,
-    text: Annotated[str | None, Option(help="A column of free text to use as the input.")] = None,
-    group: Annotated[
-        str | None, Option(help="COLUMN[:REGEX] whose groups each stay in one split, or none.")
-    ] = None,
-    session: Annotated[
-        str | None, Option(help="The column of each row's recording session: its day or batch.")
-    ] = None,
-    decimal: Annotated[
-        str | None, Option(help="The decimal mark, '.' or ',', if it cannot be detected.")
-    ] = None,
-    encoding: Annotated[
-        str | None,
-        Option(help="The encoding of text files that are not UTF-8, such as gbk or cp1250."),
-    ] = None,
-    train: Annotated[
-        str | None, Option(help="Sequence pairs to train on: `IN: … OUT: …` lines or TSV.")
-    ] = None,
-    test: Annotated[str | None, Option(help="The sequence pairs to test on.")] = None,
+    *,
     tuned: Annotated[
         Path | None,
         Option("--from", metavar="STUDY", help="Start from a study's settings, as it tuned them."),
     ] = None,
     assignments: Assignments = None,
+    **flags: Any,
 ) -> None:
     """Create a study: a folder with the settings for one data set."""
-    from recombo.core.params import parse_assignments
-    from recombo.data.readers.folders import czsl_settings
-    from recombo_stages.scaffold import create_study, parse_bins, parse_bounds, parse_descriptors
+    from recombo_stages.scaffold import create_study, parse_flags
 
-    names = {"factors": factors, "known": known, "nuisance": nuisance, "outcome": outcome}
-    names |= {"unordered": unordered, "ordered": ordered, "features": features}
-    data_only_options = {
-        **{key: values and ",".join(values) for key, values in names.items()},
-        "bounds": parse_bounds(bounds) if bounds else None,
-        "descriptors": parse_descriptors(descriptors) if descriptors else None,
-        "bins": parse_bins(bins) if bins else None,
-        "pattern": pattern,
-        "labels": labels,
-        "text": text,
-        "group": group,
-        "session": session,
-    }
-    if sum(map(bool, (task, data, train or test))) > 1:
-        raise RecomboError("Give only one of --task, --data, or --train with --test.")
-    if bool(train) != bool(test):
-        raise RecomboError("--train and --test go together. Give both files.")
-    for name, value in data_only_options.items():
-        if value and not data:
-            raise RecomboError(f"--{name} needs --data.")
-    flags = {"task": task, "source": source, "path": data, "decimal": decimal, **data_only_options}
-    flags |= {"encoding": encoding, "train": train, "test": test}
-    options = {f"data.{key}": value for key, value in flags.items() if value is not None}
-    if possible:
-        options["predict.possible"] = possible
-    options = czsl_settings(options | parse_assignments(assignments or []), Path())
-    if data and not options.get("data.factors"):
-        raise RecomboError("--data needs --factors, as in --factors digit,speaker.")
-    create_study(folder, options, tuned and tuned.absolute())
+    create_study(folder, parse_flags(flags, assignments or []), tuned and tuned.absolute())
     print(f"Made {folder}. Next:\n  cd {folder}\n  recombo check\n  recombo run")
 
 
@@ -249,11 +193,11 @@ def stage(name: str, code: str | None = None) -> None:
     status = request_stage(name)
     if status is None:
         from recombo_stages.graph import code_version
-        from recombo_stages.runner import stage_runner
+        from recombo_stages.runner import Runner
 
         if code not in (None, code_version(name)):
             raise RecomboError("dvc.yaml is for another version of recombo. Run `recombo check`.")
-        with _load_study([]).locked(), stage_runner(Path.cwd()) as runner:
+        with _load_study([]).locked(), Runner(Path.cwd()) as runner:
             status = runner.run(name)
     raise typer.Exit(status)
 

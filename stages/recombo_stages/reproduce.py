@@ -25,7 +25,7 @@ from recombo.report.tuning import trial_table, tuning_verdict
 from recombo.report.verdict import result_table, verdict
 from recombo_stages.console import format_table
 from recombo_stages.relay import serve
-from recombo_stages.runner import stage_runner
+from recombo_stages.runner import Runner
 from recombo_stages.scaffold import prepare_repository
 
 _SHOWN_TRIALS = 8
@@ -50,10 +50,7 @@ def reproduce(study: Study, console: Console, only_tuning: bool = False) -> int:
         save_settings(study.folder / "params.yaml", study.settings)
         prepare_repository(study)
         (study.scratch / "logs").mkdir(exist_ok=True)
-        with (
-            (study.scratch / "logs/dvc.log").open("w") as log,
-            stage_runner(study.folder) as runner,
-        ):
+        with (study.scratch / "logs/dvc.log").open("w") as log, Runner(study.folder) as runner:
             command = [sys.executable, "-m", "dvc", "repro", *["tune"] * only_tuning]
             status = serve(command, study.folder, log, runner.run)
     if status == 0:

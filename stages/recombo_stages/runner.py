@@ -4,13 +4,10 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from rich.console import Console
 
 from recombo.core.errors import RecomboError, error_message
 from recombo.core.params import load_settings
@@ -26,14 +23,20 @@ _EXIT_USER_ERROR = 2
 _EXIT_INTERRUPTED = 130
 
 
-class Runner:
-    """Runs stages one after another. They share one Ray connection and the imported libraries."""
+class Runner(ExitStack):
+    """Runs stages one after another. They share one Ray connection and the imported libraries.
 
-    def __init__(self, folder: Path, console: Console, stack: ExitStack) -> None:
+    Until it is closed, SIGTERM interrupts the work as Ctrl-C does.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        self.callback(signal.signal, signal.SIGTERM, previous_handler)
         self._folder = folder
-        self._console = console
-        self._stack = stack
+        self._console = self.enter_context(preserve_terminal())
         self._cluster: Cluster | None = None
+        self._shown_notes: list[str] = []
 
     def run(self, name: str) -> int:
         """Run a stage, print its summary or its error, and return its exit status."""
@@ -49,8 +52,9 @@ class Runner:
         except Exception as error:
             with suppress(OSError):
                 traceback.print_exc()
-                # Passing the error to the cluster's context manager makes it save Ray's logs.
-                self._stack.__exit__(type(error), error, None)
+                if self._cluster:
+                    # Passing the error to the cluster's context manager makes it save Ray's logs.
+                    self._cluster.__exit__(type(error), error, None)
             if isinstance(error, RecomboError | OSError):
                 self._console.print(f"Error in {name}: {error_message(error)}")
                 return _EXIT_USER_ERROR
@@ -59,15 +63,14 @@ class Runner:
             self._console.print(f"{name} failed: {type(error).__name__}: {cause}\nSee {log}.")
             return 1
         self._console.print(f"{name} ({time.monotonic() - started:.0f} s): {record.summary}")
-        cluster_notes = self._cluster.notes if self._cluster else []
-        for note in (*record.notes, *cluster_notes):
+        hardware_notes = self._cluster.resources.notes if self._cluster else []
+        for note in (*record.notes, *(n for n in hardware_notes if n not in self._shown_notes)):
             self._console.print(f"  Note: {note}")
-        # Show the cluster's notes only once.
-        cluster_notes.clear()
+        self._shown_notes = hardware_notes
         return 0
 
     def _run_with_tracking(self, name: str, progress: Progress) -> Record:
-        from recombo.backends.cluster.backend import ray_backend
+        from recombo.backends.cluster.backend import RayBackend
         from recombo.backends.cluster.runtime import Cluster
         from recombo.backends.local import isolated_torch_state
         from recombo.backends.tracking.runs import StageRun
@@ -75,13 +78,13 @@ class Runner:
         study = Study(self._folder, load_settings(self._folder / "params.yaml"))
         if self._cluster is None:
             sys.path[:0] = map(str, study.plugin_folders)
-            self._cluster = self._stack.enter_context(Cluster(study))
+            self._cluster = self.enter_context(Cluster(study))
         run = StageRun(study, name)
         try:
             step, study = load_step(name, study.settings), replace(study, tracked_run=run.parent)
             with (
                 isolated_torch_state(threads=1),
-                ray_backend(study, self._cluster, name, run.log) as backend,
+                RayBackend(study, self._cluster, name, run.log) as backend,
             ):
                 record = step(study, backend, progress)
             run.finish(record)
@@ -89,14 +92,3 @@ class Runner:
             run.fail("FAILED" if isinstance(error, Exception) else "KILLED")
             raise
         return record
-
-
-@contextmanager
-def stage_runner(folder: Path) -> Iterator[Runner]:
-    """Yield a Runner. Inside the block, SIGTERM interrupts the work as Ctrl-C does."""
-    previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with preserve_terminal() as console, ExitStack() as stack:
-            yield Runner(folder, console, stack)
-    finally:
-        signal.signal(signal.SIGTERM, previous_handler)

@@ -12,18 +12,16 @@ from recombo.core.files import write_text
 from recombo.core.params import (
     flatten_params,
     load_settings,
+    parse_assignments,
     read_params,
     save_settings,
     settings_from,
 )
+from recombo.data.readers.folders import czsl_settings
 from recombo.data.study import Study
-from recombo_stages.graph import (
-    data_paths,
-    portable_path,
-    possible_dependencies,
-    refresh_graph,
-)
+from recombo_stages.graph import data_paths, portable_path, possible_dependencies, refresh_graph
 
+_FLAGS_WITHOUT_DATA = ("task", "source", "train", "test", "possible", "decimal", "encoding")
 _DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 # Where `dvc exp run` copies the study, for --queue and for --temp.
 _EXPERIMENT_FOLDERS = (".dvc/tmp/exps", ".dvc/tmp/exps/standalone")
@@ -44,12 +42,32 @@ _IGNORE_PATTERNS = {
 }
 
 
+def parse_flags(flags: dict[str, Any], assignments: list[str]) -> dict[str, Any]:
+    """Turn the options of `recombo init` into settings by dotted key."""
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    if sum(map(bool, (flags["task"], flags["data"], flags["train"] or flags["test"]))) > 1:
+        raise RecomboError("Give only one of --task, --data, or --train with --test.")
+    if bool(flags["train"]) != bool(flags["test"]):
+        raise RecomboError("--train and --test go together. Give both files.")
+    parsers = {"bins": parse_bins, "bounds": _parse_bounds, "descriptors": _parse_descriptors}
+    options = {}
+    for name, value in given.items():
+        if not flags["data"] and name not in _FLAGS_WITHOUT_DATA:
+            raise RecomboError(f"--{name} needs --data.")
+        key = {"data": "data.path", "possible": "predict.possible"}.get(name, f"data.{name}")
+        options[key] = parsers.get(name, ",".join)(value) if isinstance(value, list) else value
+    options = czsl_settings(options | parse_assignments(assignments), Path())
+    if flags["data"] and not options.get("data.factors"):
+        raise RecomboError("--data needs --factors, as in --factors digit,speaker.")
+    return options
+
+
 def parse_bins(flags: list[str]) -> dict[str, Any]:
     """Parse --bins flags. `dose=4` is a bin count; `dose=1,10` and `dose=[5]` are bin edges."""
     return _parse_numbers("--bins", flags, "dose=4, or dose=1,10 for the edges")
 
 
-def parse_bounds(flags: list[str]) -> dict[str, Any]:
+def _parse_bounds(flags: list[str]) -> dict[str, Any]:
     return _parse_numbers("--bounds", flags, "yield=0,100, or rate=0,inf")
 
 
@@ -69,7 +87,7 @@ def _parse_numbers(option: str, flags: list[str], example: str) -> dict[str, Any
     return values
 
 
-def parse_descriptors(flags: list[str]) -> dict[str, str] | str:
+def _parse_descriptors(flags: list[str]) -> dict[str, str] | str:
     """Parse --descriptors flags: FACTOR=FILE any number of times, or one folder."""
     if len(flags) == 1 and ("=" not in flags[0] or Path(flags[0]).is_dir()):
         return flags[0]

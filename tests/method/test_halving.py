@@ -109,7 +109,6 @@ def searched(folder, trials, workers=1, space=SPACE, noise=0.001, start=START, l
             while len(running) < workers and (segment := experiment.propose()):
                 running.append(segment)
             if not running:
-                assert experiment.is_finished
                 return experiment.results()[0]
             segment = running.pop(order.randrange(len(running)))
             with segment.recording_divergence():

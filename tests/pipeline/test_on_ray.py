@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_info
 from finetuning_task import assert_same_weights, text_task, trained
 from processes import wait_for
 from recombo import RecomboError
-from recombo.backends.cluster.backend import ray_backend
+from recombo.backends.cluster.backend import RayBackend
 from recombo.backends.cluster.runtime import Cluster
 from recombo.backends.local import InProcessBackend
 from recombo.backends.resources import Resources
@@ -55,7 +55,7 @@ def study(table_study, tmp_path):
 
 @pytest.fixture
 def backend_with(study, cluster):
-    return lambda overrides: ray_backend(study_in(study.folder, overrides), cluster, "stage")
+    return lambda overrides: RayBackend(study_in(study.folder, overrides), cluster, "stage")
 
 
 @pytest.fixture

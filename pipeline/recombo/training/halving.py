@@ -67,13 +67,11 @@ class Halving:
         self.segments: dict[int, Segment] = {}
         self.running: set[int] = set()
 
-    @property
-    def is_finished(self) -> bool:
-        """Whether the search has ended. Only meaningful after `propose` has returned None."""
-        return not self._schedule
-
     def propose(self) -> int | None:
-        """The trial whose segment to run next, or None if a running one must end first."""
+        """The trial whose segment to run next, or None if a running one must end first.
+
+        If none is running, None means that the search has ended.
+        """
         while True:
             is_free = len(self._schedule) < self._wave
             if is_free and (number := self._promoted() or self._new_trial()) is not None:
@@ -202,28 +200,26 @@ class Experiment(ExitStack):
         self.width = sum(min(search.trials, wave) for search in searches)
         self._progress = progress
         self._log = log
-        self._running: dict[str, tuple[Halving, int]] = {}
-
-    @property
-    def is_finished(self) -> bool:
-        return all(halving.is_finished for halving in self._halvings)
 
     def propose(self) -> Segment | None:
         for halving in self._halvings:
             if (number := halving.propose()) is not None:
-                self._running[halving.segments[number].name] = halving, number
                 self._log_trial(halving, number)
                 return halving.segments[number]
         return None
 
+    def _running(self) -> list[tuple[Halving, int]]:
+        return [(halving, number) for halving in self._halvings for number in halving.running]
+
     def finish(self, segment: Segment) -> None:
-        halving, number = self._running.pop(segment.name)
-        halving.running.remove(number)
-        self._log_trial(halving, number)
+        for halving, number in self._running():
+            if halving.segments[number] is segment:
+                halving.running.remove(number)
+                self._log_trial(halving, number)
 
     def report(self) -> None:
         """Logs the running trials' new points, and updates the progress and the best so far."""
-        curves = {trial: self._log_trial(*trial) for trial in self._running.values()}
+        curves = {trial: self._log_trial(*trial) for trial in self._running()}
         done = sum(
             curve[-1]["step"] / trial.plan.steps
             for halving in self._halvings

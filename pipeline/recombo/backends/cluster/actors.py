@@ -5,31 +5,22 @@ Ray's ActorPool drops the work of a dead actor, and assigns work to actors that 
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import islice
-from typing import Any
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import ray
 
-from recombo.backends.cluster.runtime import (
+from recombo.backends.cluster.tasks import (
     MAX_RETRIES,
     WORKER_LOST_ERRORS,
+    Workers,
     get_result,
-    wait_for_capacity,
+    prepare_process,
 )
-from recombo.backends.cluster.tasks import prepare_process
 from recombo.core.errors import RecomboError
-from recombo.data.lazy import AnyRows
-from recombo.training.architectures import Weights
 from recombo.training.backend import Call
-from recombo.training.config import ModelSpec
-from recombo.training.search import (
-    Searcher,
-    SearchPredictions,
-    local_searcher,
-    search_chunks,
-)
 
 # One item runs while the next is being transferred.
 _ITEMS_PER_ACTOR = 2
@@ -38,172 +29,110 @@ _ITEMS_PER_ACTOR = 2
 class Actor:
     """Builds a function once, and applies it to each item that it receives."""
 
-    def __init__(self) -> None:
-        self._build_ref: Any = None
-        self._function: Callable[[Any], Any] | None = None
+    _build_ref: Any = None
+    _function: Any = None
 
-    def start(self, use_gpu: bool) -> None:
-        self._device = prepare_process(use_gpu)
-
-    def apply(self, wrapped_build_ref: list[Any], item: Any) -> Any:
+    def apply(self, wrapped_build_ref: list[Any], use_gpu: bool, item: Any) -> Any:
         """Apply the function that a `Call` builds. The list holds Ray's reference to that call.
 
         Given a bare reference, Ray would fetch the call, and its weights, again for each item.
         """
         (build_ref,) = wrapped_build_ref
-        if self._build_ref != build_ref or self._function is None:
+        if self._build_ref != build_ref:
             # Free the previous function's memory before building the next.
-            self._function = None
+            self._build_ref = self._function = None
             build = ray.get(build_ref)
-            self._function = build.function(*build.arguments, self._device)
+            self._function = build.function(*build.arguments, prepare_process(use_gpu))
             self._build_ref = build_ref
         return self._function(item)
 
 
-@dataclass(eq=False)
-class _Job:
-    build_ref: Any
+class _SentItem(NamedTuple):
     item: Any
-    is_done: bool = False
-    result: Any = None
-    error: Exception | None = None
+    actor: Any
+    result_ref: Any
 
 
 class Pool:
-    """An actor pool that replaces dead actors and resubmits their work.
+    """Actors that start when items arrive. A dead actor is replaced, and its items sent again."""
 
-    The actors start when the first item arrives, and start again if needed after `release`.
-    """
-
-    def __init__(self, actors: int, gpus_per_actor: float, timeout: float, name: str) -> None:
+    def __init__(self, workers: Workers, name: str) -> None:
+        self.workers = workers
         self._name = name
-        self.uses_gpu = gpus_per_actor > 0
-        self._size = actors
-        self._gpus_per_actor = gpus_per_actor
-        self._timeout = timeout
-        self._restarts_remaining = MAX_RETRIES * actors
-        self._actors: list[Any] = []
-        # A started actor appears here once for each further item that it can accept.
-        self._available: deque[Any] = deque()
-        self._unassigned: deque[_Job] = deque()
-        # The actor and job of each unfinished remote call. The job is None for `Actor.start`.
-        self._pending: dict[Any, tuple[Any, _Job | None]] = {}
+        self._restarts_remaining = MAX_RETRIES * workers.count
+        # Each actor's latest calls. It can take another item once the oldest of them has ended.
+        self._calls: dict[Any, deque[Any]] = {}
         self._build: Call | None = None
         self._build_ref: Any = None
 
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
         """Lazily apply the function that `build` returns to each item, keeping their order."""
         if build is not self._build:
-            self._build_ref = ray.put(build)
-            self._build = build
-        build_ref = self._build_ref
-        jobs = (_Job(build_ref, item) for item in items)
+            self._build, self._build_ref = build, ray.put(build)
+        build_ref, items = self._build_ref, iter(items)
+        first_items = list(islice(items, self.workers.count))
+
+        def send(item: Any) -> _SentItem:
+            actor = self._free_actor(pool_size=len(first_items))
+            self._calls[actor].append(actor.apply.remote([build_ref], self.workers.gpus > 0, item))
+            return _SentItem(item, actor, self._calls[actor][-1])
+
         # Twice the actors' capacity, so that one slow item does not leave the other actors idle.
-        max_prefetched = 2 * _ITEMS_PER_ACTOR * self._size
-        prefetched: deque[_Job] = deque()
-        try:
-            while True:
-                for job in islice(jobs, max_prefetched - len(prefetched)):
-                    prefetched.append(job)
-                    self._unassigned.append(job)
-                    self._assign_jobs()
-                if not prefetched:
-                    return
-                while not prefetched[0].is_done:
-                    self._receive_result()
-                job = prefetched.popleft()
-                if job.error:
-                    raise job.error
-                yield job.result
-        finally:
-            self._unassigned = deque(job for job in self._unassigned if job not in prefetched)
+        max_sent = 2 * _ITEMS_PER_ACTOR * self.workers.count
+        sent: deque[_SentItem] = deque()
+        for item in chain(first_items, items):
+            sent.append(send(item))
+            while sent and (len(sent) == max_sent or _finished([sent[0].result_ref])):
+                yield self._pop_result(sent, send)
+        while sent:
+            yield self._pop_result(sent, send)
 
-    def _assign_jobs(self) -> None:
-        while self._unassigned and self._available:
-            actor = self._available.popleft()
-            job = self._unassigned.popleft()
-            self._pending[actor.apply.remote([job.build_ref], job.item)] = actor, job
+    def _free_actor(self, pool_size: int) -> Any:
+        """Start any missing actors, and wait for one that can take an item."""
+        actor_class: Any = ray.remote(num_cpus=1, num_gpus=self.workers.gpus)(Actor)
+        while len(self._calls) < pool_size:
+            actor = actor_class.options(name=f"{self._name}/actor {uuid4().hex[:6]}").remote()
+            has_started = actor.__ray_ready__.remote()
+            self._calls[actor] = deque([has_started] * _ITEMS_PER_ACTOR, _ITEMS_PER_ACTOR)
+        actors = {calls[0]: actor for actor, calls in self._calls.items()}
+        self._wait_for_any(list(actors))
+        actor = actors[_finished(list(actors))[0]]
+        # Moving it to the end makes the free actors take turns.
+        self._calls[actor] = self._calls.pop(actor)
+        return actor
 
-    def _receive_result(self) -> None:
-        """Wait a few seconds for one remote call to end. Starts actors for items that wait."""
-        if not self._actors:
-            self._wait_for_capacity(self._size)
-        for _ in range(min(len(self._unassigned), self._size) - len(self._actors)):
-            self._add_actor()
-        ready, _ = ray.wait(list(self._pending), timeout=5)
-        if not ready:
+    def _pop_result(self, sent: deque[_SentItem], send: Callable[[Any], _SentItem]) -> Any:
+        while True:
+            _, actor, result_ref = sent[0]
+            self._wait_for_any([result_ref])
+            try:
+                result = get_result(result_ref)
+                sent.popleft()
+                return result
+            except WORKER_LOST_ERRORS:
+                self._remove_dead_actor(actor)
+            for index, lost in enumerate(list(sent)):
+                if lost.actor is actor:
+                    sent[index] = send(lost.item)
+
+    def _wait_for_any(self, references: list[Any]) -> None:
+        while not ray.wait(references, timeout=5)[0]:
             # The nodes that could run an actor may all have been lost.
-            self._wait_for_capacity(1)
-            return
-        (reference,) = ready
-        actor, job = self._pending[reference]
-        try:
-            result = get_result(reference)
-        except WORKER_LOST_ERRORS:
-            self._replace_actor(actor)
-            return
-        except Exception as error:
-            if job is None:
-                raise
-            job.error = error
-            result = None
-        del self._pending[reference]
-        if job is None:
-            self._available.extend([actor] * _ITEMS_PER_ACTOR)
-        else:
-            job.is_done = True
-            job.result = result
-            job.item = None
-            self._available.append(actor)
-        self._assign_jobs()
+            replace(self.workers, count=1).wait_for_room()
 
-    def _wait_for_capacity(self, actors: int) -> None:
-        wait_for_capacity(
-            "infer.actors", actors, cpus=1, gpus=self._gpus_per_actor, timeout=self._timeout
-        )
-
-    def _add_actor(self) -> None:
-        actor_class: Any = ray.remote(num_cpus=1, num_gpus=self._gpus_per_actor)(Actor)
-        actor = actor_class.options(name=f"{self._name}/actor {uuid4().hex[:6]}").remote()
-        self._actors.append(actor)
-        self._pending[actor.start.remote(self.uses_gpu)] = actor, None
-
-    def _remove_actor(self, actor: Any) -> None:
-        """Kill an actor, and put its unfinished jobs back at the front of the queue."""
+    def _remove_dead_actor(self, actor: Any) -> None:
         ray.kill(actor)
-        self._actors.remove(actor)
-        self._available = deque(other for other in self._available if other != actor)
-        for reference, (owner, job) in reversed(list(self._pending.items())):
-            if owner == actor:
-                del self._pending[reference]
-                if job:
-                    self._unassigned.appendleft(job)
-
-    def _replace_actor(self, actor: Any) -> None:
-        self._remove_actor(actor)
-        self._restarts_remaining -= 1
+        # An actor that `release` stopped is no longer in the pool, and is no failure.
+        if self._calls.pop(actor, None):
+            self._restarts_remaining -= 1
         if self._restarts_remaining < 0:
             raise RecomboError("Actors keep dying, perhaps for lack of memory. Lower infer.actors.")
-        self._add_actor()
-        self._assign_jobs()
 
     def release(self) -> None:
         """Stop all actors, which frees their cores and GPUs."""
-        for actor in list(self._actors):
-            self._remove_actor(actor)
+        while self._calls:
+            ray.kill(self._calls.popitem()[0])
 
 
-def _build_chunk_searcher(*arguments: Any) -> Callable[[tuple[Any, ...]], SearchPredictions]:
-    search = local_searcher(*arguments)
-    return lambda item: search(item[0], *item[1], **item[2])
-
-
-def make_pool_searcher(pool: Pool, spec: ModelSpec, weights: Weights, precision: str) -> Searcher:
-    """Return a latent searcher that splits its rows into chunks and runs them on the pool."""
-    build = Call(_build_chunk_searcher, (spec, weights, precision))
-
-    def search(stored: AnyRows, *arguments: Any, **options: Any) -> SearchPredictions:
-        items = ((chunk, arguments, options) for chunk in search_chunks(stored, pool.uses_gpu))
-        return SearchPredictions.concatenate(list(pool.map(build, items)))
-
-    return search
+def _finished(references: list[Any]) -> list[Any]:
+    return ray.wait(references, num_returns=len(references), timeout=0)[0]
