@@ -93,9 +93,9 @@ stages:
     deps:
       - data/splits
       - data/repeats
-      - outputs/project
       - data/audit.json
       - outputs/embed
+      - outputs/project
       - pipeline/recombo/core
       - pipeline/recombo/data
       - pipeline/recombo/nn
@@ -131,9 +131,9 @@ stages:
     deps:
       - data/splits
       - data/repeats
-      - outputs/project
       - data/audit.json
       - outputs/embed
+      - outputs/project
       - outputs/tune/encoder
       - pipeline/recombo/core
       - pipeline/recombo/data
@@ -179,8 +179,8 @@ stages:
     deps:
       - data/splits
       - data/repeats
-      - outputs/project
       - data/audit.json
+      - outputs/project
       - outputs/tune/networks
       - pipeline/recombo/core
       - pipeline/recombo/data
@@ -233,8 +233,8 @@ stages:
     deps:
       - data/splits
       - data/repeats
-      - outputs/project
       - outputs/embed
+      - outputs/project
       - pipeline/recombo/core
       - pipeline/recombo/data
       - pipeline/recombo/nn
@@ -290,9 +290,9 @@ stages:
     deps:
       - data/splits
       - data/repeats
-      - outputs/project
       - data/audit.json
       - outputs/embed
+      - outputs/project
       - outputs/tune
       - outputs/train
       - outputs/baselines
@@ -335,9 +335,9 @@ stages:
     deps:
       - data/splits
       - data/repeats
-      - outputs/project
       - data/audit.json
       - outputs/embed
+      - outputs/project
       - outputs/tune
       - outputs/train
       - outputs/infer

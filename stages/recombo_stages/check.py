@@ -25,14 +25,14 @@ from recombo.data.pretrained import ENCODERS, build_encoder
 from recombo.data.pretrained.encoders import VisionEncoder
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import JOINT_LAYER, View, candidate_views
-from recombo.data.schema import SPLITS, InputSpec, Samples, Schema
+from recombo.data.schema import SPLITS, Samples, Schema
 from recombo.data.splitting.outcomes import OUTCOME_SPLITS, combination_folds
 from recombo.data.study import Study
 from recombo.methods import FINETUNED_METHODS, JOINED, JOINED_FROZEN, check_methods, study_methods
 from recombo.methods.networks import SLOTS
 from recombo.model.hole_prior import FillPattern
 from recombo.model.suggest import unmeasured_combinations
-from recombo.report.grid import GridLayout, GridView
+from recombo.report.grid import GridLayout
 from recombo.steps.context import (
     final_splits,
     fit_projection,
@@ -40,7 +40,7 @@ from recombo.steps.context import (
     networks_read_features,
     project_rows,
 )
-from recombo.steps.finetune import decide_finetuning, may_finetune
+from recombo.steps.finetune import FinetuneDecision, decide_finetuning, may_finetune
 from recombo.steps.outcome_selection import Measurements
 from recombo.training.embedding import configure_encoder, find_input_encoder
 from recombo.training.planner import Planner
@@ -49,7 +49,7 @@ from recombo_stages.console import format_table, preserve_terminal, redirect_out
 from recombo_stages.graph import refresh_graph
 
 _ROLE_MARKS = {"training": " ", "validation": "v", "held out": "*"}
-_MAX_WORD_PAIRS_SHOWN = 12
+_READING_CHOICES = ("sheet", "array", "column", "encoding")
 # In rows and columns. Of a larger grid, only a part is shown.
 _MAX_TABLE_SHAPE = (60, 12)
 _PART_SHAPE = (10, 6)
@@ -61,92 +61,74 @@ _LARGER_ENCODER_SECONDS = {"bf16": 0.2, "fp32": 0.45}
 
 def check_study(study: Study, console: Console) -> None:
     """Print the report, and raise RecomboError if a run would fail. Trains nothing."""
-    resources, resources_summary = describe_resources(study)
+    with importable_from(study.plugin_folders):
+        for line in _report(study):
+            console.print(line)
+
+
+def _report(study: Study) -> Iterator[str]:
+    resources, resources_summary = _check_resources(study)
+    check_methods(study.settings)
     # Generating a repeat's splits also checks them for leaks.
     leaks = "none"
     for repeat, generated in enumerate(study.generate()):
         if generated.facts.get("has_mirrors"):
             leaks = "held-out combinations are in training in another order (see data.unordered)"
-        if repeat == 0 and study.settings.data.outcome:
-            describe_outcomes(study, generated, console)
-        elif repeat == 0:
-            _describe_data(study, generated, console)
-            describe_plan(study, generated, resources.trains_on_gpus(study.settings), console)
-    console.print(f"Leaks: {leaks}, in {study.settings.repeats} repeat(s).")
-    console.print(f"Resources: {resources_summary}")
+        if repeat == 0:
+            is_outcome = bool(study.settings.data.outcome)
+            yield from (_describe_outcomes if is_outcome else _describe_data)(study, generated)
+            yield from (f"Note: {note}" for note in generated.facts["notes"])
+            if not is_outcome:
+                yield from _describe_plan(
+                    study, generated, resources.trains_on_gpus(study.settings)
+                )
+    yield f"Leaks: {leaks}, in {study.settings.repeats} repeat(s)."
+    yield " ".join([f"Resources: {resources_summary}", *resources.notes])
 
 
-def _describe_data(study: Study, generated: GeneratedSplits, console: Console) -> None:
-    schema = generated.splits["train"].schema.crossed
-    facts = generated.facts
+def _describe_data(study: Study, generated: GeneratedSplits) -> Iterator[str]:
+    schema, facts = generated.splits["train"].schema.crossed, generated.facts
     if schema.factors:
         path = study.possible_path
         possible = read_possible(path, generated.splits["train"].schema) if path else None
-        _describe_grid(schema, facts, possible and possible.of_first(len(schema.factors)), console)
-    else:
-        _describe_sequences(schema, facts, console)
-    console.print("Rows: " + ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS) + ".")
-    console.print(f"Duplicates: {facts['duplicates']} row(s), each kept with its original.")
-    for note in facts["notes"]:
-        console.print(f"Note: {note}")
-
-
-def _describe_sequences(schema: Schema, facts: dict[str, Any], console: Console) -> None:
-    assert schema.target is not None
-    for name, spec in (("Inputs", schema.input), ("Outputs", schema.target)):
-        console.print(
-            f"{name}: {len(spec.options['words'])} words, up to {spec.shape[0] - 1} long."
+        yield from _describe_grid(
+            schema, facts, possible and possible.of_first(len(schema.factors))
         )
-    word_pairs = {
-        "new in the test file": facts["new_pairs"],
-        "for validation": facts["validation_pairs"],
-    }
-    for name, pairs in word_pairs.items():
-        shown = ", ".join(pairs[:_MAX_WORD_PAIRS_SHOWN])
-        if len(pairs) > _MAX_WORD_PAIRS_SHOWN:
-            shown += ", …"
-        console.print(f"Word pairs {name}: {shown or 'none'}.")
+    else:
+        assert schema.target is not None
+        for name, spec in (("Inputs", schema.input), ("Outputs", schema.target)):
+            yield f"{name}: {len(spec.options['words'])} words, up to {spec.shape[0] - 1} long."
+        for name, key in (("new in the test file", "new"), ("for validation", "validation")):
+            yield f"Word pairs {name}: {format_names(facts[f'{key}_pairs'], 12) or 'none'}."
+    yield "Rows: " + ", ".join(f"{name} {facts['rows'][name]}" for name in SPLITS) + "."
+    yield f"Duplicates: {facts['duplicates']} row(s), each kept with its original."
 
 
-def _describe_conversion(spec: InputSpec) -> str:
-    """Say how the input files were read and converted to arrays."""
-    reading = spec.options.get("reading", {})
-    choices = [
-        f"{key} {reading[key]}"
-        for key in ("sheet", "array", "column", "encoding")
-        if key in reading
-    ]
-    conversion = KINDS[spec.kind].describe(spec)
-    return f"Read with the {', '.join(choices)}. {conversion}" if choices else conversion
-
-
-def _grid_table(grid: GridView) -> str:
+def _describe_grid(
+    schema: Schema, facts: dict[str, Any], possible: Possible | None
+) -> Iterator[str]:
+    spec, reading = schema.input, schema.input.options.get("reading", {})
+    factors = " × ".join(f"{name} ({len(levels)})" for name, levels in schema.factors.items())
+    yield f"{factors}; {spec.kind} inputs of shape {spec.shape}."
+    if choices := [f"{key} {reading[key]}" for key in _READING_CHOICES if key in reading]:
+        yield f"Read with the {', '.join(choices)}."
+    if conversion := KINDS[spec.kind].describe(spec):
+        yield conversion
+    layout = GridLayout(schema, facts["cells"])
+    grid = layout.view(*(_MAX_TABLE_SHAPE if layout.fits(*_MAX_TABLE_SHAPE) else _PART_SHAPE))
     table = [[grid.corner, *(f"{title} " for title in grid.columns)]]
     for title, cells in grid.rows:
         counts = [f"{cell['rows']}{_ROLE_MARKS[cell['role']]}" if cell else "- " for cell in cells]
         table.append([title, *counts])
-    return f"{format_table(table)}\nRows in each combination. {grid.note}".rstrip()
-
-
-def _describe_grid(
-    schema: Schema, facts: dict[str, Any], possible: Possible | None, console: Console
-) -> None:
-    factors = " × ".join(f"{name} ({len(levels)})" for name, levels in schema.factors.items())
-    console.print(f"{factors}; {schema.input.kind} inputs of shape {schema.input.shape}.")
-    if conversion := _describe_conversion(schema.input):
-        console.print(conversion)
-    layout = GridLayout(schema, facts["cells"])
-    shape = _MAX_TABLE_SHAPE if layout.fits(*_MAX_TABLE_SHAPE) else _PART_SHAPE
-    console.print(_grid_table(layout.view(*shape)))
+    yield f"{format_table(table)}\nRows in each combination. {grid.note}".rstrip()
     roles = Counter(combination["role"] for combination in facts["cells"])
-    console.print(
+    yield (
         f"Of {schema.grid_size:,} combinations, {roles['held out']:,} are held out (*) "
         f"and {roles['training'] + roles['validation']:,} are for training, of which "
         f"{roles['validation']:,} also serve for validation (v)."
     )
-    for line in describe_holes(schema, facts, possible):
-        console.print(line)
-    console.print(
+    yield from describe_holes(schema, facts, possible)
+    yield (
         "The training combinations are connected by shared levels."
         if facts["blocks"] == 1
         else f"The training combinations are not connected: they form {facts['blocks']} blocks, "
@@ -154,32 +136,27 @@ def _describe_grid(
     )
 
 
-def describe_holes(schema: Schema, facts: dict[str, Any], possible: Possible | None) -> list[str]:
-    """Return lines that list the missing combinations, and those that cannot be predicted."""
+def describe_holes(
+    schema: Schema, facts: dict[str, Any], possible: Possible | None
+) -> Iterator[str]:
+    """List the missing combinations, and those that cannot be predicted."""
+    yield from held_out_notes(schema, facts["cells"], possible)
     present = np.array([cell["levels"] for cell in facts["cells"]])
-    lines = held_out_notes(schema, facts["cells"], possible)
-    is_ranked = schema.grid_size - len(present) > MAX_LISTED_HOLES
 
     def plausibility(holes: np.ndarray) -> np.ndarray:
         return np.asarray(FillPattern(present, schema.level_counts).features(holes).sum(-1))
 
-    ranking = plausibility if is_ranked else None
+    ranking = plausibility if schema.grid_size - len(present) > MAX_LISTED_HOLES else None
     holes = find_holes(
         present, schema.level_counts, schema.unordered, possible, ranking, bool(schema.prompt)
     )
-    if not holes.count:
-        return lines
-    names = _format_combinations(holes.combinations, schema)
-    kind = "possible combination(s)" if possible else "combination(s)"
-    lead = ". The likeliest, judged by the filled cells" if is_ranked else ""
-    lines.append(f"The data lacks {holes.count:,} {kind}, the holes (-){lead}: {names}.")
-    unreachable = holes.combinations[~holes.is_reachable]
-    if len(unreachable):
-        names = _format_combinations(unreachable, schema)
-        lines.append(
-            f"No model can predict these, because the data does not link their levels: {names}."
-        )
-    return lines
+    if holes.count:
+        names = _format_combinations(holes.combinations, schema)
+        kind = "possible combination(s)" if possible else "combination(s)"
+        lead = ". The likeliest, judged by the filled cells" if ranking else ""
+        yield f"The data lacks {holes.count:,} {kind}, the holes (-){lead}: {names}."
+        if names := _format_combinations(holes.combinations[~holes.is_reachable], schema):
+            yield f"No model can predict these, as the data does not link their levels: {names}."
 
 
 def _format_combinations(combinations: np.ndarray, schema: Schema) -> str:
@@ -190,31 +167,27 @@ def _format_combinations(combinations: np.ndarray, schema: Schema) -> str:
     return "; ".join(names)
 
 
-def describe_outcomes(study: Study, generated: GeneratedSplits, console: Console) -> None:
+def _describe_outcomes(study: Study, generated: GeneratedSplits) -> Iterator[str]:
     settings, facts = study.settings, generated.facts
     rows = Samples.concatenate([generated.splits[name] for name in OUTCOME_SPLITS])
     design, possible = Design(rows.schema), None
     if path := study.possible_path:
         design, possible = read_possible_for_outcomes(path, design)
     for factors in design.level_sets:
-        console.print(_describe_factor(design, factors, rows.labels))
+        yield _describe_factor(design, factors, rows.labels)
     for outcome, name in enumerate(design.outcomes):
         values = Measurements.of(rows, outcome, settings.data).values
-        console.print(f"{name}: {len(values):,} values, from {values.min():g} to {values.max():g}.")
+        yield f"{name}: {len(values):,} values, from {values.min():g} to {values.max():g}."
         # Raises if the groups leave nothing to validate on.
         training = Measurements.of(generated.splits["train"], outcome, settings.data).rows
         combination_folds(training, settings.methods.folds, settings.seed)
     counts, holes = facts["combinations"], unmeasured_combinations(design, rows.labels, possible)
-    console.print(
+    yield (
         f"{counts['train']:,} combinations are for training, in {facts['rows']['train']:,} rows, "
         f"and {counts['test_unseen']:,} are held out, in {facts['rows']['test_unseen']:,} rows. "
         f"{'' if holes.is_complete else 'Over '}{len(holes.labels):,} possible ones are unmeasured."
     )
-    with importable_from(study.plugin_folders):
-        check_methods(settings)
-    console.print(f"Methods: {', '.join(study_methods(settings))}, and their weighted average.")
-    for note in facts["notes"]:
-        console.print(f"Note: {note}")
+    yield f"Methods: {', '.join(study_methods(settings))}, and their weighted average."
 
 
 def _describe_factor(design: Design, factors: list[int], measured: np.ndarray) -> str:
@@ -234,91 +207,66 @@ def _describe_factor(design: Design, factors: list[int], measured: np.ndarray) -
     return f"{' and '.join(names[factor] for factor in factors)}: {', '.join(parts)}."
 
 
-def describe_resources(study: Study) -> tuple[Resources, str]:
+def _check_resources(study: Study) -> tuple[Resources, str]:
     """Check the machine or the cluster's nodes. Return their cores and GPUs, and a summary."""
     if not cluster_address(study.settings):
-        resources = Resources.detect()
-        resources.check(study.settings)
-        summary = f"{resources.cpus} CPU core(s) and {resources.gpus} GPU(s), which is enough."
-    else:
-        from recombo.backends.cluster.runtime import Cluster
+        found = Resources.detect()
+        found.check(study.settings)
+        return found, f"{found.cpus} CPU core(s) and {found.gpus} GPU(s), which is enough."
+    from recombo.backends.cluster.runtime import Cluster
 
-        with preserve_terminal():
-            redirect_output(study.scratch / "logs/check.log")
-            with Cluster(study) as cluster:
-                resources = cluster.start()
-        summary = (
-            f"the cluster now has {resources.cpus} CPU core(s) and {resources.gpus} GPU(s). "
-            f"Every node runs this recombo and sees {study.storage}."
+    with preserve_terminal(), Cluster(study) as cluster:
+        redirect_output(study.scratch / "logs/check.log")
+        found = cluster.start()
+    return found, (
+        f"the cluster now has {found.cpus} CPU core(s) and {found.gpus} GPU(s). "
+        f"Every node runs this recombo and sees {study.storage}."
+    )
+
+
+def _describe_plan(study: Study, generated: GeneratedSplits, has_gpu: bool) -> Iterator[str]:
+    """Describe the encoder, the hyperparameter search and the methods that a run would have."""
+    settings, rows = study.settings, generated.splits["train"]
+    kind, has_prompt = rows.schema.input.kind, bool(rows.schema.prompt)
+    encoder, notes = find_input_encoder(settings, kind, study.folder, has_gpu, has_prompt)
+    if encoder:
+        build_encoder(encoder)
+        yield (
+            f"Encoder: {encoder}, which reads the original inputs. Its weights are on this "
+            "machine, so a run needs no network."
         )
-    return resources, " ".join([summary, *resources.notes])
-
-
-def describe_plan(
-    study: Study, generated: GeneratedSplits, has_gpu: bool, console: Console
-) -> None:
-    rows = generated.splits["train"]
-    with importable_from(study.plugin_folders):
-        check_methods(study.settings)
-        encoder = _describe_encoder(study, generated, has_gpu, console)
-        is_finetuned = _describe_finetuning(study, generated, encoder, has_gpu, console)
+        if settings.needs_raw_inputs:
+            notes.append("These model settings need raw inputs. embed.model: none saves time.")
+        elif encoder.name == VisionEncoder.default:
+            yield _larger_encoder_advice(rows.schema, sum(map(len, generated.splits.values())))
+    elif kind in ENCODERS and not notes:
+        yield "Encoder: none."
+    yield from (f"Note: {note}" for note in notes)
+    methods, ensembles = list(study_methods(settings)), [JOINED]
+    if encoder and may_finetune(settings, encoder):
+        decision = _finetuning_decision(study, generated, encoder, has_gpu)
+        yield decision.description
+        if decision.layers:
+            methods, ensembles = [*methods, *FINETUNED_METHODS], [JOINED, JOINED_FROZEN]
     planners = dict(_planners(study, rows, encoder is not None))
     for inputs, planner in planners.items():
-        with importable_from(study.plugin_folders):
-            planner.check()
-        searched = dict.fromkeys([*planner.variants()[0], *planner.space()])
-        if study.settings.tune.trials:
-            console.print(f"On {inputs}, tuning searches {', '.join(searched)}.")
+        planner.check()
+        if settings.tune.trials:
+            searched = planner.variants()[0] | planner.space()
+            yield f"On {inputs}, tuning searches {', '.join(searched)}."
     if len(planners) > 1:
-        console.print("Validation chooses between the two kinds of input.")
-    names = _applicable_methods(study, is_finetuned)
-    console.print(f"Methods: {', '.join(names)}.")
-
-
-def _applicable_methods(study: Study, is_finetuned: bool) -> list[str]:
-    """Refuses a `methods.choose` that is not among them."""
-    names = [*study_methods(study.settings), *(FINETUNED_METHODS if is_finetuned else ())]
-    ensembles = [JOINED, JOINED_FROZEN] if is_finetuned else [JOINED]
-    allowed = (
-        ["auto", *names, *ensembles]
-        if TARGETS[study.settings.target].predicts_levels
-        else ["auto", SLOTS]
-    )
-    if study.settings.methods.choose not in allowed:
+        yield "Validation chooses between the two kinds of input."
+    choices = [*methods, *ensembles] if TARGETS[settings.target].predicts_levels else [SLOTS]
+    if settings.methods.choose not in ("auto", *choices):
         raise RecomboError(
-            f"methods.choose: {study.settings.methods.choose} does not apply to this data. Use one "
-            f"of {', '.join(allowed)}."
+            f"methods.choose: {settings.methods.choose} does not apply to this data. Use one of "
+            f"auto, {', '.join(choices)}."
         )
-    return names
-
-
-def _describe_encoder(
-    study: Study, generated: GeneratedSplits, has_gpu: bool, console: Console
-) -> EncoderSpec | None:
-    schema = generated.splits["train"].schema
-    kind = schema.input.kind
-    spec, notes = find_input_encoder(
-        study.settings, kind, study.folder, has_gpu, bool(schema.prompt)
-    )
-    if spec:
-        build_encoder(spec)
-        console.print(
-            f"Encoder: {spec}, which reads the original inputs. Its weights are on this machine, "
-            "so a run needs no network."
-        )
-        if study.settings.needs_raw_inputs:
-            notes.append("These model settings need raw inputs. embed.model: none saves time.")
-        elif spec.name == VisionEncoder.default:
-            console.print(_larger_encoder_advice(schema, sum(map(len, generated.splits.values()))))
-    elif kind in ENCODERS and not notes:
-        console.print("Encoder: none.")
-    for note in notes:
-        console.print(f"Note: {note}")
-    return spec
+    yield f"Methods: {', '.join(methods)}."
 
 
 def _larger_encoder_advice(schema: Schema, rows: int) -> str:
-    """It learnt from captions, so it knows best what a word can name."""
+    """The larger encoder learnt from captions, so it helps most where the levels are words."""
     named = [
         f"{{{factor}}}"
         for factor, levels in schema.scored.factors.items()
@@ -334,27 +282,16 @@ def _larger_encoder_advice(schema: Schema, rows: int) -> str:
     )
 
 
-def _describe_finetuning(
-    study: Study,
-    generated: GeneratedSplits,
-    encoder: EncoderSpec | None,
-    has_gpu: bool,
-    console: Console,
-) -> bool:
-    """Returns whether the encoder would be trained."""
-    settings = study.settings
-    if not may_finetune(settings, encoder):
-        return False
-    assert encoder is not None
-    dataset = study.dataset()
+def _finetuning_decision(
+    study: Study, generated: GeneratedSplits, encoder: EncoderSpec, has_gpu: bool
+) -> FinetuneDecision:
+    settings, dataset = study.settings, study.dataset()
     assert dataset.originals is not None
     encoder = configure_encoder(encoder, dataset.samples.schema.input, dataset.originals, "fp32")
     ids = np.concatenate([generated.splits[name].ids for name in final_splits(study)])
     is_refitted = needs_refit(settings, generated.facts, dataset.samples.schema)
     refit_rows = len(dataset.samples) if is_refitted else 0
-    decision = decide_finetuning(settings, encoder, dataset, ids, refit_rows, has_gpu)
-    console.print(decision.description)
-    return decision.layers > 0
+    return decide_finetuning(settings, encoder, dataset, ids, refit_rows, has_gpu)
 
 
 def _planners(study: Study, rows: Samples, has_encoder: bool) -> Iterator[tuple[str, Planner]]:

@@ -1,30 +1,21 @@
 """Terminal output: tables, progress bars, and redirection of other output to log files."""
 
+import io
 import os
 import sys
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    ProgressColumn,
-    SpinnerColumn,
-    Task,
-    TaskProgressColumn,
-    TextColumn,
-    TimeElapsedColumn,
-)
-from rich.progress import Progress as ProgressBar
-from rich.text import Text
+from tqdm import tqdm
 
-from recombo.core.progress import STATUS, Progress
+from recombo.core.progress import BAR_LAYOUT, STATUS, Progress
 
 _SECONDS_BETWEEN_LINES = 20
+_LINE_LAYOUT = "  {desc}: {percentage:.0f}% after {elapsed}, {remaining} left{postfix}"
 
 
 def plain_console(file: IO[str] | None = None) -> Console:
@@ -69,51 +60,24 @@ def _replace_streams(stdout_fd: int, stderr_fd: int) -> None:
     os.dup2(stderr_fd, 2)
 
 
-def _notes(task: Task) -> list[str]:
-    """The time left, once there is progress to go by, and the latest status."""
-    seconds = task.time_remaining
-    if not seconds:
-        return STATUS[-1:]
-    left = f"{seconds / 60:.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
-    return [f"about {left} left", *STATUS[-1:]]
-
-
-class _StatusColumn(ProgressColumn):
-    def render(self, task: Task) -> Text:
-        return Text(", ".join(_notes(task)))
-
-
 @contextmanager
 def show_progress(console: Console, name: str) -> Iterator[Progress]:
     """Yield a progress callback. It draws a bar on a terminal, and otherwise prints lines."""
-    bar = ProgressBar(
-        SpinnerColumn(),
-        TextColumn(name),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-        _StatusColumn(),
-        console=console,
-        transient=True,
-        refresh_per_second=2,
-        speed_estimate_period=600,
-        redirect_stdout=False,
-        redirect_stderr=False,
-        disable=not console.is_terminal,
+    is_bar, finished = console.is_terminal, threading.Event()
+    file, layout = (console.file, BAR_LAYOUT) if is_bar else (io.StringIO(), _LINE_LAYOUT)
+    bar = tqdm(
+        desc=name, total=100, file=file, bar_format=layout, leave=False, dynamic_ncols=is_bar
     )
-    task = bar.add_task(name, total=None)
-    finished = threading.Event()
-    started = time.monotonic()
 
-    def print_lines() -> None:
-        while not console.is_terminal and not finished.wait(_SECONDS_BETWEEN_LINES):
-            elapsed = time.monotonic() - started
-            line = f"  {name}: {bar.tasks[0].percentage:.0f}% after {elapsed:.0f} s"
-            console.print(", ".join([line, *_notes(bar.tasks[0])]))
+    def redraw() -> None:
+        while not finished.wait(0.5 if is_bar else _SECONDS_BETWEEN_LINES):
+            bar.set_postfix_str("".join(STATUS[-1:]))
+            if not is_bar:
+                console.print(str(bar))
 
-    threading.Thread(target=print_lines, daemon=True).start()
+    threading.Thread(target=redraw, daemon=True).start()
     try:
-        with bar:
-            yield lambda done, total: bar.update(task, completed=done, total=total)
+        yield lambda done, total: bar.update(round(100 * done / total) - bar.n)
     finally:
         finished.set()
+        bar.close()

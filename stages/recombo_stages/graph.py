@@ -1,7 +1,6 @@
 """A study's dvc.yaml. Each stage names only the params, data and code that it uses."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,44 +15,22 @@ from recombo.core.sections import ModelSettings
 from recombo.core.settings import Settings
 from recombo.data.loading.files import extra_dependencies
 from recombo.data.study import Study
-from recombo.steps import STAGES
+from recombo.steps import STAGES, stage_names
 
 _CHECKOUT_CODE = "pipeline/recombo"
 
-_SPLITS = ["data/splits", "data/repeats"]
-_PROJECTED = [*_SPLITS, "outputs/project"]
-_RESULTS = [
-    *("metrics.json", "report.html", "predictions.parquet", "method_predictions.parquet"),
-    *("plots", "holes.csv"),
-]
-
-# Code, by its path in the package. Each list adds the layers above the one before.
-_READING_CODE = ["core", "data", "steps/prepare.py"]
-_EMBEDDING_CODE = [
-    *_READING_CODE,
-    "nn",
-    "training",
-    "backends/cluster",
-    "backends/local.py",
-    "backends/resources.py",
-]
-_FITTING_CODE = [
-    *(path for path in _EMBEDDING_CODE if "steps" not in path),
-    "methods",
-    "model",
-    "steps",
-]
+# Code, by its path in the package. Every other stage depends on _FITTING_CODE.
+_BACKEND_CODE = ["backends/cluster", "backends/local.py", "backends/resources.py"]
+_FITTING_CODE = ["core", "data", "nn", "training", *_BACKEND_CODE, "methods", "model", "steps"]
 _CODE = {
-    "generate": _READING_CODE,
-    "embed": _EMBEDDING_CODE,
+    "generate": ["core", "data", "steps/prepare.py"],
+    "embed": ["core", "data", "steps/prepare.py", "nn", "training", *_BACKEND_CODE],
     "evaluate": [*_FITTING_CODE, "report"],
 }
 
-_SEEDS = ["seed", "repeats"]
 # What decides which rows are fitted on, and how they are validated.
 _ROWS = [
-    *_SEEDS,
-    *("data.task", "data.path", "data.train", "data.outcome"),
+    *("seed", "repeats", "data.task", "data.path", "data.train", "data.outcome"),
     *("split.holdout", "train.memory_mib"),
 ]
 _NETWORK_INPUTS = [
@@ -71,9 +48,57 @@ _PLAN = [
     *(f"train.{key}" for key in ("steps", "batch_size", "learning_rate", "weight_decay")),
     *("train.augment", "train.precision", "tune.trials", "tune.steps"),
 ]
-_LAMBDA_AND_ALPHA = ["model.alpha", "model.lambda"]
-# The report prints all the settings, but where a study runs changes nothing.
-_REPORTED_SETTINGS = [name for name in Settings.model_fields if name != "cluster"]
+_FINETUNING = [
+    *(*_ROWS, *_NETWORK_INPUTS, "data", "model.memory", "finetune", "methods.folds"),
+    *("tune.space", "train.weight_decay", "train.precision", "train.refit"),
+]
+_PARAMS = {
+    "generate": ["seed", "repeats", "data", "split", "embed.prompt"],
+    "embed": ["data", "embed.model", "embed.precision"],
+    "project": [*_ROWS, *_NETWORK_INPUTS, "methods.folds"],
+    "tune": [*_PLAN, "model.alpha", "model.lambda", "tune", *_FINETUNING, "model.finetune"],
+    "finetune": _FINETUNING,
+    "train": [*_PLAN, "model.alpha", "model.lambda", "train", "ablations"],
+    "baselines": [*_PLAN, "tune.metric", "methods", "ablations", "embed.prompt"],
+    "infer": [
+        *(*_PLAN, "search", "infer", "predict", "methods", "train.refit", "ablations"),
+        *("embed.level_names", "embed.prompt"),
+    ],
+    # The report prints all the settings, but where a study runs changes nothing.
+    "evaluate": [name for name in Settings.model_fields if name != "cluster"],
+}
+_OUTCOME_ROWS = ["seed", "repeats", "data.path", "data.outcome", "data.bounds", "split.holdout"]
+_OUTCOME_PARAMS = _PARAMS | {
+    "train": [*_OUTCOME_ROWS, "train.refit", "methods.compare", "methods.folds"],
+    "infer": [*_OUTCOME_ROWS, "train.refit", "methods", "predict"],
+}
+
+# What each stage reads of earlier stages' outputs.
+_SPLITS = ["data/splits", "data/repeats"]
+_AUDITED = [*_SPLITS, "data/audit.json"]
+_FEATURES = [*_AUDITED, "outputs/embed", "outputs/project"]
+_FITS = [*_FEATURES, "outputs/tune", "outputs/train"]
+_INFERRED = ["outputs/infer", "outputs/model", "outputs/deploy"]
+_INPUTS = {
+    "embed": ["outputs/inputs.json"],
+    "project": [*_SPLITS, "outputs/embed"],
+    "tune": _FEATURES,
+    "finetune": [*_FEATURES, "outputs/tune/encoder"],
+    "train": [*_AUDITED, "outputs/project", "outputs/tune/networks"],
+    "baselines": [*_SPLITS, "outputs/embed", "outputs/project"],
+    "infer": [*_FITS, "outputs/baselines", "outputs/finetune"],
+    "evaluate": [*_FITS, *_INFERRED],
+}
+_OUTCOME_INPUTS = {
+    "train": _AUDITED,
+    "infer": [*_AUDITED, "outputs/train"],
+    "evaluate": [*_AUDITED, *_INFERRED],
+}
+
+_RESULTS = [
+    *("metrics.json", "report.html", "predictions.parquet", "method_predictions.parquet"),
+    *("plots", "holes.csv"),
+]
 _OUTCOME_PLOTS = [
     {"outputs/plots/methods.csv": {"template": "bar_horizontal", "x": "r2", "y": "method"}},
 ]
@@ -95,136 +120,56 @@ def stage_definitions(study: Study, code_folder: str | None) -> dict[str, dict[s
     Where recombo's code is not in the study's folder, each command has its hash. An upgrade then
     reruns what it affects, and no tracked file holds a path of any one machine.
     """
-    data = data_dependencies(study)
-    encoder_folder = Path(study.settings.embed.model).expanduser()
-    is_local_encoder = (study.folder / encoder_folder / "config.json").is_file()
-    raw_inputs = [*data, *([str(encoder_folder)] if is_local_encoder else [])]
-    plugins = [
-        str(path.relative_to(study.folder) if path.is_relative_to(study.folder) else path)
-        for path in study.plugin_sources()
-    ]
-    if is_import_path(study.settings.embed.model):
-        raw_inputs += plugins
-    stages: dict[str, dict[str, Any]] = {}
-
-    def add(name: str, params: list[str], inputs: list[str], outs: list[Any]) -> None:
-        deps, command = list(inputs), f"recombo stage {name}"
+    settings, user_files, stages = study.settings, _user_files(study), {}
+    is_outcome = bool(settings.data.outcome)
+    params, inputs = (_OUTCOME_PARAMS, _OUTCOME_INPUTS) if is_outcome else (_PARAMS, _INPUTS)
+    # Every other stage writes the folder outputs/NAME.
+    outputs: dict[str, list[Any]] = {
+        "generate": [*_AUDITED, "outputs/inputs.json"],
+        "infer": ["outputs/infer", _persistent("model"), _persistent("deploy")],
+        "evaluate": list(map(_persistent, _RESULTS + ["examples.html"] * (not is_outcome))),
+    }
+    for name in stage_names(settings):
+        command, deps = f"recombo stage {name}", user_files.get(name, []) + inputs.get(name, [])
         if code_folder:
             deps += [f"{code_folder}/{path}" for path in _CODE.get(name, _FITTING_CODE)]
         else:
             command += f" --code {code_version(name)}"
-        if name in ("tune", "train", "baselines", "infer"):
-            deps += plugins
         # A whole section covers its keys.
-        keys = [key for key in params if "." not in key or key.partition(".")[0] not in params]
+        keys = [k for k in params[name] if "." not in k or k.partition(".")[0] not in params[name]]
+        if name == "generate" and settings.embed.prompt is not None:
+            # With a prompt, the table of what is possible can add levels.
+            keys.append("predict.possible")
+            deps += possible_dependencies(study)
         stages[name] = {
             "cmd": command,
             "params": _yaml_list(list(dict.fromkeys(keys))),
-            "deps": deps,
-            "outs": _yaml_list(outs),
+            "deps": list(dict.fromkeys(deps)),
+            "outs": _yaml_list(outputs.get(name, [f"outputs/{name}"])),
         }
-
-    # With a prompt, the table of what is possible can add levels.
-    has_prompt = study.settings.embed.prompt is not None
-    add(
-        "generate",
-        params=[*_SEEDS, "data", "split", "embed.prompt", *["predict.possible"] * has_prompt],
-        inputs=[*data, *possible_dependencies(study) * has_prompt],
-        outs=[*_SPLITS, "data/audit.json", "outputs/inputs.json"],
-    )
-    if study.settings.data.outcome:
-        _add_outcome_stages(add, study)
-    else:
-        _add_prediction_stages(add, study, raw_inputs)
     stages["evaluate"]["metrics"] = _yaml_list(["outputs/summary.json"])
     return stages
 
 
-def _add_outcome_stages(add: Callable[..., None], study: Study) -> None:
-    rows = [*_SEEDS, "data.path", "data.outcome", "data.bounds", "split.holdout", "train.refit"]
-    add(
-        "train",
-        params=[*rows, "methods.compare", "methods.folds"],
-        inputs=[*_SPLITS, "data/audit.json"],
-        outs=["outputs/train"],
-    )
-    add(
-        "infer",
-        params=[*rows, "methods", "predict"],
-        inputs=[*_SPLITS, "data/audit.json", "outputs/train", *possible_dependencies(study)],
-        outs=["outputs/infer", _persistent("model"), _persistent("deploy")],
-    )
-    add(
-        "evaluate",
-        params=_REPORTED_SETTINGS,
-        inputs=[*_SPLITS, "data/audit.json", "outputs/infer", "outputs/model", "outputs/deploy"],
-        outs=list(map(_persistent, _RESULTS)),
-    )
-
-
-def _add_prediction_stages(add: Callable[..., None], study: Study, raw_inputs: list[str]) -> None:
-    """The stages of a study that predicts levels, images or sequences from inputs."""
-    add(
-        "embed",
-        params=["data", "embed.model", "embed.precision"],
-        inputs=[*raw_inputs, "outputs/inputs.json"],
-        outs=["outputs/embed"],
-    )
-    add(
-        "project",
-        params=[*_ROWS, *_NETWORK_INPUTS, "methods.folds"],
-        inputs=[*_SPLITS, "outputs/embed"],
-        outs=["outputs/project"],
-    )
-    finetuning = [*_ROWS, *_NETWORK_INPUTS, "data", "model.memory", "finetune", "methods.folds"]
-    finetuning += ["tune.space", "train.weight_decay", "train.precision", "train.refit"]
-    encoder_inputs = [*raw_inputs, *_PROJECTED, "data/audit.json", "outputs/embed"]
-    add(
-        "tune",
-        params=[*_PLAN, *_LAMBDA_AND_ALPHA, "tune", *finetuning, "model.finetune"],
-        inputs=encoder_inputs,
-        outs=["outputs/tune"],
-    )
-    add(
-        "finetune",
-        params=finetuning,
-        inputs=[*encoder_inputs, "outputs/tune/encoder"],
-        outs=["outputs/finetune"],
-    )
-    add(
-        "train",
-        params=[*_PLAN, *_LAMBDA_AND_ALPHA, "train", "ablations"],
-        inputs=[*_PROJECTED, "data/audit.json", "outputs/tune/networks"],
-        outs=["outputs/train"],
-    )
-    add(
-        "baselines",
-        params=[*_PLAN, "tune.metric", "methods", "ablations", "embed.prompt"],
-        inputs=[*_PROJECTED, "outputs/embed"],
-        outs=["outputs/baselines"],
-    )
-    fitted = [*_PROJECTED, "data/audit.json", "outputs/embed", "outputs/tune", "outputs/train"]
-    add(
-        "infer",
-        params=[
-            *_PLAN,
-            "search",
-            "infer",
-            "predict",
-            "methods",
-            "train.refit",
-            "ablations",
-            *("embed.level_names", "embed.prompt"),
-        ],
-        inputs=[*fitted, "outputs/baselines", "outputs/finetune", *possible_dependencies(study)],
-        outs=["outputs/infer", _persistent("model"), _persistent("deploy")],
-    )
-    add(
-        "evaluate",
-        params=_REPORTED_SETTINGS,
-        inputs=[*fitted, "outputs/infer", "outputs/model", "outputs/deploy"],
-        outs=list(map(_persistent, [*_RESULTS, "examples.html"])),
-    )
+def _user_files(study: Study) -> dict[str, list[str]]:
+    """The data, the encoder and the plug-ins that each stage reads."""
+    data, encoder = data_dependencies(study), study.settings.embed.model
+    plugins = [
+        str(path.relative_to(study.folder) if path.is_relative_to(study.folder) else path)
+        for path in study.plugin_sources()
+    ]
+    raw_inputs = data + plugins if is_import_path(encoder) else list(data)
+    if (study.folder / Path(encoder).expanduser() / "config.json").is_file():
+        raw_inputs.append(str(Path(encoder).expanduser()))
+    return {
+        "generate": data,
+        "embed": raw_inputs,
+        "tune": raw_inputs + plugins,
+        "finetune": raw_inputs,
+        "train": plugins,
+        "baselines": plugins,
+        "infer": possible_dependencies(study) + plugins,
+    }
 
 
 def _persistent(name: str) -> dict[str, Any]:

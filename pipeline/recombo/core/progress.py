@@ -15,7 +15,7 @@ Progress = Callable[[float, float], None]
 
 # Stack of messages that explain why progress has paused. The console shows the last one.
 STATUS: list[str] = []
-_LAYOUT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+BAR_LAYOUT = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def progress_bar(title: str, is_shown: bool) -> Iterator[Progress]:
 
     def update(done: float, total: float) -> None:
         if not bars:
-            bars.append(tqdm(desc=title, total=100, bar_format=_LAYOUT, leave=False))
+            bars.append(tqdm(desc=title, total=100, bar_format=BAR_LAYOUT, leave=False))
         bars[0].set_postfix_str("".join(STATUS[-1:]), refresh=False)
         bars[0].update(round(100 * done / total) - bars[0].n)
 
