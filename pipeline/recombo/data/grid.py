@@ -114,9 +114,7 @@ def spare_combinations(combinations: np.ndarray, random: np.random.Generator) ->
 
     All of them can be removed together without losing a level or splitting a component.
     """
-    order = random.permutation(len(combinations))
-    _, in_forest = _spanning_forest(combinations[order])
-    return order[~in_forest][::-1]
+    return removable_indices(combinations, random.permutation(len(combinations))[::-1])
 
 
 def removable_indices(combinations: np.ndarray, candidates: np.ndarray) -> np.ndarray:

@@ -4,7 +4,6 @@ import gzip
 import hashlib
 import math
 import os
-import re
 import string
 import struct
 from collections.abc import Callable, Iterator
@@ -17,7 +16,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from recombo.core.errors import RecomboError, wrap_parse_errors
+from recombo.core.errors import RecomboError, format_names, wrap_parse_errors
 from recombo.core.files import replacing
 from recombo.data.grid import is_among
 from recombo.data.kinds.text import one_hot
@@ -155,13 +154,20 @@ def _open_idx(path: Path) -> Iterator[Any]:
         yield gzip.GzipFile(fileobj=file) if file.peek().startswith(b"\x1f\x8b") else file
 
 
-def _read_idx(path: Path, dimensions: int) -> np.ndarray:
-    """Reads a uint8 array in IDX, the file format of MNIST."""
-    with _open_idx(path) as file:
+def _read_idx(folder: Path, pattern: str, dimensions: int) -> np.ndarray:
+    """Reads the uint8 array in the one file that matches `pattern`. IDX is the format of MNIST."""
+    paths = sorted(folder.glob(f"{pattern}*ubyte*"))
+    paths = [path for path in paths if path.is_file() and not path.name.startswith(".")]
+    if len({path.name.removesuffix(".gz") for path in paths}) != 1:
+        raise RecomboError(
+            f"data.source: {folder} needs one file such as {pattern}-idx{dimensions}-ubyte (or its "
+            f".gz), and has {format_names([path.name for path in paths]) or 'none'}."
+        )
+    with _open_idx(paths[0]) as file:
         if file.read(4) != bytes([0, 0, 8, dimensions]):
             raise ValueError(f"it should hold bytes in {dimensions} dimension(s)")
         shape = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
-        check_size(size := math.prod(shape), path)
+        check_size(size := math.prod(shape), paths[0])
         if len(content := file.read(size + 1)) != size:
             raise ValueError(f"it is cut short or damaged: its header declares {shape}")
     return np.frombuffer(content, np.uint8).reshape(shape)
@@ -169,38 +175,19 @@ def _read_idx(path: Path, dimensions: int) -> np.ndarray:
 
 def _read_idx_folder(folder: Path) -> SourceImages:
     """Reads a folder laid out like MNIST. The test files are optional."""
-    if not folder.is_dir():
-        raise RecomboError(f"data.source: {folder} is not a folder. Give mnist or a folder.")
-    parts = [_read_subset(folder, "train")]
-    if _idx_files(folder, "(t10k|test)-(images|labels)"):
-        parts.append(_read_subset(folder, "(t10k|test)"))
-    images, classes = zip(*parts, strict=True)
+    images, classes = [], []
+    tests = [prefix for prefix in ("*t10k", "*test") if any(folder.glob(f"{prefix}-*ubyte*"))]
+    for prefix in ("*train", *tests):
+        images.append(_read_idx(folder, f"{prefix}-images", 3))
+        classes.append(_read_idx(folder, f"{prefix}-labels", 1))
+        if len(images[-1]) != len(classes[-1]):
+            raise RecomboError(
+                f"{folder / prefix} has {len(classes[-1])} labels for {len(images[-1])} images."
+            )
     if len({side for part in images for side in part.shape[1:]}) > 1:
         raise RecomboError(f"The images in {folder} must be square and of one size.")
     labels = np.concatenate(classes).astype(np.int64)
     return SourceImages(np.concatenate(images), labels, np.arange(len(labels)) >= len(images[0]))
-
-
-def _idx_files(folder: Path, pattern: str) -> list[Path]:
-    paths = (path for path in folder.glob("[!.]*") if re.search(f"{pattern}.*ubyte", path.name))
-    return sorted(filter(Path.is_file, paths))
-
-
-def _read_subset(folder: Path, prefix: str) -> tuple[np.ndarray, np.ndarray]:
-    """Reads the images and the labels whose file names have the `prefix`, a regular expression."""
-    arrays = []
-    for name, dimensions in ((f"{prefix}-images", 3), (f"{prefix}-labels", 1)):
-        paths = _idx_files(folder, name)
-        if len({path.name.removesuffix(".gz") for path in paths}) != 1:
-            raise RecomboError(
-                f"{folder} needs one file such as {name}-idx{dimensions}-ubyte (or its .gz), and "
-                f"has {', '.join(path.name for path in paths) or 'none'}."
-            )
-        arrays.append(_read_idx(paths[0], dimensions))
-    images, classes = arrays
-    if len(images) != len(classes):
-        raise RecomboError(f"{paths[0]} has {len(classes)} labels for {len(images)} images.")
-    return images, classes
 
 
 def overlapping_digits(

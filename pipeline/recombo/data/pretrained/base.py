@@ -90,7 +90,7 @@ class Encoder:
 
     def _encode_batch(self, prepared: list[Any]) -> Mapping[Any, Tensor]:
         """Turn results of `_prepare` into features (inputs, features), keyed by layer number."""
-        raise NotImplementedError
+        return {layer: torch.stack([pooled[layer] for pooled in prepared]) for layer in prepared[0]}
 
     def __call__(self, originals: Sequence[Callable[[], Any]]) -> Features:
         """Decode and encode the inputs, a chunk at a time."""
@@ -195,7 +195,5 @@ class PluginEncoder(Encoder):
         return features
 
     def _prepare(self, decoded: Any) -> Any:
-        return self.run_network(torch.tensor(self.to_array(decoded)[None], device=self._device))
-
-    def _encode_batch(self, prepared: list[Any]) -> dict[int, Tensor]:
-        return {1: torch.cat(prepared)}
+        values = torch.tensor(self.to_array(decoded)[None], device=self._device)
+        return {1: self.run_network(values)[0]}

@@ -405,9 +405,6 @@ class SpeechEncoder(Encoder):
             for layer, (mean, mean_square) in totals.items()
         }
 
-    def _encode_batch(self, prepared: list[Any]) -> dict[int, Tensor]:
-        return {layer: torch.stack([pooled[layer] for pooled in prepared]) for layer in prepared[0]}
-
 
 def whisper_states(network: Any, frames: Tensor, mask: Tensor | None = None) -> list[Tensor]:
     """Return the hidden states for (rows, bands, frames). `mask` is false at padded frames.

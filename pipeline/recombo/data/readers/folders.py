@@ -230,7 +230,7 @@ def _open_czsl_folder(folder: Path, request: Request) -> Source:
         raise RecomboError(f"{folder / _CZSL_METADATA} has no image of the pairs in {_PAIR_LISTS}.")
     table = frame_table(rows[[*_CZSL_FACTORS, "set"]], str(folder / _CZSL_METADATA))
     table = replace(table, unit="image", reading={"layout": CZSL_LAYOUT}, notes=notes)
-    return _folder_source(folder, table, [_czsl_image(folder, r) for r in rows.to_dict("records")])
+    return _folder_source(folder, table, [_czsl_image(folder, name) for name in rows["image"]])
 
 
 def _read_czsl_metadata(path: Path) -> pd.DataFrame:
@@ -248,12 +248,9 @@ def _read_czsl_metadata(path: Path) -> pd.DataFrame:
         ) from error
 
 
-def _czsl_image(folder: Path, record: dict[str, Any]) -> Path:
-    """The metadata names the files as they are after the field's scripts have renamed them."""
-    name = Path(record["image"])
-    # MIT-States comes with spaces in its folders' names, and UT-Zappos in its own tree.
-    spaced = Path("images", name.parent.as_posix().replace("_", " ", 1), name.name)
-    for path in (Path("images", name), spaced, Path("_images", str(record.get("_image", name)))):
-        if os.path.isfile(folder / path):
-            return folder / path
+def _czsl_image(folder: Path, name: str) -> Path:
+    """MIT-States comes with a space in each folder's name, where the metadata has an underscore."""
+    for path in (folder / "images" / name, folder / "images" / name.replace("_", " ", 1)):
+        if os.path.isfile(path):
+            return path
     raise RecomboError(f"{folder / 'images' / name} is missing, and {_CZSL_METADATA} lists it.")

@@ -81,17 +81,24 @@ def make_folds(rows: Samples, count: int, seed: int) -> list[Fold]:
 
     If the rows have sessions that can be spared, each fold validates on some that it lacks.
     """
-    labels, units = rows.crossed.labels, unit_ids(rows)
-    if parts := session_parts(rows, units, seed):
-        return _folds_across_sessions(rows, units, parts, count, seed)
+    labels, units, random = rows.crossed.labels, unit_ids(rows), np.random.default_rng([seed, 7])
+    parts, folds = session_parts(rows, units, seed), []
     assigned = assign_combinations(combinations_of(labels), max(count, MIN_COMBINATION_PARTS), seed)
-    assigned = [held for number, held in enumerate(assigned) if len(held) or number < _MIN_FOLDS]
-    random = np.random.default_rng([seed, 7])
-    part_of_unit = random.permutation(units.max() + 1) % max(len(assigned), _MIN_ROW_PARTS)
-    folds = []
+    min_folds = max(_MIN_FOLDS, len(parts))
+    assigned = [held for number, held in enumerate(assigned) if len(held) or number < min_folds]
+    if not parts:
+        part_of_unit = random.permutation(units.max() + 1) % max(len(assigned), _MIN_ROW_PARTS)
     for number, held_out in enumerate(assigned[:count]):
-        is_train, is_test = train_test_masks(labels, units, held_out, part_of_unit == number)
-        folds.append(_make_fold(is_train, is_test, ~is_among(labels, held_out), random))
+        if parts:
+            is_train, is_test = _session_masks(labels, units, held_out, parts[number % len(parts)])
+        else:
+            is_train, is_test = train_test_masks(labels, units, held_out, part_of_unit == number)
+        is_seen = is_among(labels, combinations_of(labels[is_train]))
+        val_unseen, val_seen = (
+            random.permutation(np.flatnonzero(is_test & mask))[:_MAX_VALIDATION_ROWS]
+            for mask in (~is_seen, is_seen)
+        )
+        folds.append(Fold(np.flatnonzero(is_train), val_unseen, val_seen))
     return folds
 
 
@@ -116,33 +123,15 @@ def session_parts(rows: Samples, units: np.ndarray, seed: int) -> list[np.ndarra
     return [part for part in parts if not np.isin(units[part], units[~part]).all()]
 
 
-def _folds_across_sessions(
-    rows: Samples, units: np.ndarray, parts: list[np.ndarray], count: int, seed: int
-) -> list[Fold]:
-    labels, random, folds = rows.crossed.labels, np.random.default_rng([seed, 7]), []
-    assigned = assign_combinations(combinations_of(labels), max(count, MIN_COMBINATION_PARTS), seed)
-    for number, held_out in enumerate(assigned[:count]):
-        if not len(held_out) and number >= max(_MIN_FOLDS, len(parts)):
-            continue
-        is_left_out = parts[number % len(parts)]
-        # Without those sessions, the grid may be unable to spare some of the combinations.
-        kept = combinations_of(labels[~is_left_out])
-        held_out = kept[removable_indices(kept, np.flatnonzero(is_among(kept, held_out)))]
-        is_train = ~is_left_out & ~is_among(labels, held_out)
-        is_test = is_left_out & ~np.isin(units, units[is_train])
-        is_seen = is_among(labels, combinations_of(labels[is_train]))
-        folds.append(_make_fold(is_train, is_test, is_seen, random))
-    return folds
-
-
-def _make_fold(
-    is_train: np.ndarray, is_test: np.ndarray, is_seen: np.ndarray, random: np.random.Generator
-) -> Fold:
-    val_unseen, val_seen = (
-        random.permutation(np.flatnonzero(is_test & mask))[:_MAX_VALIDATION_ROWS]
-        for mask in (~is_seen, is_seen)
-    )
-    return Fold(np.flatnonzero(is_train), val_unseen, val_seen)
+def _session_masks(
+    labels: np.ndarray, units: np.ndarray, held_out: np.ndarray, is_left_out: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Like `train_test_masks`, but only the rows of the left-out sessions are tested."""
+    # Without those sessions, the grid may be unable to spare some of the combinations.
+    kept = combinations_of(labels[~is_left_out])
+    held_out = kept[removable_indices(kept, np.flatnonzero(is_among(kept, held_out)))]
+    is_train = ~is_left_out & ~is_among(labels, held_out)
+    return is_train, is_left_out & ~np.isin(units, units[is_train])
 
 
 @dataclass(frozen=True, repr=False)
