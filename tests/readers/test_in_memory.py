@@ -103,6 +103,32 @@ def test_labels_come_in_any_form():
         dataset_from_memory(VALUES, None)
 
 
+@pytest.mark.parametrize(
+    ("groups", "expected"),
+    [
+        ("who", ["1_a", "1_b", "2_a", "2_b"]),
+        (r"who:^\d", list("1122")),
+        (list("ppqq"), list("ppqq")),
+    ],
+)
+def test_groups_are_the_same_in_memory_and_when_saved(tmp_path, groups, expected):
+    X = FRAME.assign(who=["1_a", "1_b", "2_a", "2_b"])
+    settings = settings_from(save_data_to_study(X, Y, groups, tmp_path, settings_from({}).data))
+    for dataset in (dataset_from_memory(X, Y, groups), load_dataset(settings.data, None, tmp_path)):
+        assert dataset.samples.sources[:, 0].tolist() == expected
+        np.testing.assert_equal(dataset.samples.inputs, VALUES)
+    with refused("Neither y nor X has a column whom", "who?"):
+        dataset_from_memory(X, Y, "whom")
+
+
+def test_a_group_is_never_confused_with_the_ids_or_an_unnamed_label(tmp_path):
+    cells = anndata.AnnData(VALUES, pd.DataFrame({"id": list("ppqq")}, list("wxyz")))
+    settings = settings_from(save_data_to_study(cells, Y, "id", tmp_path, settings_from({}).data))
+    assert load_dataset(settings.data, None, tmp_path).samples.sources[:, 0].tolist() == [*"ppqq"]
+    with refused("y is also a factor"):
+        dataset_from_memory(FRAME.assign(y=[1, 1, 2, 2]), [0, 1, 0, 1], "y")
+
+
 def rendered(X):
     samples = dataset_from_memory(X, Y).samples
     spec = samples.schema.input

@@ -90,6 +90,8 @@ def parse_arguments(
     columns, non_features = read_y(source, y)
     factors = [name for name in columns if name not in data.all_factor_names]
     check_factor_names([*factors, *data.all_factor_names])
+    for name in set(request.columns).intersection(factors).difference(non_features):
+        raise RecomboError(f"{name} is also a factor of an unnamed y. Give y as a data frame.")
     for name in [name for name in request.columns if name not in (*columns, data.text)]:
         if not (source.table and source.table.find(name)):
             hint = did_you_mean(name, [*columns, *(source.table.names if source.table else ())])
@@ -103,9 +105,8 @@ def parse_arguments(
         settings[key] = own_name if keeps_name else f"recombo_{key}"
         columns[settings[key]] = read_column(source, values, f"{key}s")
         non_features += filter(None, [own_name])
-    labels = (
-        source.table.with_columns(columns) if source.table else Table.from_columns("y", columns)
-    )
+    table = source.table
+    labels = table.with_columns(columns) if table else Table.from_columns("y", columns)
     source = replace(source, non_feature_columns=non_features)
     if text := data.text:
         source = with_texts(source, text, "named in data.text")
@@ -213,7 +214,7 @@ def save_data_to_study(
             columns |= _other_columns(table, labels, source.non_feature_columns)
             settings["features"] = data.features
         elif ids := source.given_ids():
-            columns["id"] = pa.array(ids, pa.string())
+            columns.setdefault("id", pa.array(ids, pa.string()))
         if source.items is not None:
             name = data.text or "file"
             while normalize_name(name) in map(normalize_name, columns):
