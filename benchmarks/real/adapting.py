@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,7 +10,7 @@ import pandas as pd
 import recombo
 from recombo.data.grid import combination_ids
 from recombo.data.study import Study
-from recombo.model.adapting import Groups, adapt_to_batch
+from recombo.model.adapting import adapt_to_batch
 from recombo.model.files import read_model
 from recombo.model.inference import Inference
 from recombo.model.model import Model
@@ -50,9 +51,8 @@ def narrow_batches(labels: np.ndarray, is_hole: np.ndarray) -> Iterator[tuple]:
 
 
 def adapted(model: Model, rows: np.ndarray) -> Model:
-    novelties = model.novelty(model.projection, model.grid, rows)
-    batch, groups = as_batch(model, rows), Groups(None, {})
-    return adapt_to_batch(model, Inference(model), batch, "", novelties, groups)
+    batch = replace(as_batch(model, rows), is_blank=np.zeros(len(rows), bool), unprojected=rows)
+    return adapt_to_batch(model, Inference(model), batch, "", None, {})
 
 
 def changes(study: Study) -> dict[str, np.ndarray]:

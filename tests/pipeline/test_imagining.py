@@ -180,7 +180,7 @@ def test_a_model_of_pretrained_features_says_so_and_gives_them(tmp_path):
     predicted = model.predict(found)
     assert set(zip(predicted.place_pred, predicted.color_pred, strict=True)) == {("0", "r")}
     # Such a frame is read back: the features of real files give those files' predictions.
-    _, features = model._reader(tmp_path / "files")
+    _, features = model._reader.convert(tmp_path / "files")
     pd.testing.assert_frame_equal(
         model.predict(pd.DataFrame(features, columns=found.columns)).drop(columns="id"),
         model.predict(tmp_path / "files").drop(columns="id"),

@@ -43,12 +43,12 @@ def test_a_fitted_classifier_shows_its_method_its_grid_and_its_scores(classifier
     assert repr(make_pipeline(classifier)).startswith("Pipeline(")
 
 
-def test_a_notebook_gets_html_in_which_names_stay_text(classifier):
-    for model in (classifier, classifier.model_):
-        shown, _ = DisplayFormatter().format(model)
-        assert shown["text/plain"] == repr(model)
-        assert "&lt;b&gt;drug&lt;/b&gt; (4)" in shown["text/html"]
-        assert f"<td>{classifier.validation_.unseen['joined']:.3f}</td>" in shown["text/html"]
+def test_a_notebook_shows_the_same_and_names_stay_text(classifier):
+    shown, of_model = (DisplayFormatter().format(m)[0] for m in (classifier, classifier.model_))
+    assert shown["text/plain"] == repr(classifier)
+    assert "&lt;b&gt;drug&lt;/b&gt; (4)" in shown["text/html"]
+    assert f"{classifier.validation_.unseen['joined']:.3f}" in shown["text/html"]
+    assert of_model == {"text/plain": repr(classifier.model_)}
     assert "Classifier" in DisplayFormatter().format(recombo.Classifier())[0]["text/html"]
 
 

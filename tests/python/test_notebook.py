@@ -25,7 +25,5 @@ def test_the_notebook_runs_and_shows_each_stage_of_its_study(tmp_path):
     assert any("16 of 20 combinations" in o.get("data", {}).get("text/html", "") for o in outputs)
     shuffled, by_combination, on_holes, adapted = map(float, re.findall(r": ([\d.]+)%", printed))
     assert by_combination < shuffled and by_combination < on_holes <= adapted
-    (progress,) = [output for output in cells[-1].outputs if output.output_type == "display_data"]
-    lines = progress.data["text/plain"].splitlines()
-    assert len(lines) == 9 and re.match(r"9/9 evaluate \(\d+ s\): .* on unseen", lines[-1])
+    assert "8/9 infer: 100%" in bars
     assert recombo.load(tmp_path / "model").factors["line"] == ["1", "2", "3", "4"]

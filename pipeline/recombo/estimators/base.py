@@ -1,7 +1,7 @@
 """What `Classifier` and `Regressor` share: fitting in memory, and scikit-learn's conventions."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from html import escape
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,12 +21,11 @@ from recombo.core.params import check_overrides, settings_from
 from recombo.core.plugins import is_plugin
 from recombo.core.progress import progress_bar, shows_bar
 from recombo.core.settings import Settings
-from recombo.data.readers.table import column_texts
 from recombo.data.schema import Dataset
 from recombo.data.study import MemoryStudy
 from recombo.estimators.kfold import label_columns, resolve_seed
 from recombo.methods import check_methods
-from recombo.model.base import summarise
+from recombo.model.base import describe
 from recombo.steps import load_step, stage_names
 
 # A float column with up to this many distinct values always counts as categorical.
@@ -81,17 +80,15 @@ class Estimator(BaseEstimator):
 
     def __repr__(self, *arguments: Any, **options: Any) -> str:
         title = super().__repr__(*arguments, **options)
-        return summarise(self.model_.stored).text(title) if hasattr(self, "model_") else title
+        return describe(self.model_.stored, title) if hasattr(self, "model_") else title
 
     def _repr_html_(self) -> str:
-        title = super().__repr__()
-        if hasattr(self, "model_"):
-            return summarise(self.model_.stored).html(title)
-        return f"<pre>{escape(title)}</pre>"
+        return f"<pre>{escape(repr(self))}</pre>"
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
+        """Shows a fitted model's scores in a notebook, in place of scikit-learn's diagram."""
         if hasattr(self, "model_"):
-            return {"text/plain": repr(self), "text/html": self._repr_html_()}
+            return {"text/plain": repr(self)}
         return dict(super()._repr_mimebundle_(**options))
 
 
@@ -167,26 +164,3 @@ def resolve_column_names(X: Any, y: Any) -> Any:
     if not are_columns or len(set(names)) < len(names):
         return y
     return table[y if isinstance(y, str) else list(names)]
-
-
-def sorted_classes(
-    column: Any, values: np.ndarray, levels: list[str]
-) -> tuple[pd.Index, np.ndarray]:
-    """Return one factor's level names and its `classes_`, both sorted by class.
-
-    `levels` are the strings that the model stores. `column` and `values` are the factor's labels,
-    as given and as an array. The classes are taken from `values`, so they keep its dtype.
-    """
-    row_of_level = {name: row for row, name in enumerate(column_texts(column, "y"))}
-    if all(name in row_of_level for name in levels):
-        classes = values[[row_of_level[name] for name in levels]]
-    else:
-        # A level that only `possible` names is text.
-        classes = np.array(
-            [values[row_of_level[n]] if n in row_of_level else n for n in levels], object
-        )
-    order = np.arange(len(levels))
-    # Labels of mixed types, such as int and str, cannot be sorted, so they keep their order.
-    with suppress(TypeError):
-        order = classes.argsort()
-    return pd.Index(levels)[order], classes[order]

@@ -2,8 +2,9 @@
 
 import copy
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +33,6 @@ from recombo.estimators.base import (
     in_memory_settings,
     is_numeric,
     resolve_column_names,
-    sorted_classes,
     with_uniform_names,
 )
 from recombo.estimators.kfold import label_array, label_columns
@@ -212,31 +212,15 @@ class Classifier(ClassifierMixin, Estimator):
             possible = self._read_possible(dataset.samples.schema)
             stored = self._run_steps(dataset, settings)
             model = Predictor(replace(stored, unseen_share=share).with_possible(possible))
-        levels = list(model.factors.values())
-        if _are_column_names(labels, dataset):
-            # y names the columns of a file, whose levels are text.
-            columns = values = [np.array(names, object) for names in levels]
-            self._label_shape = () if isinstance(y, str) else (len(levels),)
-            self._label_names = list(labels)
-        else:
-            # One array of all the columns may widen a float32, which then spells another level.
-            by_name = split_label_columns(y_values)[0]
-            self._label_names = list(by_name)
-            columns = [by_name[factor] for factor in model.factors]
-            scored = (
-                label_array(dict(enumerate(columns))) if len(columns) < len(by_name) else labels
-            )
-            values = list(label_columns(scored))
-            self._label_shape = (len(levels),) if labels.ndim > 1 else ()
-        if factors := dataset.samples.schema.unordered.factors:
-            # A level may occur in only one of the columns.
-            shared = pd.concat([pd.Series(columns[factor]) for factor in factors])
-            shared_values = np.concatenate([values[factor] for factor in factors])
-            columns = [shared if k in factors else column for k, column in enumerate(columns)]
-            values = [shared_values if k in factors else column for k, column in enumerate(values)]
-        pairs = map(sorted_classes, columns, values, levels)
+        # Where y names the columns of a file, there are no values, and the classes are text.
+        are_names = _are_column_names(labels, dataset)
+        columns = {} if are_names else split_label_columns(y_values)[0]
+        is_flat = isinstance(y, str) if are_names else labels.ndim == 1
+        self._label_names = list(columns or labels)
+        self._label_shape = () if is_flat else (len(model.factors),)
+        pairs = _sorted_classes(stored.schema, columns, labels)
         self._levels, self._classes = zip(*pairs, strict=True)
-        self.classes_ = list(self._classes) if len(levels) > 1 else self._classes[0]
+        self.classes_ = list(self._classes) if len(model.factors) > 1 else self._classes[0]
         if not isinstance(X, str | os.PathLike):
             validate_data(self, with_uniform_names(inputs), skip_check_array=True)
         self.validation_ = pd.DataFrame(stored.validation, dtype=float).T
@@ -504,3 +488,30 @@ def _are_column_names(labels: np.ndarray, dataset: Dataset) -> bool:
     factors = dataset.samples.schema.factors
     are_names = all(isinstance(name, str) and name in factors for name in labels)
     return are_names and len(labels) < len(dataset.samples)
+
+
+def _sorted_classes(
+    schema: Schema, columns: dict[str, Any], labels: np.ndarray
+) -> Iterator[tuple[pd.Index, np.ndarray]]:
+    """Yields each scored factor's level names and its `classes_`, both sorted by class.
+
+    `columns` and `labels` are y by column and as one array. The classes keep that array's dtype.
+    The names come from the columns, since the array may widen a float32 to another number.
+    """
+    if len(columns) > len(schema.scored.factors):
+        columns = {factor: columns[factor] for factor in schema.scored.factors}
+        labels = label_array(columns)
+    value_of: dict[str, dict[str, Any]] = defaultdict(dict)
+    for (factor, column), values in zip(columns.items(), label_columns(labels), strict=False):
+        # Unordered factors share their levels, and a level may occur in only one of the columns.
+        for sharer in schema.unordered_names if factor in schema.unordered_names else [factor]:
+            value_of[sharer].update(zip(column_texts(column, "y"), values, strict=True))
+    for factor, levels in schema.scored.factors.items():
+        # A level that only `possible` names is text.
+        dtype = labels.dtype if value_of[factor].keys() >= set(levels) else object
+        classes = np.array([value_of[factor].get(level, level) for level in levels], dtype)
+        order = np.arange(len(levels))
+        # Labels of mixed types, such as int and str, cannot be sorted, so they keep their order.
+        with suppress(TypeError):
+            order = classes.argsort()
+        yield pd.Index(levels)[order], classes[order]

@@ -1,12 +1,9 @@
 """`recombo.run`: every stage in one process, published only once all have finished."""
 
 import shutil
-import sys
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 from warnings import warn
@@ -16,7 +13,7 @@ from recombo.core.errors import RecomboError
 from recombo.core.files import read_json, remove, replacing
 from recombo.core.params import load_settings, save_settings, settings_from
 from recombo.core.plugins import importable_from
-from recombo.core.progress import Progress, Record, in_notebook, progress_bar
+from recombo.core.progress import progress_bar, shows_bar
 from recombo.core.settings import Settings
 from recombo.core.storage import Journal, Storage
 from recombo.data.loading.in_memory import (
@@ -44,42 +41,6 @@ _PLACEHOLDER_DATA = {
 }
 _KEYS_THAT_NAME_FACTORS = ("data.bins", "data.unordered")
 InMemoryData = tuple[Any, Any, Any]
-
-
-class StageProgress:
-    """Shows a status line per stage in a notebook, or a progress bar in a terminal."""
-
-    def __init__(self, stage_count: int) -> None:
-        self._cell: Any = sys.modules["IPython"].display.DisplayHandle() if in_notebook() else None
-        self._stage_count = stage_count
-        self._finished: list[str] = []
-        self._text = ""
-
-    def run(self, name: str, stage: Callable[[Progress], Record]) -> Record:
-        title = f"{len(self._finished) + 1}/{self._stage_count} {name}"
-        started = time.monotonic()
-        self._show(f"{title} …")
-        outcome = "did not finish"
-        try:
-            with progress_bar(title, not self._cell and sys.stderr.isatty()) as bar:
-
-                def report(done: float, total: float) -> None:
-                    bar(done, total)
-                    self._show(f"{title} … {done / total:.0%}")
-
-                record = stage(report)
-            outcome = record.summary
-            return record
-        finally:
-            self._finished.append(f"{title} ({time.monotonic() - started:.0f} s): {outcome}")
-            self._show()
-
-    def _show(self, *current: str) -> None:
-        text = "\n".join([*self._finished, *current])
-        if self._cell and text != self._text:
-            show = self._cell.update if self._text else self._cell.display
-            show({"text/plain": text}, raw=True)
-            self._text = text
 
 
 @dataclass(frozen=True)
@@ -200,10 +161,10 @@ def _settings(folder: Path, overrides: Mapping[str, Any]) -> Settings:
 
 def _run_stages(study: Study, backend: InProcessBackend) -> None:
     names = stage_names(study.settings)
-    display = StageProgress(len(names))
-    for name in names:
-        step = partial(load_step(name, study.settings), study, backend)
-        for note in display.run(name, step).notes:
+    for number, name in enumerate(names, 1):
+        with progress_bar(f"{number}/{len(names)} {name}", shows_bar("auto", False)) as progress:
+            record = load_step(name, study.settings)(study, backend, progress)
+        for note in record.notes:
             warn(note, stacklevel=4)
         if name == "generate" and not study.settings.data.outcome:
             # A failure discards the whole run, so a bad table must show before the training.

@@ -1,7 +1,7 @@
 """Adapts a stored model to a batch of unlabelled rows, and records what it found."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +12,6 @@ import numpy as np
 from recombo.methods.grid import MAX_ENUMERATED
 from recombo.model.distribution import NEW_LEVEL
 from recombo.model.inference import Batch, Inference, chunks_of
-from recombo.model.inputs import why_not_validated
 from recombo.model.model import Model
 from recombo.model.shifts.adaptation import (
     MIN_COMBINATIONS,
@@ -42,38 +41,20 @@ class Change:
     record: dict[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Groups:
-    """The (rows,) names of the sessions, and of each given factor's levels."""
-
-    sessions: np.ndarray | None
-    levels: Mapping[str, np.ndarray]
-
-    def split(self, rows: np.ndarray) -> Iterator[tuple[dict[str, Any], np.ndarray]]:
-        """Describes each distinct session and levels among `rows`, and gives its rows."""
-        rows_by_key: dict[tuple[str | None, ...], list[int]] = {}
-        columns = [self.sessions, *self.levels.values()]
-        for row in rows.tolist():
-            key = tuple(None if column is None else column[row] for column in columns)
-            rows_by_key.setdefault(key, []).append(row)
-        for (session, *levels), members in rows_by_key.items():
-            names = dict(zip(self.levels, levels, strict=True))
-            yield {"session": session, "levels": names, "rows": len(members)}, np.array(members)
-
-
 def adapt_to_batch(
     model: Model,
     inference: Inference,
     batch: Batch,
     name: str,
-    novelties: np.ndarray,
-    groups: Groups,
+    sessions: np.ndarray | None,
+    levels: Mapping[str, np.ndarray],
 ) -> Model:
     """Return a model adapted to the batch, without its outliers.
 
-    `novelties` has each row's out-of-distribution score, from 0 to 1. Rows of a new session or
-    level are fitted as a session. The others update the means of the unseen combinations.
+    `sessions` and `levels` have each row's names of its session and its given levels. Rows of a new
+    session or level are fitted as a session. The others update the means of the holes.
     """
+    novelties = inference.novelty(batch)
     is_foreign = novelties > NOVELTY_THRESHOLD
     digest = hashlib.sha256()
     for chunk in chunks_of(batch.inputs):
@@ -86,13 +67,13 @@ def adapt_to_batch(
     is_session = (inference.known(batch)[kept] == NEW_LEVEL).any(1)
     # Rows that have not drifted could only lose by counting as a new session, even if it is named.
     # But after validation across sessions, an ordinary new one does not count as drift.
-    if groups.sessions is not None and model.schema.session:
+    if sessions is not None and model.schema.session:
         is_session[:] = True
     elif inference.has_drifted(batch.take(kept)):
         is_session[:] = True
         changes.append(Change("The batch has drifted, so it counts as a new session."))
     if len(rows := kept[is_session]):
-        changes.append(_adapt_to_sessions(model, inference, batch, list(groups.split(rows))))
+        changes.append(_adapt_to_sessions(model, inference, batch, rows, sessions, levels))
     if len(rows := kept[~is_session]):
         changes.append(_adapt_to_holes_here(model, inference, batch.take(rows), novelties[rows]))
     return apply_changes(model, changes, source, int(is_foreign.sum()))
@@ -110,7 +91,7 @@ def _refusal(
         return "All the rows are blank."
     if is_novel.mean() > _MAX_NOVEL_SHARE:
         return "Most of the rows are novel, so the batch is not used."
-    sample = batch.without(is_foreign).whole_rows().sample(_MAX_SESSION_ROWS)
+    sample = batch.take(np.flatnonzero(~is_foreign)).whole_rows().sample(_MAX_SESSION_ROWS)
     if not len(sample.inputs):
         return "All the rows have empty cells."
     if inference.drift and inference.drift.are_copies(inference.whiten(sample)):
@@ -139,20 +120,28 @@ def _why_not_adaptable(model: Model) -> str:
         return "it was not trained to predict labels"
     if not model.grid.is_enumerated:
         return f"its grid has more than {MAX_ENUMERATED:,} combinations"
-    return why_not_validated(model)
+    return model.why_not_validated
 
 
 def _adapt_to_sessions(
     model: Model,
     inference: Inference,
     batch: Batch,
-    groups: list[tuple[dict[str, Any], np.ndarray]],
+    selected: np.ndarray,
+    session_names: np.ndarray | None,
+    level_names: Mapping[str, np.ndarray],
 ) -> Change:
+    """Fits a `Session` to each group of the `selected` rows that has the same names."""
     gaussians, known = model.adaptation, inference.known(batch)
     assert gaussians is not None
-    sessions, described, breadths, counts = [], [], [], Counter[str]()
-    for description, rows in groups:
-        levels, sample = known[rows[0]], batch.take(rows).sample(_MAX_SESSION_ROWS)
+    groups = defaultdict(list)
+    for row in selected.tolist():
+        name = None if session_names is None else session_names[row]
+        groups[name, *(names[row] for names in level_names.values())].append(row)
+    sessions, breadths, counts = [], [], Counter[str]()
+    described: list[dict[str, Any]] = []
+    for (name, *given), rows in groups.items():
+        levels, sample = known[rows[0]], batch.take(np.array(rows)).sample(_MAX_SESSION_ROWS)
         if len(rows) < (needed := rows_needed(inference.grid, levels)):
             counts[f"Left out {{}} with fewer than {needed:,} rows."] += 1
             continue
@@ -167,7 +156,8 @@ def _adapt_to_sessions(
         breadths.append(breadth(gaussians, inference.grid, levels, whitened, unadapted.argmax(1)))
         counts["Adapted to {}."] += 1
         sessions.append(session)
-        described.append(description)
+        names = dict(zip(level_names, given, strict=True))
+        described.append({"session": name, "levels": names, "rows": len(rows)})
     if sessions and not is_broad(*np.average(breadths, 0, [d["rows"] for d in described])):
         return Change("A new session needs about as many rows of each of most combinations.")
     outcome = [text.format(f"{n} new session(s) or level(s)") for text, n in sorted(counts.items())]

@@ -1,8 +1,6 @@
 """What the public classes of fitted models share: their pickled form, and their repr."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -15,31 +13,6 @@ from recombo.methods.networks import SLOTS
 from recombo.model.files import decode_model, encode_model, read_model
 from recombo.model.model import Model, OutcomeModel, StoredModel
 from recombo.model.outcomes import MEASURED_LEVELS
-
-_TABLE_OPTIONS: dict[str, Any] = {"float_format": "{:.3f}".format, "na_rep": "-", "max_rows": 20}
-
-
-@dataclass(frozen=True)
-class Summary:
-    """Labelled lines that describe a model, followed by a table of its validation scores."""
-
-    facts: dict[str, str]
-    scores: pd.DataFrame
-
-    def text(self, title: str) -> str:
-        lines = [f"{name}: {value}" for name, value in self.facts.items()]
-        if not self.scores.empty:
-            table = self.scores.to_string(**_TABLE_OPTIONS)
-            lines.append(indent(table, "  "))
-        return title + "\n" + indent("\n".join(lines), "  ")
-
-    def html(self, title: str) -> str:
-        lines = "".join(f"<br><b>{name}:</b> {escape(value)}" for name, value in self.facts.items())
-        table = "" if self.scores.empty else self.scores.to_html(**_TABLE_OPTIONS)
-        # The class stops Jupyter from reading "$" in a name as mathematics.
-        return (
-            f'<div class="tex2jax_ignore"><p><code>{escape(title)}</code>{lines}</p>{table}</div>'
-        )
 
 
 class FittedModel:
@@ -70,17 +43,20 @@ class FittedModel:
         return str(self.stored.method)
 
     def __repr__(self) -> str:
-        return summarise(self.stored).text(type(self).__name__)
-
-    def _repr_html_(self) -> str:
-        return summarise(self.stored).html(type(self).__name__)
+        return describe(self.stored, type(self).__name__)
 
 
-def summarise(model: Any) -> Summary:
-    return (_summarise_classifier if isinstance(model, Model) else _summarise_regressor)(model)
+def describe(model: Any, title: str) -> str:
+    """The title, some facts about a stored model, and the table of its validation scores."""
+    facts, scores = (_classifier_facts if isinstance(model, Model) else _regressor_facts)(model)
+    lines = [f"{name}: {value}" for name, value in facts.items()]
+    if not scores.empty:
+        table = scores.to_string(float_format="{:.3f}".format, na_rep="-", max_rows=20)
+        lines.append(indent(table, "  "))
+    return title + "\n" + indent("\n".join(lines), "  ")
 
 
-def _summarise_classifier(model: Model) -> Summary:
+def _classifier_facts(model: Model) -> tuple[dict[str, str], pd.DataFrame]:
     facts = {"method": _describe_method(model.method, model.calibration_or_identity.members)}
     if model.encoder:
         facts["encoder"] = model.encoder.name
@@ -91,11 +67,11 @@ def _summarise_classifier(model: Model) -> Summary:
     facts["validation"] = (
         "no scores are stored" if scores.empty else "accuracy on unseen and seen combinations"
     )
-    return Summary(facts, scores)
+    return facts, scores
 
 
-def _summarise_regressor(model: OutcomeModel) -> Summary:
-    fits, scores = model.outcomes, outcome_scores(model)
+def _regressor_facts(model: OutcomeModel) -> tuple[dict[str, str], pd.DataFrame]:
+    fits = model.outcomes
     members = [name for fit in fits for name in fit.averages[MEASURED_LEVELS].weights]
     count = len({tuple(row) for fit in fits for row in fit.combinations})
     facts = {
@@ -104,7 +80,7 @@ def _summarise_regressor(model: OutcomeModel) -> Summary:
         "grid": _describe_grid(model.design.schema, count, "measured"),
         "validation": "scores on combinations that were left out",
     }
-    return Summary(facts, scores)
+    return facts, outcome_scores(model)
 
 
 def outcome_scores(model: OutcomeModel) -> pd.DataFrame:

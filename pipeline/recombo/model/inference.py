@@ -17,6 +17,7 @@ from recombo.methods.base import Ensemble, with_all_variants
 from recombo.methods.mixed_effects import MixedEffects
 from recombo.model.calibration import MAX_SET_SIZE, ROW_KINDS, Conformal
 from recombo.model.distribution import (
+    AUTO,
     CALIBRATED_SHARE,
     NEW_LEVEL,
     NOT_GIVEN,
@@ -27,7 +28,6 @@ from recombo.model.distribution import (
     is_seen_combination,
 )
 from recombo.model.hole_prior import HolePrior
-from recombo.model.inputs import why_not_validated
 from recombo.model.model import Model
 from recombo.model.shifts.drift import MIN_DRIFT_ROWS, DriftDetector
 from recombo.model.shifts.empty_cells import EmptyCells
@@ -55,7 +55,7 @@ class Batch:
     is_blank: np.ndarray | None = None
     # (rows,): whether a row of a table has unusual empty cells.
     is_incomplete: np.ndarray | None = None
-    # What the projection reads, for those rows and for prompts.
+    # What the projection reads, for those rows, for prompts and for the novelty.
     unprojected: AnyRows | None = None
 
     @property
@@ -70,13 +70,10 @@ class Batch:
         """Up to this many evenly spaced rows."""
         return self.take(evenly_spaced(len(self.inputs), count))
 
-    def without(self, mask: np.ndarray | None) -> "Batch":
-        return self if mask is None or not mask.any() else self.take(np.flatnonzero(~mask))
-
     def whole_rows(self) -> "Batch":
         """The rows that are neither blank nor incomplete."""
-        batch = self.without(self.is_blank)
-        return batch.without(batch.is_incomplete)
+        masks = [mask for mask in (self.is_blank, self.is_incomplete) if mask is not None]
+        return self.take(np.flatnonzero(~np.any(masks, 0))) if np.any(masks) else self
 
     def chunks(self) -> Iterator["Batch"]:
         """Yields the batch in memory, a chunk of rows at a time."""
@@ -93,8 +90,8 @@ def chunks_of(rows: AnyRows) -> Iterator[np.ndarray]:
 class Inference:
     """The ensemble and its calibration, then any adaptation, and then the given levels.
 
-    Its methods take a `Batch` that is in memory. If the model has a fine-tuned encoder, the batch
-    must hold its features.
+    The methods that give a `Distribution` take a `Batch` that is in memory. If the model has a
+    fine-tuned encoder, the batch must hold its features.
     """
 
     def __init__(self, model: Model, device: str = "cpu", precision: str = "fp32") -> None:
@@ -135,8 +132,7 @@ class Inference:
             return self._evidence_of_whole_rows(batch, possible)
 
         def of_imputed(rows: np.ndarray) -> Distribution:
-            projection = self.model.projection if self.model.is_projected else None
-            imputed = replace(batch, rows=projection(rows) if projection else rows)
+            imputed = replace(batch, rows=np.asarray(self.model.network_rows(rows)))
             return self._evidence_of_whole_rows(imputed, possible)
 
         return self.empty_cells.distribution(np.asarray(batch.unprojected), of_imputed)
@@ -160,12 +156,17 @@ class Inference:
         """`evidence`, with the holes weighted by `possible` or by their plausibility."""
         return self.hole_prior.apply(self.evidence(batch, possible), possible)
 
+    def likeliest_combinations(self, batch: Batch) -> np.ndarray:
+        """(rows, all factors): the given levels, and the likeliest ones of the other factors."""
+        parts = (self.distribution(chunk, self.model.possible) for chunk in batch.chunks())
+        labels = np.concatenate([part.most_probable(len(self.grid.levels)) for part in parts])
+        return np.where(self.known(batch) >= 0, self.known(batch), labels)
+
     def has_drifted(self, batch: Batch) -> bool:
         """Whether most rows are unlike those of training, and unlike any adapted session."""
-        batch = batch.whole_rows()
+        batch = batch.whole_rows().sample(_MAX_DRIFT_ROWS)
         if self.drift is None or len(batch.inputs) < MIN_DRIFT_ROWS:
             return False
-        batch = batch.sample(_MAX_DRIFT_ROWS)
         whitened, known = self.whiten(batch), self.known(batch)
         is_tested = (known != NEW_LEVEL).all(1)
         if self._sessions:
@@ -173,6 +174,13 @@ class Inference:
             is_tested &= self._sessions.apply(placeholder, whitened, known)[1] < 0.5
         is_majority = 2 * is_tested.sum() > len(known)
         return is_majority and self.drift.has_drifted(whitened[is_tested], known[is_tested])
+
+    def novelty(self, batch: Batch) -> np.ndarray:
+        """(rows,): 1 for a blank row. A model without a detector gives 0 to all the others."""
+        detector, projection, rows = self.model.novelty, self.model.projection, batch.unprojected
+        values = detector(projection, self.grid, rows) if detector and projection else 0.0
+        assert batch.is_blank is not None
+        return np.where(batch.is_blank, 1.0, values)
 
     def whiten(self, batch: Batch) -> np.ndarray:
         """The rows in the basis of the model's `Adaptation`."""
@@ -233,17 +241,16 @@ class BatchPredictor:
     def predictions(self) -> Iterator[Prediction]:
         return (self._decide(evidence) for _, evidence in self._evidence())
 
-    def likeliest_combinations(self) -> np.ndarray:
-        """(rows, all factors): the given levels, and the likeliest ones of the other factors."""
-        factor_count = len(self.inference.grid.levels)
-        parts = [
-            self.inference.distribution(chunk, self.possible).most_probable(factor_count)
-            for chunk in self.batch.chunks()
-        ]
-        labels, known = np.concatenate(parts), self.batch.known
-        return labels if known is None else np.where(known >= 0, known, labels)
+    def outputs(self) -> Iterator[dict[str, Any]]:
+        """In place of `columns`, for a model whose output is an image or a sequence."""
+        model = self.inference.model
+        for chunk in self.batch.chunks():
+            (scores,) = self.inference.ensemble.scores(chunk.inputs).values()
+            assert scores.confidence is not None
+            yield TARGETS[model.target].columns(model.schema, scores.values, scores.confidence)
 
     def columns(self, coverage: float | None) -> Iterator[dict[str, Any]]:
+        """Each chunk's columns of `Predictor.predict`."""
         model, grid = self.inference.model, self.inference.grid
         schema = model.schema.scored
         conformal = None if coverage is None else self._conformal(coverage)
@@ -267,6 +274,10 @@ class BatchPredictor:
                 )
                 columns["prediction_set"] = [[tuple(schema.names_of(c)) for c in s] for s in sets]
                 is_cut |= not grid.is_enumerated and max(map(len, sets)) >= MAX_SET_SIZE
+            if model.novelty:
+                columns["novelty"] = self.inference.novelty(chunk)
+            if self.unseen_share == AUTO:
+                columns["unseen_share"] = self.estimated_share
             yield columns
         if is_cut:
             warn(
@@ -279,7 +290,7 @@ class BatchPredictor:
         model, grid = self.inference.model, self.inference.grid
         if (conformal := model.conformal) is None or not conformal.scores:
             raise RecomboError(
-                f"This model has no prediction sets, because {why_not_validated(model)}."
+                f"This model has no prediction sets, because {model.why_not_validated}."
             )
         thresholds = conformal.thresholds(coverage, grid, self.inference.known(self.batch))
         for kind, is_unbounded in zip(ROW_KINDS, np.isinf(thresholds).any(0), strict=True):

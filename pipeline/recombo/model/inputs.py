@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from warnings import warn
 
 import numpy as np
@@ -28,12 +28,21 @@ from recombo.data.readers.table import column_texts
 from recombo.data.schema import Schema
 from recombo.model.distribution import AUTO, NEW_LEVEL, NOT_GIVEN
 from recombo.model.imagining.sampler import imagined_feature_spec
+from recombo.model.inference import Batch, chunks_of
 from recombo.model.model import Model
 from recombo.training.embedding import load_encoder, split_into_chunks
 from recombo.training.finetuning.features import FEATURE_LAYER, BackboneRunner
 
 # An unknown level that is so similar to a known one, and has its digits, is taken for a typo.
 _TYPO_SIMILARITY = 0.75
+
+
+class NewRows(NamedTuple):
+    """A user's inputs with their ids, what the model reads of them, and the given levels' names."""
+
+    inputs: Inputs
+    batch: Batch
+    known: dict[str, np.ndarray]
 
 
 class RowReader:
@@ -57,7 +66,25 @@ class RowReader:
         _warn_if_emulated(encoder.spec)
         return encoder.runner("cpu")
 
-    def __call__(self, source: Any) -> tuple[Inputs, AnyRows]:
+    def read(self, source: Any, known: Any, reads_labels: bool = False) -> NewRows:
+        """With `reads_labels`, every factor that the inputs have a column for counts as known."""
+        model, (inputs, rows) = self._model, self.convert(source)
+        if reads_labels and inputs.table:
+            known = list(filter(inputs.table.find, model.schema.factors))
+        names, is_incomplete = _known_names(known, inputs, model.schema), None
+        if model.empty_cells:
+            is_incomplete = np.concatenate(list(map(model.empty_cells.is_unusual, chunks_of(rows))))
+        batch = Batch(
+            rows=model.network_rows(rows),
+            finetuned=self._finetuned_features(source, inputs),
+            known=_known_indices(names, model.schema),
+            is_blank=inputs.is_blank,
+            is_incomplete=is_incomplete,
+            unprojected=rows,
+        )
+        return NewRows(inputs, batch, names)
+
+    def convert(self, source: Any) -> tuple[Inputs, AnyRows]:
         """The converted inputs with their ids, and the rows that the projection reads."""
         model = self._model
         try:
@@ -67,7 +94,7 @@ class RowReader:
                 return features, features.stored
             raise
         for note in inputs.notes:
-            warn(note, stacklevel=3)
+            warn(note, stacklevel=4)
         if model.encoder is None or model.projection is None:
             return inputs, inputs.stored
         layers = model.projection.view.layers
@@ -78,7 +105,7 @@ class RowReader:
             np.hstack([to_float16(c[layer]) for layer in layers]) for c in chunks
         )
 
-    def finetuned_features(self, source: Any, inputs: Inputs) -> AnyRows | None:
+    def _finetuned_features(self, source: Any, inputs: Inputs) -> AnyRows | None:
         """The fine-tuned encoder's features, if the model has one and the inputs allow it."""
         if (encoder := self._model.finetuned) is None:
             return None
@@ -93,7 +120,7 @@ class RowReader:
         warn(
             "These inputs were converted already, so the fine-tuned encoder cannot read them. The "
             "best model without it predicts instead. Give the raw inputs to use the selected one.",
-            stacklevel=4,
+            stacklevel=5,
         )
         return None
 
@@ -154,8 +181,8 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def known_values(known: Any, schema: Schema) -> dict[str, Any]:
-    """Each known factor's values, by the model's name for it. None stands for the input's column.
+def _known_names(known: Any, inputs: Inputs, schema: Schema) -> dict[str, np.ndarray]:
+    """Each given factor's (rows,) of level names. The factors of `data.known` need not be named.
 
     `known` is None, a frame, a dict, a named series, or the names of columns.
     """
@@ -174,15 +201,6 @@ def known_values(known: Any, schema: Schema) -> dict[str, Any]:
     values = {factor_name(name, list(schema.factors), "known"): column for name, column in pairs}
     if len(values) < len(pairs):
         raise RecomboError("known names a factor twice. Give each one once.")
-    return values
-
-
-def read_known(values: Mapping[str, Any], inputs: Inputs, schema: Schema) -> dict[str, np.ndarray]:
-    """Each given factor's (rows,) of level names. `values` come from `known_values`.
-
-    A factor of `data.known` is read from the input's column without being asked for.
-    """
-    values = dict(values)
     for factor in schema.known_names:
         if factor not in values and inputs.table and inputs.table.find(factor):
             values[factor] = None
@@ -190,13 +208,13 @@ def read_known(values: Mapping[str, Any], inputs: Inputs, schema: Schema) -> dic
             warn(
                 f"This model expects each row's {factor}, and is less accurate without it. Add a "
                 f"column {factor} to the input, or give it as `known`.",
-                stacklevel=4,
+                stacklevel=5,
             )
     return {factor: _texts(column, factor, inputs, "known") for factor, column in values.items()}
 
 
-def known_indices(names: Mapping[str, np.ndarray], schema: Schema) -> np.ndarray | None:
-    """The result of `read_known` as (rows, factors), as `model.distribution` takes it."""
+def _known_indices(names: Mapping[str, np.ndarray], schema: Schema) -> np.ndarray | None:
+    """The result of `_known_names` as (rows, factors), as `model.distribution` takes it."""
     if not names:
         return None
     known = np.full((len(next(iter(names.values()))), len(schema.factors)), NOT_GIVEN)
@@ -223,7 +241,10 @@ def session_names(sessions: Any, inputs: Inputs, schema: Schema) -> np.ndarray |
 
 
 def _texts(values: Any, name: str, inputs: Inputs, argument: str) -> np.ndarray:
-    """(rows,) of labels, with None for a missing one. A single value counts for every row."""
+    """(rows,) of labels, with None for a missing one. A single value counts for every row.
+
+    Without `values`, they are read from the input's column `name`.
+    """
     count = len(inputs.ids)
     if values is None:
         if inputs.table is None:
@@ -261,7 +282,7 @@ def _level_indices(texts: np.ndarray, factor: str, schema: Schema) -> np.ndarray
         warn(
             f"Training had no {factor} called {format_names(new_levels, 5)}, so each counts as a "
             f"new {factor}. Training had {format_names(levels, 10)}.",
-            stacklevel=5,
+            stacklevel=6,
         )
     return np.array([indices[text] for text in texts], np.int64)
 
@@ -277,10 +298,3 @@ def _misspelt_level(text: str, levels: Sequence[str]) -> str | None:
     nearest = [level for level, score in scores.items() if score == best]
     # A name that is equally like two levels follows a pattern, as site_c does site_a and site_b.
     return nearest[0] if len(nearest) == 1 else None
-
-
-def why_not_validated(model: Model) -> str:
-    """The end of an error message: why the model has no cross-validation results, and the fix."""
-    if model.validation is None:
-        return "it was saved by an earlier release. Run its study again"
-    return "its training data was too small to cross-validate. Train it on more combinations"

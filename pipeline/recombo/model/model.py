@@ -13,6 +13,7 @@ from recombo.core.plugins import is_import_path
 from recombo.core.serialization import Arrays, Storable
 from recombo.data.design import Design
 from recombo.data.holes import Possible
+from recombo.data.lazy import AnyRows
 from recombo.data.pretrained.weights import EncoderSpec
 from recombo.data.projection import Projection
 from recombo.data.schema import Schema
@@ -169,6 +170,13 @@ class Model(StoredModel):
         return self.calibration or Calibration.identity(SLOTS)
 
     @property
+    def why_not_validated(self) -> str:
+        """The end of an error message: why there are no cross-validation results, and the fix."""
+        if self.validation is None:
+            return "it was saved by an earlier release. Run its study again"
+        return "its training data was too small to cross-validate. Train it on more combinations"
+
+    @property
     def plugins(self) -> list[str]:
         specs = [fit.config.model for fit in self.methods if isinstance(fit, NetworkMethod)]
         names = [name for s in specs for name in (s.encoder, s.composition, s.predictor)]
@@ -180,6 +188,12 @@ class Model(StoredModel):
         encoder, tuned = self.encoder and self.encoder.found_near(folder), self.finetuned
         tuned = tuned and replace(tuned, spec=tuned.spec.found_near(folder))
         return replace(self, encoder=encoder, finetuned=tuned)
+
+    def network_rows(self, unprojected: AnyRows) -> AnyRows:
+        """The rows as the networks read them. Features are computed as they are read."""
+        if self.projection and self.is_projected:
+            return self.projection.lazily(unprojected)
+        return unprojected
 
     def with_possible(self, possible: Possible | None) -> "Model":
         """The seen combinations are always possible."""

@@ -1,9 +1,9 @@
 """A stored model, ready for raw inputs. It needs neither Ray nor MLflow."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,26 +17,22 @@ from torch import Tensor
 from recombo.core.errors import RecomboError, check_integer
 from recombo.core.plugins import importable_from
 from recombo.core.sections import Search
-from recombo.data.holes import Possible
 from recombo.data.lazy import AnyRows
 from recombo.data.loading.files import Inputs
 from recombo.data.loading.possible import read_possible
 from recombo.data.writers import combination_frame
 from recombo.methods.networks import Slots
-from recombo.model.adapting import Groups, adapt_to_batch
+from recombo.model.adapting import adapt_to_batch
 from recombo.model.base import FittedModel
-from recombo.model.distribution import AUTO
 from recombo.model.docstrings import public
 from recombo.model.files import check_model_destination, read_model, save_model
 from recombo.model.imagining.sampler import RowSampler, parse_levels
 from recombo.model.inference import Batch, BatchPredictor, Inference, chunks_of
 from recombo.model.inputs import (
+    NewRows,
     RowReader,
     check_coverage,
     check_unseen_share,
-    known_indices,
-    known_values,
-    read_known,
     session_names,
 )
 from recombo.model.model import Model
@@ -49,17 +45,6 @@ from recombo.training.search_tuning import search_candidates
 from recombo.training.targets import TARGETS
 
 _MAX_SEARCH_STEPS = 1000
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """A user's inputs: converted, as the projection reads them, and as the networks do."""
-
-    inputs: Inputs
-    unprojected: AnyRows
-    batch: Batch
-    # Each given factor's level names.
-    known_names: dict[str, np.ndarray]
 
 
 @public
@@ -148,23 +133,12 @@ class Predictor(FittedModel):
         """
         if any(value is not None for value in (known, unseen_share, coverage, possible)):
             self._target.require_levels("take known, unseen_share, coverage or possible")
-        requested, allowed = self._unseen_share(unseen_share), self._possible(possible)
         coverage = None if coverage is None else check_coverage(coverage)
-        rows = self._read(inputs, known)
-        parts: Iterable[dict[str, Any]]
-        if self._target.predicts_levels:
-            predictor = self._batch_predictor(rows.batch, allowed, requested)
-            _warn_of_drift(predictor)
-            parts = predictor.columns(coverage)
-        else:
-            parts = map(self._output_columns, rows.batch.chunks())
+        converted, predictor = self._prepare(inputs, known, unseen_share, possible)
+        parts = predictor.columns(coverage) if self._target.predicts_levels else predictor.outputs()
         frame = pd.concat(map(pd.DataFrame, parts), ignore_index=True)
-        frame.insert(0, "id", pd.Series(rows.inputs.ids))
-        if (novelties := self._novelty(rows)) is not None:
-            frame["novelty"] = novelties
-        if requested == AUTO and self._target.predicts_levels:
-            frame["unseen_share"] = predictor.estimated_share
-        return frame if rows.inputs.index is None else frame.set_axis(rows.inputs.index)
+        frame.insert(0, "id", pd.Series(converted.ids))
+        return frame if converted.index is None else frame.set_axis(converted.index)
 
     def predict_proba(
         self,
@@ -194,15 +168,11 @@ class Predictor(FittedModel):
         'a'
         """
         self._target.require_levels("give their probabilities")
-        requested, allowed = self._unseen_share(unseen_share), self._possible(possible)
-        rows = self._read(inputs, known)
-        predictor, converted = self._batch_predictor(rows.batch, allowed, requested), rows.inputs
-        _warn_of_drift(predictor)
+        converted, predictor = self._prepare(inputs, known, unseen_share, possible)
         parts = [np.hstack(prediction.marginals) for prediction in predictor.predictions()]
         pairs = [(factor, level) for factor, levels in self.factors.items() for level in levels]
-        index = pd.Index(converted.ids, name="id") if converted.index is None else converted.index
         columns = pd.MultiIndex.from_tuples(pairs, names=["factor", "level"])
-        return pd.DataFrame(np.vstack(parts), index, columns)
+        return pd.DataFrame(np.vstack(parts), _index_of(converted), columns)
 
     def encode(self, inputs: Any, search: bool = True) -> np.ndarray:
         """Encode each input as one latent vector, or slot, for each factor.
@@ -372,16 +342,15 @@ class Predictor(FittedModel):
         """The changed rows, and a frame of their ids and new levels."""
         imaginer, schema = self._imaginer, self.stored.schema
         changes = parse_levels(schema, levels, is_partial=True)
-        rows = self._read(like, None, reads_labels=True)
-        sources = self._batch_predictor(rows.batch, self.stored.possible).likeliest_combinations()
+        converted, batch, _ = self._read(like, None, reads_labels=True)
+        sources = self._inference_for(batch).likeliest_combinations(batch)
         targets = sources.copy()
         targets[:, list(changes)] = list(changes.values())
-        changed = imaginer.change(rows.unprojected, sources, targets, seed)
+        changed = imaginer.change(batch.unprojected, sources, targets, seed)
         if isinstance(changed, pd.DataFrame):
-            index = rows.inputs.index
-            changed.index = pd.Index(rows.inputs.ids, name="id") if index is None else index
+            changed.index = _index_of(converted)
         labels = combination_frame(schema, targets, {})
-        return changed, labels.set_axis(pd.Index(rows.inputs.ids, name="id"))
+        return changed, labels.set_axis(pd.Index(converted.ids, name="id"))
 
     def level_names(self, levels: Mapping[str, Any]) -> dict[str, str]:
         """Convert label values to the strings that the model uses as its class names.
@@ -425,12 +394,11 @@ class Predictor(FittedModel):
         800
         """
         name = str(inputs)[:200] if isinstance(inputs, str | os.PathLike) else type(inputs).__name__
-        rows = self._read(inputs, known)
-        groups = Groups(session_names(sessions, rows.inputs, self.stored.schema), rows.known_names)
-        if (novelties := self._novelty(rows)) is None:
-            novelties = rows.inputs.is_blank.astype(float)
-        inference = self._batch_predictor(rows.batch).inference
-        adapted = adapt_to_batch(self.stored, inference, rows.batch, name, novelties, groups)
+        converted, batch, levels = self._read(inputs, known)
+        names = session_names(sessions, converted, self.stored.schema)
+        adapted = adapt_to_batch(
+            self.stored, self._inference_for(batch), batch, name, names, levels
+        )
         return Predictor(adapted, plugins=self._plugins)
 
     def save(self, path: str | os.PathLike[str], *, training_rows: bool = True) -> None:
@@ -455,9 +423,7 @@ class Predictor(FittedModel):
 
     def _plugins_importable(self) -> AbstractContextManager[None]:
         """A model's own code can be imported only if its networks are built from it."""
-        if self._plugins and self.stored.plugins:
-            return importable_from([self._plugins])
-        return nullcontext()
+        return importable_from([self._plugins] if self._plugins and self.stored.plugins else [])
 
     @contextmanager
     def _building(self) -> Iterator[None]:
@@ -488,7 +454,7 @@ class Predictor(FittedModel):
 
     def _unscaled_inputs(self, inputs: Any) -> AnyRows:
         with self._plugins_importable():
-            return self._project(self._reader(inputs)[1])
+            return self.stored.network_rows(self._reader.convert(inputs)[1])
 
     @cached_property
     def _imaginer(self) -> RowSampler:
@@ -500,73 +466,37 @@ class Predictor(FittedModel):
         with self._plugins_importable():
             return Inference(self.stored.without_finetuning())
 
-    def _unseen_share(self, given: Any) -> float | str:
-        return check_unseen_share(self.stored.unseen_share if given is None else given)
-
-    def _possible(self, given: Any) -> Possible | None:
-        if given is None:
-            return self.stored.possible
-        return read_possible(given, self.stored.schema).including(self._inference.grid.trained)
-
-    def _read(self, inputs: Any, known: Any, reads_labels: bool = False) -> _Rows:
-        """With `reads_labels`, every factor that the inputs have a column for counts as known."""
-        schema = self.stored.schema
-        values = known_values(known, schema)
-        with self._plugins_importable():
-            converted, unprojected = self._reader(inputs)
-            if reads_labels and converted.table:
-                values |= dict.fromkeys(filter(converted.table.find, schema.factors))
-            names = read_known(values, converted, schema)
-            batch = Batch(
-                rows=self._project(unprojected),
-                known=known_indices(names, schema),
-                finetuned=self._reader.finetuned_features(inputs, converted),
-                is_blank=converted.is_blank,
-                unprojected=unprojected if schema.prompt else None,
-            )
-        if cells := self._inference.empty_cells:
-            is_incomplete = np.concatenate(list(map(cells.is_unusual, chunks_of(unprojected))))
-            batch = replace(batch, is_incomplete=is_incomplete, unprojected=unprojected)
-        return _Rows(converted, unprojected, batch, names)
-
-    def _batch_predictor(
-        self, batch: Batch, possible: Possible | None = None, share: float | str = AUTO
-    ) -> BatchPredictor:
+    def _inference_for(self, batch: Batch) -> Inference:
         is_frozen = self.stored.finetuned and batch.finetuned is None
-        inference = self._frozen_inference if is_frozen else self._inference
-        return BatchPredictor(inference, batch, possible, share)
+        return self._frozen_inference if is_frozen else self._inference
 
-    def _project(self, rows: AnyRows) -> AnyRows:
-        projection = self.stored.projection
-        if projection is None or not self.stored.is_projected:
-            return rows
-        return projection.lazily(rows)
+    def _read(self, inputs: Any, known: Any, reads_labels: bool = False) -> NewRows:
+        with self._plugins_importable():
+            return self._reader.read(inputs, known, reads_labels)
 
-    def _output_columns(self, chunk: Batch) -> dict[str, Any]:
-        """For a model whose output is an image or a sequence."""
-        (scores,) = self._inference.ensemble.scores(chunk.inputs).values()
-        assert scores.confidence is not None
-        return self._target.columns(self.stored.schema, scores.values, scores.confidence)
+    def _prepare(
+        self, inputs: Any, known: Any, unseen_share: Any, possible: Any
+    ) -> tuple[Inputs, BatchPredictor]:
+        """Reads the arguments of `predict`, and warns if the rows have drifted."""
+        model = self.stored
+        share = check_unseen_share(model.unseen_share if unseen_share is None else unseen_share)
+        if possible is not None:
+            model = model.with_possible(read_possible(possible, model.schema))
+        converted, batch, _ = self._read(inputs, known)
+        predictor = BatchPredictor(self._inference_for(batch), batch, model.possible, share)
+        if predictor.has_drifted:
+            warn(
+                "These rows have drifted as a whole: few are close to any combination of training, "
+                "as on a new day or with a new device. Seen combinations may be taken for unseen "
+                "ones, and the confidence is too high. If they cover most combinations, use "
+                "`adapt` on them. Otherwise train with data.session.",
+                stacklevel=3,
+            )
+        return converted, predictor
 
-    def _novelty(self, rows: _Rows) -> np.ndarray | None:
-        detector, projection = self.stored.novelty, self.stored.projection
-        if not (detector and projection):
-            return None
-        values = [
-            detector(projection, self._inference.grid, c) for c in chunks_of(rows.unprojected)
-        ]
-        return np.where(rows.inputs.is_blank, 1.0, np.concatenate(values))
 
-
-def _warn_of_drift(predictor: BatchPredictor) -> None:
-    if predictor.has_drifted:
-        warn(
-            "These rows have drifted as a whole: few are close to any combination of training, "
-            "as on a new day or with a new device. Seen combinations may be taken for unseen ones, "
-            "and the confidence is too high. If they cover most combinations, use `adapt` on them. "
-            "Otherwise train with data.session.",
-            stacklevel=3,
-        )
+def _index_of(inputs: Inputs) -> pd.Index:
+    return pd.Index(inputs.ids, name="id") if inputs.index is None else inputs.index
 
 
 def load_predictor(folder: Path, reads_paths: bool = True) -> Predictor | OutcomePredictor:

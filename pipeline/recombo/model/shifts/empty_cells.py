@@ -44,6 +44,12 @@ class EmptyCellStatistics(Storable):
         usual = float(np.quantile(is_empty @ surprisals, _USUAL_SHARE, method="higher"))
         return cls(surprisals, usual + 1e-6, min(inverse_temperature, 1.0))
 
+    def is_unusual(self, rows: np.ndarray) -> np.ndarray:
+        """(rows,): whether an unprojected row has unusual empty cells, and is not blank."""
+        is_empty = np.isnan(rows)
+        is_surprising = is_empty @ self.surprisals > self.usual
+        return np.asarray(is_surprising & ~is_empty.all(1))
+
 
 @dataclass(frozen=True)
 class _Gaussian:
@@ -76,17 +82,11 @@ class EmptyCells:
         self._covariance = np.linalg.inv(hole @ hole.T) + np.cov(fit.means.T, ddof=0)
         self._total = _Gaussian(whitening(self._covariance), np.zeros(0))
 
-    def is_unusual(self, rows: np.ndarray) -> np.ndarray:
-        """(rows,): whether an unprojected row has unusual empty cells, and is not blank."""
-        is_empty = np.isnan(rows)
-        is_surprising = is_empty @ self._stored.surprisals > self._stored.usual
-        return np.asarray(is_surprising & ~is_empty.all(1))
-
     def distribution(
         self, rows: np.ndarray, predict: Callable[[np.ndarray], Distribution]
     ) -> Distribution:
         """The probabilities of unprojected `rows`. `predict` gives those of imputed rows."""
-        unusual, filled, groups = np.flatnonzero(self.is_unusual(rows)), rows.copy(), []
+        unusual, filled, groups = np.flatnonzero(self._stored.is_unusual(rows)), rows.copy(), []
         patterns, pattern_ids = np.unique(np.isnan(rows[unusual]), axis=0, return_inverse=True)
         for number, is_empty in enumerate(patterns):
             members = unusual[pattern_ids.ravel() == number]
