@@ -24,11 +24,12 @@ def effect_scores(effect, imagined: np.ndarray, real: np.ndarray, controls: np.n
 
     The real change is itself an estimate, so its sampling noise is added to the interval.
     """
+    change, half_width, _ = effect
     real_change = real.mean(0) - controls.mean(0)
-    is_called = np.abs(effect.change) > effect.half_width
+    is_called = np.abs(change) > half_width
     noise = stats.norm.ppf((1 + _COVERAGE) / 2) * real.std(0, ddof=1) / np.sqrt(len(real))
-    holds = np.abs(real_change - effect.change) <= np.hypot(effect.half_width, noise)
-    scores = [is_called.sum(), (effect.change * real_change > 0)[is_called].mean(), holds.mean()]
+    holds = np.abs(real_change - change) <= np.hypot(half_width, noise)
+    scores = [is_called.sum(), (change * real_change > 0)[is_called].mean(), holds.mean()]
     with warnings.catch_warnings(action="ignore"):
         test = stats.ttest_ind(imagined, controls, equal_var=False)
     is_called = test.pvalue < 1 - _COVERAGE

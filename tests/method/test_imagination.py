@@ -5,7 +5,7 @@ import pytest
 
 from recombo.core.serialization import from_bytes, to_bytes
 from recombo.model.imagining.tabular import TabularSampler
-from recombo.steps.imagined import Comparison, score_comparisons
+from recombo.steps.imagined import score_comparisons
 from support import additive_samples
 
 
@@ -94,9 +94,9 @@ def test_one_row_a_combination_is_enough():
 
 
 def test_the_scores_are_shares_of_the_change_from_the_nearest_combination():
-    pair, nothing = np.array([[-1.0], [1.0]]), np.zeros(2)
-    comparison = Comparison(nothing, 10 + pair, 9 + 2 * pair, np.array([5.0]), nothing, pair / 2)
-    assert score_comparisons([comparison]) == pytest.approx(
+    pair, additive = np.array([[-1.0], [1.0]]), np.array([[5.0]])
+    comparison = {"real": 10 + pair, "imagined": 9 + 2 * pair, "nearest": pair / 2}
+    assert score_comparisons([comparison | {"additive": additive}]) == pytest.approx(
         {
             **{"explained": 0.99, "explained_additive": 0.75, "explained_nearest": 0},
             **{"explained_ceiling": 0.99, "spread": 2, "spread_nearest": 0.5, "combinations": 1},

@@ -27,10 +27,10 @@ from recombo.methods.zero_shot import ZERO_SHOT
 from recombo.model.distribution import (
     Distribution,
     Remainder,
-    factor_set_name,
     is_seen_combination,
     keep_factors,
     log_sum_exp,
+    statistics_key,
     validated_factor_sets,
 )
 
@@ -139,10 +139,7 @@ def gate_inputs(scores: MemberScores) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Conformal(Storable):
-    """The sorted log probabilities of the true combinations of validation rows.
-
-    The keys are stored. `seen:0,2` has the rows of seen combinations, given factors 0 and 2.
-    """
+    """The sorted log probabilities of validation rows' true combinations, by `statistics_key`."""
 
     scores: dict[str, np.ndarray]
 
@@ -158,7 +155,7 @@ class Conformal(Storable):
                 scores = distribution.given(known).log_probability_of(levels)
                 is_seen = is_seen_combination(levels, grid, known)
                 for kind, rows in zip(ROW_KINDS, (~is_seen, is_seen), strict=True):
-                    parts.setdefault(_key(kind, factors), []).append(scores[rows])
+                    parts.setdefault(statistics_key(kind, factors), []).append(scores[rows])
         return cls({key: np.sort(np.concatenate(part)) for key, part in parts.items()})
 
     def thresholds(self, coverage: float, grid: Grid, known: np.ndarray) -> np.ndarray:
@@ -168,7 +165,7 @@ class Conformal(Storable):
         for factors in sorted(validated_factor_sets(grid), key=len):
             rows = (known[:, list(factors)] >= 0).all(1)
             thresholds[rows] = [
-                _conformal_quantile(self.scores[_key(kind, factors)], coverage)
+                _conformal_quantile(self.scores[statistics_key(kind, factors)], coverage)
                 for kind in ROW_KINDS
             ]
         return thresholds
@@ -205,10 +202,6 @@ class Conformal(Storable):
         for row, combination in zip(rows[is_member], levels[is_member].tolist(), strict=True):
             sets[row][tuple(combination)] = None
         return list(map(list, sets))
-
-
-def _key(kind: str, factors: tuple[int, ...]) -> str:
-    return f"{kind}:{factor_set_name(factors)}"
 
 
 def _conformal_quantile(sorted_scores: np.ndarray, coverage: float) -> float:

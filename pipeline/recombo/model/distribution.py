@@ -48,9 +48,9 @@ def validated_factor_sets(grid: Grid) -> list[tuple[int, ...]]:
     return list(dict.fromkeys([(), *singles, grid.known_factors]))
 
 
-def factor_set_name(factors: tuple[int, ...]) -> str:
-    """Part of a stored key, such as `0,2`."""
-    return ",".join(map(str, factors))
+def statistics_key(kind: str, factors: tuple[int, ...]) -> str:
+    """The stored key of such statistics: `seen:0,2` is of seen rows, given factors 0 and 2."""
+    return f"{kind}:{','.join(map(str, factors))}"
 
 
 def agrees_with(
@@ -292,7 +292,8 @@ class Distribution:
         if factor_count == len(self.grid.levels):
             return combinations, values
         firsts = first_occurrences(combination_keys(combinations))
-        sums = _grouped_log_sum_exp(values, firsts)
+        sums = np.full(values.shape, -np.inf)
+        np.logaddexp.at(sums, (np.arange(len(values))[:, None], firsts), values)
         if self.remainder:
             unlisted = self.remainder.log_probabilities_within(combinations, firsts)
             sums = np.logaddexp(sums, unlisted)
@@ -383,13 +384,3 @@ def log_sum_exp(values: np.ndarray) -> np.ndarray:
     largest = values.max(1, initial=np.finfo(np.float32).min)
     with np.errstate(divide="ignore"):
         return np.asarray(largest + np.log(np.exp(values - largest[:, None]).sum(1)))
-
-
-def _grouped_log_sum_exp(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Column j gets the log-sum-exp of its row's `values` whose group is j."""
-    cells = (np.arange(len(values))[:, None] * values.shape[1] + groups).ravel()
-    largest = np.full(values.size, np.finfo(np.float32).min, float)
-    np.maximum.at(largest, cells, values.ravel())
-    sums = np.bincount(cells, np.exp(values.ravel() - largest[cells]), values.size)
-    with np.errstate(divide="ignore"):
-        return np.asarray(largest + np.log(sums)).reshape(values.shape)

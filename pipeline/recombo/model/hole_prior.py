@@ -6,10 +6,10 @@ The combinations that cross-validation left out are cells that do occur. If the 
 tell them from the real holes, the same pattern should also point to the real holes that will occur.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import combinations as pairs_of
+from itertools import starmap
 
 import numpy as np
 from scipy.optimize import minimize, minimize_scalar
@@ -181,50 +181,22 @@ def level_name_vectors(
     return embed_texts(encoder, names, backend).astype(np.float16)
 
 
-@dataclass(frozen=True)
-class _UnseenRows:
-    """One fold's rows of left-out combinations, and their likeliest holes."""
-
-    # (rows, holes), and (rows, holes, features). Each row's first hole is its true one.
-    log_probabilities: np.ndarray
-    features: np.ndarray
-    labels: np.ndarray
-
-    @classmethod
-    def of(cls, labels: np.ndarray, found: Distribution, pattern: FillPattern) -> "_UnseenRows":
-        values = np.where(
-            found.grid.find_trained(found.combinations) < 0, found.log_probabilities, -np.inf
-        )
-        is_true = combination_keys(found.combinations) == combination_keys(labels)[:, None]
-        is_true &= values > -np.inf
-        rows = is_true.any(1)
-        columns = np.argsort(-np.where(is_true, np.inf, values)[rows], 1)[:, :_MAX_COLUMNS]
-        combinations = np.broadcast_to(found.combinations, (*values.shape, labels.shape[1]))
-        holes = np.take_along_axis(combinations[rows], columns[:, :, None], 1)
-        return cls(
-            np.take_along_axis(values[rows], columns, 1), pattern.features(holes), labels[rows]
-        )
-
-    def log_likelihoods(self, weights: np.ndarray) -> np.ndarray:
-        """(rows,): of the true hole among the holes, with the first features weighted so."""
-        logits = self.log_probabilities + self.features[:, :, : len(weights)] @ weights
-        return np.asarray(logits[:, 0] - log_sum_exp(logits))
-
-
 def fit_plausibility(folds: OutOfFoldRows, name_vectors: np.ndarray | None) -> Plausibility | None:
     """None unless validation shows a gain. The names are used only if they add a further one."""
     patterns = [FillPattern(d.grid.trained, d.grid.levels, name_vectors) for _, d in folds]
-    parts = [_UnseenRows.of(*fold, pattern) for fold, pattern in zip(folds, patterns, strict=True)]
-    ids = combination_ids(np.concatenate([part.labels for part in parts]))
+    parts = [_unseen_rows(*fold, pattern) for fold, pattern in zip(folds, patterns, strict=True)]
+    ids = combination_ids(np.concatenate([labels for labels, _, _ in parts]))
     if len(np.unique(ids)) < _MIN_LEFT_OUT:
         return None
 
     def by_combination(weights: np.ndarray) -> np.ndarray:
-        values = np.concatenate([part.log_likelihoods(weights) for part in parts])
-        return np.bincount(ids, values) / np.bincount(ids)
+        """The mean log likelihood of each true hole, with the first features weighted so."""
+        logits = (values + features[..., : len(weights)] @ weights for _, values, features in parts)
+        log_likelihoods = np.concatenate([part[:, 0] - log_sum_exp(part) for part in logits])
+        return np.bincount(ids, log_likelihoods) / np.bincount(ids)
 
     weights = np.zeros(0)
-    for count in range(2, parts[0].features.shape[2] + 1):
+    for count in [2] if name_vectors is None else [2, 3]:
         bounds = [(0, _MAX_WEIGHT)] * count
         fitted = minimize(lambda w: -by_combination(w).mean(), np.full(count, 0.5), bounds=bounds).x
         gains = by_combination(fitted) - by_combination(weights)
@@ -232,34 +204,47 @@ def fit_plausibility(folds: OutOfFoldRows, name_vectors: np.ndarray | None) -> P
             weights = fitted
     if not len(weights):
         return None
-
-    def plausible(number: int, combinations: np.ndarray) -> np.ndarray:
-        return np.asarray(patterns[number].features(combinations)[..., : len(weights)] @ weights)
-
-    return Plausibility(
-        weights.tolist(),
-        _fit_bias(folds, plausible),
-        min(1.0, float(np.exp(_fit_bias(folds, partial(_only_left_out, folds))))),
-        name_vectors if len(weights) > 2 else None,
+    plausible = (
+        pattern.features(found.combinations)[..., : len(weights)] @ weights
+        for pattern, (_, found) in zip(patterns, folds, strict=True)
     )
+    share = min(1.0, float(np.exp(_fit_bias(folds, starmap(_only_left_out, folds)))))
+    used_names = name_vectors if len(weights) > 2 else None
+    return Plausibility(weights.tolist(), _fit_bias(folds, plausible), share, used_names)
 
 
-def _only_left_out(folds: OutOfFoldRows, number: int, combinations: np.ndarray) -> np.ndarray:
-    """The log weights if the fold's left-out combinations were the only possible holes."""
-    labels, distribution = folds[number]
-    grid = distribution.grid
-    left_out = np.unique(labels[grid.find_trained(labels) < 0], axis=0)
-    log_gain = np.log(grid.hole_count / max(len(left_out), 1))
-    return np.where(find_among(combinations, left_out) >= 0, log_gain, -np.inf)
+def _unseen_rows(
+    labels: np.ndarray, found: Distribution, pattern: FillPattern
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The labels of a fold's rows of holes, and their likeliest holes, with the true one first.
+
+    The holes are given as (rows, holes) log probabilities, and as (rows, holes, features).
+    """
+    is_hole = found.grid.find_trained(found.combinations) < 0
+    values = np.where(is_hole, found.log_probabilities, -np.inf)
+    is_true = combination_keys(found.combinations) == combination_keys(labels)[:, None]
+    is_true &= values > -np.inf
+    rows = is_true.any(1)
+    columns = np.argsort(-np.where(is_true, np.inf, values)[rows], 1)[:, :_MAX_COLUMNS]
+    combinations = np.broadcast_to(found.combinations, (*values.shape, labels.shape[1]))
+    holes = np.take_along_axis(combinations[rows], columns[:, :, None], 1)
+    return labels[rows], np.take_along_axis(values[rows], columns, 1), pattern.features(holes)
 
 
-def _fit_bias(folds: OutOfFoldRows, log_weights: Callable[[int, np.ndarray], np.ndarray]) -> float:
+def _only_left_out(labels: np.ndarray, found: Distribution) -> np.ndarray:
+    """The log weights if a fold's left-out combinations were the only possible holes."""
+    left_out = np.unique(labels[found.grid.find_trained(labels) < 0], axis=0)
+    log_gain = np.log(found.grid.hole_count / max(len(left_out), 1))
+    return np.where(find_among(found.combinations, left_out) >= 0, log_gain, -np.inf)
+
+
+def _fit_bias(folds: OutOfFoldRows, log_weights: Iterable[np.ndarray]) -> float:
     """The further log weight for all holes that best tells seen rows from unseen ones."""
     log_odds, is_unseen = [], []
-    for number, (labels, distribution) in enumerate(folds):
+    for (labels, distribution), weights in zip(folds, log_weights, strict=True):
         combinations, values = distribution.combinations, distribution.log_probabilities
         is_hole = distribution.grid.find_trained(combinations) < 0
-        holes = np.where(is_hole, values + log_weights(number, combinations), -np.inf)
+        holes = np.where(is_hole, values + weights, -np.inf)
         totals = [log_sum_exp(kind) for kind in (holes, np.where(is_hole, -np.inf, values))]
         log_odds.append(np.subtract(*np.clip(totals, -_MAX_BIAS, None)))
         is_unseen.append(distribution.grid.find_trained(labels) < 0)

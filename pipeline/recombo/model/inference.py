@@ -31,7 +31,7 @@ from recombo.model.hole_prior import HolePrior
 from recombo.model.model import Model
 from recombo.model.shifts.drift import MIN_DRIFT_ROWS, DriftDetector
 from recombo.model.shifts.empty_cells import EmptyCells
-from recombo.model.shifts.new_levels import NewLevels
+from recombo.model.shifts.new_levels import allow_for_new_levels
 from recombo.model.shifts.sessions import SessionMixture
 from recombo.training.targets import TARGETS
 
@@ -102,10 +102,7 @@ class Inference:
         projection = None if model.is_projected else model.projection
         self.ensemble = Ensemble(members, grid, projection, device, precision)
         self.hole_prior = HolePrior(grid, model.plausibility, self._calibration.gate is not None)
-        self._adaptation = model.adaptation
-        self._new_levels = self._sessions = self.drift = None
-        if model.adaptation and grid.nuisance:
-            self._new_levels = NewLevels(model.adaptation, grid, model.new_levels)
+        self._sessions = self.drift = None
         if model.adaptation and model.sessions:
             self._sessions = SessionMixture(model.adaptation, grid, model.sessions)
         if model.adaptation and model.drift is not None:
@@ -139,15 +136,14 @@ class Inference:
 
     def _evidence_of_whole_rows(self, batch: Batch, possible: Possible | None) -> Distribution:
         distribution = self.unadapted(batch, possible)
-        model = self._adaptation
-        if model and (model.is_active or self._new_levels or self._sessions):
+        model, grid, config = self.model.adaptation, self.grid, self.model.new_levels
+        if model and (model.is_active or grid.nuisance or self._sessions):
             whitened, known = self.whiten(batch), self.known(batch)
             values = model.adapt_log_probabilities(distribution.log_probabilities, whitened)
-            if self._new_levels:
-                values = self._new_levels.apply(values, whitened, known)
+            values = allow_for_new_levels(model, grid, config, values, whitened, known)
             if self._sessions:
                 values, _ = self._sessions.apply(values, whitened, known)
-            distribution = Distribution.enumerated(self.grid, values)
+            distribution = Distribution.enumerated(grid, values)
         if batch.is_blank is not None and batch.is_blank.any():
             distribution = distribution.without_evidence(batch.is_blank)
         return distribution.given(batch.known)
@@ -184,8 +180,8 @@ class Inference:
 
     def whiten(self, batch: Batch) -> np.ndarray:
         """The rows in the basis of the model's `Adaptation`."""
-        assert self._adaptation is not None
-        return np.asarray(self.ensemble.features(np.asarray(batch.inputs)) @ self._adaptation.basis)
+        assert self.model.adaptation is not None
+        return self.ensemble.features(np.asarray(batch.inputs)) @ self.model.adaptation.basis
 
     def known(self, batch: Batch) -> np.ndarray:
         if batch.known is not None:

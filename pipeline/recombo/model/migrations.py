@@ -296,6 +296,7 @@ def _sampler(part: _Part | None, slots: Slots) -> TabularSampler | SlotExamples 
 
 
 def _outcome_fit(stored: _Part) -> OutcomeFit:
+    """Its `fits` are still parts, as they are in a pickle."""
     parts = stored.unpack()
     averages = {
         kind: CalibratedAverage(part.notes, Intervals(**part.arrays))

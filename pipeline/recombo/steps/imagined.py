@@ -1,10 +1,10 @@
 """Compares imagined rows with the real rows of held-out combinations, and with two baselines."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from recombo.data.grid import combinations_of
 from recombo.data.kinds import KINDS
 from recombo.data.schema import InputSpec, Samples, evenly_spaced
 from recombo.model.imagining.column_means import CombinationGroups
@@ -20,18 +20,9 @@ _MAX_SHOWN_COMBINATIONS = 3
 _MAX_PICTURES = 6
 _MAX_POINTS = 80
 _MAX_COLUMNS = 8
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Real, imagined and baseline values for one held-out combination, in the scored units."""
-
-    combination: np.ndarray  # (factors,)
-    real: np.ndarray  # (rows, columns)
-    imagined: np.ndarray  # (rows, columns)
-    additive_mean: np.ndarray  # (columns,): the additive model's prediction
-    nearest_combination: np.ndarray  # (factors,): the nearest seen combination
-    nearest: np.ndarray  # (rows, columns): its training rows
+# For one held-out combination, (rows, columns) in the scored units: its "real" and its "imagined"
+# rows, those of the "nearest" seen combination, and the mean of the "additive" model.
+Comparison = dict[str, np.ndarray]
 
 
 def explained(predicted: np.ndarray, real: np.ndarray, baseline: np.ndarray) -> float:
@@ -42,33 +33,25 @@ def explained(predicted: np.ndarray, real: np.ndarray, baseline: np.ndarray) -> 
 
 def score_comparisons(comparisons: list[Comparison]) -> dict[str, float]:
     """The finite metrics of `model.imagined`. The baseline is the nearest seen combination."""
-    real_means, real_variances = _means_and_variances([c.real for c in comparisons])
-    imagined_means, imagined_variances = _means_and_variances([c.imagined for c in comparisons])
-    nearest_means, nearest_variances = _means_and_variances([c.nearest for c in comparisons])
-    additive_means = np.array([c.additive_mean for c in comparisons])
-    with np.errstate(divide="ignore", invalid="ignore"):
-        sampling_error = (real_variances / [len(c.real) for c in comparisons]).sum()
-        scores = {
-            "explained": explained(imagined_means, real_means, nearest_means),
-            "explained_additive": explained(additive_means, real_means, nearest_means),
-            "explained_nearest": explained(nearest_means, real_means, nearest_means),
-            "explained_ceiling": 1 - sampling_error / np.square(real_means - nearest_means).sum(),
-            "spread": _median_std_ratio(imagined_variances, real_variances),
-            "spread_nearest": _median_std_ratio(nearest_variances, real_variances),
-            "combinations": len(comparisons),
-        }
+    means = {name: np.array([c[name].mean(0) for c in comparisons]) for name in comparisons[0]}
+    variances = {name: np.array([_total_variance(c[name]) for c in comparisons]) for name in means}
+    real, nearest, varies = means["real"], means["nearest"], variances["real"] > 0
+    sampling_error = (variances["real"] / [len(c["real"]) for c in comparisons]).sum()
+    scores = {
+        "explained": explained(means["imagined"], real, nearest),
+        "explained_additive": explained(means["additive"], real, nearest),
+        "explained_nearest": explained(nearest, real, nearest),
+        "explained_ceiling": 1 - sampling_error / (np.square(real - nearest).sum() or np.nan),
+    }
+    if varies.any():
+        for key, name in (("spread", "imagined"), ("spread_nearest", "nearest")):
+            scores[key] = np.sqrt(np.median(variances[name][varies] / variances["real"][varies]))
+    scores["combinations"] = len(comparisons)
     return {name: float(score) for name, score in scores.items() if np.isfinite(score)}
 
 
-def _means_and_variances(groups: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The (groups, columns) means, and each group's variance summed over the columns."""
-    variances = [float(rows.var(0, ddof=1).sum()) if len(rows) > 1 else 0.0 for rows in groups]
-    return np.array([rows.mean(0) for rows in groups]), np.array(variances)
-
-
-def _median_std_ratio(variances: np.ndarray, real_variances: np.ndarray) -> float:
-    ratios = (variances / real_variances)[real_variances > 0]
-    return float(np.sqrt(np.median(ratios))) if len(ratios) else np.nan
+def _total_variance(rows: np.ndarray) -> float:
+    return float(rows.var(0, ddof=1).sum()) if len(rows) > 1 else 0.0
 
 
 def evaluate_imagined_rows(
@@ -93,44 +76,36 @@ def evaluate_imagined_rows(
     training_rows = (training_rows - centre) / scale
     held_out_rows = (_flatten_and_impute(held_out) - centre) / scale
     training_groups = CombinationGroups.of(training.crossed.labels)
-    held_out_groups = CombinationGroups.of(held_out.crossed.labels)
     means = training_groups.means(training_rows)
     effects = training_groups.effects(means, schema.level_counts)
 
     rng = np.random.default_rng(0)
     n_rows = _DECODER_ROWS if imaginer.uses_decoder else _TABULAR_ROWS
-    comparisons = []
-    for group in _subsample(np.arange(len(held_out_groups.counts)), _MAX_SCORED_COMBINATIONS):
-        combination = held_out_groups.combinations[group]
-        mask = held_out_groups.row_groups == group
+    combinations = _subsample(combinations_of(held_out.crossed.labels), _MAX_SCORED_COMBINATIONS)
+    shown = _subsample(np.arange(len(combinations)), _MAX_SHOWN_COMBINATIONS)
+    comparisons, examples = [], []
+    for number, combination in enumerate(combinations):
+        mask = (held_out.crossed.labels == combination).all(1)
         # Resample the real labels, so that nuisance factors have the same distribution.
         labels = rng.choice(held_out.labels[mask], n_rows)
-        additive_mean = (design_matrix(combination[None], schema.level_counts) @ effects)[0]
+        additive = design_matrix(combination[None], schema.level_counts) @ effects
         # Nearest means the fewest different levels, and then the closest to the additive mean.
         n_different = (training_groups.combinations != combination).sum(1)
-        nearest = np.lexsort([np.square(means - additive_mean).sum(1), n_different])[0]
-        comparisons.append(
-            Comparison(
-                combination=combination,
-                real=held_out_rows[mask],
-                imagined=(imaginer.sample_flat(labels, rng) - centre) / scale,
-                additive_mean=additive_mean,
-                nearest_combination=training_groups.combinations[nearest],
-                nearest=training_rows[training_groups.row_groups == nearest],
-            )
-        )
-
-    examples = []
-    for index in _subsample(np.arange(len(comparisons)), _MAX_SHOWN_COMBINATIONS):
-        comparison = comparisons[index]
-        series = {name: getattr(comparison, name) for name in ("real", "imagined", "nearest")}
+        nearest = np.lexsort([np.square(means - additive).sum(1), n_different])[0]
+        series = {
+            "real": held_out_rows[mask],
+            "imagined": (imaginer.sample_flat(labels, rng) - centre) / scale,
+            "nearest": training_rows[training_groups.row_groups == nearest],
+        }
+        comparisons.append(series | {"additive": additive})
+        if number not in shown:
+            continue
         if is_flat:
             data = _table_data(series, imaginer.column_names)
         else:
             data = _picture_data({name: rows + centre for name, rows in series.items()}, spec)
-        name = schema.describe(comparison.combination)
-        nearest_name = schema.describe(comparison.nearest_combination)
-        examples.append({"name": name, "nearest": nearest_name, **data})
+        nearest_name = schema.describe(training_groups.combinations[nearest])
+        examples.append({"name": schema.describe(combination), "nearest": nearest_name, **data})
     section = {"shown": examples, "caveat": imaginer.caveat, "is_flat": is_flat}
     return {"imagined": section, "imagined_scores": score_comparisons(comparisons)}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy.special import log_softmax
@@ -13,10 +14,15 @@ from recombo.methods.base import TrainingSet
 from recombo.methods.grid import Grid
 from recombo.methods.mixed_effects import MixedEffects
 from recombo.model.calibration import Calibration
-from recombo.model.distribution import NEW_LEVEL, NOT_GIVEN, Distribution
+from recombo.model.distribution import (
+    Distribution,
+    keep_factors,
+    statistics_key,
+    validated_factor_sets,
+)
 from recombo.model.shifts.adaptation import Adaptation, AdaptationConfig, adapt
-from recombo.model.shifts.drift import FoldRows, fit_drift_reference
-from recombo.model.shifts.new_levels import NewLevelConfig, NewLevelScorer
+from recombo.model.shifts.drift import MIN_DRIFT_ROWS, drift_statistics, reference_quantiles
+from recombo.model.shifts.new_levels import NewLevelConfig, new_level_scores
 from recombo.steps.calibrating import FoldPredictions
 
 # Candidates for `AdaptationConfig.weights`, from a small change to treating a hole almost as seen.
@@ -33,8 +39,8 @@ _SAFETY_MARGIN = 1.2
 # A point lost on seen or on unseen combinations counts as this many gained on the others.
 _LOSS_WEIGHT = 3
 _DRIFT_TRAINING_ROWS = 300
-# The first wins a tie.
-_SCALES = (0.3, 0.1, 1.0, 0.03)
+# `NewLevelConfig.scale`. On real data, choosing it by cross-validation did no better.
+_NEW_LEVEL_SCALE = 0.1
 _INVERSE_TEMPERATURES = np.geomspace(0.005, 1, 24)
 # Two levels must stay, to show how levels differ.
 _MIN_LEVELS = 3
@@ -87,14 +93,23 @@ class ValidationBatch:
 
 
 def drift_reference(splits: Sequence[HoldoutSplit], batches: list[ValidationBatch]) -> Arrays:
-    validation, training = [], []
-    for split, batch in zip(splits, batches, strict=True):
-        model, fold = batch.initial, batch.fold
-        validation.append(FoldRows(model, fold.grid, batch.whitened, fold.labels))
-        rows = TrainingSet(split.train.sample().subsample(_DRIFT_TRAINING_ROWS), split.projection)
-        features, labels = rows.features()
-        training.append(FoldRows(model, fold.grid, features @ model.basis, labels))
-    return fit_drift_reference(validation, training)
+    """What `DriftDetector` compares with, for each kind of row and each choice of given factors."""
+    training = [
+        TrainingSet(s.train.sample().subsample(_DRIFT_TRAINING_ROWS), s.projection).features()
+        for s in splits
+    ]
+    is_seen, reference = np.concatenate([batch.fold.is_seen for batch in batches]), {}
+    for factors in validated_factor_sets(batches[0].fold.grid):
+        held_out, fitted = [], []
+        for batch, (features, labels) in zip(batches, training, strict=True):
+            statistics = partial(drift_statistics, batch.initial, batch.fold.grid)
+            held_out.append(statistics(batch.whitened, keep_factors(batch.fold.labels, factors)))
+            fitted.append(statistics(features @ batch.initial.basis, keep_factors(labels, factors)))
+        for kind, mask in (("seen", is_seen), ("unseen", ~is_seen)):
+            if mask.sum() >= MIN_DRIFT_ROWS:
+                quantiles = reference_quantiles(np.vstack(held_out)[mask], np.vstack(fitted))
+                reference[statistics_key(kind, factors)] = quantiles
+    return reference
 
 
 def best_config(batches: list[ValidationBatch]) -> AdaptationConfig:
@@ -123,44 +138,33 @@ def best_config(batches: list[ValidationBatch]) -> AdaptationConfig:
     return replace(config, weights=_WEIGHTS[int(lower_bounds.argmax())])
 
 
-@dataclass(frozen=True)
-class _LeftOutRows:
-    """One fold's validation rows of the levels that were left out."""
-
-    factor: int
-    # (scales, rows, candidates), and each row's true candidate.
-    scores: np.ndarray
-    targets: np.ndarray
-    # (scales,): the number of rows that have every scored factor right.
-    correct_counts: np.ndarray
-
-
 def tune_new_levels(splits: Sequence[HoldoutSplit]) -> tuple[NewLevelConfig, float | None]:
-    """The best configuration, and its cross-fitted accuracy. None if no level can be left out."""
-    parts = list(_leave_levels_out(splits))
-    if not parts:
-        return NewLevelConfig(), None
-    counts = np.array([part.correct_counts for part in parts])
-    best = int(counts.sum(0).argmax())
-    chosen_by_others = (counts.sum(0) - counts).argmax(1)
-    correct = counts[np.arange(len(parts)), chosen_by_others].sum()
-
-    def log_likelihood(inverse_temperature: float) -> float:
-        return sum(
-            np.take_along_axis(
-                log_softmax(inverse_temperature * part.scores[best], 1), part.targets[:, None], 1
-            ).sum()
-            for part in parts
+    """The configuration, and the accuracy on levels that were left out, if any could be."""
+    log_likelihoods, is_correct, factors = [], [], set()
+    for factor, training, rows in _leave_levels_out(splits):
+        grid = Grid.of(training.rows)
+        model = Adaptation.of(MixedEffects().fit(training, "cpu"), grid, AdaptationConfig())
+        features = training.projection(rows.inputs) if training.projection else rows.inputs
+        is_new = np.arange(len(grid.levels)) == factor
+        _, scores = new_level_scores(model, grid, _NEW_LEVEL_SCALE, features @ model.basis, is_new)
+        # The candidates are the combinations of the other factors.
+        others = Grid(tuple(np.delete(grid.levels, factor)), grid.trained[:, ~is_new])
+        labels = rows.labels[:, ~is_new]
+        targets = np.arange(len(rows)), others.column_indices(labels)
+        log_likelihoods.append(
+            [log_softmax(t * scores, 1)[targets].sum() for t in _INVERSE_TEMPERATURES]
         )
+        is_correct.append(grid.is_correct(others.combinations[scores.argmax(1)], labels))
+        factors.add(factor)
+    if not factors:
+        return NewLevelConfig(), None
+    inverse_temperature = float(_INVERSE_TEMPERATURES[np.sum(log_likelihoods, 0).argmax()])
+    config = NewLevelConfig(_NEW_LEVEL_SCALE, inverse_temperature, tuple(sorted(factors)))
+    return config, float(np.concatenate(is_correct).mean())
 
-    inverse_temperature = float(max(_INVERSE_TEMPERATURES, key=log_likelihood))
-    factors = tuple(sorted({part.factor for part in parts}))
-    config = NewLevelConfig(_SCALES[best], inverse_temperature, factors)
-    return config, float(correct / sum(len(part.targets) for part in parts))
 
-
-def _leave_levels_out(splits: Sequence[HoldoutSplit]) -> Iterator[_LeftOutRows]:
-    """Each fold leaves out another part of each unscored factor's levels."""
+def _leave_levels_out(splits: Sequence[HoldoutSplit]) -> Iterator[tuple[int, TrainingSet, Samples]]:
+    """Yields an unscored factor, a fold without some of its levels, and those levels' rows."""
     for number, split in enumerate(splits):
         schema = split.train.schema
         for factor in range(len(schema.scored.factors), len(schema.factors)):
@@ -171,7 +175,7 @@ def _leave_levels_out(splits: Sequence[HoldoutSplit]) -> Iterator[_LeftOutRows]:
             rows = rows.take(is_left_out[rows.labels[:, factor]])
             if count >= _MIN_LEVELS and len(rows):
                 training = _without_levels(split.train.sample(), factor, is_left_out)
-                yield _score(TrainingSet(training, split.projection), rows, factor)
+                yield factor, TrainingSet(training, split.projection), rows
 
 
 def _without_levels(rows: Samples, factor: int, is_left_out: np.ndarray) -> Samples:
@@ -181,19 +185,3 @@ def _without_levels(rows: Samples, factor: int, is_left_out: np.ndarray) -> Samp
     labels = rows.labels.copy()
     labels[:, factor] = (np.cumsum(~is_left_out) - 1)[labels[:, factor]]
     return replace(rows, schema=replace(rows.schema, factors=factors), labels=labels)
-
-
-def _score(training: TrainingSet, rows: Samples, factor: int) -> _LeftOutRows:
-    grid = Grid.of(training.rows)
-    model = Adaptation.of(MixedEffects().fit(training, "cpu"), grid, AdaptationConfig())
-    features = training.projection(rows.inputs) if training.projection else rows.inputs
-    levels = np.where(np.arange(len(grid.levels)) == factor, NEW_LEVEL, NOT_GIVEN)
-    whitened = features @ model.basis
-    scores = np.stack([NewLevelScorer(model, grid, levels, s)(whitened) for s in _SCALES])
-    shape = tuple(np.delete(grid.levels, factor))
-    labels = np.delete(rows.labels, factor, 1)
-    predicted = [np.stack(np.unravel_index(values.argmax(1), shape), 1) for values in scores]
-    correct_counts = np.array([grid.is_correct(p, labels).sum() for p in predicted])
-    return _LeftOutRows(
-        factor, scores, np.ravel_multi_index(tuple(labels.T), shape), correct_counts
-    )

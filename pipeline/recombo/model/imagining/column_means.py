@@ -9,6 +9,7 @@ combinations that resemble it.
 import math
 from dataclasses import dataclass
 from itertools import product
+from warnings import warn
 
 import numpy as np
 from scipy import sparse
@@ -68,6 +69,11 @@ class CombinationGroups:
         counts = membership @ ~is_missing
         column_means = sums.sum(0) / counts.sum(0).clip(min=1)
         return np.where(counts > 0, sums / counts.clip(min=1), column_means)
+
+    def deviations(self, means: np.ndarray, stds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each column's standard deviation within a combination, and with that between them."""
+        within = self.counts @ np.square(stds) / self.counts.sum()
+        return np.sqrt(within), np.sqrt(within + means.var(0))
 
     def effects(self, means: np.ndarray, level_counts: tuple[int, ...]) -> np.ndarray:
         """The additive model's (levels of all factors, columns) effects, intercept included."""
@@ -265,18 +271,6 @@ def _kernel_posteriors(log_likelihoods: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Effect:
-    """The estimated change in each column's mean. The arrays have the shape (columns,)."""
-
-    change: np.ndarray
-    half_width: np.ndarray
-    # The change if every level's effect simply adds.
-    additive: np.ndarray
-    # True if an unseen combination is involved, and interactions are not identifiable.
-    assumes_additivity: bool
-
-
-@dataclass(frozen=True)
 class ObservedMeans(Storable):
     """The training rows' statistics by combination."""
 
@@ -303,9 +297,10 @@ class ObservedMeans(Storable):
         level_counts: tuple[int, ...],
         is_count: np.ndarray,
         coverage: float,
-    ) -> Effect:
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The sum of the means of the distinct `combinations`, each times its `contrast`.
 
+        Returns each column's estimate, the half width of its interval, and the additive model's.
         Seen combinations get their observed means and Welch's interval. If any is a hole, all get
         the Gaussian process's posterior. `is_count` marks the count-like columns.
         """
@@ -325,18 +320,18 @@ class ObservedMeans(Storable):
             shares = variances / variances.sum(0).clip(min=1e-300)
             inverse_degrees = (np.square(shares) / (groups.counts - 1).clip(min=1)[:, None]).sum(0)
             multiple = stdtrit(1 / inverse_degrees.clip(min=1e-9), quantile)
-            return Effect(weights @ means, multiple * np.sqrt(variances.sum(0)), additive, False)
+            return weights @ means, multiple * np.sqrt(variances.sum(0)), additive
 
-        noise_std = np.sqrt(groups.counts @ np.square(stds) / groups.counts.sum())
-        scale = np.sqrt(np.square(noise_std) + means.var(0))
+        if not can_show_interaction(groups.combinations, level_counts):
+            warn(
+                "The data cannot show how these levels interact, so this is the plain sum of their "
+                "effects. The interval allows for sampling noise, and for no interaction.",
+                stacklevel=4,
+            )
+        noise_std, scale = groups.deviations(means, stds)
         distances = distances_between_levels(effects / scale, level_counts)
-        predictions = predict_with_counts(
+        change = contrast @ predict_with_counts(
             groups, means, noise_std, is_count, distances, combinations
         )
         model = MeanModel(groups, means, noise_std, distances, len(combinations))
-        return Effect(
-            change=contrast @ predictions,
-            half_width=ndtri(quantile) * model.contrast_std(combinations, contrast),
-            additive=additive,
-            assumes_additivity=not can_show_interaction(groups.combinations, level_counts),
-        )
+        return change, ndtri(quantile) * model.contrast_std(combinations, contrast), additive

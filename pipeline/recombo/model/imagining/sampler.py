@@ -166,24 +166,12 @@ class RowSampler:
         first = parse_levels(schema, levels, "effect")
         second = first | parse_levels(schema, versus, "versus", is_partial=True)
         combinations, contrast = _contrast(sampler.observed, first, second)
-        effect = sampler.observed.effect(
+        change, half_width, additive = sampler.observed.effect(
             combinations, contrast, schema.level_counts, sampler.marginals.is_count, coverage
         )
-        if effect.assumes_additivity:
-            warn(
-                "The data cannot show how these levels interact, so this is the plain sum of their "
-                "effects. The interval allows for sampling noise, and for no interaction.",
-                stacklevel=3,
-            )
-        frame = pd.DataFrame(
-            {
-                "change": effect.change,
-                "low": effect.change - effect.half_width,
-                "high": effect.change + effect.half_width,
-                "additive": effect.additive,
-            },
-            pd.Index(self.column_names, name="feature"),
-        )
+        low, high = change - half_width, change + half_width
+        columns = {"change": change, "low": low, "high": high, "additive": additive}
+        frame = pd.DataFrame(columns, pd.Index(self.column_names, name="feature"))
         if schema.input.options.get("scales"):
             frame = frame.mul(Rescaling.of(schema.input).scales, axis=0)
         return frame

@@ -195,8 +195,7 @@ class TabularSampler(Storable):
         latent = marginals.to_latent(rows, rng)
         _, latent_centres, latent_stds = _group_statistics(groups, latent, level_counts)
         log_stds = np.log(latent_stds)
-        noise_std = np.sqrt(groups.counts @ np.square(stds) / n_rows)
-        scale = np.sqrt(np.square(noise_std) + means.var(0))
+        noise_std, scale = groups.deviations(means, stds)
 
         grid = Grid(level_counts, groups.combinations)
         is_listed = grid.is_enumerated and len(grid.combinations) * n_columns <= _MAX_GRID_VALUES

@@ -6,7 +6,6 @@ larger than that share accounts for. A distance is measured by its rank: its qua
 among the distances of validation rows.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +14,8 @@ from recombo.core.serialization import Arrays
 from recombo.methods.grid import Grid
 from recombo.model.distribution import (
     agrees_with,
-    factor_set_name,
     keep_factors,
+    statistics_key,
     validated_factor_sets,
 )
 from recombo.model.shifts.adaptation import Adaptation, squared_mahalanobis
@@ -38,7 +37,7 @@ _TO_SEEN, _MARGIN, _TO_ANY = range(3)
 _NO_COMBINATION = 1e3
 
 
-def _statistics(
+def drift_statistics(
     model: Adaptation, grid: Grid, whitened: np.ndarray, known: np.ndarray
 ) -> np.ndarray:
     """(rows, 3) log distances: to a seen combination, to a hole less that, and to either."""
@@ -55,44 +54,18 @@ def _statistics(
     return np.column_stack([within_noise, margins, np.minimum(to_seen, to_hole)])
 
 
-@dataclass(frozen=True)
-class FoldRows:
-    """Some labelled rows of a fold, in the basis of that fold's model."""
-
-    model: Adaptation
-    grid: Grid
-    whitened: np.ndarray
-    labels: np.ndarray
-
-    @property
-    def is_seen(self) -> np.ndarray:
-        return np.asarray(self.model.is_seen[self.grid.column_indices(self.labels)])
-
-    def statistics(self, factors: tuple[int, ...]) -> np.ndarray:
-        return _statistics(self.model, self.grid, self.whitened, keep_factors(self.labels, factors))
-
-
-def fit_drift_reference(validation: Sequence[FoldRows], training: Sequence[FoldRows]) -> Arrays:
-    """The quantiles of each statistic, for each kind of row and each choice of given factors."""
-    is_seen, arrays = np.concatenate([rows.is_seen for rows in validation]), {}
-    for factors in validated_factor_sets(validation[0].grid):
-        held_out, fitted = (
-            np.concatenate([rows.statistics(factors) for rows in folds])
-            for folds in (validation, training)
-        )
-        for kind, rows in (("seen", held_out[is_seen]), ("unseen", held_out[~is_seen])):
-            if len(rows) >= MIN_DRIFT_ROWS:
-                quantiles = np.quantile(rows, _QUANTILES, 0)
-                # PCA of wide data keeps more of its own rows' noise, which must not pass for drift.
-                floor = np.quantile(fitted[:, _TO_SEEN], _QUANTILES)
-                quantiles[:, _TO_SEEN] = np.maximum(quantiles[:, _TO_SEEN], floor)
-                arrays[f"{kind}:{factor_set_name(factors)}"] = quantiles
-    return arrays
+def reference_quantiles(validation: np.ndarray, training: np.ndarray) -> np.ndarray:
+    """The quantiles of the `drift_statistics` of the folds' validation rows of one kind."""
+    quantiles = np.quantile(validation, _QUANTILES, 0)
+    # PCA of wide data keeps more of its own rows' noise, which must not pass for drift.
+    floor = np.quantile(training[:, _TO_SEEN], _QUANTILES)
+    quantiles[:, _TO_SEEN] = np.maximum(quantiles[:, _TO_SEEN], floor)
+    return quantiles
 
 
 @dataclass(frozen=True)
 class DriftDetector:
-    """Compares a batch with the `reference` that `fit_drift_reference` gave."""
+    """Compares a batch with the `reference_quantiles` of each `statistics_key`."""
 
     model: Adaptation
     grid: Grid
@@ -112,7 +85,7 @@ class DriftDetector:
 
         It is 0.5 if they scatter about those means as rows do about their own combination's.
         """
-        if (seen := self.reference.get(f"seen:{factor_set_name(())}")) is None:
+        if (seen := self.reference.get(statistics_key("seen", ()))) is None:
             return 0.5
         distances = squared_mahalanobis(whitened, means, np.ones(whitened.shape[1])).min(1)
         return _mean_rank(np.log(distances)[:, None], seen, _TO_SEEN)
@@ -121,11 +94,11 @@ class DriftDetector:
         factor_sets = [f for f in validated_factor_sets(self.grid) if (known[:, f] >= 0).all()]
         factors = max(factor_sets, key=len)
         seen, unseen = (
-            self.reference.get(f"{kind}:{factor_set_name(factors)}") for kind in ("seen", "unseen")
+            self.reference.get(statistics_key(kind, factors)) for kind in ("seen", "unseen")
         )
         if seen is None or len(whitened) < MIN_DRIFT_ROWS:
             return False
-        batch = _statistics(self.model, self.grid, whitened, keep_factors(known, factors))
+        batch = drift_statistics(self.model, self.grid, whitened, keep_factors(known, factors))
         rank = _mean_rank(batch, seen, _TO_SEEN)
         if rank < _MIN_RANK + _RANK_DEVIATION / len(batch) ** 0.5:
             return False
