@@ -11,7 +11,7 @@ from PIL import Image
 from recombo.data.schema import InputSpec
 from recombo.training.embedding import configure_encoder, find_encoder
 from recombo.training.finetuning.backbones import SPLITTABLE_MODELS, load_backbone
-from recombo.training.finetuning.features import BackboneRunner, MicroBatcher, split_among_workers
+from recombo.training.finetuning.features import BackboneRunner, split_among_workers
 from support import chord, write_encoder
 
 RANDOM = np.random.default_rng(0)
@@ -70,7 +70,7 @@ def test_the_end_of_a_long_input_counts_in_features_and_gradients(
         arrays = runner.frozen_states(arrays)
         runner = BackboneRunner(load_backbone(spec, 1, "cpu"), is_cached=True)
     weight = next(iter(runner.backbone.trainable.values())).requires_grad_()
-    features = runner.forward(*runner.batcher.pad(arrays))
+    features = runner.forward(*runner.pad(arrays))
     np.testing.assert_allclose(features.detach(), expected, atol=1e-2)
     (features[0] - features[1]).square().sum().backward()
     assert weight.grad.any()
@@ -143,9 +143,11 @@ def test_augmentation_masks_at_most_a_tenth_of_a_recording(tmp_path):
         ([10, 11, 10], {"can_pad": False}, [[1], [0, 2]]),
     ],
 )
-def test_micro_batches_limit_padding_and_memory(lengths, options, expected):
-    batcher = MicroBatcher(torch.device("cpu"), int, **{"can_pad": True, **options})
-    assert batcher.split(lengths) == expected
+def test_micro_batches_limit_padding_and_memory(tmp_path, lengths, options, expected):
+    backbone = load_backbone(tiny_spec(tmp_path, "bert")[0], 1, "cpu")
+    backbone.can_pad = options.get("can_pad", True)
+    runner = BackboneRunner(backbone, max_rows=options.get("max_rows"))
+    assert runner.micro_batches(lengths) == expected
 
 
 def test_workers_get_rows_of_similar_length_and_an_equal_total():

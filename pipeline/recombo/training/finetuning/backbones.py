@@ -1,8 +1,8 @@
 """Pretrained networks as the fine-tuning loop sees them: a `Backbone` for each kind of input."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -56,13 +56,20 @@ class Backbone(nn.Module):
     learning_rate_scale: ClassVar[float]
     # Whether `augment` does anything.
     can_augment: ClassVar[bool] = False
-    # Whether what precedes the first layer, such as the token embeddings, trains with all layers.
-    trains_stem: ClassVar[bool] = False
 
     def __init__(self, encoder: Encoder, trained_layers: int) -> None:
         super().__init__()
         self.encoder = encoder
         self.network = encoder.network
+        is_plugin = isinstance(encoder, PluginEncoder)
+        self._config = None if is_plugin else self.network.config
+        self.model_type = getattr(self._config, "model_type", None)
+        # Whether the frozen layers' output can be computed once and stored.
+        self.is_splittable = self.model_type in SPLITTABLE_MODELS
+        # Whether rows of different lengths may share a batch. A plug-in never gets padding, and a
+        # waveform model may normalise over time, padding included.
+        reads_waveforms = encoder.spec.kind == "audio" and self.model_type != "whisper"
+        self.can_pad = not (is_plugin or reads_waveforms)
         self.layers = find_layers(self.network)
         self.layer_count = len(self.layers)
         self.frozen_layers = max(self.layer_count - trained_layers, 0)
@@ -73,24 +80,11 @@ class Backbone(nn.Module):
         if not top:
             raise RecomboError(f"{encoder.spec.name} has no weights to train in its top layers.")
         start = next(index for index, (_, weight) in enumerate(named) if weight in top)
-        if self.trains_stem and not self.frozen_layers:
+        # What precedes the layers stays frozen, unless it may be random instead of pretrained.
+        if is_plugin and not self.frozen_layers:
             start = 0
         # By name in the whole network, which `drop_frozen_layers` would renumber.
         self.trainable = dict(named[start:])
-
-    @property
-    def is_splittable(self) -> bool:
-        """Whether the frozen layers' output can be computed once and stored."""
-        return self.model_type in SPLITTABLE_MODELS
-
-    @property
-    def can_pad(self) -> bool:
-        """Whether rows of different lengths may share a batch."""
-        return True
-
-    @property
-    def model_type(self) -> str:
-        return str(self.network.config.model_type)
 
     @property
     def window(self) -> int:
@@ -103,6 +97,12 @@ class Backbone(nn.Module):
 
     def token_count(self, length: int) -> int:
         """Roughly how many tokens the network makes of an array of this length."""
+        if self.encoder.spec.kind == "audio":
+            return length // (2 if self.model_type == "whisper" else _SAMPLES_PER_TOKEN) + 1
+        if self.encoder.spec.kind == "image":
+            patch_size = getattr(self._config, "patch_size", None)
+            side = length // (patch_size if isinstance(patch_size, int) else _TYPICAL_PATCH_SIZE)
+            return max(side, 1) ** 2
         return length
 
     def augment(self, values: Tensor, mask: Tensor, uniform: Tensor) -> Tensor:
@@ -146,7 +146,8 @@ class Backbone(nn.Module):
 
     def forward_from_states(self, states: Tensor, mask: Tensor) -> Tensor:
         """The features of a padded batch of `frozen_states`."""
-        with _replacing_input(self.layers[0], states.float()):
+        # The hook replaces whatever the network makes of the placeholder.
+        with self.layers[0].register_forward_pre_hook(lambda _, old: (states.float(), *old[1:])):
             return self(*self._placeholder(mask))
 
 
@@ -163,17 +164,6 @@ def find_layers(network: nn.Module) -> Any:
     if len(blocks) == 1:
         return find_layers(blocks[0])
     return blocks or [network]
-
-
-@contextmanager
-def _replacing_input(layer: nn.Module, states: Tensor) -> Iterator[None]:
-    with layer.register_forward_pre_hook(lambda _, arguments: (states, *arguments[1:])):
-        yield
-
-
-def masked_mean(states: Tensor, mask: Tensor) -> Tensor:
-    """The mean of (rows, length, width) states over the positions that are not padding."""
-    return torch.where(mask[:, :, None], states.float(), 0).sum(1) / mask.sum(1, keepdim=True)
 
 
 class TextBackbone(Backbone):
@@ -206,11 +196,6 @@ class ImageBackbone(Backbone):
 
     def to_array(self, decoded: Any) -> np.ndarray:
         return np.asarray(self.encoder.resize(decoded))
-
-    def token_count(self, length: int) -> int:
-        patch_size = getattr(self.network.config, "patch_size", None)
-        side = length // (patch_size if isinstance(patch_size, int) else _TYPICAL_PATCH_SIZE)
-        return max(side, 1) ** 2
 
     def augment(self, values: Tensor, mask: Tensor, uniform: Tensor) -> Tensor:
         def shifted(axis: int) -> Tensor:
@@ -254,11 +239,6 @@ class AudioBackbone(Backbone):
     learning_rate_scale = 0.15
     can_augment = True
 
-    @property
-    def can_pad(self) -> bool:
-        # Waveform models may normalise over time, padding included.
-        return self.model_type == "whisper"
-
     @cached_property
     def window(self) -> int:
         return len(self._extract(np.zeros(self.encoder.window_samples)))
@@ -271,9 +251,6 @@ class AudioBackbone(Backbone):
     def _extract(self, wave: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(self.encoder.extract(wave)[0].cpu().numpy().T)
 
-    def token_count(self, length: int) -> int:
-        return length // (2 if self.model_type == "whisper" else _SAMPLES_PER_TOKEN) + 1
-
     def augment(self, values: Tensor, mask: Tensor, uniform: Tensor) -> Tensor:
         lengths = mask.sum(1, keepdim=True)
         widths = uniform[:, :1] * _MAX_MASKED * lengths
@@ -284,8 +261,8 @@ class AudioBackbone(Backbone):
     def _pooled(self, values: Tensor, mask: Tensor) -> Tensor:
         if self.model_type != "whisper":
             return self.network(values.float()).last_hidden_state.float().mean(1)
-        states = whisper_states(self.network, values.float().mT, mask)
-        return masked_mean(states[-1], mask[:, ::2])
+        states, mask = whisper_states(self.network, values.float().mT, mask)[-1], mask[:, ::2, None]
+        return torch.where(mask, states.float(), 0).sum(1) / mask.sum(1)
 
     def _placeholder(self, state_mask: Tensor) -> tuple[Tensor, Tensor]:
         mask = state_mask.repeat_interleave(2, 1)
@@ -296,29 +273,13 @@ class AudioBackbone(Backbone):
 
 
 class PluginBackbone(Backbone):
-    """A user's own module, which pools by itself and never gets padding."""
+    """A user's own module, which pools by itself."""
 
     encoder: PluginEncoder
     learning_rate_scale = 0.1
-    # Its first weights may be random, and not pretrained.
-    trains_stem = True
-
-    @property
-    def is_splittable(self) -> bool:
-        return False
-
-    @property
-    def can_pad(self) -> bool:
-        return False
 
     def to_array(self, decoded: Any) -> np.ndarray:
         return self.encoder.to_array(decoded)
-
-    def token_count(self, length: int) -> int:
-        kind = self.encoder.spec.kind
-        if kind == "image":
-            return max(length // _TYPICAL_PATCH_SIZE, 1) ** 2
-        return length // _SAMPLES_PER_TOKEN + 1 if kind == "audio" else length
 
     def _pooled(self, values: Tensor, mask: Tensor) -> Tensor:
         return self.encoder.run_network(values)

@@ -111,56 +111,8 @@ def split_among_workers(lengths: np.ndarray, workers: int) -> list[np.ndarray]:
     return shares
 
 
-@dataclass(frozen=True)
-class MicroBatcher:
-    """Groups rows for a forward and backward pass each. No grouping changes the gradient."""
-
-    device: torch.device
-    # Maps a row's length to its number of tokens.
-    token_count: Callable[[int], int]
-    can_pad: bool
-    # None lets the number of tokens decide.
-    max_rows: int | None = None
-
-    def split(self, lengths: Sequence[int] | np.ndarray) -> list[list[int]]:
-        """Lists of indices into `lengths`, the longest rows first."""
-        max_tokens = _CPU_TOKENS
-        if self.device.type == "cuda":
-            memory = torch.cuda.get_device_properties(self.device).total_memory
-            max_tokens = _GPU_TOKENS_PER_GIB * memory >> 30
-        groups: list[list[int]] = []
-        for index in np.argsort(-np.asarray(lengths), kind="stable").tolist():
-            if groups and self._may_join(
-                len(groups[-1]), lengths[groups[-1][0]], lengths[index], max_tokens
-            ):
-                groups[-1].append(index)
-            else:
-                groups.append([index])
-        return groups
-
-    def _may_join(self, rows: int, longest: int, length: int, max_tokens: int) -> bool:
-        tokens = self.token_count(int(longest))
-        if rows >= (self.max_rows or max_tokens // tokens):
-            return False
-        if not self.can_pad:
-            return length == longest
-        is_wasteful = length < _MIN_LENGTH_SHARE * longest and rows * tokens >= _MIN_CPU_TOKENS
-        return self.device.type != "cpu" or not is_wasteful
-
-    def pad(self, arrays: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
-        """Stacks arrays, with zeros after each one's end. Returns the batch and its mask."""
-        lengths = torch.tensor(list(map(len, arrays)))
-        shape = (len(arrays), int(lengths.max()), *arrays[0].shape[1:])
-        dtype = torch.from_numpy(np.zeros(0, arrays[0].dtype)).dtype
-        values = torch.empty(shape, dtype=dtype, pin_memory=self.device.type == "cuda")
-        for row, array in zip(values.numpy(), arrays, strict=True):
-            row[: len(array)] = array
-            row[len(array) :] = 0
-        return values, torch.arange(shape[1]) < lengths[:, None]
-
-
 class BackboneRunner:
-    """A backbone with its device, its precision and its way to form micro-batches.
+    """Runs a backbone in padded micro-batches, in the given precision.
 
     With `is_cached`, it reads the frozen layers' output instead of the inputs.
     """
@@ -180,8 +132,43 @@ class BackboneRunner:
         self._window = window or backbone.window
         if is_cached:
             backbone.drop_frozen_layers()
-        token_count = int if is_cached else backbone.token_count
-        self.batcher = MicroBatcher(self.device, token_count, backbone.can_pad, max_rows)
+        self._token_count = int if is_cached else backbone.token_count
+        # The most rows in a micro-batch. None lets the number of tokens decide.
+        self._max_rows = max_rows
+        self._max_tokens = _CPU_TOKENS
+        if self.device.type == "cuda":
+            memory = torch.cuda.get_device_properties(self.device).total_memory
+            self._max_tokens = _GPU_TOKENS_PER_GIB * memory >> 30
+
+    def micro_batches(self, lengths: Sequence[int] | np.ndarray) -> list[list[int]]:
+        """Lists of indices into `lengths`, the longest first. No grouping changes the gradient."""
+        groups: list[list[int]] = []
+        for index in np.argsort(-np.asarray(lengths), kind="stable").tolist():
+            if groups and self._may_join(len(groups[-1]), lengths[groups[-1][0]], lengths[index]):
+                groups[-1].append(index)
+            else:
+                groups.append([index])
+        return groups
+
+    def _may_join(self, rows: int, longest: int, length: int) -> bool:
+        tokens = self._token_count(int(longest))
+        if rows >= (self._max_rows or self._max_tokens // tokens):
+            return False
+        if not self.backbone.can_pad:
+            return length == longest
+        is_wasteful = length < _MIN_LENGTH_SHARE * longest and rows * tokens >= _MIN_CPU_TOKENS
+        return self.device.type != "cpu" or not is_wasteful
+
+    def pad(self, arrays: Sequence[np.ndarray]) -> tuple[Tensor, Tensor]:
+        """Stacks arrays, with zeros after each one's end. Returns the batch and its mask."""
+        lengths = torch.tensor(list(map(len, arrays)))
+        shape = (len(arrays), int(lengths.max()), *arrays[0].shape[1:])
+        dtype = torch.from_numpy(np.zeros(0, arrays[0].dtype)).dtype
+        values = torch.empty(shape, dtype=dtype, pin_memory=self.device.type == "cuda")
+        for row, array in zip(values.numpy(), arrays, strict=True):
+            row[: len(array)] = array
+            row[len(array) :] = 0
+        return values, torch.arange(shape[1]) < lengths[:, None]
 
     def forward(self, values: Tensor, mask: Tensor) -> Tensor:
         """The features of a padded batch on the device. A long row gets its windows' mean."""
@@ -222,8 +209,8 @@ class BackboneRunner:
         self, function: Callable[[Tensor, Tensor], Any], arrays: Sequence[np.ndarray]
     ) -> list[np.ndarray]:
         outputs = {}
-        for group in self.batcher.split(list(map(len, arrays))):
-            batch = self.batcher.pad([arrays[index] for index in group])
+        for group in self.micro_batches(list(map(len, arrays))):
+            batch = self.pad([arrays[index] for index in group])
             with (
                 wrap_encoder_errors(self.backbone.encoder.spec.name),
                 explain_out_of_memory(len(group)),

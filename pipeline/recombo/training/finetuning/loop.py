@@ -190,9 +190,9 @@ class FinetuneTrainer(Resumable):
         lengths = self._rows.file.lengths[examples.inputs]
         share = split_among_workers(lengths, self._workers)[self._rank]
         batches = []
-        for group in self.runner.batcher.split(lengths[share]):
+        for group in self.runner.micro_batches(lengths[share]):
             rows = share[group]
-            values, mask = self.runner.batcher.pad(read(examples.inputs[rows]))
+            values, mask = self.runner.pad(read(examples.inputs[rows]))
             others = (torch.from_numpy(array[rows]) for array in (examples.targets, noise, uniform))
             batches.append((values, mask, *others))
         return batches
