@@ -1,6 +1,7 @@
 """The linear rivals: logistic regression, shrinkage LDA, ridge regression and `SeenSoftmax`."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -34,6 +35,25 @@ _LBFGS_STEPS = 40
 # With more seen combinations than this, a row's softmax runs over a random group of them that holds
 # its own. That is a conditional likelihood, with the same optimum at a fraction of the cost.
 _MAX_GROUP_SIZE = 250
+# The (features, outputs) weights of a linear model, and its (outputs,) bias.
+Layer = tuple[np.ndarray, np.ndarray]
+
+
+def _fit_each_factor(
+    fit: Callable[..., Layer], features: np.ndarray, labels: np.ndarray, counts: tuple[int, ...]
+) -> Layer:
+    """Joins each factor's `fit(features, levels)` into a layer with an output for every level."""
+    weights = np.zeros((features.shape[1], sum(counts)))
+    bias = np.full(sum(counts), ABSENT_LOGIT)
+    for levels, start in zip(labels.T, np.cumsum([0, *counts[:-1]]), strict=True):
+        present = start + np.unique(levels)
+        bias[present] = 0
+        if len(present) > 1:
+            layer = fit(features, levels)
+            # With two levels, a logistic regression has weights only for the second.
+            columns = present[-len(layer[1]) :]
+            weights[:, columns], bias[columns] = layer
+    return weights, bias
 
 
 @dataclass(frozen=True)
@@ -53,26 +73,17 @@ class Logistic(ClassificationMethod):
         return [replace(self, C=C) for C in _INVERSE_PENALTIES]
 
     def fit(self, training: TrainingSet, device: str) -> Self:
+        counts = training.rows.schema.level_counts
+        weights, bias = _fit_each_factor(self._fit_factor, *training.features(), counts)
+        return replace(self, weights=weights.astype(np.float32), bias=bias.astype(np.float32))
+
+    def _fit_factor(self, features: np.ndarray, levels: np.ndarray) -> Layer:
         from sklearn.exceptions import ConvergenceWarning
         from sklearn.linear_model import LogisticRegression
 
-        features, labels = training.features()
-        weights, biases = [], []
-        for levels, count in zip(labels.T, training.rows.schema.level_counts, strict=True):
-            weight = np.zeros((features.shape[1], count), np.float32)
-            bias = np.full(count, ABSENT_LOGIT, np.float32)
-            present = np.unique(levels)
-            bias[present] = 0
-            if len(present) > 1:
-                with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-                    model = LogisticRegression(C=self.C).fit(features, levels)
-                # With two levels, only the second has weights.
-                columns = present[-len(model.coef_) :]
-                weight[:, columns] = model.coef_.T
-                bias[columns] = model.intercept_
-            weights.append(weight)
-            biases.append(bias)
-        return replace(self, weights=np.hstack(weights), bias=np.concatenate(biases))
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            model = LogisticRegression(C=self.C).fit(features, levels)
+        return model.coef_.T, model.intercept_
 
     def scorer(self, grid: Grid, device: str, precision: str) -> Scorer:
         weights = self.weights.astype(float)
@@ -96,26 +107,32 @@ class Linear(ClassificationMethod):
     bias: np.ndarray = learnt()
 
     def applies_to(self, target: Target) -> bool:
-        return target.supervised().name in _FITS
+        return target.supervised().name in ("labels", "image")
 
     def candidates(self, context: TrainingContext) -> list[Self]:
         return [replace(self, target=context.planner.target.supervised().name)]
 
     def fit(self, training: TrainingSet, device: str) -> Self:
         from sklearn.decomposition import PCA
+        from sklearn.linear_model import Ridge
 
         spec, rows = training.rows.schema.input, training.sample().with_mirrors()
         scaler = Scaler(spec.kind, spec.shape).fit(training.rows.sample().inputs)
         features = _scale_and_flatten(scaler, rows.inputs)
         targets = TARGETS[self.target].values(rows)
-        fit = _FITS[self.target]
+        pca = None
         if features.shape[1] > _MAX_FEATURES:
             pca = PCA(min(_PCA_COMPONENTS, len(rows)), random_state=0).fit(features)
-            weights, bias = fit(pca.transform(features), targets, rows.schema.level_counts)
+            features = pca.transform(features)
+        if self.target == "image":
+            ridge = Ridge().fit(features, targets.astype(float))
+            weights, bias = ridge.coef_.T, ridge.intercept_
+        else:
+            counts = rows.schema.level_counts
+            weights, bias = _fit_each_factor(_fit_shrinkage_lda, features, targets, counts)
+        if pca is not None:
             weights = pca.components_.T @ weights
             bias = bias - pca.mean_ @ weights
-        else:
-            weights, bias = fit(features, targets, rows.schema.level_counts)
         state = {name: value.numpy() for name, value in scaler.state_dict().items()}
         return replace(self, kind=spec.kind, scaler=state, weights=weights, bias=bias)
 
@@ -136,21 +153,7 @@ def _scale_and_flatten(scaler: Scaler, rows: np.ndarray) -> np.ndarray:
     return scaler(torch.tensor(rows)).flatten(1).double().numpy()
 
 
-def _fit_lda(
-    features: np.ndarray, labels: np.ndarray, counts: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    """(features, all levels) weights and their bias. Ledoit-Wolf shrinkage needs no tuning."""
-    weights = np.zeros((features.shape[1], sum(counts)))
-    bias = np.full(sum(counts), ABSENT_LOGIT)
-    for levels, start in zip(labels.T, np.cumsum([0, *counts[:-1]]), strict=True):
-        present = start + np.unique(levels)
-        bias[present] = 0
-        if len(present) > 1:
-            weights[:, present], bias[present] = _fit_shrinkage_lda(features, levels)
-    return weights, bias
-
-
-def _fit_shrinkage_lda(features: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _fit_shrinkage_lda(features: np.ndarray, levels: np.ndarray) -> Layer:
     """scikit-learn's shrinkage LDA without its (features, features) covariance for each level.
 
     The pooled covariance is a diagonal plus the residuals' Gram matrix. With fewer rows than
@@ -179,18 +182,6 @@ def _fit_shrinkage_lda(features: np.ndarray, levels: np.ndarray) -> tuple[np.nda
         correction = residuals.T @ np.linalg.solve(gram, residuals @ (centres / diagonal))
         weights = (centres - correction) / diagonal
     return weights, np.log(priors) - (centres * weights).sum(0) / 2
-
-
-def _fit_ridge(
-    features: np.ndarray, pixels: np.ndarray, counts: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    from sklearn.linear_model import Ridge
-
-    ridge = Ridge().fit(features, pixels.astype(float))
-    return ridge.coef_.T, ridge.intercept_
-
-
-_FITS = {"labels": _fit_lda, "image": _fit_ridge}
 
 
 @dataclass(frozen=True)

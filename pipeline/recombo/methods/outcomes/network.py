@@ -72,13 +72,7 @@ class _Ensemble(nn.Module):
                 if dropout:
                     table = table * (torch.rand(len(table), 1) > _EMBEDDING_DROPOUT)
                 table = table + descriptors @ self.projections[index]
-            if table.requires_grad:
-                # On a CPU, a one-hot matmul has a faster backward pass than an embedding lookup.
-                counts = torch.zeros(len(labels), len(table))
-                counts.scatter_add_(1, labels[:, factors], torch.ones(len(labels), len(factors)))
-                total = torch.addmm(total, counts, table)
-            else:
-                total = total + table[labels[:, factors]].sum(1)
+            total = total + functional.embedding(labels[:, factors], table).sum(1)
         hidden = total.view(len(labels), _MEMBERS, -1).transpose(0, 1) + self.biases[0]
         hidden = hidden.relu()
         if dropout:
