@@ -21,8 +21,7 @@ from recombo.nn.compositions import (
     ProductTerm,
     Sum,
 )
-from recombo.nn.layers import FrameEncoder, ImageEncoder, LevelPrior, ResidualEncoder, mlp
-from recombo.nn.model import SlotHeads
+from recombo.nn.layers import FrameEncoder, ImageEncoder, ResidualEncoder, mlp
 from recombo.training.config import ModelSpec
 
 Weights = dict[str, np.ndarray]
@@ -149,13 +148,3 @@ def build_composition(name: str, spec: ModelSpec) -> Composition:
     if spec.product_rank:
         return Interacting(decoders, ProductTerm(spec.slots, size, spec.product_rank, shape[0]))
     return _SUMS[name](decoders) if name in _SUMS else Concatenation(decoders, size, shape[1])
-
-
-def build_predictor(spec: ModelSpec) -> nn.Module:
-    """Builds f, from slots to a list of (rows, levels) logits."""
-    size = spec.slot_size
-    if spec.prior_scale:
-        return LevelPrior(size, spec.levels, spec.prior_scale)
-    if path := spec.predictor:
-        return SlotHeads(build_plugin(path, slot_size=size, levels=n) for n in spec.levels)
-    return SlotHeads(nn.Linear(size, count) for count in spec.levels)

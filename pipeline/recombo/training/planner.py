@@ -19,8 +19,8 @@ from recombo.core.space import (
     with_values,
 )
 from recombo.data.kinds import KINDS
-from recombo.data.kinds.base import Preset
 from recombo.data.schema import Samples
+from recombo.training.architectures import total_variance
 from recombo.training.config import LossSpec, ModelSpec, TrainConfig
 from recombo.training.networks import SlotNetwork
 from recombo.training.targets import TARGETS
@@ -56,41 +56,55 @@ class Planner:
     """Turns the settings into `TrainConfig`s for one repeat's training rows."""
 
     def __init__(
-        self, settings: Settings, training: Samples, input_deviation: float | None = None
+        self, settings: Settings, training: Samples, input_variance: float | None = None
     ) -> None:
-        self.target = TARGETS[settings.target]
+        self.target = target = TARGETS[settings.target]
         self._settings = settings
         self._training = training
-        self._schema = training.schema
-        self._kind = KINDS[training.schema.input.kind]
-        self._row_count = len(training)
-        self._max_levels = max(training.schema.level_counts, default=0)
-        self.has_many_levels = self.target.predicts_levels and self._max_levels > _MANY_LEVELS
-        self._input_deviation = input_deviation or self.target.input_deviation(training)
-        model, augment = settings.model, settings.train.augment
-        if augment is True and not self._kind.augmentation:
+        self._schema = schema = training.schema
+        model, kind = settings.model, KINDS[schema.input.kind]
+        # The total variance of the scaled inputs, which scales h's loss.
+        self._input_variance = input_variance or (
+            total_variance(schema.input.kind, training.inputs) if target.has_slots else 1.0
+        )
+        if settings.train.augment is True and not kind.augmentation:
             raise RecomboError("train.augment is for audio. Make it auto or false.")
+        self._augment = resolve_auto(settings.train.augment, bool(kind.augmentation))
         self._recipe: str = resolve_auto(model.recipe, "full")
-        self._compositions = self.target.compositions(self._schema)
+        self._compositions = target.compositions(schema)
         self._composition = resolve_auto(model.composition, self._compositions[0])
-        self._augment = resolve_auto(augment, bool(self._kind.augmentation))
-        preset = self.target.preset(training.schema.input, self._recipe)
-        preset = self._widened(preset) if self.has_many_levels else preset
-        self._preset = self.target.adjust_preset(preset, self._recipe, self._composition)
+        self._preset = preset = target.preset(schema.input, self._recipe, self._composition)
+        max_levels = max(schema.level_counts, default=0)
+        self.has_many_levels = target.predicts_levels and max_levels > _MANY_LEVELS
+        if self.has_many_levels:
+            width = min(max_levels, _MAX_WIDTH, math.prod(schema.input.shape))
+            steps = _MIN_EPOCHS * len(training) // preset.batch_size
+            self._preset = replace(
+                preset,
+                slot_size=max(preset.slot_size, width),
+                hidden=preset.hidden if preset.encoder == "linear" else max(preset.hidden, width),
+                steps=int(np.clip(steps, preset.steps, _MAX_STEP_MULTIPLE * preset.steps)),
+            )
+        self._can_start_warm = (
+            target.uses_labels
+            and schema.input.kind == "features"
+            and resolve_auto(model.encoder, preset.encoder) == "linear"
+            and model.predictor == "auto"
+            and self._composition in ("sum", "interacting")
+        )
+        # h decides only if it has a product term, which takes the level prior's centres.
+        has_prior = self._adds("level_prior", model.level_prior)
+        self._has_product = (
+            self._can_start_warm and self._composition == "interacting" and has_prior
+        )
 
     def with_values(self, values: Values) -> "Planner":
-        settings = with_values(self._settings, values)
-        return Planner(settings, self._training, self._input_deviation)
+        return Planner(with_values(self._settings, values), self._training, self._input_variance)
 
-    def _widened(self, preset: Preset) -> Preset:
-        width = min(self._max_levels, _MAX_WIDTH, math.prod(self._schema.input.shape))
-        steps = _MIN_EPOCHS * self._row_count // preset.batch_size
-        return replace(
-            preset,
-            slot_size=max(preset.slot_size, width),
-            hidden=preset.hidden if preset.encoder == "linear" else max(preset.hidden, width),
-            steps=int(np.clip(steps, preset.steps, _MAX_STEP_MULTIPLE * preset.steps)),
-        )
+    def _adds(self, addition: str, setting: bool | str = "auto") -> bool:
+        """Whether one of the full recipe's additions is on, given its own setting."""
+        is_wanted = resolve_auto(setting, self._recipe == "full")
+        return addition in self.target.recipe_additions and bool(is_wanted)
 
     def variants(self) -> list[Values]:
         """The discrete settings that tuning compares where they are `auto`, the default first."""
@@ -160,34 +174,12 @@ class Planner:
             steps=resolve_auto(self._settings.train.steps, _WARM_START_STEPS),
         )
 
-    @property
-    def _can_start_warm(self) -> bool:
-        model = self._settings.model
-        encoder = resolve_auto(model.encoder, self._preset.encoder)
-        is_linear = (self._schema.input.kind, encoder, model.predictor) == (
-            "features",
-            "linear",
-            "auto",
-        )
-        return is_linear and self.target.uses_labels and self._composition in ("sum", "interacting")
-
-    @property
-    def _has_product(self) -> bool:
-        """Whether h has a product term and decides, which takes the level prior's centres."""
-        has_prior = resolve_auto(self._settings.model.level_prior, self._recipe == "full")
-        return self._can_start_warm and self._composition == "interacting" and bool(has_prior)
-
     def plan_from_scratch(self, seed: int) -> TrainConfig:
         model, train, preset = self._settings.model, self._settings.train, self._preset
         norm_weight = resolve_auto(model.norm_weight, preset.norm_weight)
         alpha = resolve_auto(model.alpha, _PRODUCT_ALPHA if self._has_product else preset.alpha)
-
-        def is_added(name: str, setting: bool | str = "auto") -> bool:
-            is_wanted = resolve_auto(setting, self._recipe == "full")
-            return name in self.target.recipe_additions and bool(is_wanted)
-
         predictor = resolve_auto(model.predictor, None)
-        has_prior = is_added("level_prior", model.level_prior) and not predictor
+        has_prior = self._adds("level_prior", model.level_prior) and not predictor
         spec = ModelSpec(
             kind=self._schema.input.kind,
             shape=self._schema.input.shape,
@@ -202,7 +194,8 @@ class Planner:
             target=self._settings.target,
             unordered=self._schema.unordered.factors,
         )
-        reconstruction_weight = round(preset.reconstruction_scale / self._input_deviation, 4)
+        deviation = math.sqrt(max(self._input_variance, 1e-6))
+        reconstruction_weight = round(preset.reconstruction_scale / deviation, 4)
         # The slots of unordered factors are interchangeable, so swapping one is meaningless.
         can_swap = spec.slots > 1 and not spec.unordered
         loss = LossSpec(
@@ -210,18 +203,21 @@ class Planner:
             norm_weight=norm_weight,
             reconstruction_weight=resolve_auto(model.reconstruction_weight, reconstruction_weight),
             prediction_weight=resolve_auto(model.prediction_weight, preset.prediction_weight),
-            seen_softmax=is_added("seen_softmax", model.seen_softmax),
-            replay=is_added("replay", model.replay) and can_swap,
-            alignment=is_added("alignment"),
+            seen_softmax=self._adds("seen_softmax", model.seen_softmax),
+            replay=self._adds("replay", model.replay) and can_swap,
+            alignment=self._adds("alignment"),
         )
         # Small networks lose more to the conversions than bf16 gains them.
-        is_large = (self._kind.conv_domain, spec.encoder) == ("pixels", "conv")
+        is_large = (KINDS[spec.kind].conv_domain, spec.encoder) == ("pixels", "conv")
+        batch_size, steps = resolve_auto(train.batch_size, preset.batch_size), preset.steps
+        if preset.scales_steps_with_rows:
+            steps = min(steps, max(_MIN_STEPS, _MAX_EPOCHS * len(self._training) // batch_size))
         return TrainConfig(
             model=self.target.complete_spec(spec, self._schema),
             loss=loss,
             seed=seed,
-            steps=self._steps,
-            batch_size=self._batch_size,
+            steps=resolve_auto(train.steps, steps),
+            batch_size=batch_size,
             learning_rate=resolve_auto(train.learning_rate, preset.learning_rate),
             weight_decay=train.weight_decay,
             memory=memory_size(self._settings, spec.levels),
@@ -239,17 +235,6 @@ class Planner:
         """A cheaper fit, for a fold."""
         steps = plan.steps if plan.warm_start else min(self._preset.short_steps, plan.steps)
         return replace(plan, steps=resolve_auto(self._settings.tune.steps, steps))
-
-    @property
-    def _batch_size(self) -> int:
-        return resolve_auto(self._settings.train.batch_size, self._preset.batch_size)
-
-    @property
-    def _steps(self) -> int:
-        steps = self._preset.steps
-        if self._preset.scales_steps_with_rows:
-            steps = min(steps, max(_MIN_STEPS, _MAX_EPOCHS * self._row_count // self._batch_size))
-        return resolve_auto(self._settings.train.steps, steps)
 
     def check(self) -> None:
         """Passes two rows through each network that tuning may build, to fail before long work."""

@@ -1,11 +1,11 @@
 """Runs a trained network's latent search on many rows: in chunks, and with early stopping."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from recombo.training.config import ModelSpec, SearchSpec
 from recombo.training.kernels import Kernel, kernel_for
 from recombo.training.networks import AnyNetwork, frozen
 from recombo.training.sequences import SequenceModel
+from recombo.training.targets import matches
 
 # The convergence test compares the errors of two successive steps.
 MIN_CONVERGENCE_STEPS = 2
@@ -163,20 +164,8 @@ class SearchPredictions:
         return diverged
 
 
-class Searcher(Protocol):
-    """Runs a model and its latent search, in this process or on Ray actors."""
-
-    def __call__(
-        self,
-        stored: AnyRows,
-        specs: Sequence[SearchSpec] = ...,
-        with_errors: bool = ...,
-        may_diverge: bool = ...,
-    ) -> SearchPredictions:
-        """Predicts the unscaled rows `stored`, once for each spec.
-
-        Divergence raises an error, unless `may_diverge` leaves the caller to check `has_diverged`.
-        """
+# Runs a model and its search as `LocalSearcher.__call__` does, in this process or on Ray actors.
+Searcher = Callable[..., SearchPredictions]
 
 
 def search_chunks(stored: AnyRows, on_gpu: bool = False) -> Iterator[np.ndarray]:
@@ -203,6 +192,10 @@ class LocalSearcher:
         with_errors: bool = False,
         may_diverge: bool = False,
     ) -> SearchPredictions:
+        """Predicts the unscaled rows `stored`, once for each spec.
+
+        Divergence raises an error, unless `may_diverge` leaves the caller to check `has_diverged`.
+        """
         if not len(stored):
             # Predict one dummy row, to get empty arrays of the right shapes.
             dummy_row = np.ones((1, *stored.shape[1:]), stored.dtype)
@@ -281,7 +274,7 @@ def choose_stopping(
     specs = [replace(spec, steps=steps) for steps in range(spec.steps + 1)]
     results = search(np.concatenate([unseen.inputs, seen.inputs]), specs, with_errors=True)
     # These three are (steps + 1, rows).
-    is_correct = (results.outputs == np.concatenate([unseen.targets, seen.targets])).all(2)
+    is_correct = matches(results.outputs, np.concatenate([unseen.targets, seen.targets]))
     errors = results.errors
     confidence = results.confidence.min(2)
     rows = np.arange(is_correct.shape[1])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,6 @@ from recombo.training.planner import resolve_auto
 from recombo.training.search import (
     LEARNING_RATES,
     Searcher,
-    SearchPredictions,
     StoppingRule,
     choose_stopping,
 )
@@ -71,12 +71,30 @@ def tune_search(
 ) -> SearchChoice:
     """Chooses the search and its early stopping. `searcher` runs a model of `split.train`."""
     target = TARGETS[plan.model.target]
-    searcher = _without_nuisance(searcher, split)
     unseen = _examples(split.val_unseen, UNSEEN_ROWS, plan)
     seen = _examples(split.val_seen, SEEN_ROWS, plan)
-    spec, scores = choose_search(searcher, settings, plan, unseen, seen, split.is_balanced)
+    candidates = search_candidates(settings, plan)
+    scores = _score_searches(searcher, plan, [SearchSpec(), *candidates], unseen, seen)
+    best_of = partial(best_search, no_search=scores[0], plan=plan, is_balanced=split.is_balanced)
+    other_optimizers = _optimizers(settings, plan)[1:]
+    if other_optimizers and len(unseen) >= _MIN_ROWS_FOR_OPTIMIZERS:
+        leader = best_of(scores[1:])
+        further = [
+            replace(spec, optimizer=optimizer, learning_rate=rate)
+            for optimizer, rate in other_optimizers
+            for spec in candidates
+            if (spec.objective, spec.weight) == (leader.objective, leader.weight)
+        ]
+        scores += _score_searches(searcher, plan, further, unseen, seen)
+    leader = best_of(scores[1:])
+    spec = best_of(scores) if settings.steps == "auto" else leader
     stopping = StoppingRule(spec)
-    curve = _scores_by_steps(scores, best_search(scores[1:], scores[0], plan, split.is_balanced))
+    # The scores of the best search at each number of steps that was tried, and without a search.
+    curve: Sequence[dict[str, Any]] = [
+        {"steps": score.spec.steps, "unseen": score.unseen, "seen": score.seen}
+        for score in scores
+        if not score.spec.steps or replace(score.spec, steps=leader.steps) == leader
+    ]
     stops_early = resolve_auto(settings.early_stop, settings.steps == "auto")
     # A short search is traced step by step in any case, for the report's curve.
     if spec.steps and target.uses_labels and (stops_early or spec.steps <= STEPS[-1]):
@@ -142,31 +160,6 @@ def search_candidates(settings: Search, plan: TrainConfig) -> list[SearchSpec]:
     ]
 
 
-def choose_search(
-    searcher: Searcher,
-    settings: Search,
-    plan: TrainConfig,
-    unseen: Examples,
-    seen: Examples,
-    is_balanced: bool = False,
-) -> tuple[SearchSpec, list[SearchScore]]:
-    """The best search, and the scores of all that were tried. The first is no search."""
-    candidates = search_candidates(settings, plan)
-    scores = _score_searches(searcher, plan, [SearchSpec(), *candidates], unseen, seen)
-    other_optimizers = _optimizers(settings, plan)[1:]
-    if other_optimizers and len(unseen) >= _MIN_ROWS_FOR_OPTIMIZERS:
-        leader = best_search(scores[1:], scores[0], plan, is_balanced)
-        further = [
-            replace(spec, optimizer=optimizer, learning_rate=rate)
-            for optimizer, rate in other_optimizers
-            for spec in candidates
-            if (spec.objective, spec.weight) == (leader.objective, leader.weight)
-        ]
-        scores += _score_searches(searcher, plan, further, unseen, seen)
-    eligible = scores if settings.steps == "auto" else scores[1:]
-    return best_search(eligible, scores[0], plan, is_balanced), scores
-
-
 def best_search(
     scores: list[SearchScore], no_search: SearchScore, plan: TrainConfig, is_balanced: bool
 ) -> SearchSpec:
@@ -200,17 +193,6 @@ def _examples(rows: Rows, limit: int, plan: TrainConfig) -> Examples:
     return Examples.from_samples(rows.sample().subsample(limit).scored, plan.model.target)
 
 
-def _without_nuisance(searcher: Searcher, split: HoldoutSplit) -> Searcher:
-    """A searcher whose outputs leave out the nuisance factors, which are never scored."""
-    nuisance = split.train.schema.nuisance
-
-    def search(*arguments: Any, **options: Any) -> SearchPredictions:
-        results = searcher(*arguments, **options)
-        return replace(results, outputs=results.outputs[..., :-nuisance])
-
-    return search if nuisance else searcher
-
-
 def _optimizers(settings: Search, plan: TrainConfig) -> list[tuple[str, float]]:
     """Pairs of an optimizer and a learning rate. The first is the default."""
     names = list(LEARNING_RATES) if settings.optimizer == "auto" else [settings.optimizer]
@@ -222,12 +204,3 @@ def _optimizers(settings: Search, plan: TrainConfig) -> list[tuple[str, float]]:
     if plan.model.slots * plan.model.slot_size > _MAX_NEWTON_SIZE:
         names = names[:1]
     return [(name, rate) for name in names for rate in LEARNING_RATES[name]]
-
-
-def _scores_by_steps(scores: list[SearchScore], best: SearchSpec) -> list[dict[str, Any]]:
-    """The scores of `best` at each number of steps that was tried, and without a search."""
-    return [
-        {"steps": score.spec.steps, "unseen": score.unseen, "seen": score.seen}
-        for score in scores
-        if not score.spec.steps or replace(score.spec, steps=best.steps) == best
-    ]

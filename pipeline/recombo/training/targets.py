@@ -1,6 +1,5 @@
 """Everything that depends on what the output Y is: levels, the input, an image or a sequence."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,19 +9,15 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from recombo.core.errors import RecomboError
+from recombo.core.plugins import build_plugin
 from recombo.data.kinds import KINDS
 from recombo.data.kinds.base import Preset, data_uri
 from recombo.data.kinds.text import decode, encode, token_count
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.nn.compositions import Unstructured, swap_slots
-from recombo.nn.layers import Probes
-from recombo.nn.model import factor_cross_entropy
-from recombo.training.architectures import (
-    build_composition,
-    build_decoder,
-    build_predictor,
-    total_variance,
-)
+from recombo.nn.layers import LevelPrior, Probes
+from recombo.nn.model import SlotHeads, factor_cross_entropy
+from recombo.training.architectures import build_composition, build_decoder, total_variance
 from recombo.training.config import ModelSpec
 from recombo.training.optimizer import AdamW, one_cycle
 
@@ -51,6 +46,11 @@ class ScorablePredictions:
     values: np.ndarray
     # The mean squared error of a pixel, for an image.
     error: float | None = None
+
+
+def matches(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """(searches, rows): whether an output is right. `targets` may lack the nuisance factors."""
+    return np.asarray((outputs[..., : targets.shape[1]] == targets).all(2))
 
 
 class Target:
@@ -93,22 +93,14 @@ class Target:
 
     # Planning
 
-    def preset(self, inputs: InputSpec, recipe: str) -> Preset:
-        """The default sizes and hyperparameters, given the `model.recipe` setting."""
+    def preset(self, inputs: InputSpec, recipe: str, composition: str) -> Preset:
+        """The default sizes and hyperparameters for this recipe and composition."""
         return KINDS[inputs.kind].preset(inputs.shape, False)
-
-    def adjust_preset(self, preset: Preset, recipe: str, composition: str) -> Preset:
-        """The preset with the loss weights that suit one variant."""
-        return preset
 
     def compositions(self, schema: Schema) -> list[str]:
         """The compositions that `auto` tries. The first is the default."""
         names = KINDS[schema.input.kind].compositions(schema.input.shape, len(schema.factors))
         return [schema.composition] if schema.composition in names else names
-
-    def input_deviation(self, training: Samples) -> float:
-        """The total standard deviation of the scaled inputs, which scales h's loss."""
-        return math.sqrt(max(total_variance(training.schema.input.kind, training.inputs), 1e-6))
 
     def complete_spec(self, spec: ModelSpec, schema: Schema) -> ModelSpec:
         """The spec, with what it must know of the output."""
@@ -141,7 +133,7 @@ class Target:
 
     def validation_scores(self, results: Any, model: ModelSpec, examples: Any) -> np.ndarray:
         """(searches, rows): a score for each search in `results` and each row. 1 is perfect."""
-        return np.asarray((results.outputs == examples.targets).all(2))
+        return matches(results.outputs, examples.targets)
 
     def search_cost(self, lost_on_seen: float, steps: int) -> float:
         """What a search must gain on unseen combinations, where those alone are scored."""
@@ -211,10 +203,8 @@ class Labels(LevelTarget):
     tuning_factor = 3.0
     search_strides = (1.0, 0.8, 0.7, 0.6, 0.5, 0.4)
 
-    def preset(self, inputs: InputSpec, recipe: str) -> Preset:
-        return KINDS[inputs.kind].preset(inputs.shape, recipe == "paper")
-
-    def adjust_preset(self, preset: Preset, recipe: str, composition: str) -> Preset:
+    def preset(self, inputs: InputSpec, recipe: str, composition: str) -> Preset:
+        preset = KINDS[inputs.kind].preset(inputs.shape, recipe == "paper")
         if recipe == "full":
             return preset
         if composition == "mask_color":
@@ -225,7 +215,12 @@ class Labels(LevelTarget):
         return samples.labels
 
     def head(self, spec: ModelSpec) -> nn.Module:
-        return build_predictor(spec)
+        size = spec.slot_size
+        if spec.prior_scale:
+            return LevelPrior(size, spec.levels, spec.prior_scale)
+        if path := spec.predictor:
+            return SlotHeads(build_plugin(path, slot_size=size, levels=n) for n in spec.levels)
+        return SlotHeads(nn.Linear(size, count) for count in spec.levels)
 
     def loss(self, f: Any, slots: Tensor, targets: Tensor) -> Tensor | None:
         return factor_cross_entropy(f(slots), targets)
@@ -244,10 +239,9 @@ class Input(LevelTarget):
     def supervised(self) -> Target:
         return Labels()
 
-    def preset(self, inputs: InputSpec, recipe: str) -> Preset:
-        return replace(
-            super().preset(inputs, recipe), reconstruction_scale=10, norm_weight=0.05, alpha=1.0
-        )
+    def preset(self, inputs: InputSpec, recipe: str, composition: str) -> Preset:
+        preset = super().preset(inputs, recipe, composition)
+        return replace(preset, reconstruction_scale=10, norm_weight=0.05, alpha=1.0)
 
     def values(self, samples: Samples) -> np.ndarray:
         return np.zeros((len(samples), 0), np.int64)
@@ -300,7 +294,7 @@ class Image(Target):
     name = "image"
     ablations = (*SEARCH_ABLATIONS, "no_h")
 
-    def preset(self, inputs: InputSpec, recipe: str) -> Preset:
+    def preset(self, inputs: InputSpec, recipe: str, composition: str) -> Preset:
         return Preset(
             encoder="conv",
             hidden=128,
@@ -377,9 +371,6 @@ class Words(Target):
 
     def compositions(self, schema: Schema) -> list[str]:
         return [PRIMITIVE_FUNCTION]
-
-    def input_deviation(self, training: Samples) -> float:
-        return 1.0
 
     def complete_spec(self, spec: ModelSpec, schema: Schema) -> ModelSpec:
         assert schema.target is not None
