@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from recombo.nn.compositions import Composition
 from recombo.nn.search import Objective
 from recombo.training.batches import Examples
 from recombo.training.config import ModelSpec, SearchSpec
-from recombo.training.kernels import kernel_for
+from recombo.training.kernels import Kernel, StackedKernel, kernel_for
 from recombo.training.networks import SlotNetwork
 from recombo.training.search import MAX_ACCURACY_DROP, LocalSearcher, choose_stopping, run_searches
 from recombo.training.search_tuning import (
@@ -49,14 +50,18 @@ def ends_of(model, inputs, specs):
 
 def test_each_slot_finds_its_own_neighbour():
     memory = torch.tensor([[[0.0], [0.0]], [[10.0], [10.0]]])
-    assert Objective(None, memory).nearest(torch.tensor([[[1.0], [8.0]]])).tolist() == [[[0], [10]]]
+    for objective in (
+        Objective(None, memory),
+        Kernel(SimpleNamespace(h=None, memory=memory), False),
+    ):
+        assert objective.nearest(torch.tensor([[[1.0], [8.0]]])).tolist() == [[[0], [10]]]
 
 
 @pytest.mark.parametrize("offset", [0, 1000])
 def test_the_matmul_finds_the_nearest_memory(offset):
     torch.manual_seed(0)
     memory = offset + torch.randn(300, 3, 8)
-    nearest = Objective(None, memory).nearest
+    nearest = Kernel(SimpleNamespace(h=None, memory=memory), False).nearest
     assert torch.equal(nearest(memory), memory)
     slots = offset + torch.randn(200, 3, 8)
     least = (slots[:, None] - memory).norm(dim=3).amin(1)
@@ -120,15 +125,15 @@ def test_searches_that_share_a_path_end_as_they_would_alone(model):
 
 @pytest.mark.parametrize("objective", ["memory", "prior", "reconstruction"])
 @pytest.mark.parametrize(
-    ("composition", "decoder", "slots"),
+    ("composition", "decoder", "slots", "kind"),
     [
-        ("sum", "mlp", 3),
-        ("bounded_sum", "mlp", 3),
-        ("bounded_sum", "conv", 2),
-        ("mask_color", "mlp", 2),
+        ("sum", "mlp", 3, StackedKernel),
+        ("bounded_sum", "mlp", 3, StackedKernel),
+        ("bounded_sum", "conv", 2, Kernel),
+        ("mask_color", "mlp", 2, Kernel),
     ],
 )
-def test_the_kernel_gives_the_plain_gradient(objective, composition, decoder, slots):
+def test_each_kernel_gives_the_plain_gradient(objective, composition, decoder, slots, kind):
     torch.manual_seed(0)
     spec = ModelSpec("image", (3, 6, 5), (4,) * slots, "mlp", decoder, composition, 5, 8, 0.4)
     model = SlotNetwork(spec).requires_grad_(False)
@@ -139,6 +144,7 @@ def test_the_kernel_gives_the_plain_gradient(objective, composition, decoder, sl
     search_objective(model, at, inputs, search).sum().backward()
     kernel = kernel_for(model)
     errors, gradient = kernel.gradient_for(search, at.detach(), inputs)
+    assert type(kernel) is kind
     torch.testing.assert_close(gradient, at.grad, atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(errors, model.h.error(at.detach(), inputs))
 

@@ -58,27 +58,30 @@ class Objective:
     def error(self, slots: Tensor, x: Tensor) -> Tensor:
         return reconstruction_error(self.h(slots), x)
 
+    def error_gradient(self, slots: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's `error`, and its gradient with respect to the slots."""
+        slots = slots.detach().requires_grad_()
+        with torch.enable_grad():
+            errors = self.error(slots, x)
+            # A sum, not a mean: a row's gradient must not depend on the rest of the batch.
+            total = errors.sum()
+        return errors.detach(), torch.autograd.grad(total, slots)[0]
+
     def nearest(self, slots: Tensor) -> Tensor:
         """Each slot's nearest neighbour among the memory's slots of the same factor."""
-        nearest = []
-        for slot, kept in zip(slots.unbind(1), self.memory.unbind(1), strict=True):
-            # Without centring, points far from the origin would lose their differences to rounding.
-            mean = kept.mean(0)
-            nearest.append(kept[pairwise_squared_distances(slot - mean, kept - mean).argmin(1)])
+        pairs = zip(slots.unbind(1), self.memory.unbind(1), strict=True)
+        nearest = [kept[pairwise_squared_distances(slot, kept).argmin(1)] for slot, kept in pairs]
         return torch.stack(nearest, 1)
 
     def gradient(
         self, slots: Tensor, x: Tensor, reconstruction_weight: float, memory_weight: float
     ) -> tuple[Tensor, Tensor]:
         """Each row's reconstruction error, and the gradient of its whole objective."""
-        variable = slots.detach().requires_grad_()
-        with torch.enable_grad():
-            errors = self.error(variable, x)
-            # A sum, not a mean: a row's gradient must not depend on the rest of the batch.
-            gradient = reconstruction_weight * torch.autograd.grad(errors.sum(), variable)[0]
+        errors, gradient = self.error_gradient(slots, x)
+        gradient = gradient * reconstruction_weight
         if memory_weight:
             gradient.add_(slots - self.nearest(slots), alpha=2 * memory_weight)
-        return errors.detach(), gradient
+        return errors, gradient
 
 
 class Descent:

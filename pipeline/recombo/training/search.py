@@ -113,9 +113,11 @@ class NetworkDescent(Descent):
         return SearchEnd(self._start.lerp(self._iterate, stride), self._iterate, self._steps)
 
     def _drop_rows(self, is_done: Tensor) -> None:
+        if not is_done.any():
+            return
         remaining = (~is_done).nonzero()[:, 0]
         for name in ("slots", "x", "exp_avg", "exp_avg_sq", "_active", "_errors"):
-            setattr(self, name, getattr(self, name)[remaining])
+            setattr(self, name, getattr(self, name).index_select(0, remaining))
 
 
 @without_tf32()
