@@ -89,8 +89,8 @@ class Pool:
 
     def _free_actor(self, pool_size: int) -> Any:
         """Start any missing actors, and wait for one that can take an item."""
-        actor_class: Any = ray.remote(num_cpus=1, num_gpus=self.workers.gpus)(Actor)
         while len(self._calls) < pool_size:
+            actor_class: Any = ray.remote(num_cpus=1, num_gpus=self.workers.gpus)(Actor)
             actor = actor_class.options(name=f"{self._name}/actor {uuid4().hex[:6]}").remote()
             has_started = actor.__ray_ready__.remote()
             self._calls[actor] = deque([has_started] * _ITEMS_PER_ACTOR, _ITEMS_PER_ACTOR)

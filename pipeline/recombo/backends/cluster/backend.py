@@ -81,7 +81,7 @@ class RayBackend(AbstractContextManager["RayBackend"]):
                 "tune.workers", tune.workers, threads, tune.gpu_share, experiment.width
             )
             fit = self._ddp_fit(workers) if is_ddp else partial(_fit_trial, workers.gpus > 0)
-            tune_on_ray(experiment, self._name, workers, fit)
+            tune_on_ray(experiment, self._name, self._cluster, workers, fit)
             return experiment.results()
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
@@ -90,6 +90,7 @@ class RayBackend(AbstractContextManager["RayBackend"]):
         with ExitStack() as startup_status:
 
             def poll(*_: object) -> None:
+                self._cluster.watch_nodes()
                 if report_fits(fits, progress, self._log) != initial_steps:
                     startup_status.close()
 
@@ -108,7 +109,7 @@ class RayBackend(AbstractContextManager["RayBackend"]):
         self, fits: list[Segment], workers: Workers, poll: Callable[..., None]
     ) -> None:
         """Run as many worker groups as the cluster can hold, each from a thread of its own."""
-        groups = min(workers.wait_for_room(), len(fits))
+        groups = min(self._cluster.wait_for(workers), len(fits))
         # Its daemon threads, unlike an executor's, let a failure or Ctrl-C end the stage at once.
         with ThreadPool(groups) as threads:
             shares = [fits[index::groups] for index in range(groups)]
@@ -139,7 +140,7 @@ class RayBackend(AbstractContextManager["RayBackend"]):
         if self._pool is None:
             actors, gpus = self._cluster.start().inference_pool_size(self._settings)
             workers = Workers("infer.actors", actors, 1, gpus, self._settings.cluster.wait)
-            workers.wait_for_room()
+            self._cluster.wait_for(workers)
             self._pool = Pool(workers, self._name)
         return self._pool
 
@@ -157,7 +158,9 @@ class RayBackend(AbstractContextManager["RayBackend"]):
         remaining = iter(items)
         # Ray is not started if there are no items.
         if first := list(islice(remaining, 1)):
-            yield from self._actor_pool().map(build, chain(first, remaining))
+            for result in self._actor_pool().map(build, chain(first, remaining)):
+                self._cluster.watch_nodes()
+                yield result
 
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Any]:
         files = {
@@ -168,6 +171,7 @@ class RayBackend(AbstractContextManager["RayBackend"]):
         results = {index: r for index, file in files.items() if (r := file.load()) is not None}
 
         def collect(finished: dict[int, Any]) -> None:
+            self._cluster.watch_nodes()
             results.update(finished)
             for index in finished.keys() & files.keys():
                 files[index].save(finished[index])

@@ -7,6 +7,7 @@ import socket
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from recombo.backends.cluster.loopback import disable_dashboard, use_loopback_address
-from recombo.backends.cluster.tasks import get_result, live_nodes
+from recombo.backends.cluster.tasks import Workers, get_result, live_nodes
 from recombo.backends.resources import Resources, cluster_address, find_cuda_problem
 from recombo.core.errors import RecomboError
 from recombo.core.files import PACKAGE, code_hash
@@ -98,6 +99,7 @@ class Cluster(ExitStack):
         self._is_started = False
         self._gpu_problem = ""
         self._checked_nodes: set[str] = set()
+        self._next_watch = 0.0
 
     def start(self) -> Resources:
         """Connect if needed, check any new nodes, and return the current resources."""
@@ -105,8 +107,7 @@ class Cluster(ExitStack):
             with status("waiting for Ray to start" if self.is_local else "connecting to Ray"):
                 self._connect()
             self._is_started = True
-        if not self.is_local:
-            self._check_new_nodes()
+        self._check_new_nodes()
         totals = ray.cluster_resources()
         cpus, gpus, memory = (int(totals.get(name, 0)) for name in ("CPU", "GPU", "memory"))
         self.resources = Resources(
@@ -131,8 +132,22 @@ class Cluster(ExitStack):
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, sigterm_handler)
 
+    def wait_for(self, workers: Workers) -> int:
+        """Wait for room, and check the nodes that have joined. Return how many groups fit."""
+        groups = workers.wait_for_room()
+        self._check_new_nodes()
+        return groups
+
+    def watch_nodes(self) -> None:
+        """Check any new nodes while work runs. It asks Ray at most once a second."""
+        if time.monotonic() >= self._next_watch:
+            self._check_new_nodes()
+            self._next_watch = time.monotonic() + 1
+
     def _check_new_nodes(self) -> None:
         """Raise if a node with CPUs lacks this code, the shared storage or a needed GPU."""
+        if self.is_local:
+            return
         nodes = {node["NodeID"]: node for node in live_nodes() if node["Resources"].get("CPU")}
         if new_nodes := [node for key, node in nodes.items() if key not in self._checked_nodes]:
             with status("checking the nodes"):

@@ -16,6 +16,7 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from recombo.backends.cluster.loopback import keep_idle_actor
+from recombo.backends.cluster.runtime import Cluster
 from recombo.backends.cluster.tasks import MAX_RETRIES, Workers, unwrapped
 from recombo.training.halving import Experiment
 from recombo.training.jobs import Segment
@@ -74,10 +75,10 @@ class _ActorKeeper(FIFOScheduler):
 
 
 class _Reporter(_NoSnapshotMixin, tune.Callback):
-    """Once a second, logs the progress and checks that some node can still run a trial."""
+    """Once a second, logs the progress and checks that the nodes can still run a trial."""
 
-    def __init__(self, experiment: Experiment, workers: Workers) -> None:
-        self._workers = workers
+    def __init__(self, experiment: Experiment, check_nodes: Callable[[], object]) -> None:
+        self._check_nodes = check_nodes
         self._experiment = experiment
         self._next_report = 0.0
 
@@ -85,12 +86,14 @@ class _Reporter(_NoSnapshotMixin, tune.Callback):
         if time.monotonic() >= self._next_report:
             self._next_report = time.monotonic() + 1
             self._experiment.report()
-            self._workers.wait_for_room()
+            self._check_nodes()
 
 
-def tune_on_ray(experiment: Experiment, name: str, workers: Workers, fit: Fit) -> None:
+def tune_on_ray(
+    experiment: Experiment, name: str, cluster: Cluster, workers: Workers, fit: Fit
+) -> None:
     """Run the experiment to its end. `workers` are those of one trial."""
-    max_concurrent = workers.wait_for_room()
+    max_concurrent = cluster.wait_for(workers)
     if workers.count > 1:
         # The trial itself only waits for its workers, and must not take a core from them.
         trial_resources: dict[str, float] = {"cpu": 0, "memory": 1 << 20}
@@ -118,7 +121,7 @@ def tune_on_ray(experiment: Experiment, name: str, workers: Workers, fit: Fit) -
             run_config=tune.RunConfig(
                 name="ray",
                 storage_path=temp,
-                callbacks=[_Reporter(experiment, workers)],
+                callbacks=[_Reporter(experiment, lambda: cluster.wait_for(workers))],
                 failure_config=tune.FailureConfig(max_failures=MAX_RETRIES),
                 verbose=0,
             ),
