@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -423,7 +423,9 @@ class Predictor(FittedModel):
 
     def _plugins_importable(self) -> AbstractContextManager[None]:
         """A model's own code can be imported only if its networks are built from it."""
-        return importable_from([self._plugins] if self._plugins and self.stored.plugins else [])
+        if self._plugins and self.stored.plugins:
+            return importable_from([self._plugins])
+        return nullcontext()
 
     @contextmanager
     def _building(self) -> Iterator[None]:
