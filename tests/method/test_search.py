@@ -1,4 +1,5 @@
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from recombo.nn.compositions import Composition
 from recombo.nn.search import Objective
 from recombo.training.batches import Examples
 from recombo.training.config import ModelSpec, SearchSpec
-from recombo.training.kernels import Kernel, NearestMemory, StackedKernel, kernel_for
+from recombo.training.kernels import Kernel, StackedKernel, kernel_for
 from recombo.training.networks import SlotNetwork
 from recombo.training.search import MAX_ACCURACY_DROP, LocalSearcher, choose_stopping, run_searches
 from recombo.training.search_tuning import (
@@ -49,20 +50,22 @@ def ends_of(model, inputs, specs):
 
 def test_each_slot_finds_its_own_neighbour():
     memory = torch.tensor([[[0.0], [0.0]], [[10.0], [10.0]]])
-    for nearest in (Objective(None, memory).nearest, NearestMemory(memory, bf16=False)):
-        assert nearest(torch.tensor([[[1.0], [8.0]]])).tolist() == [[[0], [10]]]
+    for objective in (
+        Objective(None, memory),
+        Kernel(SimpleNamespace(h=None, memory=memory), False),
+    ):
+        assert objective.nearest(torch.tensor([[[1.0], [8.0]]])).tolist() == [[[0], [10]]]
 
 
-@pytest.mark.parametrize(("bf16", "slack"), [(False, 1e-4), (True, 0.05)])
 @pytest.mark.parametrize("offset", [0, 1000])
-def test_the_matmul_finds_the_nearest_memory(bf16, slack, offset):
+def test_the_matmul_finds_the_nearest_memory(offset):
     torch.manual_seed(0)
     memory = offset + torch.randn(300, 3, 8)
-    nearest = NearestMemory(memory, bf16)
+    nearest = Kernel(SimpleNamespace(h=None, memory=memory), False).nearest
     assert torch.equal(nearest(memory), memory)
     slots = offset + torch.randn(200, 3, 8)
     least = (slots[:, None] - memory).norm(dim=3).amin(1)
-    assert ((slots - nearest(slots)).norm(dim=2) <= least + slack).all()
+    assert ((slots - nearest(slots)).norm(dim=2) <= least + 1e-4).all()
 
 
 @pytest.mark.parametrize("objective", ["memory", "prior", "reconstruction"])

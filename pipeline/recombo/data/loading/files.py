@@ -23,12 +23,12 @@ from recombo.data.leaks import first_occurrence, subject_effect
 from recombo.data.readers import labels as labelling
 from recombo.data.readers import media
 from recombo.data.readers.arrays import ARRAY_SUFFIXES
-from recombo.data.readers.cells import is_numeric, is_text, label_text, map_cells
+from recombo.data.readers.cells import cell_text, is_numeric, is_text, label_text, map_cells
 from recombo.data.readers.features import columns_of
 from recombo.data.readers.folders import CZSL_LAYOUT, files_under, open_path
 from recombo.data.readers.objects import open_object
 from recombo.data.readers.table import Request, Source, Table
-from recombo.data.readers.table_files import TABLE_READERS, suffix_of
+from recombo.data.readers.table_files import TABLE_READERS, read_all_rows, suffix_of
 from recombo.data.schema import Dataset, InputSpec, Originals, Samples, Schema
 
 # The most rows that are checked for repeated subjects.
@@ -79,8 +79,8 @@ def load_dataset(data: Data, split_column: str | None, study: Path) -> Dataset:
             f"{source.name} has {len(source)} rows, and no array called {data.factors[0]}. "
             "Give data.labels (--labels) a table with one row for each."
         )
-    if source.locations and len(set(source.ids or ())) < len(source):
-        repeated = Counter(source.ids or ()).most_common(1)[0][0]
+    if source.items and source.ids and len(set(source.ids)) < len(source):
+        repeated = Counter(source.ids).most_common(1)[0][0]
         raise RecomboError(f"{source.table.name} lists {repeated} twice. Keep one row.")
     dataset = build_dataset(source, source.table, data, split_column)
     if source.reading.get("layout") != CZSL_LAYOUT or dataset.split_column is None:
@@ -105,7 +105,7 @@ def build_dataset(
     The labels are validated first, because the conversion can be slow.
     """
     notes = source.all_notes.copy()
-    factors, labels = labelling.read_labels(source, table, data, min_levels, notes)
+    factors, labels = labelling.read_labels(table, data, min_levels, notes)
     is_labelled = (labels >= 0).all(1)
     unordered = labelling.find_unordered(factors, labels[is_labelled], data)
     labels = unordered.canonical(labels)
@@ -113,13 +113,15 @@ def build_dataset(
     labelled_rows = np.flatnonzero(is_labelled)
     groups = ids = unique_ids(source)
     if data.grouping:
-        groups = labelling.read_groups(source, table, data.grouping, labelled_rows, notes)
+        groups = labelling.read_groups(table, data.grouping, labelled_rows, notes)
         is_partly_labelled &= groups.astype(bool)
     sessions = splits = None
     if data.session:
-        sessions = labelling.read_filled(source, table, data.session, "data.session", labelled_rows)
+        sessions = labelling.read_filled(
+            table, data.session, "named in data.session", labelled_rows
+        )
     if split_column:
-        splits = labelling.read_splits(source, table, split_column, labelled_rows)
+        splits = labelling.read_splits(table, split_column, labelled_rows)
         is_partly_labelled &= (splits == "train") | (splits == "val")
     partly_labelled_rows = np.flatnonzero(is_partly_labelled)
 
@@ -220,7 +222,7 @@ def extra_dependencies(data: Data, study: Path) -> list[Path]:
         # The `generate` stage reports any problem with the data.
         with suppress(RecomboError):
             # Read the whole table only if its first rows name files.
-            if _input_paths(data, replace(request, first_batch_only=True), study):
+            if _input_paths(data, replace(request, max_batches=1), study):
                 files += _input_paths(data, request, study)
     files_by_folder = defaultdict(set)
     for file in files:
@@ -325,13 +327,11 @@ def _read_split(path: Path, spec: InputSpec) -> Inputs:
             f"another study. This model takes {spec.kind} of shape {spec.shape}: give it the raw "
             "files."
         )
-    ids = list(parquet.read_ids(path))
-    columns = {"id": "id", **{factor: factor for factor in schema.factors}}
-    if schema.session:
-        columns[parquet.SESSION_COLUMN] = schema.session
-    with parquet.open_parquet(path) as file:
-        stored = file.read([name for name in columns if name in file.schema_arrow.names])
-    labels = {columns[name]: stored[name].combine_chunks() for name in stored.column_names}
+    table = read_all_rows(path, Request())
+    ids = list(table.texts("id", cell_text))
+    columns = table.columns([name for name in ("id", *schema.factors) if name in table.names])
+    if schema.session and parquet.SESSION_COLUMN in table.names:
+        columns[schema.session] = table.column(parquet.SESSION_COLUMN)
+    table = table.with_columns(columns)
     # The study has scored every row of its splits, so none counts as blank.
-    table = Table.from_columns(str(path), labels)
     return Inputs(ids, parquet.read_inputs(path), np.zeros(len(ids), bool), table=table)
