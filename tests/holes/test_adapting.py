@@ -59,25 +59,17 @@ def test_a_batch_with_nothing_to_teach_does_no_harm(model, later_rows, is_right,
     assert batch == "ten rows" or "stays as it was" in adapted.adaptations[0]["outcome"]
 
 
-def test_sums_do_not_depend_on_how_the_rows_are_cut(holed_study):
+def test_the_fit_does_not_depend_on_how_the_rows_are_cut(holed_study):
     start = read_model(holed_study[0] / "outputs/deploy").adaptation
-    start, random = replace(start, config=AdaptationConfig()), np.random.default_rng(0)
-    rows, log_probabilities, shift = (
-        random.normal(size=(90, 24)),
-        np.log(random.dirichlet([1] * 36, 90)),
-        np.zeros(36),
-    )
-    cut = sum(
-        (
-            start.sufficient_statistics(log_probabilities[at : at + 7], rows[at : at + 7], shift)
-            for at in range(0, 90, 7)
-        ),
-        start.empty_statistics,
-    )
-    whole = start.sufficient_statistics(log_probabilities, rows, shift)
-    assert whole.counts.sum() == pytest.approx(90) and whole.totals.any()
-    for name, value in vars(whole).items():
-        np.testing.assert_allclose(getattr(cut, name), value)
+    start = replace(start, config=AdaptationConfig((0.5, 0.5, 0.5)))
+    random = np.random.default_rng(0)
+    values, rows = np.log(random.dirichlet([1] * 36, 900)), random.normal(size=(900, 24))
+    parts = [(values[at : at + 70], rows[at : at + 70]) for at in range(0, 900, 70)]
+    cut, cut_counts, _ = start.fit(parts, iter(parts))
+    whole, counts, _ = start.fit([(values, rows)], [(values, rows)])
+    assert counts.sum() == pytest.approx(900) and whole.totals.any()
+    np.testing.assert_allclose(cut_counts, counts)
+    np.testing.assert_allclose(cut.totals, whole.totals)
 
 
 def test_validation_refuses_an_adaptation_that_hurts():

@@ -4,7 +4,6 @@ import hashlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +12,7 @@ from recombo.methods.grid import MAX_ENUMERATED
 from recombo.model.distribution import NEW_LEVEL
 from recombo.model.inference import Batch, Inference, chunks_of
 from recombo.model.model import Model
-from recombo.model.shifts.adaptation import (
-    MIN_COMBINATIONS,
-    Adaptation,
-    SufficientStatistics,
-    adapt,
-    effective_count,
-)
+from recombo.model.shifts.adaptation import MIN_COMBINATIONS, ScoredRows, effective_count
 from recombo.model.shifts.novelty import BATCH_NOVELTY_THRESHOLD, NOVELTY_THRESHOLD
 from recombo.model.shifts.sessions import breadth, fit_session, is_broad, rows_needed
 
@@ -28,8 +21,6 @@ EARLY_PASS_ROWS = 40_000
 _MAX_SESSION_ROWS = 10_000
 # Reject a batch with a larger share of outliers: its other rows are probably bad data too.
 _MAX_NOVEL_SHARE = 0.5
-# A part of the batch, the adaptation so far, and the batch's log prior.
-WorkItem = tuple[Batch, Adaptation, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -165,20 +156,17 @@ def _adapt_to_sessions(
     return Change(" ".join(outcome), fields, {"sessions": described})
 
 
-def make_sums_function(
-    model: Model, precision: str, device: str
-) -> Callable[[WorkItem], SufficientStatistics]:
-    """The function that computes the sufficient statistics of one part of a batch."""
-    return partial(_compute_sums, Inference(model, device, precision))
+def make_scorer(model: Model, precision: str, device: str) -> Callable[[Batch], list[ScoredRows]]:
+    """The function with which a worker scores its part of a batch for `adapt_to_holes`."""
+    inference = Inference(model, device, precision)
+    return lambda part: list(_score(inference, part))
 
 
-def _compute_sums(inference: Inference, item: WorkItem) -> SufficientStatistics:
-    part, state, log_prior = item
-    total = state.empty_statistics
-    for chunk in part.chunks():
-        log_probabilities = inference.unadapted(chunk).log_probabilities
-        total += state.sufficient_statistics(log_probabilities, inference.whiten(chunk), log_prior)
-    return total
+def _score(inference: Inference, batch: Batch) -> Iterator[ScoredRows]:
+    for chunk in batch.chunks():
+        values = inference.unadapted(chunk).log_probabilities
+        # Single precision halves the memory of a sample.
+        yield values.astype(np.float32), inference.whiten(chunk).astype(np.float32)
 
 
 def _adapt_to_holes_here(
@@ -188,39 +176,25 @@ def _adapt_to_holes_here(
         return Change(
             "The rows are more novel than unseen combinations should be, so they are not used."
         )
-    sample = list(batch.sample(EARLY_PASS_ROWS).chunks())
-    map_sums = partial(map, partial(_compute_sums, inference))
-    return adapt_to_holes(model, lambda is_last: [batch] if is_last else sample, map_sums)
+    sample = list(_score(inference, batch.sample(EARLY_PASS_ROWS)))
+    is_whole = len(novelties) <= EARLY_PASS_ROWS
+    return adapt_to_holes(model, sample, sample if is_whole else _score(inference, batch))
 
 
-def adapt_to_holes(
-    model: Model,
-    read_batch: Callable[[bool], Iterable[Batch]],
-    map_sums: Callable[[Iterable[WorkItem]], Iterator[SufficientStatistics]],
-) -> Change:
-    """Estimates the means of the holes that occur in a batch.
-
-    `read_batch(is_last)` yields the batch in parts, and may yield a sample before the last pass.
-    `map_sums` applies the function of `make_sums_function` to each item.
-    """
+def adapt_to_holes(model: Model, sample: list[ScoredRows], batch: Iterable[ScoredRows]) -> Change:
+    """Estimates the means of the holes that occur in a batch. `sample` has some of its rows."""
     if model.grid.is_seen.all():
         return Change("This model has seen every combination, so it has nothing to adapt to.")
-
-    def run_pass(
-        state: Adaptation, log_prior: np.ndarray, is_last: bool
-    ) -> Iterator[SufficientStatistics]:
-        return map_sums((part, state, log_prior) for part in read_batch(is_last))
-
     initial = model.adaptation
     assert initial is not None
-    adapted, sums = adapt(initial, run_pass)
+    adapted, counts, n_outliers = initial.fit(sample, batch)
     holes = _describe_holes(model, adapted.counts - initial.counts)
-    record = {"holes": holes, "foreign_rows": sums.n_outliers}
+    record = {"holes": holes, "foreign_rows": n_outliers}
     if not holes:
         return Change(
             "No unseen combination seems to occur often enough in this batch.", record=record
         )
-    if effective_count(sums.counts) < min(MIN_COMBINATIONS, len(sums.counts) / 2):
+    if effective_count(counts) < min(MIN_COMBINATIONS, len(counts) / 2):
         return Change("The batch has too few combinations to adapt to safely.", record=record)
     if not adapted.is_active:
         return Change("On validation combinations, adapting did not help.", record=record)

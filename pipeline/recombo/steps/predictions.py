@@ -14,6 +14,7 @@ A split's predictions have these arrays for each method, with a row for each tes
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any, cast
 
 import numpy as np
@@ -30,12 +31,7 @@ from recombo.methods.base import Ensemble, Fits, TrainingContext, with_all_varia
 from recombo.methods.grid import Grid
 from recombo.methods.networks import ENCODER_ONLY, SLOTS, Slots
 from recombo.methods.scores import with_shortlist
-from recombo.model.adapting import (
-    EARLY_PASS_ROWS,
-    adapt_to_holes,
-    apply_changes,
-    make_sums_function,
-)
+from recombo.model.adapting import EARLY_PASS_ROWS, adapt_to_holes, apply_changes, make_scorer
 from recombo.model.calibration import Calibration
 from recombo.model.distribution import Distribution, keep_factors
 from recombo.model.hole_prior import HolePrior, Plausibility
@@ -126,11 +122,10 @@ def predict_tests(
         pooled, row_count = [shard for _, shard in shards], sum(map(len, rows.values()))
         early = pooled[:: max(1, -(-row_count // EARLY_PASS_ROWS))]
         model = build_model(study, repeat, "model", selection, required_fits(selection))
-        change = adapt_to_holes(
-            model,
-            read_batch=lambda is_last: map(load, pooled if is_last else early),
-            map_sums=partial(backend.map, Call(make_sums_function, (model, precision))),
-        )
+        score = partial(backend.map, Call(make_scorer, (model, precision)))
+        sample = list(chain.from_iterable(score(map(load, early))))
+        batch = sample if early == pooled else chain.from_iterable(score(map(load, pooled)))
+        change = adapt_to_holes(model, sample, batch)
         model = apply_changes(model, [change], {"input": "the test inputs", "rows": row_count})
         build = Call(_make_adapted_predictor, (model, assumed, precision))
         record = model.adaptations[-1]

@@ -20,7 +20,7 @@ from recombo.model.distribution import (
     statistics_key,
     validated_factor_sets,
 )
-from recombo.model.shifts.adaptation import Adaptation, AdaptationConfig, adapt
+from recombo.model.shifts.adaptation import Adaptation, AdaptationConfig
 from recombo.model.shifts.drift import MIN_DRIFT_ROWS, drift_statistics, reference_quantiles
 from recombo.model.shifts.new_levels import NewLevelConfig, new_level_scores
 from recombo.steps.calibrating import FoldPredictions
@@ -77,19 +77,15 @@ class ValidationBatch:
     def gain(self, weights: tuple[float, ...]) -> list[float]:
         """What adapting with these weights adds to the accuracy on unseen and on seen rows."""
         before, grid = self.log_probabilities, self.fold.grid
-        adapted, _ = adapt(
-            replace(self.initial, config=AdaptationConfig(weights)),
-            lambda state, shift, is_last: [
-                state.sufficient_statistics(before, self.whitened, shift)
-            ],
-        )
+        rows = [(before, self.whitened)]
+        adapted, _, _ = replace(self.initial, config=AdaptationConfig(weights)).fit(rows, rows)
         after = adapted.adapt_log_probabilities(before, self.whitened)
         was_correct, is_correct = (
             grid.is_correct(Distribution.enumerated(grid, values).most_probable(), self.fold.labels)
             for values in (before, after)
         )
         change, is_seen = is_correct.astype(float) - was_correct, self.fold.is_seen
-        return [change[rows].sum() / max(rows.sum(), 1) for rows in (~is_seen, is_seen)]
+        return [change[mask].sum() / max(mask.sum(), 1) for mask in (~is_seen, is_seen)]
 
 
 def drift_reference(splits: Sequence[HoldoutSplit], batches: list[ValidationBatch]) -> Arrays:

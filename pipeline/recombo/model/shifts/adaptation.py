@@ -7,7 +7,7 @@ that was detected in the batch can then be scored like a seen combination, and t
 with the model's log probabilities.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -29,6 +29,8 @@ MIN_COMBINATIONS = 5
 # The pseudo-count that smooths the batch's class prior.
 _PRIOR_ROWS = 50
 _IMPOSSIBLE = -1e12
+# The `log_probabilities` and the `whitened` features of some rows. See `Adaptation`.
+ScoredRows = tuple[np.ndarray, np.ndarray]
 
 
 def squared_mahalanobis(rows: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndarray:
@@ -60,24 +62,6 @@ class AdaptationConfig(Storable):
     max_distance: float = 1e300
     # The fraction of seen combinations' rows that are predicted as holes.
     false_positive_rate: float = 0.0
-
-
-@dataclass(frozen=True)
-class SufficientStatistics:
-    """The sufficient statistics of an E-step. Those of the parts of a batch can be added."""
-
-    counts: np.ndarray  # (combinations,): the expected number of rows
-    totals: np.ndarray  # (holes, features): the sum of rows, weighted by responsibility
-    n_outliers: int = 0  # the number of outliers
-    n_predicted_holes: int = 0  # the number of rows that the unadapted model assigns to a hole
-
-    def __add__(self, other: "SufficientStatistics") -> "SufficientStatistics":
-        return SufficientStatistics(
-            self.counts + other.counts,
-            self.totals + other.totals,
-            self.n_outliers + other.n_outliers,
-            self.n_predicted_holes + other.n_predicted_holes,
-        )
 
 
 @dataclass(frozen=True)
@@ -163,68 +147,47 @@ class Adaptation(Storable):
         """(rows, combinations), before any adaptation."""
         return log_likelihoods(whitened, self.means, 1 + np.outer(~self.is_seen, self.variances))
 
-    @property
-    def empty_statistics(self) -> SufficientStatistics:
-        """The statistics of an empty batch."""
-        return SufficientStatistics(np.zeros(len(self.means)), np.zeros_like(self.totals))
+    def fit(
+        self, sample: Sequence[ScoredRows], batch: Iterable[ScoredRows]
+    ) -> tuple["Adaptation", np.ndarray, int]:
+        """Runs EM for the holes' latents and the batch's class prior, which only the E-step uses.
 
-    def sufficient_statistics(
-        self, log_probabilities: np.ndarray, whitened: np.ndarray, log_prior_ratio: np.ndarray
-    ) -> SufficientStatistics:
-        """The E-step. `log_prior_ratio`, of shape (combinations,), corrects for label shift."""
-        is_inlier = self.nearest_distance(whitened) <= self.config.max_distance
-        inliers = whitened[is_inlier]
-        log_probabilities = log_probabilities[is_inlier]
-        responsibilities = softmax(
-            self.adapt_log_probabilities(log_probabilities, inliers) + log_prior_ratio, 1
-        )
-        return SufficientStatistics(
-            counts=responsibilities.sum(0),
-            totals=responsibilities[:, ~self.is_seen].T @ inliers,
-            n_outliers=int((~is_inlier).sum()),
-            n_predicted_holes=int((~self.is_seen[log_probabilities.argmax(1)]).sum()),
-        )
+        The last pass reads the whole `batch`, and the others a `sample` of it. Returns the adapted
+        state, each combination's expected number of rows, and the number of outliers.
+        """
+        is_hole, state = ~self.is_seen, self
+        # Calibration assumes that half of the rows are of seen combinations, and half of holes.
+        calibration_prior = 0.5 / np.where(is_hole, is_hole.sum(), self.is_seen.sum())
+        log_prior_ratio = np.zeros(len(is_hole))
+        for index, parts in enumerate([*[sample] * (_EM_PASSES - 1), batch]):
+            counts, totals = np.zeros(len(is_hole)), np.zeros_like(self.totals)
+            n_outliers = n_predicted_holes = 0
+            for log_probabilities, whitened in parts:
+                is_inlier = self.nearest_distance(whitened) <= self.config.max_distance
+                before, inliers = log_probabilities[is_inlier], whitened[is_inlier]
+                adapted = state.adapt_log_probabilities(before, inliers)
+                responsibilities = softmax(adapted + log_prior_ratio, 1)
+                counts += responsibilities.sum(0)
+                totals += responsibilities[:, is_hole].T @ inliers
+                n_outliers += int((~is_inlier).sum())
+                n_predicted_holes += is_hole[before.argmax(1)].sum()
+            log_prior_ratio = np.log(counts / calibration_prior + _PRIOR_ROWS)
+            # Holes must be predicted two Poisson standard deviations more often than by mistake.
+            false_positives = self.config.false_positive_rate * counts.sum()
+            has_holes = n_predicted_holes > false_positives + 2 * np.sqrt(false_positives)
+            # The first pass only estimates the class prior.
+            is_detected = (counts[is_hole] >= _MIN_ROWS) & (index > 0 and has_holes)
+            state = replace(
+                self,
+                counts=self.counts + counts[is_hole] * is_detected,
+                totals=self.totals + totals * is_detected[:, None],
+            )
+        return state, counts, n_outliers
 
 
 def effective_count(counts: np.ndarray) -> float:
     """The perplexity of the counts: how many equal ones would have the same entropy."""
     return float(np.exp(entr(counts / max(counts.sum(), 1e-9)).sum()))
-
-
-def adapt(
-    initial: Adaptation,
-    e_step: Callable[[Adaptation, np.ndarray, bool], Iterable[SufficientStatistics]],
-) -> tuple[Adaptation, SufficientStatistics]:
-    """Run EM for the holes' latents and the batch's class prior, which is used only for the E-step.
-
-    `e_step(state, log_prior_ratio, is_last_pass)` yields the statistics of each part of the batch.
-    Returns the adapted state and the statistics of the last pass.
-    """
-    is_seen = initial.is_seen
-    # Calibration assumes that half of the rows are of seen combinations, and half of holes.
-    calibration_prior = np.where(is_seen, 1 / is_seen.sum(), 1 / max((~is_seen).sum(), 1)) / 2
-    state = initial
-    log_prior_ratio = np.zeros(len(is_seen))
-    for index in range(_EM_PASSES):
-        statistics = sum(
-            e_step(state, log_prior_ratio, index == _EM_PASSES - 1), initial.empty_statistics
-        )
-        log_prior_ratio = np.log(statistics.counts / calibration_prior + _PRIOR_ROWS)
-        # Holes must be predicted two Poisson standard deviations more often than by mistake.
-        false_positives = initial.config.false_positive_rate * statistics.counts.sum()
-        has_holes = statistics.n_predicted_holes > false_positives + 2 * np.sqrt(false_positives)
-        # The first pass only estimates the class prior.
-        if index == 0 or not has_holes:
-            state = initial
-            continue
-        hole_counts = statistics.counts[~is_seen]
-        is_detected = hole_counts >= _MIN_ROWS
-        state = replace(
-            initial,
-            counts=initial.counts + hole_counts * is_detected,
-            totals=initial.totals + statistics.totals * is_detected[:, None],
-        )
-    return state, statistics
 
 
 @dataclass(frozen=True)
