@@ -1,7 +1,6 @@
 """The share of holes, prediction sets, drift warnings and empty cells, on the suite's test rows."""
 
 import warnings
-from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
@@ -11,9 +10,8 @@ from recombo.data.readers.features import feature_names
 from recombo.data.study import Study
 from recombo.model.files import read_model
 from recombo.model.inference import Inference
-from recombo.report.verdict import percent
 from stored_rows import LabelledBatch, accuracy, as_batch, test_rows
-from suite import print_table, studies
+from suite import measure_studies
 
 SHARES = (0, 0.02, 0.5, 1)
 BATCH_ROWS = (20, 500)
@@ -45,7 +43,7 @@ def gains_of_auto(study: Study) -> dict[str, float]:
                 np.mean([accuracy(model, inference, *batch, used) for batch in batches])
                 for used in ("auto", 0.5)
             )
-            gains[f"{share:.0%} of {size}"] = auto - half
+            gains[f"gain of `auto`, if {share:.0%} of {size} rows are unseen"] = 100 * (auto - half)
     return gains
 
 
@@ -53,16 +51,16 @@ def sets_and_warnings(study: Study) -> dict[str, float]:
     model = read_model(study.outputs / "model")
     inference, tests = Inference(model), test_rows(study, model)
     batches = [draw(tests, DRIFT_SHARE, DRIFT_ROWS, seed)[0] for seed in range(DRIFT_BATCHES)]
-    figures = {
-        "drift warnings": np.mean([inference.has_drifted(as_batch(model, b)) for b in batches])
-    }
-    for kind, rows in zip(("holes", "seen"), tests, strict=True):
+    has_drifted = [inference.has_drifted(as_batch(model, rows)) for rows in batches]
+    figures = {"false drift warnings": 100 * np.mean(has_drifted)}
+    for kind, rows in zip(("unseen", "seen"), tests, strict=True):
         values = inference.distribution(rows.batch)
         known = inference.known(rows.batch)
         sets = model.conformal.sets(values, known, COVERAGE, values.most_probable())
         pairs = zip(map(tuple, rows.labels.tolist()), sets, strict=True)
-        figures[f"sets cover, {kind}"] = np.mean([truth in members for truth, members in pairs])
-        figures[f"size, {kind}"] = np.mean(list(map(len, sets)))
+        holds = [truth in members for truth, members in pairs]
+        figures[f"{COVERAGE:.0%} prediction sets hold {kind} rows"] = 100 * np.mean(holds)
+        figures[f"size of the prediction sets of {kind} rows"] = np.mean(list(map(len, sets)))
     return figures
 
 
@@ -79,30 +77,17 @@ def empty_cells(study: Study) -> dict[str, float]:
     means = stored.projection.invert(np.zeros(stored.projection.width), slice(None))
     for share in EMPTY_SHARES:
         is_empty = np.random.default_rng(0).permutation(len(columns)) < share * len(columns)
-        for name, value in (("empty", np.nan), ("means", means)):
+        for name, value in (("empty", np.nan), ("mean-filled", means)):
             frame = pd.DataFrame(np.where(is_empty, value, rows), columns=columns)
             with warnings.catch_warnings(action="ignore"):
                 found = model.predict(frame, unseen_share=0.5)
             is_right = (found.filter(like="_pred").to_numpy() == truth).all(1)
-            figures[f"{share:.0%} {name}"] = is_right.mean()
-            figures[f"{share:.0%} {name}, confidence"] = found["confidence"].mean()
+            cells = f"with {share:.0%} of the cells {name}"
+            figures[f"accuracy {cells}"] = 100 * is_right.mean()
+            figures[f"confidence {cells}"] = 100 * found["confidence"].mean()
     return figures
 
 
-def print_means(measure: Callable[[Study], dict[str, float]], sign: str = "") -> None:
-    runs = pd.DataFrame([{"set": name, **measure(study)} for name, study in studies()]).dropna()
-    means = runs.groupby("set", sort=False).mean()
-    means.loc["mean"] = means.mean()
-    if sign:
-        means.loc["worst hold-out"] = runs.drop(columns="set").min()
-    rows = [
-        [name, *(f"{v:.1f}" if "size" in key else percent(v, sign) for key, v in row.items())]
-        for name, row in means.iterrows()
-    ]
-    print_table(["set", *means.columns], rows)
-
-
 if __name__ == "__main__":
-    print_means(gains_of_auto, "+")
-    print_means(sets_and_warnings)
-    print_means(empty_cells)
+    for measure in (gains_of_auto, sets_and_warnings, empty_cells):
+        measure_studies(measure)

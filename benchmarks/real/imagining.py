@@ -7,16 +7,30 @@ from pathlib import Path
 import numpy as np
 from scipy import stats
 
+from figures import record_measures
 from recombo.core.params import settings_from
 from recombo.data.loading.files import load_dataset
 from recombo.model.imagining.column_means import CombinationGroups
 from recombo.model.imagining.tabular import TabularSampler
 from recombo.steps.imagined import explained
 from recombo.training.gaussians import design_matrix
-from suite import print_table
 
 _DRAWN = 4000
 _COVERAGE = 0.95
+# In the order of the scores, each with the factor that gives its unit.
+_MEASURES = {
+    "change explained by `imagine`": 100,
+    "change explained by adding the effects": 100,
+    "imagined spread, where real is 100": 100,
+    "imagined zeros": 100,
+    "real zeros": 100,
+    "change explained with `like`": 100,
+    "genes that `effect` calls": 1,
+    "genes that `effect` calls with the right sign": 100,
+    "`effect`'s 95% interval holds": 100,
+    "genes that a t-test on imagined cells calls": 1,
+    "genes that this t-test calls with the right sign": 100,
+}
 
 
 def effect_scores(effect, imagined: np.ndarray, real: np.ndarray, controls: np.ndarray) -> list:
@@ -69,18 +83,14 @@ def main(left_out: str = "stim") -> None:
             _COVERAGE,
         )
         rows[name] += effect_scores(effect, imagined[: len(real)], real, controls)
-    rows["**mean**"] = np.mean(list(rows.values()), 0)
-    header = [
-        "left out",
-        "change explained",
-        "additive",
-        "spread, real is 1",
-        "zeros",
-        "real zeros",
-    ]
-    header += ["explained by `like`", "genes called by `effect`", "right sign", "interval holds"]
-    header += ["called by a t-test on imagined cells", "right sign"]
-    print_table(header, ([name, *(f"{s:.3f}" for s in scores)] for name, scores in rows.items()))
+    record_measures(
+        (
+            "kang",
+            name,
+            {m: unit * s for (m, unit), s in zip(_MEASURES.items(), scores, strict=True)},
+        )
+        for name, scores in rows.items()
+    )
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """How well `novelty` tells foreign inputs from rows of unseen combinations, in finished studies."""
 
 import io
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,9 @@ from PIL import Image
 from sklearn.metrics import roc_auc_score
 
 import recombo
-from recombo.core.params import load_settings
 from recombo.data.kinds import KINDS
-from recombo.data.shards import SplitStore
-from suite import FOLDER
+from recombo.data.study import Study
+from suite import measure_studies, studies
 
 _COUNT, _SIDE, _RATE = 40, 128, 16_000
 _OTHER_LANGUAGES = [
@@ -44,8 +42,8 @@ def _recording(wave: np.ndarray) -> bytes:
     return stream.getvalue()
 
 
-def _made_up(study: Path, random: np.random.Generator) -> dict[str, Any]:
-    unseen = SplitStore(study / "data").read(0, ["test_unseen"]).subsample(5 * _COUNT)
+def _made_up(study: Study, random: np.random.Generator) -> dict[str, Any]:
+    unseen = study.splits.read(0, ["test_unseen"]).subsample(5 * _COUNT)
     spec, rows, many = unseen.schema.input, unseen.inputs, range(_COUNT)
     if spec.kind == "image":
         colors, shape = random.integers(0, 256, (_COUNT, 3)).tolist(), (_SIDE, _SIDE, 3)
@@ -75,46 +73,30 @@ def _made_up(study: Path, random: np.random.Generator) -> dict[str, Any]:
     return {name: KINDS["table"].to_user_format(values, spec) for name, values in made.items()}
 
 
-def _data_of(study: Path) -> Path | None:
-    path = load_settings(study / "params.yaml").data.path
-    return (study / path).resolve() if path else None
-
-
-def _of_other_sets(study: Path, studies: list[Path], random: np.random.Generator) -> list[Path]:
-    suffixes = KINDS[SplitStore(study / "data").schema().input.kind].suffixes
-    folders = sorted(filter(None, set(map(_data_of, studies)) - {_data_of(study)}))
+def _of_other_sets(study: Study, random: np.random.Generator) -> list[Path]:
+    suffixes = KINDS[study.splits.schema().input.kind].suffixes
+    paths = {other.settings.data.path for _, other in studies()} - {study.settings.data.path}
+    folders = sorted(map(Path, paths))
     files = [
         f for folder in folders for f in sorted(folder.rglob("*")) if f.suffix.lower() in suffixes
     ]
     return [files[at] for at in random.permutation(len(files))[: 2 * _COUNT]]
 
 
-def main(root: Path = FOLDER) -> None:
-    studies = sorted(path.parents[2] for path in Path(root).glob("**/outputs/model/model.json"))
-    print(
-        "| study | unseen rows: median novelty | over 0.5 | AUROC | of each kind of foreign input |"
-    )
-    print("|---" * 5 + "|")
-    means = []
-    for study in studies:
-        model, random = recombo.load(study / "outputs/model"), np.random.default_rng(0)
-        ordinary = model.predict(study / "data/splits/test_unseen.parquet").get("novelty")
-        if ordinary is None or not (foreign := _made_up(study, random)):
-            continue
-        if others := _of_other_sets(study, studies, random):
-            foreign["another set"] = others
-        areas = {}
-        for name, inputs in foreign.items():
-            both = pd.concat([ordinary, model.predict(inputs).novelty])
-            areas[name] = roc_auc_score(np.arange(len(both)) >= len(ordinary), both)
-        means.append(np.mean(list(areas.values())))
-        each = "; ".join(f"{name} {area:.3f}" for name, area in areas.items())
-        rates = f"{ordinary.median():.2f} | {(ordinary > 0.5).mean():.1%}"
-        print(f"| {study.relative_to(root)} | {rates} | {means[-1]:.3f} | {each} |", flush=True)
-    if not means:
-        raise SystemExit(f"{root} holds no finished study whose model has novelty.")
-    print(f"| **mean** | | | {np.mean(means):.3f} | |")
+def separation(study: Study) -> dict[str, float]:
+    model, random = recombo.load(study.outputs / "model"), np.random.default_rng(0)
+    ordinary = model.predict(study.splits.path(0, "test_unseen")).novelty
+    foreign, areas = list(_made_up(study, random).values()), []
+    if others := _of_other_sets(study, random):
+        foreign.append(others)
+    for inputs in foreign:
+        both = pd.concat([ordinary, model.predict(inputs).novelty])
+        areas.append(roc_auc_score(np.arange(len(both)) >= len(ordinary), both))
+    return {
+        "novelty: AUROC against foreign inputs": 100 * np.mean(areas),
+        "novelty: unseen rows above 0.5": 100 * (ordinary > 0.5).mean(),
+    }
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    measure_studies(separation)

@@ -1,9 +1,6 @@
 """A new session of muscle signals, and new subjects of daily activities, with 30% holes."""
 
-import os
 import warnings
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
 import numpy as np
 import pandas as pd
@@ -12,9 +9,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import recombo
+from figures import record_measures
 from recombo.data.grid import combinations_of, is_among, spare_combinations
-from recombo.report.verdict import percent
-from suite import DATA, print_table
+from suite import DATA, process_pool
 
 HOLE_SHARE = 0.3
 SEEDS = range(3)
@@ -43,7 +40,7 @@ def warning_rate(model: recombo.Classifier, rows: pd.DataFrame) -> float:
     return sum("drifted" in str(warning.message) for warning in caught) / BATCH_COUNT
 
 
-def new_session(seed: int) -> list[str]:
+def new_session(seed: int) -> dict[str, float]:
     """Trains on the first session, less some groups that stand for fresh rows of it."""
     table, random = pd.read_csv(DATA / "myo-sessions/windows.csv"), np.random.default_rng(seed)
     y, X = table[["gesture", "subject"]], table.drop(columns=["gesture", "session", "group"])
@@ -55,26 +52,19 @@ def new_session(seed: int) -> list[str]:
     model = recombo.Classifier(known="subject", random_state=seed)
     model.fit(features[is_train], y[is_train], groups[is_train])
 
-    def scores(predicted: np.ndarray) -> str:
-        is_correct = (predicted == y["gesture"][is_next]).to_numpy()
-        return " / ".join(percent(is_correct[k[is_next]].mean()) for k in (is_hole, ~is_hole))
-
     with warnings.catch_warnings(action="ignore"):
-        half, before = (model.predict(X[is_next], unseen_share=s)[:, 0] for s in (0.5, "auto"))
-        after = model.adapt(X[is_next]).model_.predict(X[is_next])
-    gap = after["confidence"].mean() - (after["gesture_pred"] == y["gesture"][is_next]).mean()
-    return [
-        str(seed),
-        scores(logistic(features[is_train], y["gesture"][is_train], features[is_next])),
-        scores(half),
-        scores(before),
-        scores(after["gesture_pred"]),
-        percent(gap, "+"),
-        *(percent(warning_rate(model, X[rows])) for rows in (is_next, is_fresh)),
-    ]
+        predictions = {
+            "`logistic`": logistic(features[is_train], y["gesture"][is_train], features[is_next]),
+            "`model`": model.predict(X[is_next])[:, 0],
+            "adapted": model.adapt(X[is_next]).predict(X[is_next])[:, 0],
+        }
+    shares = {name: (found == y["gesture"][is_next]).mean() for name, found in predictions.items()}
+    shares["drift warnings"] = warning_rate(model, X[is_next])
+    shares["false drift warnings"] = warning_rate(model, X[is_fresh])
+    return {f"new session: {name}": 100 * share for name, share in shares.items()}
 
 
-def new_subjects(seed: int) -> list[float]:
+def new_subjects(seed: int) -> dict[str, float]:
     table = pd.read_csv(DATA / "activities/segments.csv")
     y, X = table[["activity", "subject"]], table.drop(columns=["activity", "subject", "group"])
     is_new = y["subject"].isin(NEW_SUBJECTS[seed]).to_numpy()
@@ -83,28 +73,22 @@ def new_subjects(seed: int) -> list[float]:
     model.fit(X.iloc[train], y.iloc[train], table["group"].iloc[train])
     new, known = X[is_new], y.loc[is_new, ["subject"]]
     with warnings.catch_warnings(action="ignore"):
-        predictions = [
-            logistic(X.iloc[train], y["activity"].iloc[train], new),
-            model.predict(new)[:, 0],
-            model.predict(new, known=known)[:, 0],
-            model.adapt(new, known=known).predict(new, known=known)[:, 0],
-        ]
-    return [(predicted == y["activity"][is_new]).mean() for predicted in predictions]
+        predictions = {
+            "`logistic`": logistic(X.iloc[train], y["activity"].iloc[train], new),
+            "`model`": model.predict(new)[:, 0],
+            "told that they are new": model.predict(new, known=known)[:, 0],
+            "adapted": model.adapt(new, known=known).predict(new, known=known)[:, 0],
+        }
+    truth = y["activity"][is_new]
+    return {f"new subjects: {name}": 100 * (p == truth).mean() for name, p in predictions.items()}
 
 
 def main() -> None:
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), get_context("spawn")) as processes:
+    with process_pool() as processes:
         sessions = processes.map(new_session, SEEDS)
-        subjects = list(processes.map(new_subjects, range(len(NEW_SUBJECTS))))
-    warned = ["warned, next session", "warned, same session"]
-    models = ["`logistic`", "`model` at 0.5", "`model`", "adapted"]
-    print_table(["seed", *models, "overconfidence", *warned], sessions)
-    names = [*map(", ".join, NEW_SUBJECTS), "mean"]
-    rows = zip(names, [*subjects, np.mean(subjects, 0)], strict=True)
-    print_table(
-        ["new subjects", "`logistic`", "`model`", "told that they are new", "and adapted"],
-        ([name, *map(percent, scores)] for name, scores in rows),
-    )
+        subjects = processes.map(new_subjects, range(len(NEW_SUBJECTS)))
+        for name, runs in (("myo-sessions", sessions), ("activities", subjects)):
+            record_measures((name, seed, values) for seed, values in enumerate(runs))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from recombo.report.outcome_page import outcome_result_table, outcome_verdict
 from rich.console import Console
 
 from recombo.backends.resources import Resources, cluster_address
@@ -20,7 +21,6 @@ from recombo.core.params import load_settings, parse_assignments, save_settings
 from recombo.core.plugins import importable_from
 from recombo.data.study import Study
 from recombo.methods import check_methods
-from recombo.report.outcome_page import outcome_result_table, outcome_verdict
 from recombo.report.tuning import trial_table, tuning_verdict
 from recombo.report.verdict import result_table, verdict
 from recombo_stages.console import format_table
