@@ -171,7 +171,8 @@ def test_a_timm_model_gives_features_and_trains(tmp_path, architecture):
     timm.models._hub.save_for_hf(timm.create_model(architecture), tmp_path, safe_serialization=True)
     images = [Image.new("RGB", (30, 20), color) for color in ("red", "blue")]
     spec, originals = configured(str(tmp_path), "image", images)
-    *_, last = load_encoder(spec, "cpu")(originals).values()
+    # The colour histogram follows the network's layers.
+    *_, last, _ = load_encoder(spec, "cpu")(originals).values()
     runner = BackboneRunner(load_backbone(spec, 1, "cpu"))
     standardised = (last - last.mean(1, keepdims=True)) / np.sqrt(last.var(1, keepdims=True) + 1e-5)
     np.testing.assert_allclose(

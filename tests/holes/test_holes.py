@@ -65,7 +65,7 @@ def test_a_study_names_its_holes_and_foresees_its_last_models_accuracy(
     assert f"should get {stated['expected']:.0%} of them" in " ".join(verdict(metrics))
     page = (folder / "outputs/report.html").read_text()
     assert page.count('<td class="hole">') == 5 and "recombo predict outputs/deploy" in page
-    assert page.index("by guessing") < page.index("that you lack") < page.index("λ")
+    assert page.index("Guessing among") < page.index("that you lack") < page.index("λ")
 
 
 def test_knowing_what_was_seen_beats_the_plain_network_with_honest_confidence(holed_study):

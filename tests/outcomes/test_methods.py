@@ -126,10 +126,10 @@ def test_intervals_hold_for_small_and_for_large_errors_although_the_process_is_o
 
 
 def test_a_users_method_is_selected_only_for_a_clear_lead_and_if_it_can_be_stored():
-    truth, noise = np.zeros(200), np.random.default_rng(0).normal(size=(2, 200))
+    truth, noise = np.arange(200.0), np.random.default_rng(0).normal(size=(2, 200))
 
     def selected(scale, is_pickled=False):
-        predictions = {"gaussian_process": noise[0], "own:Model": scale * noise[1]}
+        predictions = {"gaussian_process": truth + noise[0], "own:Model": truth + scale * noise[1]}
         rows = OutOfFold(np.arange(200)[:, None], truth, np.ones(200), predictions)
         methods = REGRESSORS | {"own:Model": UserRegressor(is_pickled=is_pickled)}
         return select_outcome_model({MEASURED_LEVELS: rows}, "auto", methods, 0).method

@@ -172,14 +172,13 @@ def test_descriptors_add_their_levels_and_bad_ones_are_named(tmp_path):
 def test_descriptors_in_memory_name_their_levels_in_any_unambiguous_way(tmp_path):
     data = settings_for(reactions(), tmp_path).data
     frame = pd.DataFrame({"size": [1.5, 2.5]}, ["L0", "L1"])
-    for given in (frame, frame["size"], frame.reset_index()):
+    for given in (frame, frame["size"], frame.reset_index(), {"L0": 1.5, "L1": 2.5}):
         (table,) = open_descriptors({"ligand": given}, data, Path()).values()
         described = read_descriptors(table, ["ligand"], ["L0"], data, [])
         assert described.T.to_dict("list") == {"L0": [1.5], "L1": [2.5]}
-    for given in (frame.reset_index(drop=True), {"L0": 1.5, "L1": 2.5}):
-        (table,) = open_descriptors({"ligand": given}, data, Path()).values()
-        with refused("describes no level", "a column called ligand"):
-            read_descriptors(table, ["ligand"], ["L0"], data, [])
+    (table,) = open_descriptors({"ligand": frame.reset_index(drop=True)}, data, Path()).values()
+    with refused("describes no level", "a column called ligand"):
+        read_descriptors(table, ["ligand"], ["L0"], data, [])
 
 
 def test_a_possible_table_may_have_some_factors_and_no_misspelt_one(tmp_path):

@@ -14,8 +14,12 @@ import pytest
 
 import recombo
 from recombo.report import page as report_page
+from recombo.report.breakdown import why_search_is_off
 from recombo.report.charts import trade_off_chart, tuning_chart
 from recombo.report.metrics import ordinary_method
+from recombo.training.config import SearchSpec
+from recombo.training.search import StoppingRule
+from recombo.training.search_tuning import SearchChoice
 from support import QUICK, additive_samples, command, study_in
 
 MEASURE = """<script>
@@ -97,6 +101,19 @@ def test_the_searchs_fixes_and_steps_add_up(table_study, tmp_path):
     )
     assert steps == metrics["slots"]["unseen_steps"] == 20
     assert set(pd.read_parquet(folder / "outputs/predictions.parquet").search_steps) == {20}
+
+
+def test_a_search_that_the_folds_turn_off_is_explained_by_the_folds(tmp_path, monkeypatch):
+    curve = [{"steps": 0, "unseen": 0.6, "seen": 0.9}, {"steps": 2, "unseen": 0.75, "seen": 0.9}]
+    # A search that the tuning split prefers, but whose steps are far too large.
+    choice = SearchChoice(StoppingRule(SearchSpec(steps=2, learning_rate=30)), curve=curve)
+    monkeypatch.setattr("recombo.steps.slots.tune_search", lambda *_: choice)
+    rows, settings = additive_samples((5, 4)), {"model.composition": "sum", "tune.trials": 1}
+    recombo.run(tmp_path, QUICK | settings, X=rows.inputs, y=rows.labels)
+    (sentence,) = re.findall("The search is off.*", page_of(tmp_path))
+    with_search, without = map(float, re.findall(r"([\d.]+)%", sentence))
+    assert "the folds decide" in sentence and with_search < without - 10
+    assert "from 60.0% to 75.0% on unseen" in why_search_is_off(choice.describe())
 
 
 @pytest.mark.parametrize(

@@ -63,14 +63,14 @@ def test_init_needs_no_flag_but_the_folder(tmp_path):
 
 
 @pytest.mark.parametrize("separator", ["_", " "])
-@pytest.mark.parametrize("factors", ["attr,obj", "obj,attr"])
-def test_the_folders_as_downloaded_give_the_same_rows(tmp_path, separator, factors):
+@pytest.mark.parametrize("factors", ["attr,obj", "state,thing", "obj,attr"])
+def test_the_folders_as_downloaded_and_any_factor_names_give_the_same_rows(
+    tmp_path, separator, factors
+):
     records = write_data_set(tmp_path, separator)[:-3]
     order = -1 if factors == "obj,attr" else 1
     expected = [(record["attr"], record["obj"])[::order] for record in records]
     assert label_names(loaded(tmp_path, factors).samples) == expected
-    with refused("no column state", "attr, obj"):
-        loaded(tmp_path, "state,thing")
 
 
 def test_what_the_published_split_cannot_test_fairly_is_left_out_with_a_note(tmp_path):

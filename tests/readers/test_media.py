@@ -61,15 +61,11 @@ def test_a_manifest_and_hugging_face_parquet_match_the_pattern(folder, tmp_path_
         np.testing.assert_array_equal(samples.inputs, expected.inputs)
 
 
-def test_a_manifest_lists_files_from_its_own_folder_and_a_second_one_is_refused(folder):
-    (folder / "train").mkdir()
-    (folder / "train/metadata.csv").write_text(
-        "file_name,shape,color\n../a_x.png,a,x\n../b_y.png,b,y\n"
-    )
-    assert list(loaded(folder).samples.ids) == ["a_x.png", "b_y.png"]
-    (folder / "metadata.csv").touch()
-    with refused("train/metadata.csv", "one table in data.labels"):
-        loaded(folder)
+def test_the_manifests_of_a_train_and_a_test_folder_are_joined(folder):
+    for split, row in (("train", "../a_x.png,a,x"), ("test", "../b_y.png,b,y")):
+        (folder / split).mkdir()
+        (folder / split / "metadata.csv").write_text(f"file_name,shape,color\n{row}\n")
+    assert sorted(loaded(folder).samples.ids) == ["a_x.png", "b_y.png"]
 
 
 def test_a_pattern_reads_folder_names(folder):

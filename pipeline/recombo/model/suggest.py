@@ -20,6 +20,8 @@ from recombo.model.outcomes import ResponseSurface, in_blocks
 _MAX_ENUMERATED = 250_000
 _SAMPLE_SIZE = 50_000
 MAX_SUGGESTIONS = 1000
+# Of many candidates, three times this number are scored in full. See `_screen`.
+_SCREENED = 3000
 # The batch is chosen from this many candidates with the highest upper confidence bounds.
 _SHORTLIST_SIZE = 2000
 # The coverage of a Gaussian's mean ± one standard deviation.
@@ -91,6 +93,7 @@ def choose_batch(
 
     `explore` multiplies the standard deviation and the penalty, so 0 takes the best predictions.
     """
+    candidates = _screen(model, candidates, sign)
     centres, stds = model.centres_and_half_widths(candidates, _ONE_STD_COVERAGE)
     means = sign * centres
     if not model.fit.scale:
@@ -120,6 +123,18 @@ def choose_batch(
         overlap = _shared_levels(model.design, candidates, candidates[pick])
         penalties += _OVERLAP_PENALTY * stds.mean() * np.square(overlap)
     return candidates[picks]
+
+
+def _screen(model: ResponseSurface, candidates: np.ndarray, sign: int) -> np.ndarray:
+    """Those with the best Gaussian process means, which are quick to compute, and a random sample.
+
+    The sample gives uncertain candidates their chance.
+    """
+    if len(candidates) <= 3 * _SCREENED:
+        return candidates
+    order = np.argsort(-sign * in_blocks(model.posterior.mean, candidates))
+    sample = np.random.default_rng(0).choice(order[2 * _SCREENED :], _SCREENED, replace=False)
+    return candidates[np.append(order[: 2 * _SCREENED], sample)]
 
 
 def _shared_levels(design: Design, labels: np.ndarray, combination: np.ndarray) -> np.ndarray:

@@ -118,3 +118,27 @@ def search_effects(tests: Tests) -> Table:
             )
             table.append(row)
     return table
+
+
+def why_search_is_off(search: dict[str, Any]) -> str:
+    """The validation scores that decided against a search, from its entry in searches.json."""
+    if search["on_folds"]:
+        with_search, without = search["on_folds"]
+        return (
+            "It won on the tuning split, which the chart shows, but that has few combinations, so "
+            f"the folds decide. Their mean of unseen and seen accuracy was {with_search:.1%} with "
+            f"the search, and {without:.1%} without it."
+        )
+    if len(search["curve"]) < 2:
+        return ""
+    without, *points = search["curve"]
+    best = max(points, key=lambda point: point["unseen"])
+    changes = [
+        f"from {without[kind]:.1%} to {best[kind]:.1%} on {kind} combinations"
+        for kind in ("unseen", "seen")
+        if best[kind] is not None
+    ]
+    return (
+        f"In validation, the best search moved the score {', and '.join(changes)}. Its gain must "
+        "outweigh any loss on seen ones, and the cost of its steps."
+    )

@@ -94,6 +94,7 @@ def label_sections(study: Study, metrics: Metrics, tests: Tests) -> dict[str, An
     if factors:
         curve = searches[0]["curve"]
         details["combinations"] = breakdown.by_combination(facts[0]["cells"], holes, tests)
+        details["why_off"] = breakdown.why_search_is_off(searches[0])
         details["effects"] = breakdown.search_effects(tests)
         details["steps_chart"] = (
             charts.steps_chart(curve, details["measure"])

@@ -199,7 +199,9 @@ def _validate(
     folds = backend.run(fold_calls(context, SLOTS, replace(fit, search=spec)), progress)
     if spec.is_exact or not spec.steps or context.settings.search.steps != "auto":
         return choice, folds
-    if validation_score(SLOTS, folds, True) > validation_score(ENCODER_ONLY, folds, True):
+    scores = [validation_score(name, folds, is_gated=True) for name in (SLOTS, ENCODER_ONLY)]
+    choice = replace(choice, on_folds=scores)
+    if scores[0] > scores[1]:
         return choice, folds
     unsearched = [replace(f, scores=f.scores | {SLOTS: f.scores[ENCODER_ONLY]}) for f in folds]
     return replace(choice, rule=StoppingRule(SearchSpec())), unsearched

@@ -48,6 +48,8 @@ class SearchChoice(Storable):
     rule: StoppingRule
     tried: Sequence[SearchScore] = ()
     curve: Sequence[dict[str, Any]] = ()
+    # If the folds had to confirm the search, their balanced accuracy with it and without it.
+    on_folds: Sequence[float] = ()
 
     def describe(self) -> dict[str, Any]:
         """Its entry in searches.json."""
@@ -57,6 +59,7 @@ class SearchChoice(Storable):
             "skipped_share": self.rule.skipped_share,
             "tried": list(map(asdict, self.tried)),
             "curve": self.curve,
+            "on_folds": self.on_folds,
         }
 
 

@@ -56,7 +56,7 @@ class Kind:
     pooled_axes: tuple[int, ...] = (0,)
     # What the `conv` networks convolve over: "pixels" (2-D), "frames" (1-D) or None.
     conv_domain: str | None = None
-    # Name of the data augmentation in training/feeds.py.
+    # Name of the data augmentation in training/batches.py.
     augmentation: str | None = None
     # Whether columns can have different units, as in a table.
     has_units = False

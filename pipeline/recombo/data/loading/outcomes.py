@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from recombo.core.errors import RecomboError, did_you_mean, format_names
+from recombo.core.errors import RecomboError, did_you_mean, format_names, wrap_parse_errors
 from recombo.core.files import replacing
 from recombo.core.sections import NO_GROUP, Data
 from recombo.data.design import Quantities, match_levels, numeric_levels, outcome_spec
@@ -82,6 +82,11 @@ def open_descriptors(given: Any, data: Data, study: Path) -> dict[str, Table]:
             tables[factor] = read_all_rows(path, replace(request, for_prediction=True))
             continue
         title = f"The table of descriptors for {factor}"
+        if isinstance(source, Mapping) and factor.casefold() not in map(
+            normalize_name, map(str, source)
+        ):
+            with wrap_parse_errors(title, "dict of each level's numbers"):
+                source = pd.DataFrame.from_dict(dict(source), orient="index").rename_axis(factor)
         frame = as_frame(source, title)
         if frame.index.name or not pd.api.types.is_integer_dtype(frame.index):
             frame = frame.reset_index(

@@ -12,20 +12,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import pyarrow as pa
 
-from recombo.core.errors import RecomboError, format_names
+from recombo.core.errors import RecomboError
 from recombo.data.readers import arrays, media
 from recombo.data.readers.non_data import without_non_data
 from recombo.data.readers.table import Request, Source, Table, frame_table
 from recombo.data.readers.table_files import (
     PARQUET_SUFFIXES,
+    TABLE_READERS,
     read_parquet,
     read_table,
+    suffix_of,
 )
 
 CZSL_LAYOUT = "czsl"
-_MANIFEST = re.compile(r"(?i)metadata\.(csv|tsv|jsonl|parquet|xlsx)(\.gz|\.bz2|\.xz)?")
 _SYSTEM_FILES = {"__macosx", "thumbs.db", "desktop.ini"}
 _PAIR_LISTS = "compositional-split-natural"
 _CZSL_METADATA = f"metadata_{_PAIR_LISTS}.t7"
@@ -98,7 +101,7 @@ def _open_folder(
 ) -> Source:
     files = files_under(folder)
     paths = [path for path in files if path.suffix.lower() in request.suffixes]
-    manifests = [labels] if labels else [path for path in files if _MANIFEST.fullmatch(path.name)]
+    manifests = [labels] if labels else _find_manifests(files)
     shards = [path for path in files if path.suffix.lower() in PARQUET_SUFFIXES]
     if shards and not (paths and (pattern or manifests)):
         if pattern or labels:
@@ -112,11 +115,8 @@ def _open_folder(
         return _folder_source(folder, None, paths)
     if paths and pattern:
         table, paths = _parse_file_names(pattern, folder, paths)
-    elif len(manifests) > 1:
-        listing = format_names(list(map(str, manifests)))
-        raise RecomboError(f"{listing} could each hold the labels. Give one table in data.labels.")
     elif manifests and request.suffixes and not pattern:
-        table, paths = _read_manifest(manifests[0], folder if labels else None, request)
+        table, paths = _read_manifests(manifests, folder if labels else None, request)
     elif paths:
         raise RecomboError(
             f"Nothing labels the files in {folder}. Give a --pattern such as "
@@ -141,12 +141,39 @@ def _folder_source(folder: Path, table: Table | None, paths: list[Path]) -> Sour
     return Source(str(folder), table, items=paths, ids=ids, folder=folder, reading=reading)
 
 
-def _read_manifest(path: Path, folder: Path | None, request: Request) -> tuple[Table, list[Path]]:
-    """Return a manifest and the files that it lists, relative to `folder` or else to itself."""
-    table = read_table(path, replace(request, columns=[*request.columns, *media.FILE_COLUMNS]))
-    column = media.file_column(table, request) or table.require("file_name", "names of files")
-    source = media.with_files(Source.from_table(table, folder or path.parent), column)
-    return replace(table, reading=source.reading), list(source.items or ())
+def _find_manifests(files: list[Path]) -> list[Path]:
+    """Return the metadata.csv, or the like, of each folder that has one."""
+    named = [
+        path for path in files if re.fullmatch(r"(?i)metadata\.\w+(\.gz|\.bz2|\.xz)?", path.name)
+    ]
+    named = [path for path in named if suffix_of(path) in TABLE_READERS]
+    # Beside any other table, a .json or .txt file only describes the dataset.
+    named = [path for path in named if suffix_of(path) not in (".json", ".txt")] or named
+    if len({path.parent for path in named}) < len(named):
+        listing = ", ".join(map(str, named))
+        raise RecomboError(f"{listing} could each hold the labels. Name one in data.labels.")
+    return named
+
+
+def _read_manifests(
+    manifests: list[Path], folder: Path | None, request: Request
+) -> tuple[Table, list[Path]]:
+    """Join the manifests, such as those of train/ and test/, and return the files they list."""
+    wanted = replace(request, columns=[*request.columns, *media.FILE_COLUMNS])
+    tables, paths = [read_table(path, wanted) for path in manifests], list[Path]()
+    for table, path in zip(tables, manifests, strict=True):
+        column = media.file_column(table, request) or table.require("file_name", "names of files")
+        paths += (
+            media.with_files(Source.from_table(table, folder or path.parent), column).items or ()
+        )
+    if len(tables) == 1:
+        return replace(table, reading={**table.reading, "column": column}), paths
+    columns = {
+        name: pa.array(np.concatenate([t.texts(t.require(name, "a label")) for t in tables]))
+        for name in request.columns
+    }
+    notes = [note for table in tables for note in (*table.notes, *table.left_out)]
+    return Table.from_columns(f"The manifests beside {tables[0].name}", columns, notes=notes), paths
 
 
 def _parse_file_names(pattern: str, folder: Path, paths: list[Path]) -> tuple[Table, list[Path]]:
@@ -228,9 +255,13 @@ def _open_czsl_folder(folder: Path, request: Request) -> Source:
             )
     if rows.empty:
         raise RecomboError(f"{folder / _CZSL_METADATA} has no image of the pairs in {_PAIR_LISTS}.")
-    table = frame_table(rows[[*_CZSL_FACTORS, "set"]], str(folder / _CZSL_METADATA))
+    # The two factors may be given any names.
+    names, labels = [*request.columns[:2], "set"], rows[[*_CZSL_FACTORS, "set"]]
+    if len(set(names)) == 3 and set(names) != set(labels):
+        labels = labels.set_axis(names, axis=1)
+    table = frame_table(labels, str(folder / _CZSL_METADATA))
     table = replace(table, unit="image", reading={"layout": CZSL_LAYOUT}, notes=notes)
-    return _folder_source(folder, table, [_czsl_image(folder, name) for name in rows["image"]])
+    return _folder_source(folder, table, [_czsl_image(folder, r) for r in rows.to_dict("records")])
 
 
 def _read_czsl_metadata(path: Path) -> pd.DataFrame:
@@ -248,9 +279,12 @@ def _read_czsl_metadata(path: Path) -> pd.DataFrame:
         ) from error
 
 
-def _czsl_image(folder: Path, name: str) -> Path:
-    """MIT-States comes with a space in each folder's name, where the metadata has an underscore."""
-    for path in (folder / "images" / name, folder / "images" / name.replace("_", " ", 1)):
-        if os.path.isfile(path):
-            return path
+def _czsl_image(folder: Path, record: dict[str, Any]) -> Path:
+    """The metadata names the files as they are after the field's scripts have renamed them."""
+    name = Path(record["image"])
+    # MIT-States comes with spaces in its folders' names, and UT-Zappos in its own tree.
+    spaced = Path("images", name.parent.as_posix().replace("_", " ", 1), name.name)
+    for path in (Path("images", name), spaced, Path("_images", str(record.get("_image", name)))):
+        if os.path.isfile(folder / path):
+            return folder / path
     raise RecomboError(f"{folder / 'images' / name} is missing, and {_CZSL_METADATA} lists it.")
