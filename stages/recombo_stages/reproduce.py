@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from recombo.report.outcome_page import outcome_result_table, outcome_verdict
 from rich.console import Console
 
 from recombo.backends.resources import Resources, cluster_address
@@ -107,11 +106,8 @@ def summarise_tuning(study: Study, console: Console) -> None:
 def summarise(study: Study, console: Console) -> None:
     """Print the result table, the verdict, and where to find the outputs."""
     metrics = read_json(study.outputs / "metrics.json")
-    if study.settings.data.outcome:
-        table, paragraphs = outcome_result_table(metrics), outcome_verdict(metrics)
-    else:
-        table, paragraphs = result_table(metrics), verdict(metrics)
-    console.print("", *(f"{text}\n" for text in (format_table(table), *paragraphs)), sep="\n")
+    paragraphs = [format_table(result_table(metrics)), *verdict(metrics)]
+    console.print("", *(f"{text}\n" for text in paragraphs), sep="\n")
     console.print("Report   outputs/report.html")
     holes = study.outputs / "holes.csv"
     if holes.exists() and len(holes.read_bytes().splitlines()) > 1:
