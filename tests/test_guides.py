@@ -42,6 +42,7 @@ def test_the_readmes_python_recognises_pairs_that_it_never_saw(capsys):
     assert float(capsys.readouterr().out) > 0.8
 
 
+@pytest.mark.slow
 def test_putting_a_model_to_use(follow, tmp_path):
     printed = follow("deployment.md")
     truth = pd.read_csv(tmp_path / "new.csv")
@@ -56,6 +57,7 @@ def test_putting_a_model_to_use(follow, tmp_path):
     assert "Read 500 row(s)" in printed and "gesture_pred" in printed
 
 
+@pytest.mark.slow
 def test_predicting_yields(follow, tmp_path):
     printed = follow("outcomes.md")
     assert "with 60 of 240 combinations measured" in printed and "random forest" in printed

@@ -129,6 +129,11 @@ def read_inputs(path: Source, groups: Sequence[int] | None = None) -> AnyRows:
         return collect(_decode_arrays(table["input"], spec) for table in tables)
 
 
+def read_ids(path: Source, groups: Sequence[int] | None = None) -> np.ndarray:
+    with open_parquet(path) as file:
+        return np.concatenate([t["id"].to_numpy() for t in _read_groups(file, ["id"], groups)])
+
+
 def read_samples(
     path: Source, groups: Sequence[int] | None = None, with_inputs: bool = True
 ) -> Samples:

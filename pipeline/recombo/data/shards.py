@@ -117,7 +117,7 @@ class InputShard:
         return parquet.read_samples(self.file, self.groups, with_inputs=False).labels
 
     def read_ids(self) -> np.ndarray:
-        return parquet.read_samples(self.file, self.groups, with_inputs=False).ids
+        return parquet.read_ids(self.file, self.groups)
 
 
 def _checked_hash(path: Path) -> str:

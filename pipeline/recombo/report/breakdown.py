@@ -136,7 +136,7 @@ def why_search_is_off(search: dict[str, Any]) -> str:
     changes = [
         f"from {without[kind]:.1%} to {best[kind]:.1%} on {kind} combinations"
         for kind in ("unseen", "seen")
-        if best[kind] is not None
+        if best.get(kind) is not None
     ]
     return (
         f"In validation, the best search moved the score {', and '.join(changes)}. Its gain must "

@@ -30,7 +30,6 @@ from recombo.report.verdict import (
     verdict,
     world_table,
 )
-from recombo.steps.exhibits import measure_cost
 
 _SHOWN_TRIALS = 12
 _PACKAGES = ("torch", "numpy", "pyarrow", "ray", "dvc", "mlflow")
@@ -52,7 +51,7 @@ def render_report(study: Study, metrics: Metrics, sections: dict[str, Any]) -> s
         "report.html.jinja",
         verdict=verdict(metrics),
         opening=opening_table(metrics),
-        cost=measure_cost(study),
+        cost=study.load("infer/cost.json"),
         results=result_table(metrics),
         metrics=metrics,
         repeats=repeat_table(metrics, study.settings.seed),

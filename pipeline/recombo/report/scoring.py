@@ -92,8 +92,7 @@ def _with_leads(
     model = metrics["model"]
     model["chosen"] = chosen
     for method, scores in list(metrics.items())[1:]:
-        if set(chosen) == {method}:
-            scores["is_model"] = True
+        scores["is_model"] = set(chosen) == {method}
         for key, name in LEADS.items():
             if model.get(key) is None:
                 continue
@@ -103,7 +102,7 @@ def _with_leads(
             # Repeats share their rows, so more of them do not narrow this interval.
             margin = mean([repeat.get((method, key)) for repeat in margins])
             scores[f"{name}_row_interval"] = None
-            if margin is not None and "is_model" not in scores:
+            if margin is not None and not scores["is_model"]:
                 bounds = np.clip([scores[name] - margin, scores[name] + margin], -limit, limit)
                 scores[f"{name}_row_interval"] = bounds.tolist()
     return metrics

@@ -23,7 +23,7 @@ from recombo.steps.context import (
     methods_to_fit,
     training_set,
 )
-from recombo.steps.exhibits import report_examples
+from recombo.steps.exhibits import measure_cost, report_examples
 from recombo.steps.export import (
     assess_holes,
     complete_model,
@@ -82,6 +82,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
                 study, "deploy", _refit(study, context, selection, search_choices["model"], backend)
             )
             study.save("infer/exhibits.json", report_examples(study, context, model))
+            study.save("infer/cost.json", measure_cost(study))
             study.save("infer/holes.json", assess_holes(study, selection, left_out))
         adapted = predict_tests(study, repeat, context, selection, ablations, backend, testing)
         searches.append({name: choice.describe() for name, choice in search_choices.items()})

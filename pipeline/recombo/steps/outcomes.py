@@ -30,6 +30,7 @@ from recombo.model.outcomes import (
 )
 from recombo.model.suggest import Unmeasured, is_possible, unmeasured_combinations
 from recombo.steps.context import has_refit, methods_to_fit
+from recombo.steps.exhibits import measure_cost
 from recombo.steps.export import export
 from recombo.steps.outcome_selection import (
     Measurements,
@@ -155,6 +156,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
     if study.is_evaluated:
         export(study, "deploy", stored.get("deploy"))
         study.save("infer/choices.json", choices)
+        study.save("infer/cost.json", measure_cost(study))
         study.save("infer/grid", _predict_grid(stored.get("deploy", stored["0"]), all_rows))
     chosen = [", ".join(choice["chosen"] for choice in repeat) for repeat in choices]
     return Record(
