@@ -1,6 +1,7 @@
 """How well `novelty` tells foreign inputs from rows of unseen combinations, in finished studies."""
 
 import io
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -99,4 +100,6 @@ def separation(study: Study) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    measure_studies(separation)
+    # Every batch of foreign inputs draws a warning of drift.
+    with warnings.catch_warnings(action="ignore"):
+        measure_studies(separation)
