@@ -6,6 +6,7 @@ from scipy.stats import binomtest, ttest_1samp, ttest_rel
 from sklearn.metrics import r2_score
 
 from recombo.data.schema import TESTS
+from recombo.data.tasks import colored_shapes
 from recombo.report import scoring
 from recombo.report.metrics import (
     accuracy,
@@ -16,7 +17,7 @@ from recombo.report.metrics import (
 )
 from recombo.report.verdict import opening_table, result_table, verdict
 from recombo.steps.outcomes import OutcomeTest
-from recombo.training.targets import ScorablePredictions
+from recombo.training.targets import TARGETS, ScorablePredictions
 from support import samples_of
 
 
@@ -58,6 +59,14 @@ def test_a_row_is_right_only_if_every_factor_is():
     labels, predicted = np.zeros((4, 2), int), np.array([[0, 0], [0, 1], [1, 0], [1, 0]])
     assert accuracy(predicted, labels) == 0.25
     assert transfer_error_rate(predicted, labels, np.array([[0, 1]])) == pytest.approx(1 / 3)
+
+
+def test_an_exact_image_counts_as_its_own_combination_however_bright_it_is():
+    rows = colored_shapes(200, np.random.default_rng(0))["train"].sample()
+    outputs = TARGETS["image"].values(rows)
+    assert outputs.dtype == np.uint8 and outputs.max() == 255
+    found = TARGETS["image"].scorable(outputs, rows, rows)
+    assert found.error == 0 and (found.values == rows.labels).all()
 
 
 def test_repeats_give_a_mean_and_a_paired_interval():

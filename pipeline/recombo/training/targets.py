@@ -348,7 +348,7 @@ class Image(Target):
         """An image counts as the combination, seen or unseen, whose target is nearest to it."""
         combinations, first_rows = np.unique(all_tests.labels, axis=0, return_index=True)
         targets = self.values(all_tests.take(first_rows)).astype(float)
-        distances = np.square(targets).sum(1) - 2 * outputs @ targets.T
+        distances = np.square(targets).sum(1) - 2 * (outputs @ targets.T)
         error = np.square((outputs.astype(np.int32) - self.values(test)) / 255).mean()
         return ScorablePredictions(combinations[distances.argmin(1)], float(error))
 
