@@ -199,6 +199,19 @@ def test_ray_tune_makes_the_choices_of_a_serial_search_and_resumes(backend_with,
         np.testing.assert_equal(list(map(vars, ours)), list(map(vars, theirs)))
 
 
+def test_a_search_goes_on_although_tune_gives_up_on_a_killed_trial(
+    backend_with, study, monkeypatch
+):
+    monkeypatch.setattr("recombo.backends.cluster.tuning.MAX_RETRIES", 0)
+    job = tune_job(study, seed=0, trials=4)
+    with backend_with({}) as backend:
+        killed = kill_when(lambda: any(study.scratch.glob("work/*/*/checkpoint-*")), "ImplicitFunc")
+        (resumed,) = backend.tune([job], no_progress)
+    (serial,) = InProcessBackend(study.settings).tune([job], no_progress)
+    assert killed
+    np.testing.assert_equal(list(map(vars, resumed)), list(map(vars, serial)))
+
+
 def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
     job = tune_job(study, seed=0, trials=1)
     shown = set()

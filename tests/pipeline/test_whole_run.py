@@ -151,7 +151,14 @@ def test_an_experiment_on_the_search_reruns_infer_and_evaluate_alone(finished):
     settings = flatten_params(load_settings(finished.folder / "params.yaml").to_params())
     assert {"model.unseen", "search.steps"} <= set(columns) and "seed" not in columns
     assert set(columns) - set(settings) == {
-        *("Experiment", "Created", "plugins", "best_rival.name", "best_rival.unseen"),
+        *(
+            "Experiment",
+            "Created",
+            "plugins",
+            "model.unseen_by_combination",
+            "model.worst_combination",
+        ),
+        *(f"best_rival.{key}" for key in ("name", "unseen", "seen", "area")),
         *(f"{method}.{key}" for method in ("model", "slots") for key in SCORES),
         *("model.chosen", "model.lead", "model.calibration_error", "tuning.networks_score"),
         *(f"tuned.{key}" for key in ("model.lambda", "model.alpha", "train.learning_rate")),

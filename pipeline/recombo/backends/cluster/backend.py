@@ -11,7 +11,7 @@ from typing import Any
 
 from recombo.backends.cluster.actors import Pool
 from recombo.backends.cluster.runtime import Cluster
-from recombo.backends.cluster.tasks import Workers, prepare_process, run_tasks
+from recombo.backends.cluster.tasks import WORKER_LOST_ERRORS, Workers, prepare_process, run_tasks
 from recombo.backends.resources import Resources
 from recombo.core.progress import Log, Progress, no_log, status
 from recombo.core.storage import Journal
@@ -72,6 +72,13 @@ class RayBackend(AbstractContextManager["RayBackend"]):
         return DdpFit(self._name, workers, checkpoint_every, self._cluster.is_local)
 
     def tune(self, searches: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
+        try:
+            return self._tune(searches, progress)
+        except WORKER_LOST_ERRORS:
+            # Tune gives up on a trial whose actor dies with two calls pending. The journal resumes.
+            return self._tune(searches, progress)
+
+    def _tune(self, searches: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
         from recombo.backends.cluster.tuning import tune_on_ray
 
         tune, is_ddp = self._settings.tune, self._settings.tune.workers > 1
