@@ -234,8 +234,10 @@ def _parse_block(text: str, separator: str, layout: _Layout) -> Batch | None:
     if separator == " " or f"{separator} " in text or re.search("'[-=@+\t']", text):
         return None
     with suppress(pa.ArrowInvalid):
+        # An Arrow thread that frees Python's bytes while Python exits would abort the process.
+        content = pa.array([text], pa.large_string())[0].as_buffer()
         parsed = pyarrow.csv.read_csv(
-            pa.py_buffer(content := text.encode()),
+            content,
             pyarrow.csv.ReadOptions(block_size=len(content) + 1, column_names=layout.names),
             pyarrow.csv.ParseOptions(delimiter=separator),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(layout.names, pa.string())),
