@@ -68,6 +68,7 @@ def test_predicting_yields(follow, tmp_path):
     assert len(pd.read_csv(tmp_path / "study/outputs/holes.csv")) == 180
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("first guides")
 def test_imagining_treated_cells(follow, tmp_path):
     printed = follow("imagine.md")

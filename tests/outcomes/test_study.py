@@ -42,6 +42,7 @@ def study(tmp_path_factory):
     return folder / "study"
 
 
+@pytest.mark.slow
 def test_the_metrics_are_those_of_the_predictions_and_of_the_stored_model(study):
     metrics = json.loads((study / "outputs/metrics.json").read_text())
     rows = pd.read_parquet(study / "outputs/method_predictions.parquet")
@@ -60,6 +61,7 @@ def test_the_metrics_are_those_of_the_predictions_and_of_the_stored_model(study)
     assert recombo.load(study / "outputs/deploy").predict(tested).seen_combination.all()
 
 
+@pytest.mark.slow
 def test_the_holes_are_the_possible_unmeasured_combinations(study, typed, tmp_path):
     truth = reactions()[90:].query("heat != '100C'").replace({"DBU": "<b>=DBU"})
     holes = pd.read_csv(study / "outputs/holes.csv")
@@ -76,6 +78,7 @@ def test_the_holes_are_the_possible_unmeasured_combinations(study, typed, tmp_pa
     assert "predicts outcomes" in typed(f"imagine {model} base=CsF -o {output}", status=2)
 
 
+@pytest.mark.slow
 def test_the_report_has_its_charts_and_keeps_the_users_text_as_text(study):
     page = (study / "outputs/report.html").read_text()
     charts = [base64.b64decode(data).decode() for data in re.findall(r'base64,(.*?)"', page)]
@@ -84,6 +87,7 @@ def test_the_report_has_its_charts_and_keeps_the_users_text_as_text(study):
     assert "<b>=DBU" not in page + "".join(charts) and "&lt;b&gt;=DBU" in charts[3]
 
 
+@pytest.mark.slow
 def test_mlflow_has_the_scores_and_serves_the_model(study):
     client = mlflow.MlflowClient(f"sqlite:///{study}/mlflow.db")
     runs = client.search_runs([client.get_experiment_by_name("recombo").experiment_id])
@@ -98,6 +102,7 @@ def test_mlflow_has_the_scores_and_serves_the_model(study):
     assert len(list(study.glob("mlruns/**/MLmodel"))) == 2
 
 
+@pytest.mark.slow
 def test_check_describes_the_factors_and_a_change_of_kind_changes_the_stages(
     study, typed, monkeypatch, tmp_path
 ):

@@ -116,9 +116,10 @@ def test_a_new_plugin_touches_only_the_stages_that_use_it(finished):
     ("file", "stale"),
     [
         ("nn/layers.py", set(STAGES) - {"generate"}),
-        pytest.param("report/head.html.jinja", {"evaluate"}, marks=pytest.mark.slow),
+        ("report/head.html.jinja", {"evaluate"}),
     ],
 )
+@pytest.mark.slow
 def test_an_upgrade_touches_only_the_stages_that_use_the_new_code(finished, file, stale):
     with restored(finished.package / file) as module, restored(finished.folder / "dvc.yaml"):
         module.write_text(module.read_text() + "# A later version.\n")
