@@ -20,8 +20,9 @@ from recombo.model.outcomes import ResponseSurface, in_blocks
 _MAX_ENUMERATED = 250_000
 _SAMPLE_SIZE = 50_000
 MAX_SUGGESTIONS = 1000
-# Of many candidates, three times this number are scored in full. See `_screen`.
-_SCREENED = 3000
+# The ensemble scores at most this many promising candidates, and this many random ones.
+_PROMISING_CANDIDATES = 6000
+_RANDOM_CANDIDATES = 3000
 # The batch is chosen from this many candidates with the highest upper confidence bounds.
 _SHORTLIST_SIZE = 2000
 # The coverage of a Gaussian's mean ± one standard deviation.
@@ -126,15 +127,16 @@ def choose_batch(
 
 
 def _screen(model: ResponseSurface, candidates: np.ndarray, sign: int) -> np.ndarray:
-    """Those with the best Gaussian process means, which are quick to compute, and a random sample.
+    """Keeps the candidates with the best Gaussian process means, and a random sample of the rest.
 
-    The sample gives uncertain candidates their chance.
+    Those means are cheap to compute. The sample includes uncertain candidates, for exploration.
     """
-    if len(candidates) <= 3 * _SCREENED:
+    if len(candidates) <= _PROMISING_CANDIDATES + _RANDOM_CANDIDATES:
         return candidates
     order = np.argsort(-sign * in_blocks(model.posterior.mean, candidates))
-    sample = np.random.default_rng(0).choice(order[2 * _SCREENED :], _SCREENED, replace=False)
-    return candidates[np.append(order[: 2 * _SCREENED], sample)]
+    best, rest = np.split(order, [_PROMISING_CANDIDATES])
+    sample = np.random.default_rng(0).choice(rest, _RANDOM_CANDIDATES, replace=False)
+    return candidates[np.append(best, sample)]
 
 
 def _shared_levels(design: Design, labels: np.ndarray, combination: np.ndarray) -> np.ndarray:

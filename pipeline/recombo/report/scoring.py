@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from recombo.data.grid import combination_ids
 from recombo.data.schema import TESTS, Samples
+from recombo.data.splitting.outcomes import independent_units
 from recombo.model.outcomes import MEASURED_LEVELS, NEW_LEVELS, regression_scores
 from recombo.report.metrics import (
     LEADS,
@@ -239,7 +239,7 @@ def _margins_of_leads(
         return scores
 
     model, margins = row_scores("model"), {}
-    for method in unseen.predictions:
+    for method in unseen.predictions.keys() - {"model"}:
         for key, scores in row_scores(method).items():
             leads = list(map(np.subtract, model[key], scores))
             # As in Agresti and Min's interval, a few rows that all agree still leave some doubt.
@@ -296,12 +296,6 @@ def score_outcomes(
                 scores_of_method, "model_lead"
             )
     return metrics
-
-
-def independent_units(rows: Samples) -> np.ndarray:
-    """(rows,): a number for each row's group or, if there are no groups, for its combination."""
-    groups, names = pd.factorize(rows.sources[:, 0])
-    return groups if len(names) < len(rows) else combination_ids(rows.labels)
 
 
 def _outcome_scores(

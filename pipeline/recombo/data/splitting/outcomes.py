@@ -71,6 +71,12 @@ def _has_groups(groups: np.ndarray) -> bool:
     return bool(groups.max() + 1 < len(groups))
 
 
+def independent_units(rows: Samples) -> np.ndarray:
+    """(rows,): the index of each row's group or, if there are no groups, of its combination."""
+    groups = _group_ids(rows)
+    return groups if len(rows) and _has_groups(groups) else combination_ids(rows.labels)
+
+
 @dataclass(frozen=True)
 class OutcomeFold:
     """Row indices. No validation row has a combination or a group of the training rows."""
@@ -81,8 +87,7 @@ class OutcomeFold:
 
 def combination_folds(rows: Samples, count: int, seed: int) -> list[OutcomeFold]:
     """K-fold cross-validation over the combinations, or over the groups if there are any."""
-    groups, random = _group_ids(rows), np.random.default_rng([seed, 6])
-    units = groups if _has_groups(groups) else combination_ids(rows.labels)
+    units, random = independent_units(rows), np.random.default_rng([seed, 6])
     parts = (random.permutation(units.max() + 1) % count)[units]
     folds = _make_folds(rows, [parts == part for part in range(count)], random)
     if not folds:
