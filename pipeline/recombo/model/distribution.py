@@ -49,7 +49,7 @@ def validated_factor_sets(grid: Grid) -> list[tuple[int, ...]]:
 
 
 def statistics_key(kind: str, factors: tuple[int, ...]) -> str:
-    """The stored key of such statistics: `seen:0,2` is of seen rows, given factors 0 and 2."""
+    """The key of stored statistics. `seen:0,2` means seen rows with factors 0 and 2 given."""
     return f"{kind}:{','.join(map(str, factors))}"
 
 

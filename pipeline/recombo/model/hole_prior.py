@@ -190,7 +190,7 @@ def fit_plausibility(folds: OutOfFoldRows, name_vectors: np.ndarray | None) -> P
         return None
 
     def by_combination(weights: np.ndarray) -> np.ndarray:
-        """The mean log likelihood of each true hole, with the first features weighted so."""
+        """Each left-out combination's mean log likelihood, given the feature weights."""
         logits = (values + features[..., : len(weights)] @ weights for _, values, features in parts)
         log_likelihoods = np.concatenate([part[:, 0] - log_sum_exp(part) for part in logits])
         return np.bincount(ids, log_likelihoods) / np.bincount(ids)

@@ -238,7 +238,7 @@ class BatchPredictor:
         return (self._decide(evidence) for _, evidence in self._evidence())
 
     def outputs(self) -> Iterator[dict[str, Any]]:
-        """In place of `columns`, for a model whose output is an image or a sequence."""
+        """Yields each chunk's columns, for a model whose output is an image or a sequence."""
         model = self.inference.model
         for chunk in self.batch.chunks():
             (scores,) = self.inference.ensemble.scores(chunk.inputs).values()

@@ -296,7 +296,7 @@ def _sampler(part: _Part | None, slots: Slots) -> TabularSampler | SlotExamples 
 
 
 def _outcome_fit(stored: _Part) -> OutcomeFit:
-    """Its `fits` are still parts, as they are in a pickle."""
+    """Converts a stored outcome model. The entries of its `fits` are not yet converted."""
     parts = stored.unpack()
     averages = {
         kind: CalibratedAverage(part.notes, Intervals(**part.arrays))

@@ -83,8 +83,8 @@ def jackknife_margin(
 ) -> float | None:
     """Half the width of a 95% interval, by leaving out one group of rows at a time.
 
-    The statistic changes as the sum of the samples' means does. Each sample has a value and a group
-    number for each row, and a group may have rows in several. `min_error` is added to the standard
+    The statistic is the sum of the samples' means. Each sample is a pair of (rows,) arrays: values
+    and group indices. Samples may share groups. `min_error` is added to the standard
     error in quadrature. Returns None if a sample has only one group.
     """
     count = min(len(np.unique(groups)) for _, groups in samples)
@@ -121,7 +121,7 @@ def combined_interval(scores: dict[str, Any], name: str) -> list[float] | None:
 
 
 def main_score(metrics: Metrics) -> str | None:
-    """The score that ranks the methods: the fairest that the study has. None if it has none."""
+    """The name of the score that ranks the methods, or None if the study has no score."""
     keys = ("area", "unseen", "r2", "validation_unseen", "validation_r2")
     return next((key for key in keys if metrics["model"].get(key) is not None), None)
 

@@ -218,7 +218,7 @@ def _curve_scores(method: str, splits: dict[str, TestSplit], is_closed: bool) ->
 def _margins_of_leads(
     splits: dict[str, TestSplit], is_closed: bool
 ) -> dict[tuple[str, str], float | None]:
-    """The sampling error of one repeat's leads. That of the area is DeLong's, by groups."""
+    """The 95% margins of error of the model's leads in one repeat, by method and score."""
     seen, unseen = splits["test_seen"], splits["test_unseen"]
     numbers = pd.factorize(np.concatenate([seen.rows.sources[:, 0], unseen.rows.sources[:, 0]]))[0]
     seen_groups, unseen_groups = np.split(numbers, [len(seen.rows)])
@@ -242,7 +242,7 @@ def _margins_of_leads(
     for method in unseen.predictions.keys() - {"model"}:
         for key, scores in row_scores(method).items():
             leads = list(map(np.subtract, model[key], scores))
-            # As in Agresti and Min's interval, a few rows that all agree still leave some doubt.
+            # As in the Agresti-Min interval, this keeps a small sample's margin above zero.
             min_error = 1 / (min(map(len, leads)) + 2)
             samples = list(zip(leads, groups[key], strict=True))
             margins[method, key] = jackknife_margin(samples, min_error)
@@ -325,7 +325,7 @@ def _margin_of_r2_lead(tests: list[OutcomeTest], units: np.ndarray, method: str)
         if mask.any() and np.ptp(truth := test.truth[mask]):
             ours, theirs = (np.square(test.predictions[n][mask] - truth) for n in ("model", method))
             gains, spread = (theirs - ours) / truth.var(), np.square(truth - truth.mean())
-            # The lead is a ratio, so a row also counts by what it adds to the variance.
+            # R² is a ratio, so the delta method adds each row's effect on the denominator.
             samples.append((gains - gains.mean() * spread / truth.var(), units[mask]))
     margin = jackknife_margin(samples) if samples else None
     return margin and margin / len(samples)

@@ -297,7 +297,7 @@ def _selected(model: MethodMetrics) -> str:
 
 
 def _validation_results(model: MethodMetrics) -> list[str]:
-    """These claim no gain, since they also selected the model."""
+    """The validation scores. They selected the model, so no rival is compared with them."""
     results = [
         f"{model[key]:.1%} on {kind} combinations"
         for kind in ("unseen", "seen")

@@ -102,7 +102,7 @@ class OutcomeSelection:
     validation: dict[str, dict[str, dict[str, float | None]]]
     # The selected method's out-of-fold predictions for rows of measured levels.
     predictions: np.ndarray
-    # For the user.
+    # Messages about the selection, to show to the user.
     notes: list[str]
 
     @property

@@ -143,7 +143,7 @@ class Resumable:
             with self._loss.no_sync() if defers else nullcontext():  # type: ignore[operator]
                 terms = self._loss(*batch)
                 stacked = torch.stack([*terms.values()])
-                # DDP averages over workers; this makes it the mean over the global batch.
+                # DDP averages gradients over workers, so this scaling gives the global batch mean.
                 (stacked.sum() * self._workers / self._config.batch_size).backward()
             totals.append(stacked.detach())
         if self._config.clip:
@@ -257,7 +257,7 @@ class Trainer(Resumable):
         return TrainingLoss(self.model, plan.loss, counts, wants_bf16(plan.precision, self._device))
 
     def _build_optimizers(self) -> list[tuple[AdamW, float]]:
-        """One for each learning rate. A product term never starts warm, so it has the full rate."""
+        """One AdamW per learning rate. Warm-started weights get a lower rate than the others."""
         plan, groups = self.plan, defaultdict(list)
         for name, weight in self.model.named_parameters():
             is_warm = plan.warm_start and not name.startswith("h.product.")

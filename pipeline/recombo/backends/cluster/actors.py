@@ -97,7 +97,7 @@ class Pool:
         actors = {calls[0]: actor for actor, calls in self._calls.items()}
         self._wait_for_any(list(actors))
         actor = actors[_finished(list(actors))[0]]
-        # Moving it to the end makes the free actors take turns.
+        # Move the actor to the end of the dict, so that free actors are used round-robin.
         self._calls[actor] = self._calls.pop(actor)
         return actor
 

@@ -75,7 +75,8 @@ class RayBackend(AbstractContextManager["RayBackend"]):
         try:
             return self._tune(searches, progress)
         except WORKER_LOST_ERRORS:
-            # Tune gives up on a trial whose actor dies with two calls pending. The journal resumes.
+            # Tune does not retry a trial whose actor died with two calls pending. A second
+            # search reuses the cached trials.
             return self._tune(searches, progress)
 
     def _tune(self, searches: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
@@ -117,7 +118,7 @@ class RayBackend(AbstractContextManager["RayBackend"]):
     ) -> None:
         """Run as many worker groups as the cluster can hold, each from a thread of its own."""
         groups = min(self._cluster.wait_for(workers), len(fits))
-        # Its daemon threads, unlike an executor's, let a failure or Ctrl-C end the stage at once.
+        # ThreadPool uses daemon threads, so a failure or Ctrl-C can end the stage at once.
         with ThreadPool(groups) as threads:
             shares = [fits[index::groups] for index in range(groups)]
             ends = threads.imap_unordered(self._ddp_fit(workers), shares)

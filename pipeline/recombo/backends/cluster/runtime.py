@@ -94,7 +94,7 @@ class Cluster(ExitStack):
         self._address = cluster_address(study.settings)
         # Whether recombo starts Ray itself, instead of joining an existing cluster.
         self.is_local = self._address is None
-        # What the latest `start` found.
+        # The cluster's cores and GPUs, as of the latest call to `start`.
         self.resources = Resources(cpus=0, gpus=0)
         self._is_started = False
         self._gpu_problem = ""

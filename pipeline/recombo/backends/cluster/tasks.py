@@ -34,7 +34,7 @@ WORKER_LOST_ERRORS = (
 class Workers:
     """A request for a group of workers. `cpus` and `gpus` are per worker."""
 
-    # The setting that asks for them, for error messages.
+    # The name of the setting that gave the worker count, for error messages.
     requester: str
     count: int
     cpus: int
@@ -135,7 +135,7 @@ def run_tasks(
         while pending:
             ready, _ = ray.wait(list(pending), timeout=1)
             if not ready:
-                # The cluster may have no node that can run these tasks.
+                # Ray would wait forever if no node could run these tasks, so check for one.
                 worker.wait_for_room()
             poll({pending.pop(task): get_result(task) for task in ready})
     except WORKER_LOST_ERRORS as error:

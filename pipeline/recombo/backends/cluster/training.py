@@ -48,7 +48,7 @@ def _join_process_group(rendezvous: str | None, use_gpu: bool) -> None:
 
 @dataclass(frozen=True)
 class DdpFit:
-    """A function that trains segments in turn on one group of workers."""
+    """A callable that runs each `Segment` of training in turn, on one group of DDP workers."""
 
     # The prefix of the Ray Train run's name: "study/stage".
     name: str
@@ -72,8 +72,8 @@ class DdpFit:
     def _run_trainer(self, segments: Sequence[Segment]) -> None:
         # This may be a trial's actor, which lacks the driver's variables.
         os.environ.update(RAY_ENVIRONMENT)
-        # Ray Train gets a local folder. Given the shared storage, it would send the workers this
-        # node's view of it.
+        # Ray Train's storage_path is a local folder. With cluster.storage, Ray would send the
+        # workers this node's filesystem settings, which may be wrong on other nodes.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temp:
             rendezvous = f"file://{temp}/rendezvous" if self.is_local else None
             trainer = TorchTrainer(

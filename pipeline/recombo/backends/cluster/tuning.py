@@ -105,8 +105,8 @@ def tune_on_ray(
     os.environ["TUNE_MAX_PENDING_TRIALS_PG"] = str(max_concurrent)
     # Tune's result files are turned off, so silence its warning that they are missing.
     logging.getLogger("ray.tune.analysis.experiment_analysis").setLevel(logging.ERROR)
-    # Tune gets a local folder. Given the shared storage, it would send the workers this node's
-    # view of it.
+    # Tune's storage_path is a local folder. With cluster.storage, Ray would send the workers
+    # this node's filesystem settings, which may be wrong on other nodes.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temp:
         results = tune.Tuner(
             tune.with_resources(run_segment, trial_resources),

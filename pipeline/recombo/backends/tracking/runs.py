@@ -185,7 +185,7 @@ class StageRun:
             monitors.append(GPUMonitor())
         while not self._is_stopped.wait(1):
             if time.time() - last_measured >= _SECONDS_BETWEEN_LOAD_POINTS:
-                # The clock numbers the points, so that those of a resumed stage come later.
+                # The step is the Unix time, so that it keeps rising when a stage resumes.
                 point = {"step": (last_measured := time.time()) // 1}
                 for monitor in monitors:
                     monitor.collect_metrics()
@@ -231,7 +231,7 @@ class StageRun:
         with suppress(*TRACKING_ERRORS, OSError):
             self._flush()
             self._end_open_runs(status)
-            # Logging a model may have ended the parent already.
+            # Logging a model marks the parent run as FINISHED, so set its status explicitly.
             self._client.set_terminated(self.parent, status)
 
     def _log_to_parent(self, record: Record) -> None:

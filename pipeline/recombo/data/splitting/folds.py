@@ -127,7 +127,7 @@ def _session_masks(
     labels: np.ndarray, units: np.ndarray, held_out: np.ndarray, is_left_out: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Like `train_test_masks`, but only the rows of the left-out sessions are tested."""
-    # Without those sessions, the grid may be unable to spare some of the combinations.
+    # Hold out only combinations whose levels stay connected in the remaining sessions.
     kept = combinations_of(labels[~is_left_out])
     held_out = kept[removable_indices(kept, np.flatnonzero(is_among(kept, held_out)))]
     is_train = ~is_left_out & ~is_among(labels, held_out)
