@@ -16,6 +16,7 @@ from recombo.steps.context import PARTS
 from recombo.training.config import SearchSpec
 from recombo.training.jobs import TrainJob
 from recombo.training.loop import train_network
+from recombo.training.search import parallel_searcher
 
 SETTINGS = {"train.gpus": 0}
 
@@ -26,7 +27,7 @@ def actors_ratio(study: Study, cluster: Cluster) -> None:
     for actors in (1, 2):
         settings = settings_from(SETTINGS | {"infer.actors": actors, "infer.gpus": 0})
         with RayBackend(replace(study, settings=settings), cluster, "infer") as backend:
-            search = backend.searcher(PAPER.model, weights)
+            search = parallel_searcher(PAPER.model, weights, settings.infer.precision, backend)
             seconds.append(timed(lambda search=search: search(inputs, specs), 4)[0])
     rates = " against ".join(f"{len(inputs) / elapsed:.0f}" for elapsed in seconds[::-1])
     record("actors", seconds[0] / seconds[1], f"{rates} rows/s, two actors against one")

@@ -48,7 +48,7 @@ def make_plan(study: Study, steps: int) -> TrainConfig:
 
 
 def split(study: Study) -> None:
-    generate(study, InProcessBackend(study.settings), no_progress)
+    generate(study, InProcessBackend(study), no_progress)
 
 
 def train(study: Study, plan: TrainConfig) -> None:

@@ -51,7 +51,7 @@ def prepared(folder: Path, overrides: dict) -> tuple[Study, SearchJob]:
     folder.mkdir()
     study = Study(folder, settings_from(overrides | {"tune.trials": TRIALS, "train.gpus": 0}))
     for name in ("generate", "embed", "project"):
-        load_step(name, study.settings)(study, InProcessBackend(study.settings), no_progress)
+        load_step(name, study.settings)(study, InProcessBackend(study), no_progress)
     return study, network_search(load_context(study, 0), 0)
 
 

@@ -57,7 +57,7 @@ def test_scores(fit: Finetuned, grid: Grid, unseen: Samples, seen: Samples) -> d
 
 def ablation(name: str, inputs: FinetuningInputs) -> list[dict]:
     prepare_process(use_gpu=False)
-    backend, training = InProcessBackend(STUDY.settings), STUDY.splits.read(0, FINAL_FIT)
+    backend, training = InProcessBackend(STUDY), STUDY.splits.read(0, FINAL_FIT)
     has_h, zeroed = MODELS[name]
     planner = inputs.planner.with_values({f"finetune.{key}": 0.0 for key in zeroed})
     plan = planner.plan(STUDY.seed(0), len(training))
@@ -81,7 +81,7 @@ def ablation(name: str, inputs: FinetuningInputs) -> list[dict]:
 
 def main() -> None:
     settings, encoder = STUDY.settings, FeatureStore(STUDY.outputs / "embed").encoder
-    dataset, backend = load_dataset(settings.data, None, STUDY.folder), InProcessBackend(settings)
+    dataset, backend = load_dataset(settings.data, None, STUDY.folder), InProcessBackend(STUDY)
     ids = STUDY.splits.read(0, FINAL_FIT).ids
     decision = decide_finetuning(settings, encoder, dataset, ids, 0, has_gpu=False)
     with (

@@ -1,5 +1,7 @@
 """The `recombo` command. Slow imports are inside the commands, to keep --help fast."""
 
+import atexit
+import gc
 import sys
 from collections import Counter
 from inspect import Parameter, Signature, signature
@@ -203,6 +205,8 @@ def stage(name: str, code: str | None = None) -> None:
 
 
 def main() -> None:
+    # A last garbage collection over PyTorch's and MLflow's objects would take a second.
+    atexit.register(gc.freeze)
     # Printing λ or × must not crash on a terminal that cannot encode them.
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:

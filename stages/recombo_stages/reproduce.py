@@ -49,7 +49,10 @@ def reproduce(study: Study, console: Console, only_tuning: bool = False) -> int:
         save_settings(study.folder / "params.yaml", study.settings)
         prepare_repository(study)
         (study.scratch / "logs").mkdir(exist_ok=True)
-        with (study.scratch / "logs/dvc.log").open("w") as log, Runner(study.folder) as runner:
+        with (
+            (study.scratch / "logs/dvc.log").open("w") as log,
+            Runner(study.folder, starts_early=True) as runner,
+        ):
             command = [sys.executable, "-m", "dvc", "repro", *["tune"] * only_tuning]
             status = serve(command, study.folder, log, runner.run)
     if status == 0:

@@ -29,8 +29,10 @@ class Runner(ExitStack):
     Until it is closed, SIGTERM interrupts the work as Ctrl-C does.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, starts_early: bool = False) -> None:
+        """With `starts_early`, Ray starts with the first stage, since later ones will need it."""
         super().__init__()
+        self._starts_early = starts_early
         previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
         self.callback(signal.signal, signal.SIGTERM, previous_handler)
         self._folder = folder
@@ -73,12 +75,16 @@ class Runner(ExitStack):
         from recombo.backends.cluster.backend import RayBackend
         from recombo.backends.cluster.runtime import Cluster
         from recombo.backends.local import isolated_torch_state
-        from recombo.backends.tracking.runs import StageRun
 
         study = Study(self._folder, load_settings(self._folder / "params.yaml"))
         if self._cluster is None:
             sys.path[:0] = map(str, study.plugin_folders)
             self._cluster = self.enter_context(Cluster(study))
+            if self._starts_early and name != "evaluate":
+                self._cluster.start_workers("recombo.steps.infer")
+        # MLflow takes seconds to import, during which the workers start.
+        from recombo.backends.tracking.runs import StageRun
+
         run = StageRun(study, name)
         try:
             step, study = load_step(name, study.settings), replace(study, tracked_run=run.parent)

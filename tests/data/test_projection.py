@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from recombo.backends.local import InProcessBackend
 from recombo.core.files import write_json
 from recombo.core.params import settings_from
 from recombo.core.serialization import from_bytes, to_bytes
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
 from recombo.data.projection import Projection, View, candidate_views
 from recombo.data.schema import InputSpec
+from recombo.data.study import Study
 from recombo.steps.project import choose_features
 from support import additive_samples
 
@@ -76,7 +78,8 @@ def test_validation_chooses_the_view_that_predicts_the_factors(tmp_path, informa
     write_json(tmp_path / DESCRIPTION_FILE, {"encoder": None, "layers": names})
 
     settings = settings_from({"data.path": "rows.csv", "data.factors": "a,b", "methods.folds": 3})
-    features, tried = choose_features(settings, samples, FeatureStore(tmp_path), 0)
+    backend = InProcessBackend(Study(tmp_path / "study", settings))
+    features, tried = choose_features(settings, samples, FeatureStore(tmp_path), 0, backend)
     assert features.projection.view == View(informative)
     scores = {entry["view"]: (entry["seen"] + entry["unseen"]) / 2 for entry in tried}
     assert len(scores) == 5 and scores[str(View(informative))] > 0.9

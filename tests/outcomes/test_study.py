@@ -144,7 +144,7 @@ def test_scrambling_the_test_outcomes_changes_no_weight(few_steps, tmp_path):
     test.inputs[:] = -test.inputs[::-1]
     write_samples(path, test)
     for name in ("train", "infer"):
-        load_step(name, study.settings)(study, InProcessBackend(study.settings), no_progress)
+        load_step(name, study.settings)(study, InProcessBackend(study), no_progress)
     assert file_hash(tmp_path / "outputs/model/weights.safetensors") == before
 
 

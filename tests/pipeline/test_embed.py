@@ -167,7 +167,7 @@ def test_only_other_inputs_or_another_encoder_are_embedded_again(tmp_path):
         study, done = Study(tmp_path / "study", settings_from(settings | change)), [0]
         study.folder.mkdir(exist_ok=True)
         generate(study, None, no_progress)
-        embed(study, InProcessBackend(study.settings), lambda rows, _: done.append(rows))
+        embed(study, InProcessBackend(study), lambda rows, _: done.append(rows))
         return done[-1], (study.outputs / "inputs.json").read_text()
 
     rows, inputs = after({})
@@ -182,7 +182,7 @@ def test_only_other_inputs_or_another_encoder_are_embedded_again(tmp_path):
 
 def test_validation_weighs_the_encoders_layers_against_the_raw_input(studies, tmp_path):
     study = study_in(shutil.copytree(studies("image"), tmp_path / "study"))
-    project(study, InProcessBackend(study.settings), no_progress)
+    project(study, InProcessBackend(study), no_progress)
     (choice,) = json.loads((study.outputs / "project/choices.json").read_text())
     views = ["layers 1 + 2", "layers 1 + 2 + colors", "the raw input"]
     assert [scores["view"] for scores in choice["tried"]] == views

@@ -61,7 +61,7 @@ def test_no_label_reaches_training_or_any_choice(request, tmp_path, study_name):
 
     def learnt():
         for step in (tune, train, infer):
-            step(study, InProcessBackend(study.settings), no_progress)
+            step(study, InProcessBackend(study), no_progress)
         files = [study.outputs / name for name in ("tune/choices.json", "infer/searches.json")]
         return read_model(study.outputs / "model").slots.weights, [f.read_text() for f in files]
 

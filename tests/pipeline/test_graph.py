@@ -167,7 +167,7 @@ def isolated(request, tmp_path_factory):
                 copy(folder / dep, alone / dep)
         step = load_step(name, settings)
         study, given = Study(alone, settings), files_in(alone)
-        backend = InProcessBackend(settings)
+        backend = InProcessBackend(study)
         # As in a process of its own.
         shards._read_split_cached.cache_clear()
         with traced(settings) as traces[name]:

@@ -30,7 +30,7 @@ from recombo.training.config import SearchSpec
 from recombo.training.finetuning.jobs import FinetuneJob, FinetunePlanner
 from recombo.training.jobs import TrainJob
 from recombo.training.loop import train_network
-from recombo.training.search import LocalSearcher
+from recombo.training.search import LocalSearcher, parallel_searcher
 from recombo.training.trials import SearchJob
 from support import additive_samples, as_shards, plan_for, refused, study_in
 
@@ -105,7 +105,7 @@ def test_two_ddp_workers_on_uneven_streamed_shards_match_one(backend_with, study
     assert rows.window_count == 5
     with backend_with({"train.workers": 2}) as backend:
         (two,) = backend.train([TrainJob(plan, rows)], no_progress)
-    (one,) = InProcessBackend(study.settings).train([TrainJob(plan, rows)], no_progress)
+    (one,) = InProcessBackend(study).train([TrainJob(plan, rows)], no_progress)
     for name, weight in one.weights.items():
         np.testing.assert_allclose(two.weights[name], weight, atol=1e-3, err_msg=name)
     assert two.curve == [pytest.approx(point, rel=1e-4) for point in one.curve]
@@ -148,7 +148,7 @@ def test_ray_tune_searches_fine_tuning_as_this_process_does(backend_with, study,
     search = SearchJob("trial 0", 0, 6, planner, job)
     with backend_with({}) as backend:
         (on_ray,) = backend.tune([search], no_progress)
-    (here,) = InProcessBackend(study.settings).tune([search], no_progress)
+    (here,) = InProcessBackend(study).tune([search], no_progress)
     assert [(t.plan, t.outcome) for t in on_ray] == [(t.plan, t.outcome) for t in here]
     assert len({trial.plan.learning_rate for trial in here}) > 2
     assert "stopped" in {trial.outcome for trial in here}
@@ -193,7 +193,7 @@ def test_ray_tune_makes_the_choices_of_a_serial_search_and_resumes(backend_with,
         killed = kill_when(lambda: any(study.scratch.glob("work/*/*/checkpoint-*")), "ImplicitFunc")
         parallel = backend.tune(jobs(7), no_progress)
     assert killed and len(earlier) == 4 and earlier <= outcomes()
-    serial = InProcessBackend(study.settings).tune(jobs(7), no_progress)
+    serial = InProcessBackend(study).tune(jobs(7), no_progress)
     for ours, theirs in zip(parallel, serial, strict=True):
         assert len({trial.plan.loss for trial in ours}) == 7
         np.testing.assert_equal(list(map(vars, ours)), list(map(vars, theirs)))
@@ -207,7 +207,7 @@ def test_a_search_goes_on_although_tune_gives_up_on_a_killed_trial(
     with backend_with({}) as backend:
         killed = kill_when(lambda: any(study.scratch.glob("work/*/*/checkpoint-*")), "ImplicitFunc")
         (resumed,) = backend.tune([job], no_progress)
-    (serial,) = InProcessBackend(study.settings).tune([job], no_progress)
+    (serial,) = InProcessBackend(study).tune([job], no_progress)
     assert killed
     np.testing.assert_equal(list(map(vars, resumed)), list(map(vars, serial)))
 
@@ -218,7 +218,7 @@ def test_a_trial_of_two_workers_learns_what_one_does(backend_with, study):
     with backend_with({"tune.workers": 2}) as backend:
         ((shared,),) = backend.tune([job], lambda done, _: shown.add((done, *STATUS)))
     assert any(not done and "waiting for" in "".join(status) for done, *status in shown)
-    ((alone,),) = InProcessBackend(study.settings).tune([job], no_progress)
+    ((alone,),) = InProcessBackend(study).tune([job], no_progress)
     assert [point["step"] for point in shared.curve if "score" in point] == [10, 20, 40]
     for name, weight in alone.weights.items():
         np.testing.assert_allclose(shared.weights[name], weight, atol=1e-2, err_msg=name)
@@ -230,7 +230,7 @@ def test_actors_answer_each_row_once_though_one_is_killed(backend_with, table_st
     inputs = np.random.default_rng(0).normal(size=(2900, 12)).astype(np.float32)
     killed = kill_when(lambda: True, "Actor.apply")
     with backend_with({"infer.actors": actors, "infer.precision": "fp32"}) as backend:
-        found = backend.searcher(slots.config.model, slots.weights)(inputs, specs)
+        found = parallel_searcher(slots.config.model, slots.weights, "fp32", backend)(inputs, specs)
     assert killed
     np.testing.assert_equal(vars(found), vars(LocalSearcher(slots.network())(inputs, specs)))
 

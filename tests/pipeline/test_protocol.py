@@ -48,7 +48,7 @@ def rerun_with_scrambled(folder, splits):
         scrambled = replace(samples, inputs=noise, labels=random.permutation(samples.labels))
         write_samples(study.splits.path(0, split), scrambled)
     for step in (project, tune, train, baselines, infer, evaluate):
-        step(study, InProcessBackend(study.settings), no_progress)
+        step(study, InProcessBackend(study), no_progress)
 
 
 @pytest.mark.parametrize(

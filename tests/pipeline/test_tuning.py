@@ -66,7 +66,7 @@ def test_the_search_reads_no_test_row(tuned, tmp_path):
     for path in [*tests, folder / "outputs/tune/trials.csv"]:
         path.unlink()
     study = study_in(folder)
-    tune(study, InProcessBackend(study.settings), no_progress)
+    tune(study, InProcessBackend(study), no_progress)
     assert len(tests) == 4
     ours, theirs = (root / "outputs/tune/trials.csv" for root in (folder, tuned))
     assert ours.read_text() == theirs.read_text()

@@ -1,9 +1,8 @@
 """The backend of `recombo.run`: the same work in this process, with no Ray start-up."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from tempfile import TemporaryDirectory
 from typing import Any
 from warnings import catch_warnings, filterwarnings, warn
 
@@ -14,15 +13,12 @@ from threadpoolctl import threadpool_limits
 
 from recombo.backends.resources import Resources
 from recombo.core.progress import Progress, no_log
-from recombo.core.settings import Settings
 from recombo.core.storage import Journal, Storage
-from recombo.training.architectures import Weights
+from recombo.data.study import Study
 from recombo.training.backend import Call
-from recombo.training.config import ModelSpec
 from recombo.training.halving import Experiment
 from recombo.training.jobs import Job, Trained, fit_interleaved, report_fits, whole_fits
 from recombo.training.loop import MAX_FITS_PER_GPU
-from recombo.training.search import Searcher, local_searcher
 from recombo.training.trials import SearchJob, Trial
 
 # Each thread holds a fit in memory.
@@ -48,11 +44,11 @@ def isolated_torch_state(threads: int) -> Iterator[None]:
 
 
 class InProcessBackend:
-    """A `Backend` without Ray. A journal, if given, keeps its finished trials and fits."""
+    """A `Backend` without Ray."""
 
-    def __init__(self, settings: Settings, journal: Journal | None = None) -> None:
-        self._settings = settings
-        self._journal = journal
+    def __init__(self, study: Study) -> None:
+        self.journal = Journal(Storage(str(study.scratch / "in-process")), study.code_hash())
+        self._settings = settings = study.settings
         resources = Resources.detect()
         resources.check(settings)
         for note in resources.notes:
@@ -64,16 +60,9 @@ class InProcessBackend:
     def trains_on_gpu(self) -> bool:
         return self._device == "cuda"
 
-    @contextmanager
-    def _open_journal(self) -> Iterator[Journal]:
-        with TemporaryDirectory(prefix="recombo-") as temp:
-            yield self._journal or Journal(Storage(temp), "")
-
     def tune(self, searches: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
-        with (
-            self._open_journal() as journal,
-            Experiment(searches, journal, self._settings.tune.wave, progress, no_log) as experiment,
-        ):
+        wave = self._settings.tune.wave
+        with Experiment(searches, self.journal, wave, progress, no_log) as experiment:
             while segment := experiment.propose():
                 with segment.recording_divergence():
                     fit_interleaved([segment], segment.stop_step, self._device)
@@ -84,15 +73,11 @@ class InProcessBackend:
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
         train = self._settings.train
         size = MAX_FITS_PER_GPU if self._device == "cuda" and train.gpu_share == "auto" else 1
-        with self._open_journal() as journal:
-            fits = whole_fits(jobs, journal)
-            for start in range(0, len(fits), size):
-                arguments = fits[start : start + size], train.checkpoint_every, self._device
-                fit_interleaved(*arguments, lambda: report_fits(fits, progress, no_log))
-            return [fit.finished_fit() for fit in fits]
-
-    def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
-        return local_searcher(spec, weights, self._settings.infer.precision, self._search_device)
+        fits = whole_fits(jobs, self.journal)
+        for start in range(0, len(fits), size):
+            arguments = fits[start : start + size], train.checkpoint_every, self._device
+            fit_interleaved(*arguments, lambda: report_fits(fits, progress, no_log))
+        return [fit.finished_fit() for fit in fits]
 
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Any]:
         def execute(call: Call) -> Any:
@@ -121,9 +106,3 @@ class InProcessBackend:
 
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
         return map(build.function(*build.arguments, self._search_device), items)
-
-    def recall(self, kind: str, inputs: object) -> Any:
-        return None
-
-    def once(self, kind: str, inputs: object, compute: Callable[[], Any]) -> Any:
-        return compute()

@@ -231,7 +231,7 @@ class Study:
 
 @dataclass(frozen=True)
 class MemoryStudy(Study):
-    """An estimator's study of the `given` data. Only an encoder's features go to `workspace`."""
+    """An estimator's study of the `given` data. Features and checkpoints go to `workspace`."""
 
     given: Dataset
     workspace: Path
@@ -246,8 +246,12 @@ class MemoryStudy(Study):
         return self.workspace
 
     @property
-    def storage(self) -> Storage:
-        return Storage(str(self.workspace))
+    def scratch(self) -> Path:
+        return self.workspace
+
+    def code_hash(self) -> str:
+        """Its journal lasts for one fit, during which the code cannot change."""
+        return ""
 
     @cached_property
     def splits(self) -> SplitStore:

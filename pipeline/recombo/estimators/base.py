@@ -54,12 +54,12 @@ class Estimator(BaseEstimator):
 
     def _run_steps(self, dataset: Dataset, settings: Settings) -> Any:
         """The stored model of a study of all the rows. The steps' notes become warnings."""
-        backend, notes = InProcessBackend(settings), list(dataset.notes)
         with (
             TemporaryDirectory(prefix="recombo-") as temp,
             isolated_torch_state(settings.train.threads),
         ):
             study = MemoryStudy(Path(), settings, dataset, Path(temp))
+            backend, notes = InProcessBackend(study), list(dataset.notes)
             for name in stage_names(settings)[:-1]:
                 title = (
                     "Cross-validating" if settings.data.outcome else _TITLES.get(name, "Splitting")

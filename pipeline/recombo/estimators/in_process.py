@@ -15,7 +15,6 @@ from recombo.core.params import load_settings, save_settings, settings_from
 from recombo.core.plugins import importable_from
 from recombo.core.progress import progress_bar, shows_bar
 from recombo.core.settings import Settings
-from recombo.core.storage import Journal, Storage
 from recombo.data.loading.in_memory import (
     OPENING_SETTINGS,
     SAVED_DATA_FOLDER,
@@ -123,8 +122,7 @@ def run_in_process(
     else:
         settings = _settings(folder, czsl_settings(overrides, folder))
     study = Study(folder, settings)
-    finished_work = Storage(str(study.scratch / "in-process"))
-    backend = InProcessBackend(settings, Journal(finished_work, study.code_hash()))
+    backend = InProcessBackend(study)
     with isolated_torch_state(settings.train.threads), importable_from(study.plugin_folders):
         check_methods(settings)
         with study.locked(), draft_folder(study) as workspace:
@@ -138,7 +136,7 @@ def run_in_process(
             _run_stages(draft, backend)
             save_settings(folder / "params.yaml", settings)
             draft.publish()
-            finished_work.remove()
+            backend.journal.storage.remove()
     return dict(read_json(study.outputs / "metrics.json"))
 
 

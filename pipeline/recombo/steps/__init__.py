@@ -29,7 +29,7 @@ _MODULES = {
 _OUTCOME_MODULES = {
     "generate": _MODULES["generate"],
     "train": "steps.outcomes",
-    "infer": "steps.outcomes",
+    "infer": _MODULES["infer"],
     "evaluate": _MODULES["evaluate"],
 }
 STAGES = tuple(_MODULES)

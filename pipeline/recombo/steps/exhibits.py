@@ -22,15 +22,14 @@ from recombo.data.parquet import write_parts
 from recombo.data.schema import InputSpec, Samples, Schema
 from recombo.data.shards import SplitStore
 from recombo.data.study import Study
-from recombo.methods.base import TrainingContext
 from recombo.methods.networks import Slots
-from recombo.model.imagining.sampler import RowSampler
 from recombo.model.model import Model
 from recombo.model.predictor import load_predictor
 from recombo.nn.model import EntropyRegularizer
 from recombo.steps.context import final_splits, load_features, network_splits
 from recombo.steps.export import IMAGINING_SAMPLE, unprojected_sample
 from recombo.steps.imagined import evaluate_imagined_rows
+from recombo.training.backend import Backend, side_by_side
 from recombo.training.config import SearchSpec
 from recombo.training.kernels import kernel_for
 from recombo.training.networks import SlotNetwork
@@ -53,27 +52,42 @@ _MAX_ROWS = 1600
 _ENTROPY_ABLATIONS = ("no_entropy", "no_norm", "no_noise")
 
 
-def report_examples(study: Study, context: TrainingContext, model: Model) -> dict[str, Any]:
+def report_examples(study: Study, model: Model, backend: Backend) -> dict[str, Any]:
     """Uses test rows where there are any. No choice depends on what it finds."""
-    fit, schema, splits = model.slots, context.training.rows.schema, network_splits(study, 0)
+    fit, splits, target = model.slots, network_splits(study, 0), TARGETS[model.target]
     assert fit is not None
-    network, target = fit.network(), TARGETS[model.target]
     unseen = _first_filled(splits, ["test_unseen", "val_unseen"])
-    seen = _first_filled(splits, ["test_seen"])
-    examples: dict[str, Any] = {"measure": target.measure}
     if not target.has_slots:
-        return examples | {"maps": attention_maps(schema, network, unseen)}
-    rows = Samples.concatenate([seen, unseen])
-    information = measure_information(fit, rows).tolist()
-    return examples | {
+        return {"measure": target.measure, "maps": attention_maps(fit.network(), unseen)}
+    seen, schema = _first_filled(splits, ["test_seen"]), unseen.schema
+    rows = Samples.concatenate([seen, unseen]).subsample(_MAX_ROWS)
+    work: dict[str, Any] = {
+        "information": partial(measure_information, fit, rows),
+        "examples": partial(reconstructions, fit, unseen.subsample(_MAX_RECONSTRUCTIONS)),
+        "swaps": partial(slot_swaps, fit, seen.subsample(500)),
+    }
+    # The final model stands beside its ablations of λ and α, if it has any.
+    ablations: list[str] = [name for name in study.settings.ablations if name in _ENTROPY_ABLATIONS]
+    ablations = ablations and ["model", *ablations]
+    for name in ablations:
+        work[name] = partial(_measure_ablation, name, study.load(f"train/0/{name}"), rows)
+    if model.sampler and len(held_out := study.splits.read(0, ["test_unseen"])):
+        store, training = load_features(study, 0).store, study.splits.read(0, final_splits(study))
+        parts = (
+            unprojected_sample(r, model, store, *IMAGINING_SAMPLE) for r in (training, held_out)
+        )
+        work["imagining"] = partial(evaluate_imagined_rows, model, *parts)
+    found = side_by_side(backend, work)
+    information = found.pop("information").tolist()
+    return {
+        "measure": target.measure,
         "kind": schema.input.kind,
         "caption": KINDS[schema.input.kind].caption,
         "factors": list(schema.factors)[:MAX_PROBED_FACTORS],
         "information": [[None if np.isnan(v) else v for v in row] for row in information],
-        "fits": measure_ablations(study, rows),
-        "examples": reconstructions(schema, network, fit.search, unseen),
-        "swaps": slot_swaps(schema, network, seen.subsample(500)),
-        **_imagined_examples(study, model),
+        "fits": [found.pop(name) for name in ablations],
+        **found.pop("imagining", {}),
+        **found,
     }
 
 
@@ -83,27 +97,12 @@ def _first_filled(splits: SplitStore, names: list[str]) -> Samples:
     return splits.read(0, [next(filled, "train")])
 
 
-def _imagined_examples(study: Study, model: Model) -> dict[str, Any]:
-    """Of the selected model, if it can imagine and some combination is new to it."""
-    held_out = study.splits.read(0, ["test_unseen"])
-    if model.sampler is None or not len(held_out):
-        return {}
-    store, training = load_features(study, 0).store, study.splits.read(0, final_splits(study))
-    training = unprojected_sample(training, model, store, *IMAGINING_SAMPLE)
-    held_out = unprojected_sample(held_out, model, store, *IMAGINING_SAMPLE)
-    imaginer = RowSampler(model)
-    held_out = held_out.take(imaginer.can_draw(held_out.labels))
-    return evaluate_imagined_rows(imaginer, training, held_out) if len(held_out) else {}
-
-
-def reconstructions(
-    schema: Schema, model: SlotNetwork, search: SearchSpec, unseen: Samples
-) -> dict[str, Any]:
+def reconstructions(fit: Slots, examples: Samples) -> dict[str, Any]:
     """Reconstruct a few unseen rows: before the latent search, after it, and from each slot alone.
 
     In the report's table, each entry of `views` is a row and each example is a column.
     """
-    examples = unseen.subsample(_MAX_RECONSTRUCTIONS)
+    schema, model, search = examples.schema, fit.network(), fit.search
     inputs = model.preprocess(examples.inputs)
     specs = [SearchSpec(steps=0), search]
     before_search, after_search = run_searches(kernel_for(model), inputs, specs)
@@ -131,9 +130,9 @@ def reconstructions(
     }
 
 
-def slot_swaps(schema: Schema, model: SlotNetwork, seen: Samples) -> dict[str, Any]:
+def slot_swaps(fit: Slots, seen: Samples) -> dict[str, Any]:
     """Decode mixed slots: cell [i][j] has the first slot of example i and the others of j."""
-    spec = schema.input
+    schema, spec, model = seen.schema, seen.schema.input, fit.network()
     examples = seen.take(_select_diverse_rows(seen.labels))
     inputs = model.preprocess(examples.inputs)
     slots = model.g(inputs)
@@ -146,15 +145,15 @@ def slot_swaps(schema: Schema, model: SlotNetwork, seen: Samples) -> dict[str, A
     }
 
 
-def attention_maps(schema: Schema, model: SequenceModel, unseen: Samples) -> list[dict[str, Any]]:
+def attention_maps(model: SequenceModel, unseen: Samples) -> list[dict[str, Any]]:
     """Decode a few unseen rows that have short targets, and return their attention weights."""
-    assert schema.target is not None
+    assert unseen.schema.target is not None
     lengths = np.array([len(target.split()) for target in unseen.targets])
     is_short = lengths <= max(_MAX_ATTENTION_STEPS // 2, lengths.min())
     examples = unseen.take(is_short).subsample(_MAX_ATTENTION_MAPS)
     tokens, _, attention = model.decode(model.preprocess(examples.inputs))
     maps = []
-    for row, prediction in enumerate(decode(tokens.numpy(), schema.target)):
+    for row, prediction in enumerate(decode(tokens.numpy(), unseen.schema.target)):
         text = examples.sources[row, 0]
         steps = min(int((tokens[row] != PAD).sum()), _MAX_ATTENTION_STEPS)
         words = [*text.split(), "(end)"]
@@ -253,7 +252,7 @@ def _nan_mean(values: np.ndarray) -> float | None:
 
 def measure_information(fit: Slots, rows: Samples, with_noise: bool = False) -> np.ndarray:
     """(slots, factors): `slot_information` of g's slots, with or without the training noise."""
-    model, rows = fit.network(), rows.subsample(_MAX_ROWS)
+    model = fit.network()
     slots = model.encode_stored(rows.inputs)
     # Without labels in training, any slot may have learnt any factor.
     if not model.target.uses_labels:
@@ -266,13 +265,7 @@ def measure_information(fit: Slots, rows: Samples, with_noise: bool = False) -> 
     )
 
 
-def measure_ablations(study: Study, rows: Samples) -> list[dict[str, Any]]:
-    """The final model beside its ablations of λ and α. Empty if it has none."""
-    names = [name for name in study.settings.ablations if name in _ENTROPY_ABLATIONS]
-    return [_measured(n, study.load(f"train/0/{n}"), rows) for n in ["model", *names] if names]
-
-
-def _measured(name: str, fit: Slots, rows: Samples) -> dict[str, Any]:
+def _measure_ablation(name: str, fit: Slots, rows: Samples) -> dict[str, Any]:
     """What a slot tells of its own factor, of the others, and of the others with noise added."""
     own, others = diagonal_and_off_diagonal_means(measure_information(fit, rows))
     noisy = diagonal_and_off_diagonal_means(measure_information(fit, rows, with_noise=True))[1]

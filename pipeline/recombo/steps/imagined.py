@@ -9,6 +9,7 @@ from recombo.data.kinds import KINDS
 from recombo.data.schema import InputSpec, Samples, evenly_spaced
 from recombo.model.imagining.column_means import CombinationGroups
 from recombo.model.imagining.sampler import RowSampler
+from recombo.model.model import Model
 from recombo.training.gaussians import design_matrix
 
 _MAX_SCORED_COMBINATIONS = 16
@@ -54,15 +55,15 @@ def _total_variance(rows: np.ndarray) -> float:
     return float(rows.var(0, ddof=1).sum()) if len(rows) > 1 else 0.0
 
 
-def evaluate_imagined_rows(
-    imaginer: RowSampler, training: Samples, held_out: Samples
-) -> dict[str, Any]:
+def evaluate_imagined_rows(model: Model, training: Samples, held_out: Samples) -> dict[str, Any]:
     """Imagine the held-out combinations, and return the scores and the report's examples as JSON.
 
     Both sets of rows are unprojected. Columns of tables and of features are standardised, but
     pictures and spectrograms are only centred.
     """
-    training = training.with_mirrors()
+    imaginer, training = RowSampler(model), training.with_mirrors()
+    if not len(held_out := held_out.take(imaginer.can_draw(held_out.labels))):
+        return {}
     schema = training.schema.crossed
     spec = training.schema.input
     is_flat = imaginer.returns_features or not KINDS[spec.kind].conv_domain

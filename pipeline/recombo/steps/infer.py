@@ -1,8 +1,9 @@
-"""infer: chooses the search and the method, writes the model, and predicts the test inputs."""
+"""infer: selects the model, stores it, and predicts the test inputs, for labels or outcomes."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from recombo.core.progress import Progress, Record, no_progress, phase_progress
 from recombo.core.settings import Settings
@@ -10,7 +11,7 @@ from recombo.data.holes import held_out_notes
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.study import Study
 from recombo.methods import JOINED, JOINED_FROZEN
-from recombo.methods.base import Fits, TrainingContext
+from recombo.methods.base import Fits
 from recombo.methods.grid import Grid
 from recombo.methods.networks import ENCODER_ONLY, SLOTS, Slots
 from recombo.model.hole_prior import level_name_vectors, possible_hole_count
@@ -31,11 +32,13 @@ from recombo.steps.export import (
     left_out_accuracies,
     required_fits,
 )
+from recombo.steps.outcomes import OutcomeRepeat
 from recombo.steps.predictions import predict_tests
 from recombo.steps.selection import Selection, select_model
 from recombo.steps.slots import search_slots, with_search
 from recombo.steps.validation import fit_all
 from recombo.training.backend import Backend
+from recombo.training.config import SearchSpec
 from recombo.training.embedding import find_name_encoder
 from recombo.training.planner import active_ablations
 from recombo.training.search_tuning import SearchChoice
@@ -57,94 +60,119 @@ _ADAPTED = (
 )
 
 
+class Repeat(Protocol):
+    """One repeat of a study. Building it makes every choice, before any test row is read."""
+
+    # Messages for the user, a phrase that says what was chosen, and the same for MLflow.
+    notes: list[str]
+    summary: str
+    params: dict[str, Any]
+
+    def model(self) -> Any:
+        """The selected model, as it is stored."""
+
+    def refit(self) -> Any:
+        """The same kind of model, fitted on all the rows."""
+
+    def save_exhibits(self, model: Any, refit: Any) -> None:
+        """Saves what the report shows of these two models, of which the second may be None."""
+
+    def test(self, progress: Progress) -> dict[str, Any]:
+        """Saves the test predictions. Returns this repeat's entry in each JSON file, by name."""
+
+
 def infer(study: Study, backend: Backend, progress: Progress) -> Record:
-    searches, choices, record, possible = [], [], Record(), load_possible(study)
-    cells = study.splits.facts()[0].get("cells", [])
-    record.notes += held_out_notes(study.splits.schema().crossed, cells, possible)
-    for repeat in study.repeats:
-        selecting, testing = (
-            phase_progress(progress, 2 * repeat + k, 2 * len(study.repeats)) for k in (0, 1)
-        )
-        context = load_context(study, repeat)
-        selection, ablations, search_choices = select(study, repeat, context, backend, selecting)
+    select = OutcomeRepeat if study.settings.data.outcome else LabelRepeat
+    record, summaries, files = Record(), [], defaultdict(list)
+    for number in study.repeats:
+        part = phase_progress(progress, number, len(study.repeats))
+        repeat: Repeat = select(study, number, backend, phase_progress(part, 0, 2))
         # The model that a user gets is the first repeat's, never the best one.
-        if repeat == 0:
-            model = complete_model(study, "model", selection, required_fits(selection), backend)
-            export(study, "model", model)
-            record.notes += selection.notes
-        if not study.is_evaluated:
-            return record
-        grid = Grid.of(context.training.rows)
-        allowed = possible and possible.including(grid.trained)
-        left_out = left_out_accuracies(selection, allowed)
-        if repeat == 0:
-            export(
-                study, "deploy", _refit(study, context, selection, search_choices["model"], backend)
-            )
-            study.save("infer/exhibits.json", report_examples(study, context, model))
+        if number == 0:
+            record.notes += repeat.notes
+            export(study, "model", model := repeat.model())
+            if not study.is_evaluated:
+                return record
+            export(study, "deploy", refit := repeat.refit() if has_refit(study) else None)
+            repeat.save_exhibits(model, refit)
             study.save("infer/cost.json", measure_cost(study))
+        for name, entry in repeat.test(phase_progress(part, 1, 2)).items():
+            files[name].append(entry)
+        summaries.append(repeat.summary)
+        record.params |= {f"repeat{number}.{key}": value for key, value in repeat.params.items()}
+    for name, entries in files.items():
+        study.save(f"infer/{name}.json", entries)
+    return replace(record, summary="; ".join(summaries))
+
+
+class LabelRepeat:
+    """The `Repeat` of a study of labels, images or sequences. It also chooses the searches."""
+
+    def __init__(self, study: Study, repeat: int, backend: Backend, progress: Progress) -> None:
+        self._study, self._repeat, self._backend = study, repeat, backend
+        self._context = context = load_context(study, repeat)
+        self._possible, candidates = load_possible(study), {}
+        self._ablations, self._searches = dict[str, Slots](), dict[str, SearchChoice]()
+        if SLOTS in methods_to_fit(study):
+            found = search_slots(study, repeat, context, backend, progress)
+            candidates[SLOTS], self._ablations, self._searches = found
+        for name in (f"finetune/{repeat}/model/candidates", f"baselines/candidates-{repeat}"):
+            candidates |= study.load(name) if study.has(name) else {}
+        input_encoder = FeatureStore(study.outputs / "embed").encoder
+        encoder = find_name_encoder(study.settings.embed.level_names, input_encoder, study.folder)
+        name_vectors = partial(level_name_vectors, context.training.rows.schema, encoder, backend)
+        self._selection = selection = select_model(context, candidates, name_vectors, backend)
+
+        cells = study.splits.facts()[0].get("cells", [])
+        held_out = held_out_notes(study.splits.schema().crossed, cells, self._possible)
+        self.notes = [*held_out, *selection.notes]
+        search = self._searches["model"].rule.spec if self._searches else SearchSpec()
+        self.summary = f"chose {selection.name}, {search}"
+        self.params = {"method": selection.name, **asdict(search)}
+
+    def model(self) -> Model:
+        fits = required_fits(self._selection)
+        return complete_model(self._study, "model", self._selection, fits, self._backend)
+
+    def refit(self) -> Model:
+        """It has the same choices. train and finetune have fitted its networks already."""
+        study, selection, backend = self._study, self._selection, self._backend
+        slots = with_search(self._context, study.load("train/0/deploy"), self._searches["model"])
+        fits: Fits = {SLOTS: slots}
+        if study.has(name := "finetune/0/deploy/candidates"):
+            fits |= {key: candidate.fit for key, candidate in study.load(name).items()}
+        others = {key: fit for key, fit in required_fits(selection).items() if key not in fits}
+        fits |= fit_all(others, training_set(study, 0, all_splits(study)), backend, no_progress)
+        return complete_model(study, "deploy", selection, fits, backend)
+
+    def save_exhibits(self, model: Model, refit: Model | None) -> None:
+        study = self._study
+        study.save("infer/exhibits.json", report_examples(study, model, self._backend))
+
+    def test(self, progress: Progress) -> dict[str, Any]:
+        study, selection, grid = self._study, self._selection, Grid.of(self._context.training.rows)
+        allowed = self._possible and self._possible.including(grid.trained)
+        left_out = left_out_accuracies(selection, allowed)
+        if self._repeat == 0:
             study.save("infer/holes.json", assess_holes(study, selection, left_out))
-        adapted = predict_tests(study, repeat, context, selection, ablations, backend, testing)
-        searches.append({name: choice.describe() for name, choice in search_choices.items()})
-        choices.append(
-            {
-                "chosen": selection.name,
-                "members": selection.members,
-                "is_gated": bool(selection.calibration and selection.calibration.gate),
-                "validation": selection.validation,
-                "left_out": left_out,
-                "transfer": selection.transfer,
-                "adaptation": selection.adaptation and vars(selection.adaptation),
-                "adapted": adapted,
-                "plausibility": selection.plausibility and selection.plausibility.weights,
-                "possible_holes": allowed and possible_hole_count(grid, allowed),
-                "methods": _describe_methods(study.settings, selection, adapted is not None),
-            }
+        adapted = predict_tests(
+            study, self._repeat, self._context, selection, self._ablations, self._backend, progress
         )
-        params = {"method": selection.name, **searches[-1]["model"]["chosen"]}
-        record.params |= {f"repeat{repeat}.{key}": value for key, value in params.items()}
-    study.save("infer/searches.json", searches)
-    study.save("infer/choices.json", choices)
-    record.summary = "; ".join(
-        f"chose {choice['chosen']}, {search['model']['described']}"
-        for choice, search in zip(choices, searches, strict=True)
-    )
-    return record
-
-
-def select(
-    study: Study, repeat: int, context: TrainingContext, backend: Backend, progress: Progress
-) -> tuple[Selection, Mapping[str, Slots], dict[str, SearchChoice]]:
-    """What is settled before any test row is read: the model, the ablations and the searches."""
-    candidates, ablations, searches = {}, dict[str, Slots](), dict[str, SearchChoice]()
-    if SLOTS in methods_to_fit(study):
-        candidates[SLOTS], ablations, searches = search_slots(
-            study, repeat, context, backend, progress
-        )
-    for name in (f"finetune/{repeat}/model/candidates", f"baselines/candidates-{repeat}"):
-        candidates |= study.load(name) if study.has(name) else {}
-    input_encoder = FeatureStore(study.outputs / "embed").encoder
-    encoder = find_name_encoder(study.settings.embed.level_names, input_encoder, study.folder)
-    name_vectors = partial(level_name_vectors, context.training.rows.schema, encoder, backend)
-    return select_model(context, candidates, name_vectors, backend), ablations, searches
-
-
-def _refit(
-    study: Study,
-    context: TrainingContext,
-    selection: Selection,
-    search: SearchChoice,
-    backend: Backend,
-) -> Model | None:
-    """The same choices, fitted on every row. train and finetune have fitted their networks."""
-    if not has_refit(study):
-        return None
-    fits: Fits = {SLOTS: with_search(context, study.load("train/0/deploy"), search)}
-    if study.has(name := "finetune/0/deploy/candidates"):
-        fits |= {key: candidate.fit for key, candidate in study.load(name).items()}
-    others = {key: fit for key, fit in required_fits(selection).items() if key not in fits}
-    fits |= fit_all(others, training_set(study, 0, all_splits(study)), backend, no_progress)
-    return complete_model(study, "deploy", selection, fits, backend)
+        choices = {
+            "chosen": selection.name,
+            "members": selection.members,
+            "is_gated": bool(selection.calibration and selection.calibration.gate),
+            "validation": selection.validation,
+            "left_out": left_out,
+            "transfer": selection.transfer,
+            "adaptation": selection.adaptation and vars(selection.adaptation),
+            "adapted": adapted,
+            "plausibility": selection.plausibility and selection.plausibility.weights,
+            "possible_holes": allowed and possible_hole_count(grid, allowed),
+            "methods": _describe_methods(study.settings, selection, adapted is not None),
+        }
+        searches = {name: choice.describe() for name, choice in self._searches.items()}
+        return {"choices": choices, "searches": searches}
 
 
 def _describe_methods(

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.optimize import nnls
 from scipy.stats import skew
 
-from recombo.core.progress import Progress, no_progress
+from recombo.core.progress import no_progress
 from recombo.core.sections import Data
 from recombo.core.serialization import Arrays, Storable
 from recombo.data.design import Design
@@ -30,7 +30,7 @@ from recombo.model.outcomes import (
     to_user_scale,
 )
 from recombo.steps.selection import best_method, check_requested, unstorable_notes
-from recombo.training.backend import Backend
+from recombo.training.backend import Backend, Call
 
 _RESAMPLES = 50
 _CROSS_FIT_PARTS = 5
@@ -206,6 +206,29 @@ class Measurements:
         design = Design(self.rows.schema)
         return CombinationMeans.of(design, self.rows.labels[indices], self.values[indices])
 
+    def fold_calls(self, folds: list[OutcomeFold], name: str, method: Method) -> list[Call]:
+        return [
+            method.call(
+                predict_fold,
+                self.training_data(fold.train),
+                self.rows.labels[fold.validation].tolist(),
+                name=f"{name} fold {number}",
+            )
+            for number, fold in enumerate(folds)
+        ]
+
+    def out_of_fold(self, folds: list[OutcomeFold], results: dict[str, list[Arrays]]) -> OutOfFold:
+        """Joins each method's results of `fold_calls`."""
+        rows = np.concatenate([fold.validation for fold in folds])
+        std = np.concatenate([fold["std"] for fold in results[GAUSSIAN_PROCESS]])
+        predictions = {
+            name: np.concatenate([fold["predictions"] for fold in by_fold]).clip(*self.bounds)
+            for name, by_fold in results.items()
+        }
+        # The whole data's scale, since a fold's own is zero if its results are all equal.
+        std = std * self.training_data().scale
+        return OutOfFold(self.rows.labels[rows], self.values[rows], std, predictions)
+
 
 def choose_scale(data: Measurements, fold_count: int, seed: int, backend: Backend) -> Measurements:
     """Takes a log scale if the values span orders of magnitude, and it validates better.
@@ -225,7 +248,11 @@ def choose_scale(data: Measurements, fold_count: int, seed: int, backend: Backen
 
     def unexplained(option: Measurements) -> float:
         folds = combination_folds(option.rows, fold_count, seed)
-        rows = predict_folds(option, {"": folds}, methods, backend, no_progress)[""]
+        results = {
+            name: backend.run(option.fold_calls(folds, name, method), no_progress)
+            for name, method in methods.items()
+        }
+        rows = option.out_of_fold(folds, results)
         own = np.column_stack([rows.truth, rows.matrix(_SCALE_METHODS)])
         scales = [to_user_scale(own, option.knee)] + ([own] if has_one_sign else [])
         errors = [np.square(v[:, 1:] - v[:, :1]).mean(0).min() / v[:, 0].var() for v in scales]
@@ -250,30 +277,3 @@ def predict_fold(
     else:
         predict, arrays = fit.predictor(training.design), {}
     return {"predictions": training.offset + training.scale * in_blocks(predict, rows), **arrays}
-
-
-def predict_folds(
-    data: Measurements,
-    folds: dict[str, list[OutcomeFold]],
-    methods: Mapping[str, RegressionMethod],
-    backend: Backend,
-    progress: Progress,
-) -> dict[str, OutOfFold]:
-    """Each method's out-of-fold predictions, for each kind of fold."""
-    calls = []
-    for fold in (fold for of_kind in folds.values() for fold in of_kind):
-        arguments = data.training_data(fold.train), data.rows.labels[fold.validation].tolist()
-        calls += [method.call(predict_fold, *arguments) for method in methods.values()]
-    results, out_of_fold = iter(backend.run(calls, progress)), {}
-    for kind, of_kind in folds.items():
-        by_fold = [{name: next(results) for name in methods} for _ in of_kind]
-        rows = np.concatenate([fold.validation for fold in of_kind])
-        std = np.concatenate([fold[GAUSSIAN_PROCESS]["std"] for fold in by_fold])
-        predictions = {
-            name: np.concatenate([fold[name]["predictions"] for fold in by_fold]).clip(*data.bounds)
-            for name in methods
-        }
-        # The whole data's scale, since a fold's own is zero if its results are all equal.
-        std = std * data.training_data().scale
-        out_of_fold[kind] = OutOfFold(data.rows.labels[rows], data.values[rows], std, predictions)
-    return out_of_fold

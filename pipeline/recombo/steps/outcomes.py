@@ -1,15 +1,14 @@
-"""train and infer for a study of outcomes. Each outcome has a model of its own."""
+"""What train and infer do for outcomes. Each outcome gets a fit of its own."""
 
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import combinations, product
+from itertools import combinations, islice, product
 from typing import Any
 
 import numpy as np
 
-from recombo.core.plugins import is_plugin
-from recombo.core.progress import Progress, Record, no_progress, phase_progress, span_progress
+from recombo.core.progress import Progress, Record, phase_progress
 from recombo.core.serialization import Storable
 from recombo.data.design import Design
 from recombo.data.grid import is_among
@@ -30,17 +29,14 @@ from recombo.model.outcomes import (
 )
 from recombo.model.suggest import Unmeasured, is_possible, unmeasured_combinations
 from recombo.steps.context import has_refit, methods_to_fit
-from recombo.steps.exhibits import measure_cost
-from recombo.steps.export import export
 from recombo.steps.outcome_selection import (
     Measurements,
     OutcomeSelection,
     OutOfFold,
     choose_scale,
-    predict_folds,
     select_outcome_model,
 )
-from recombo.steps.validation import fit_all
+from recombo.steps.validation import cross_validate
 from recombo.training.backend import Backend
 
 _JOINED_DESCRIPTION = "A weighted average of the built-in methods, with weights from validation."
@@ -67,103 +63,120 @@ class OutcomeTest(Storable):
     validation_predictions: np.ndarray
 
 
-def _models(study: Study) -> dict[str, tuple[Samples, int]]:
-    """The rows and the seed of each repeat, and of any refit."""
-    read = partial(study.splits.read, memory_mib=UNLIMITED_MIB)
-    models = {str(r): (read(r, ["train"]), study.seed(r)) for r in study.repeats}
-    if has_refit(study):
-        # The refit is cross-validated too, so that its intervals reflect the extra rows.
-        models["deploy"] = read(0, OUTCOME_SPLITS), study.seed(0)
-    return models
+def _training_rows(study: Study, name: str) -> Samples:
+    """The rows of a repeat, which `name` gives by its number, or all the rows for "deploy"."""
+    repeat, splits = (0, OUTCOME_SPLITS) if name == "deploy" else (int(name), ("train",))
+    return study.splits.read(repeat, splits, UNLIMITED_MIB)
 
 
 def train(study: Study, backend: Backend, progress: Progress) -> Record:
     """Cross-validates and fits the methods."""
-    settings, models = study.settings, _models(study)
-    count, jobs = settings.methods.folds, list(product(models, range(len(settings.data.outcome))))
+    settings, seeds = study.settings, {str(r): study.seed(r) for r in study.repeats}
+    if has_refit(study):
+        # The refit is cross-validated too, so that its intervals reflect the extra rows.
+        seeds["deploy"] = study.seed(0)
+    count, jobs = settings.methods.folds, list(product(seeds, range(len(settings.data.outcome))))
     for number, (name, outcome) in enumerate(jobs):
-        (rows, seed), part = models[name], phase_progress(progress, number, len(jobs))
-        methods = {key: replace(method, seed=seed) for key, method in methods_to_fit(study).items()}
-        data = choose_scale(Measurements.of(rows, outcome, settings.data), count, seed, backend)
-        folds = {MEASURED_LEVELS: combination_folds(data.rows, count, seed)}
-        if without_levels := level_folds(data.rows, count, seed):
-            folds[NEW_LEVELS] = without_levels
-        share = count / (count + 1)
-        out_of_fold = predict_folds(data, folds, methods, backend, span_progress(part, 0, share))
-        # An estimator fits the others once it has selected them. Only a fit shows whether a
-        # user's own method can be stored.
-        early = {key: m for key, m in methods.items() if study.is_evaluated or is_plugin(key)}
-        methods |= fit_all(early, data.training_data(), backend, span_progress(part, share, 1))
-        study.save(f"train/{name}-{outcome}", (data.knee, out_of_fold, methods, list(early)))
-    return Record(summary=", ".join(methods))
+        data, seed = (
+            Measurements.of(_training_rows(study, name), outcome, settings.data),
+            seeds[name],
+        )
+        data = choose_scale(data, count, seed, backend)
+        measured, new = (
+            combination_folds(data.rows, count, seed),
+            level_folds(data.rows, count, seed),
+        )
+        methods = {key: [replace(m, seed=seed)] for key, m in methods_to_fit(study).items()}
+        calls, part = (
+            partial(data.fold_calls, measured + new),
+            phase_progress(progress, number, len(jobs)),
+        )
+        fitted = cross_validate(methods, calls, data.training_data(), backend, part)
+        results = {key: iter(by_fold) for key, (_, by_fold) in fitted.items()}
+        out_of_fold = {
+            kind: data.out_of_fold(
+                folds, {k: list(islice(r, len(folds))) for k, r in results.items()}
+            )
+            for kind, folds in ((MEASURED_LEVELS, measured), (NEW_LEVELS, new))
+            if folds
+        }
+        fits = {key: fit for key, (fit, _) in fitted.items()}
+        study.save(f"train/{name}-{outcome}", (data.knee, out_of_fold, fits))
+    return Record(summary=", ".join(fits))
 
 
 @dataclass(frozen=True)
 class _Selected:
-    """One outcome's selection. In a study `fit` holds every method, so that all can be tested."""
+    """One outcome's selection. `fit` holds every method, so that all can be tested."""
 
     selection: OutcomeSelection
     fit: OutcomeFit
     validation_rows: OutOfFold
 
+    @classmethod
+    def of(cls, study: Study, name: str, outcome: int) -> "_Selected":
+        knee, out_of_fold, fits = study.load(f"train/{name}-{outcome}")
+        data = Measurements.of(_training_rows(study, name), outcome, study.settings.data)
+        data = replace(data, knee=knee)
+        training, choose = data.training_data(), study.settings.methods.choose
+        selection = select_outcome_model(out_of_fold, choose, fits, training.means.min(), knee)
+        fit = OutcomeFit(
+            method=selection.method,
+            averages=selection.averages,
+            fits=fits,
+            offset=training.offset,
+            scale=training.scale,
+            bounds=data.bounds,
+            combinations=training.labels,
+            means=training.means,
+            validation=selection.validation[MEASURED_LEVELS],
+            knee=knee,
+        )
+        return cls(selection, fit, out_of_fold[MEASURED_LEVELS])
 
-def _select(study: Study, name: str, rows: Samples, outcome: int, backend: Backend) -> _Selected:
-    knee, out_of_fold, methods, fitted = study.load(f"train/{name}-{outcome}")
-    data = replace(Measurements.of(rows, outcome, study.settings.data), knee=knee)
-    training, choose = data.training_data(), study.settings.methods.choose
-    selection = select_outcome_model(out_of_fold, choose, methods, training.means.min(), knee)
-    missing = {key: methods[key] for key in selection.required if key not in fitted}
-    fit = OutcomeFit(
-        method=selection.method,
-        averages=selection.averages,
-        fits={key: methods[key] for key in fitted}
-        | fit_all(missing, training, backend, no_progress),
-        offset=training.offset,
-        scale=training.scale,
-        bounds=data.bounds,
-        combinations=training.labels,
-        means=training.means,
-        validation=selection.validation[MEASURED_LEVELS],
-        knee=knee,
-    )
-    return _Selected(selection, fit, out_of_fold[MEASURED_LEVELS])
 
+class OutcomeRepeat:
+    """The `steps.infer.Repeat` of a study of outcomes."""
 
-def infer(study: Study, backend: Backend, progress: Progress) -> Record:
-    """Selects and stores the model, and predicts the test rows and the holes."""
-    read, models = partial(study.splits.read, memory_mib=UNLIMITED_MIB), _models(study)
-    all_rows, design, possible = read(0, OUTCOME_SPLITS), Design(study.splits.schema()), None
-    if path := study.possible_path:
-        design, possible = read_possible_for_outcomes(path, design)
-    listed = np.unique(np.vstack([all_rows.labels, read(0, [PENDING]).labels]), axis=0)
-    stored, choices, notes = {}, [], []
-    for number, (name, (rows, _)) in enumerate(models.items()):
-        progress(number, len(models))
-        selected = [_select(study, name, rows, k, backend) for k in range(len(design.outcomes))]
+    def __init__(self, study: Study, repeat: int, backend: Backend, progress: Progress) -> None:
+        self._study, self._repeat = study, repeat
+        self._design, self._possible = Design(study.splits.schema()), None
+        if path := study.possible_path:
+            self._design, self._possible = read_possible_for_outcomes(path, self._design)
+        self._selected = self._select(str(repeat))
+        self.notes = [note for selected in self._selected for note in selected.selection.notes]
+        chosen = ", ".join(selected.fit.method for selected in self._selected)
+        self.summary, self.params = f"chose {chosen}", {"chosen": chosen}
+
+    def _select(self, name: str) -> list[_Selected]:
+        return [_Selected.of(self._study, name, k) for k in range(len(self._design.outcomes))]
+
+    def _model_of(self, selected: list[_Selected]) -> OutcomeModel:
         fits = [
             replace(s.fit, fits={k: s.fit.fits[k] for k in s.selection.required}) for s in selected
         ]
-        stored[name] = OutcomeModel(design.schema, fits, listed, possible=possible)
-        notes += [note for s in selected for note in s.selection.notes if not number]
-        if study.is_evaluated and name != "deploy":
-            test = read(number, ["test_unseen"])
-            tests = [
-                _test(s, design, test.labels, test.inputs[:, k]) for k, s in enumerate(selected)
-            ]
-            study.save(f"infer/predictions-{name}", tests)
-            choices.append(list(map(_describe, selected)))
-    export(study, "model", stored["0"])
-    if study.is_evaluated:
-        export(study, "deploy", stored.get("deploy"))
-        study.save("infer/choices.json", choices)
-        study.save("infer/cost.json", measure_cost(study))
-        study.save("infer/grid", _predict_grid(stored.get("deploy", stored["0"]), all_rows))
-    chosen = [", ".join(choice["chosen"] for choice in repeat) for repeat in choices]
-    return Record(
-        summary=f"selected {'; '.join(chosen)}",
-        params={f"repeat{repeat}.chosen": names for repeat, names in enumerate(chosen)},
-        notes=notes,
-    )
+        runs = self._study.splits.read(0, [*OUTCOME_SPLITS, PENDING], UNLIMITED_MIB)
+        listed = np.unique(runs.labels, axis=0)
+        return OutcomeModel(self._design.schema, fits, listed, possible=self._possible)
+
+    def model(self) -> OutcomeModel:
+        return self._model_of(self._selected)
+
+    def refit(self) -> OutcomeModel:
+        return self._model_of(self._select("deploy"))
+
+    def save_exhibits(self, model: OutcomeModel, refit: OutcomeModel | None) -> None:
+        grid = _predict_grid(refit or model, _training_rows(self._study, "deploy"))
+        self._study.save("infer/grid", grid)
+
+    def test(self, progress: Progress) -> dict[str, Any]:
+        rows = self._study.splits.read(self._repeat, ["test_unseen"], UNLIMITED_MIB)
+        tests = [
+            _test(selected, self._design, rows.labels, truth)
+            for selected, truth in zip(self._selected, rows.inputs.T, strict=True)
+        ]
+        self._study.save(f"infer/predictions-{self._repeat}", tests)
+        return {"choices": list(map(_describe, self._selected))}
 
 
 def _test(

@@ -109,12 +109,13 @@ def predict_tests(
     )
     # Each shard's result goes into the journal, so that a stopped run does not repeat it.
     key = digest_of(arguments)
-    results = {item: found for item in shards if (found := backend.recall("shard", (key, item)))}
-    missing = [item for item in shards if item not in results]
+    files = {item: backend.journal.entry_location("shard", key, item, precision) for item in shards}
+    results = {item: file.load() for item, file in files.items()}
+    missing = [item for item in shards if results[item] is None]
     build = Call(_make_predictor, (*arguments, precision))
     for number, result in enumerate(backend.map(build, (load(shard) for _, shard in missing))):
-        item = missing[number]
-        results[item] = backend.once("shard", (key, item), partial(dict, result))
+        results[missing[number]] = result
+        files[missing[number]].save(result)
         progress(number + 1, len(missing))
 
     record = None

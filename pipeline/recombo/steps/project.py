@@ -1,17 +1,18 @@
 """project: chooses the features that all methods share, and computes them for each split."""
 
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from recombo.core.files import file_hash
 from recombo.core.progress import Progress, Record
 from recombo.core.settings import Settings
 from recombo.data.pretrained.store import FeatureStore
-from recombo.data.projection import Projection, View, candidate_views
+from recombo.data.projection import View, candidate_views
 from recombo.data.schema import Samples
 from recombo.data.study import Study
 from recombo.methods import METHODS
-from recombo.steps.calibrating import validation_scores
+from recombo.steps.calibrating import Accuracies, validation_scores
 from recombo.steps.context import (
     PARTS,
     FeatureSpace,
@@ -23,9 +24,10 @@ from recombo.steps.context import (
     raw_rows,
     save_holdouts,
     subsample,
+    view_inputs,
 )
 from recombo.steps.validation import score_fold
-from recombo.training.backend import Backend
+from recombo.training.backend import Backend, side_by_side
 from recombo.training.search_tuning import balanced_accuracy
 from recombo.training.targets import TARGETS
 
@@ -33,14 +35,13 @@ _METHOD = "mixed_effects"
 _MAX_ROWS = 8000
 # With fewer, a fold's gate is fitted on too few combinations to tell the views apart.
 _MIN_FOLDS = 4
-_THREADS = 2
 
 
 def project(study: Study, backend: Backend, progress: Progress) -> Record:
     choices = []
     for repeat in study.repeats:
         progress(repeat, len(study.repeats))
-        if choice := _project_repeat(study, repeat):
+        if choice := _project_repeat(study, repeat, backend):
             choices.append(choice)
     study.save("project/choices.json", choices)
     if study.settings.cluster.storage:
@@ -51,11 +52,11 @@ def project(study: Study, backend: Backend, progress: Progress) -> Record:
     )
 
 
-def _project_repeat(study: Study, repeat: int) -> dict[str, Any] | None:
+def _project_repeat(study: Study, repeat: int, backend: Backend) -> dict[str, Any] | None:
     settings, seed = study.settings, study.seed(repeat)
     store = FeatureStore(study.outputs / "embed")
     training = raw_rows(study, repeat, final_splits(study))
-    features, tried = choose_features(settings, training.sample(), store, seed)
+    features, tried = choose_features(settings, training.sample(), store, seed, backend)
     holdouts = [features.holdout({name: raw_rows(study, repeat, [name]) for name in PARTS})]
     if settings.is_cross_validated:
         holdouts += features.folds(training, settings.methods.folds, seed)
@@ -78,7 +79,7 @@ def _remove_stale_copies(study: Study) -> None:
 
 
 def choose_features(
-    settings: Settings, training: Samples, store: FeatureStore | None, seed: int
+    settings: Settings, training: Samples, store: FeatureStore | None, seed: int, backend: Backend
 ) -> tuple[FeatureSpace, list[dict[str, Any]]]:
     """Cross-validates one quick method on each view. Returns the best, and the scores of all."""
     if not TARGETS[settings.target].predicts_levels:
@@ -86,21 +87,22 @@ def choose_features(
     rows = training.take(subsample(training.labels, _MAX_ROWS)).sample()
     layers = store.layers if store and not settings.needs_raw_inputs else []
     views = candidate_views(rows.schema.input, layers, bool(rows.schema.prompt))
+    fold_count, best, tried = max(settings.methods.folds, _MIN_FOLDS), views[0], []
+    if len(views) > 1:
+        work = {}
+        for view in views:
+            # A worker may have no access to the store, so it is sent the view's inputs.
+            viewed = replace(rows, inputs=view_inputs(rows, view, store)).sample()
+            work[view] = partial(_score_view, viewed, view, fold_count, seed)
+        scores = side_by_side(backend, work)
+        best = max(views, key=lambda view: balanced_accuracy(**scores[view]))
+        tried = [{"view": str(view), **scores[view]} for view in views]
+    is_projected = networks_read_features(settings, rows.schema.input, best)
+    return FeatureSpace(fit_projection(rows, best, store), store, is_projected), tried
 
-    def evaluate(view: View) -> tuple[Projection, dict[str, Any]]:
-        projection = fit_projection(rows, view, store)
-        features = FeatureSpace(projection, store, is_projected=True)
-        folds = features.folds(rows, max(settings.methods.folds, _MIN_FOLDS), seed)
-        results = [score_fold(METHODS[_METHOD], _METHOD, fold, "cpu") for fold in folds]
-        scores = validation_scores([_METHOD], results, is_gated=True)
-        return projection, {"view": str(view), **scores}
 
-    with ThreadPoolExecutor(_THREADS) as threads:
-        if len(views) == 1:
-            projection, tried = fit_projection(rows, views[0], store), []
-        else:
-            projections, tried = map(list, zip(*threads.map(evaluate, views), strict=True))
-            criteria = [balanced_accuracy(view["unseen"], view["seen"]) for view in tried]
-            projection = projections[criteria.index(max(criteria))]
-    is_projected = networks_read_features(settings, rows.schema.input, projection.view)
-    return FeatureSpace(projection, store, is_projected), tried
+def _score_view(rows: Samples, view: View, fold_count: int, seed: int) -> Accuracies:
+    features = FeatureSpace(fit_projection(rows, view, None), is_projected=True)
+    folds = features.folds(rows, fold_count, seed)
+    results = [score_fold(METHODS[_METHOD], _METHOD, fold, "cpu") for fold in folds]
+    return validation_scores([_METHOD], results, is_gated=True)

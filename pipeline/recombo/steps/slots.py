@@ -4,7 +4,6 @@ Their latent search is chosen last, in infer, so that changing it trains nothing
 """
 
 from dataclasses import asdict, replace
-from functools import partial
 from typing import cast
 
 from recombo.core.errors import RecomboError
@@ -35,7 +34,7 @@ from recombo.training.backend import Backend
 from recombo.training.config import SearchSpec, TrainConfig
 from recombo.training.jobs import TrainJob
 from recombo.training.planner import TRAINED_ABLATIONS, ablated_plan, active_ablations
-from recombo.training.search import StoppingRule, local_searcher
+from recombo.training.search import Searcher, StoppingRule, local_searcher, parallel_searcher
 from recombo.training.search_tuning import SEEN_ROWS, SearchChoice, default_search, tune_search
 from recombo.training.targets import TARGETS
 
@@ -164,18 +163,20 @@ def _choose_search(
     if short_fit is None or settings.steps == 0 or plan.model.composition is None:
         return SearchChoice(StoppingRule(default_search(settings, plan)))
 
-    def compute() -> SearchChoice:
+    precision, network = (
+        context.settings.infer.precision,
+        (short_fit.config.model, short_fit.weights),
+    )
+    inputs = (plan, digest_of(short_fit), context.tuning_split, settings, precision)
+    file = backend.journal.entry_location("search", *inputs)
+    if (choice := file.load()) is None:
         # A linear h is searched in less time than actors take to start.
-        make = (
-            partial(local_searcher, precision="fp32", device="cpu")
-            if plan.warm_start
-            else backend.searcher
-        )
-        searcher = make(short_fit.config.model, short_fit.weights)
-        return tune_search(searcher, settings, plan, context.tuning_split)
-
-    inputs = (plan, digest_of(short_fit), context.tuning_split, settings)
-    return cast(SearchChoice, backend.once("search", inputs, compute))
+        if plan.warm_start:
+            searcher: Searcher = local_searcher(*network, "fp32", "cpu")
+        else:
+            searcher = parallel_searcher(*network, precision, backend)
+        file.save(choice := tune_search(searcher, settings, plan, context.tuning_split))
+    return cast(SearchChoice, choice)
 
 
 def _validate(

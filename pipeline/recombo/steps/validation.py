@@ -1,15 +1,15 @@
 """Cross-validates and fits methods on any backend. baselines does so for all but g, h and f."""
 
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
-from recombo.core.progress import Progress, Record, phase_progress
+from recombo.core.progress import Progress, Record, phase_progress, span_progress
 from recombo.core.serialization import Storable
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import JOINT_LAYER
@@ -41,6 +41,8 @@ from recombo.training.planner import active_ablations
 from recombo.training.search_tuning import DIVERGED_SCORE, balanced_accuracy
 
 _SHOWN_SETTINGS = ("steps", "learning_rate", "weight_decay", "augment")
+# The share of the progress bar for the folds.
+_FOLDS_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -96,39 +98,45 @@ def validation_score(name: str, folds: Sequence[FoldPredictions], is_gated: bool
 
 
 def cross_validate(
-    context: TrainingContext,
-    candidates: Mapping[str, Sequence[ClassificationMethod]],
-    fit_only: Mapping[str, Call],
+    candidates: Mapping[str, Sequence[Any]],
+    calls_of_folds: Callable[[str, Any], list[Call]],
+    training: Any,
     backend: Backend,
     progress: Progress,
-) -> dict[str, Candidate]:
-    """Chooses each method's best candidate over the folds, and fits it on all the training rows.
+    fit_only: Mapping[str, Call] | None = None,
+) -> dict[str, tuple[Any, list[Any]]]:
+    """Returns each method's fit on `training` and its folds' results, for labels or outcomes.
 
-    The fits of `fit_only` run beside the folds, and get no validation score.
+    Of several candidates, the one with the best accuracy over the folds is fitted. The fits of
+    `fit_only` run beside the folds, and have no folds of their own.
     """
-    # The long fits go first, so that the short folds fill the cores beside them.
-    calls = list(fit_only.values())
-    for name, methods in candidates.items():
-        calls += [call for method in methods for call in fold_calls(context, name, method)]
-    results = iter(backend.run(calls, phase_progress(progress, 0, 2)))
-    fitted = {name: Candidate(next(results)) for name in fit_only}
-    folds = {
-        name: [list(islice(results, len(context.folds))) for _ in methods]
+    final = dict(fit_only or {})
+    for name, (method, *others) in candidates.items():
+        if not others:
+            final[name] = method.call(fit_method, training, name=name)
+    by_candidate = {
+        (name, number): calls_of_folds(name, method)
         for name, methods in candidates.items()
+        for number, method in enumerate(methods)
     }
+    # The long fits go first, so that the short folds fill the cores beside them.
+    calls = [*final.values(), *chain.from_iterable(by_candidate.values())]
+    results = iter(backend.run(calls, span_progress(progress, 0, _FOLDS_SHARE)))
+    fits = {name: next(results) for name in final}
+    folds = {key: list(islice(results, len(calls))) for key, calls in by_candidate.items()}
+
+    best = dict.fromkeys(fits, 0)
     scoring = {
-        f"{name} {number}": partial(validation_score, name, folds[name][number], method.is_gated)
-        for name, methods in candidates.items()
-        for number, method in enumerate(methods if len(methods) > 1 else ())
+        (name, number): partial(validation_score, name, found, candidates[name][number].is_gated)
+        for (name, number), found in folds.items()
+        if name not in fits
     }
     scores = side_by_side(backend, scoring)
-    best = {
-        name: int(np.argmax([scores.get(f"{name} {number}", 0) for number in range(len(methods))]))
-        for name, methods in candidates.items()
-    }
-    chosen = {name: candidates[name][number] for name, number in best.items()}
-    fits = fit_all(chosen, context.training, backend, phase_progress(progress, 1, 2))
-    return fitted | {name: Candidate(fit, folds[name][best[name]]) for name, fit in fits.items()}
+    for name, number in sorted(scores, key=scores.__getitem__, reverse=True):
+        best.setdefault(name, number)
+    chosen = {name: candidates[name][best[name]] for name in candidates if name not in fits}
+    fits |= fit_all(chosen, training, backend, span_progress(progress, _FOLDS_SHARE, 1))
+    return {name: (fit, folds.get((name, best[name]), [])) for name, fit in fits.items()}
 
 
 def baselines(study: Study, backend: Backend, progress: Progress) -> Record:
@@ -169,8 +177,10 @@ def _fit_baselines(
             fit_only[name] = compared[0].call(fit_method, context.training, name=name)
     if study.is_evaluated and ceiling:
         fit_only |= _further_plain_fits(study, repeat, context, best, ceiling)
-    fitted = cross_validate(context, to_validate, fit_only, backend, phase_progress(progress, 1, 2))
-    return {name: fitted[name] for name in [*candidates, *fit_only]} | prompted
+    part = phase_progress(progress, 1, 2)
+    calls = partial(fold_calls, context)
+    fitted = cross_validate(to_validate, calls, context.training, backend, part, fit_only)
+    return {name: Candidate(*fitted[name]) for name in [*candidates, *fit_only]} | prompted
 
 
 def score_trial(plain: Plain, validation: NetworkValidation, device: str) -> dict[str, float]:

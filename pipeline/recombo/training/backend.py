@@ -5,12 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from recombo.core.progress import Progress, no_progress
-from recombo.training.architectures import Weights
-from recombo.training.config import ModelSpec
+from recombo.core.storage import Journal
 from recombo.training.jobs import Job, Trained
-from recombo.training.search import Searcher
 from recombo.training.trials import SearchJob, Trial
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -33,6 +32,9 @@ class Call:
 class Backend(Protocol):
     """Runs work: in this process, or on Ray."""
 
+    # Keeps finished work, so that a stopped run does not repeat it.
+    journal: Journal
+
     def trains_on_gpu(self) -> bool:
         """Whether `tune` and `train` use GPUs."""
 
@@ -41,9 +43,6 @@ class Backend(Protocol):
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
         """Runs long fits, with checkpoints."""
-
-    def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
-        """A function that runs this model's latent search."""
 
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Any]:
         """Runs independent calls, and returns their results in order."""
@@ -55,21 +54,17 @@ class Backend(Protocol):
         given again, is not built again.
         """
 
-    def recall(self, kind: str, inputs: object) -> Any:
-        """What `once` would return, or None if that needs computing."""
 
-    def once(self, kind: str, inputs: object, compute: Callable[[], Any]) -> Any:
-        """Computes a result, unless a stopped run has already done so from the same inputs."""
-
-
-def side_by_side(backend: Backend, functions: Mapping[str, Callable[[], T]]) -> dict[str, T]:
-    """Calls the functions in parallel on CPUs, and returns their results by name.
+def side_by_side(backend: Backend, functions: Mapping[K, Callable[[], T]]) -> dict[K, T]:
+    """Calls the functions in parallel on CPUs, and returns their results by key.
 
     They may run in threads or on other nodes, so they must not use local files or a global RNG.
     """
     calls = [
-        Call(compute, (function,), uses_gpu=False, is_thread_safe=True, name=name, is_kept=False)
-        for name, function in functions.items()
+        Call(
+            compute, (function,), uses_gpu=False, is_thread_safe=True, name=str(key), is_kept=False
+        )
+        for key, function in functions.items()
     ]
     return dict(zip(functions, backend.run(calls, no_progress), strict=True))
 

@@ -17,6 +17,7 @@ from recombo.core.serialization import Storable
 from recombo.data.lazy import AnyRows, blocks
 from recombo.nn.search import Descent
 from recombo.training.architectures import Weights
+from recombo.training.backend import Backend, Call
 from recombo.training.batches import Examples
 from recombo.training.config import ModelSpec, SearchSpec
 from recombo.training.kernels import Kernel, kernel_for
@@ -248,6 +249,24 @@ def local_searcher(spec: ModelSpec, weights: Weights, precision: str, device: st
     """Builds a `LocalSearcher` from stored weights."""
     model = frozen(spec, weights).to(device)
     return LocalSearcher(model, wants_bf16(precision, torch.device(device)))
+
+
+def parallel_searcher(
+    spec: ModelSpec, weights: Weights, precision: str, backend: Backend
+) -> Searcher:
+    """A `Searcher` that spreads the chunks of rows over the backend's actors."""
+    build = Call(_chunk_searcher, (spec, weights, precision))
+
+    def search(stored: AnyRows, *arguments: Any, **options: Any) -> SearchPredictions:
+        items = ((chunk, arguments, options) for chunk in search_chunks(stored))
+        return SearchPredictions.concatenate(list(backend.map(build, items)))
+
+    return search
+
+
+def _chunk_searcher(*arguments: Any) -> Callable[[tuple[Any, ...]], SearchPredictions]:
+    search = local_searcher(*arguments)
+    return lambda item: search(item[0], *item[1], **item[2])
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from recombo.core.errors import RecomboError
 from recombo.training.backend import Call
 
 # One item runs while the next is being transferred.
-_ITEMS_PER_ACTOR = 2
+ITEMS_PER_ACTOR = 2
 
 
 class Actor:
@@ -65,6 +65,10 @@ class Pool:
         self._build: Call | None = None
         self._build_ref: Any = None
 
+    @property
+    def is_running(self) -> bool:
+        return bool(self._calls)
+
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
         """Lazily apply the function that `build` returns to each item, keeping their order."""
         if build is not self._build:
@@ -78,7 +82,7 @@ class Pool:
             return _SentItem(item, actor, self._calls[actor][-1])
 
         # Twice the actors' capacity, so that one slow item does not leave the other actors idle.
-        max_sent = 2 * _ITEMS_PER_ACTOR * self.workers.count
+        max_sent = 2 * ITEMS_PER_ACTOR * self.workers.count
         sent: deque[_SentItem] = deque()
         for item in chain(first_items, items):
             sent.append(send(item))
@@ -93,7 +97,7 @@ class Pool:
             actor_class: Any = ray.remote(num_cpus=1, num_gpus=self.workers.gpus)(Actor)
             actor = actor_class.options(name=f"{self._name}/actor {uuid4().hex[:6]}").remote()
             has_started = actor.__ray_ready__.remote()
-            self._calls[actor] = deque([has_started] * _ITEMS_PER_ACTOR, _ITEMS_PER_ACTOR)
+            self._calls[actor] = deque([has_started] * ITEMS_PER_ACTOR, ITEMS_PER_ACTOR)
         actors = {calls[0]: actor for actor, calls in self._calls.items()}
         self._wait_for_any(list(actors))
         actor = actors[_finished(list(actors))[0]]

@@ -3,27 +3,24 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 from multiprocessing import TimeoutError as NoResultYet
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from recombo.backends.cluster.actors import Pool
+from recombo.backends.cluster.actors import ITEMS_PER_ACTOR, Pool
 from recombo.backends.cluster.runtime import Cluster
 from recombo.backends.cluster.tasks import WORKER_LOST_ERRORS, Workers, prepare_process, run_tasks
 from recombo.backends.resources import Resources
 from recombo.core.progress import Log, Progress, no_log, status
 from recombo.core.storage import Journal
-from recombo.data.lazy import AnyRows
 from recombo.data.study import Study
-from recombo.training.architectures import Weights
 from recombo.training.backend import Call
-from recombo.training.config import ModelSpec
 from recombo.training.halving import Experiment
 from recombo.training.jobs import Job, Segment, Trained, fit_interleaved, report_fits, whole_fits
 from recombo.training.loop import MAX_FITS_PER_GPU
-from recombo.training.search import Searcher, SearchPredictions, local_searcher, search_chunks
 from recombo.training.trials import SearchJob, Trial
 
 
@@ -31,7 +28,7 @@ class RayBackend(AbstractContextManager["RayBackend"]):
     """Implements `Backend` on Ray. Finished work is cached in the journal, so a stage resumes."""
 
     def __init__(self, study: Study, cluster: Cluster, stage: str, log: Log = no_log) -> None:
-        self._journal = Journal(study.storage / stage, study.code_hash())
+        self.journal = Journal(study.storage / stage, study.code_hash())
         # The prefix of task and actor names in Ray's dashboard.
         self._name = f"{study.name}/{stage}"
         self._log = log
@@ -44,7 +41,7 @@ class RayBackend(AbstractContextManager["RayBackend"]):
         if self._pool:
             self._pool.release()
         if error_type is None:
-            self._journal.remove_unused()
+            self.journal.remove_unused()
 
     def _training_resources(self) -> Resources:
         if self._pool:
@@ -84,7 +81,7 @@ class RayBackend(AbstractContextManager["RayBackend"]):
 
         tune, is_ddp = self._settings.tune, self._settings.tune.workers > 1
         threads = self._settings.train.threads if is_ddp else 1
-        with Experiment(searches, self._journal, tune.wave, progress, self._log) as experiment:
+        with Experiment(searches, self.journal, tune.wave, progress, self._log) as experiment:
             workers = self._workers(
                 "tune.workers", tune.workers, threads, tune.gpu_share, experiment.width
             )
@@ -93,7 +90,7 @@ class RayBackend(AbstractContextManager["RayBackend"]):
             return experiment.results()
 
     def train(self, jobs: Sequence[Job], progress: Progress) -> list[Trained]:
-        fits, train = whole_fits(jobs, self._journal), self._settings.train
+        fits, train = whole_fits(jobs, self.journal), self._settings.train
         initial_steps = report_fits(fits, progress, self._log)
         with ExitStack() as startup_status:
 
@@ -152,27 +149,35 @@ class RayBackend(AbstractContextManager["RayBackend"]):
             self._pool = Pool(workers, self._name)
         return self._pool
 
-    def searcher(self, spec: ModelSpec, weights: Weights) -> Searcher:
-        build = Call(_build_chunk_searcher, (spec, weights, self._settings.infer.precision))
-        on_gpu = self._actor_pool().workers.gpus > 0
-
-        def search(stored: AnyRows, *arguments: Any, **options: Any) -> SearchPredictions:
-            items = ((chunk, arguments, options) for chunk in search_chunks(stored, on_gpu))
-            return SearchPredictions.concatenate(list(self.map(build, items)))
-
-        return search
-
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
         remaining = iter(items)
         # Ray is not started if there are no items.
-        if first := list(islice(remaining, 1)):
-            for result in self._actor_pool().map(build, chain(first, remaining)):
-                self._cluster.watch_nodes()
-                yield result
+        if not (first := list(islice(remaining, 1))):
+            return
+        pool = self._actor_pool()
+        count = pool.workers.count
+        first += islice(remaining, ITEMS_PER_ACTOR * count)
+        is_short = len(first) <= ITEMS_PER_ACTOR * count
+        if is_short and not pool.is_running and self._settings.infer.actors == "auto":
+            yield from self._map_as_tasks(build, first, pool.workers)
+            return
+        for result in pool.map(build, chain(first, remaining)):
+            self._cluster.watch_nodes()
+            yield result
+
+    def _map_as_tasks(self, build: Call, items: list[Any], workers: Workers) -> list[Any]:
+        """Ray's running workers finish a few items sooner than actors could start."""
+        size, results = math.ceil(len(items) / workers.count), dict[int, list[Any]]()
+        calls = {
+            start: Call(apply_to_all, (build, items[start : start + size]))
+            for start in range(0, len(items), size)
+        }
+        run_tasks(calls, replace(workers, count=1), self._name, results.update)
+        return [result for start in calls for result in results[start]]
 
     def run(self, calls: Sequence[Call], progress: Progress) -> list[Any]:
         files = {
-            index: self._journal.entry_location(call.function.__name__, call.arguments)
+            index: self.journal.entry_location(call.function.__name__, call.arguments)
             for index, call in enumerate(calls)
             if call.is_kept
         }
@@ -191,20 +196,10 @@ class RayBackend(AbstractContextManager["RayBackend"]):
             run_tasks(missing, worker, self._name, collect)
         return [results[index] for index in range(len(calls))]
 
-    def recall(self, kind: str, inputs: object) -> Any:
-        return self._journal.entry_location(kind, inputs, self._settings.infer.precision).load()
-
-    def once(self, kind: str, inputs: object, compute: Callable[[], Any]) -> Any:
-        file = self._journal.entry_location(kind, inputs, self._settings.infer.precision)
-        if (result := file.load()) is None:
-            file.save(result := compute())
-        return result
-
 
 def _fit_trial(use_gpu: bool, segments: Sequence[Segment]) -> None:
     fit_interleaved(segments, segments[0].stop_step, prepare_process(use_gpu))
 
 
-def _build_chunk_searcher(*arguments: Any) -> Callable[[tuple[Any, ...]], SearchPredictions]:
-    search = local_searcher(*arguments)
-    return lambda item: search(item[0], *item[1], **item[2])
+def apply_to_all(build: Call, items: list[Any], device: str) -> list[Any]:
+    return list(map(build.function(*build.arguments, device), items))

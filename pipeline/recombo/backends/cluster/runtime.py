@@ -1,5 +1,6 @@
 """The connection to Ray: a cluster whose nodes can do the work, or a local one on loopback."""
 
+import importlib
 import os
 import shutil
 import signal
@@ -36,6 +37,8 @@ _LOCAL_ENVIRONMENT = {
     # Tune cannot use prestarted workers, and ray.init would wait for them.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    # A worker takes seconds to import PyTorch, so it should outlast the actors of a short stage.
+    "RAY_idle_worker_killing_time_threshold_ms": "60000",
 }
 # Ray's socket paths add about 70 bytes to the folder's, and must stay under 107.
 _MAX_TEMP_PATH_LENGTH = 24
@@ -48,6 +51,8 @@ RAY_ENVIRONMENT = {
     "TUNE_GLOBAL_CHECKPOINT_S": "3600",
 }
 _CONNECT_TIMEOUT_SECONDS = 15
+# One for each default fold. Further workers start when there is work for them.
+_MAX_EARLY_WORKERS = 8
 _CODE_REMEDY = "Install this recombo and its dependencies there, or set cluster.code: upload."
 # The variable that gives a study the address of the local Ray of `recombo run A B`.
 SHARED_RAY = "RECOMBO_SHARED_RAY"
@@ -115,6 +120,13 @@ class Cluster(ExitStack):
         )
         return self.resources
 
+    def start_workers(self, module: str) -> None:
+        """Start a local Ray, whose first workers import `module` while the driver goes on."""
+        if self.is_local:
+            task = ray.remote(_import_module)
+            for _ in range(min(self.start().cpus, _MAX_EARLY_WORKERS)):
+                task.remote(module)
+
     def _connect(self) -> None:
         os.environ.update(RAY_ENVIRONMENT)
         study = self._study
@@ -158,6 +170,10 @@ class Cluster(ExitStack):
                     raise RecomboError(f"{key}.gpus asks for {gpus} GPU(s), but {gpu_problem}.")
             self._gpu_problem = self._gpu_problem or gpu_problem
             self._checked_nodes.update(nodes)
+
+
+def _import_module(name: str) -> None:
+    importlib.import_module(name)
 
 
 def _join_cluster(address: str, study: Study) -> None:
