@@ -18,7 +18,7 @@ from finetuning_speed import (
     rows_per_second,
     trainer_ratio,
 )
-from recombo.backends.cluster.tasks import prepare_process
+from recombo.backends.cluster.workers import prepare_process
 from recombo.training.finetuning.backbones import ALL_LAYERS, load_backbone
 from recombo.training.finetuning.loop import FinetuneConfig, FinetuneTrainer, LabelledRows
 from scale import measure_in_new_process

@@ -8,7 +8,7 @@ import numpy as np
 from common import FULL, PAPER, mnist_splits, record, timed
 from recombo.backends.cluster.backend import RayBackend
 from recombo.backends.cluster.runtime import Cluster
-from recombo.backends.cluster.tasks import prepare_process
+from recombo.backends.cluster.workers import prepare_process
 from recombo.core.params import settings_from
 from recombo.core.progress import no_progress
 from recombo.data.study import Study

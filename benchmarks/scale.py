@@ -1,6 +1,8 @@
 """Measures how time and peak memory grow from 200,000 rows to 2,000,000, at default settings."""
 
+import io
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -9,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from common import record, timed
-from recombo.backends.cluster.tasks import prepare_process
+from recombo.backends.cluster.workers import prepare_process
 from recombo.backends.local import InProcessBackend
 from recombo.core.params import settings_from
 from recombo.core.progress import no_progress
@@ -20,6 +22,8 @@ from recombo.training.config import SearchSpec, TrainConfig
 from recombo.training.loop import train_network
 from recombo.training.planner import Planner
 from recombo.training.search import LocalSearcher
+from recombo_stages.console import plain_console
+from recombo_stages.reproduce import reproduce
 
 ROW_COUNTS = (200_000, 2_000_000)
 N_FEATURES = 64
@@ -61,6 +65,11 @@ def search(study: Study, plan: TrainConfig) -> None:
         searcher(shard.read(), [SearchSpec(steps=5)])
 
 
+def whole_study(study: Study) -> None:
+    """`recombo run`, with this process as its driver."""
+    assert reproduce(study, plain_console(io.StringIO())) == 0
+
+
 def measure(function: Callable[..., None], *arguments: object) -> dict[str, float]:
     """Call a function. Return its time in seconds, and this process's peak memory in MiB."""
     prepare_process(use_gpu=False)
@@ -75,14 +84,15 @@ def measure_in_new_process(function: Callable[..., None], *arguments: object) ->
 
 
 def main(folder: Path) -> None:
-    """Measure splitting, one epoch of training and the latent search, at both dataset sizes."""
-    results: dict[str, list[dict[str, float]]] = {"generate": [], "train": [], "search": []}
+    """Measure splitting, an epoch of training, the latent search and a study, at both sizes."""
+    results: dict[str, list[dict[str, float]]] = defaultdict(list)
     for n_rows in ROW_COUNTS:
         study = make_study(folder / str(n_rows), n_rows)
         results["generate"].append(measure_in_new_process(split, study))
         epoch_steps = len(study.splits.shards(0, FINAL_FIT)) // BATCH_SIZE
         results["train"].append(measure_in_new_process(train, study, make_plan(study, epoch_steps)))
         results["search"].append(measure_in_new_process(search, study, make_plan(study, steps=5)))
+        results["study"].append(measure_in_new_process(whole_study, study))
     for stage, (small, large) in results.items():
         for metric, unit in (("time", "s"), ("memory", "MiB")):
             record(

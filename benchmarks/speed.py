@@ -1,7 +1,7 @@
 """Prints every figure of docs/performance.md, and writes them by name to build/bench.json.
 
 Usage: python benchmarks/speed.py [kernels] [workers] [tuning] [study] [relay] [scaling]
-                                  [cores] [finetuning] [grids]
+                                  [cores] [finetuning] [grids] [interfaces]
 RECOMBO_BASELINE may name the `recombo` script of another release, for some parts to time.
 """
 
@@ -17,6 +17,7 @@ import psutil
 
 import cores
 import finetuning_cpu
+import interfaces
 import large_grids
 import on_ray
 import one_core
@@ -84,6 +85,7 @@ if __name__ == "__main__":
         "scaling": scale.main,
         "finetuning": finetuning_cpu.main,
         "grids": large_grids.main,
+        "interfaces": interfaces.main,
     }
     for name in sys.argv[1:] or parts:
         with tempfile.TemporaryDirectory() as scratch:

@@ -18,7 +18,7 @@ from ray.tune.search.optuna import OptunaSearch
 from common import record, timed
 from recombo.backends.cluster.backend import RayBackend
 from recombo.backends.cluster.runtime import Cluster
-from recombo.backends.cluster.tasks import prepare_process
+from recombo.backends.cluster.workers import prepare_process
 from recombo.backends.local import InProcessBackend
 from recombo.backends.resources import Resources
 from recombo.core.params import settings_from
@@ -28,9 +28,8 @@ from recombo.steps import load_step
 from recombo.steps.context import load_context
 from recombo.steps.tuning import network_search
 from recombo.training.halving import Experiment, distributions_of
-from recombo.training.jobs import Segment, TrainJob
+from recombo.training.jobs import SearchJob, Segment, TrainJob
 from recombo.training.loop import Trainer
-from recombo.training.trials import SearchJob
 
 SETS = json.loads((Path(__file__).parent / "real/suite.json").read_text(encoding="utf-8"))
 TABLES = ("gas-drift", "activities", "kang")

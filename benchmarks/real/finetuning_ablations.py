@@ -3,18 +3,16 @@
 It trains on the first study of finetuning.py, at the default learning rate, without calibration.
 """
 
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from multiprocessing import get_context
 
 from figures import record
 from finetuning import FOLDER
-from recombo.backends.cluster.tasks import prepare_process
+from recombo.backends.cluster.workers import prepare_process
 from recombo.backends.local import InProcessBackend
 from recombo.core.params import load_settings
 from recombo.core.progress import no_progress
-from recombo.core.storage import Storage
 from recombo.data.loading.files import load_dataset
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.schema import FINAL_FIT, Samples
@@ -84,20 +82,8 @@ def main() -> None:
     dataset, backend = load_dataset(settings.data, None, STUDY.folder), InProcessBackend(STUDY)
     ids = STUDY.splits.read(0, FINAL_FIT).ids
     decision = decide_finetuning(settings, encoder, dataset, ids, 0, has_gpu=False)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        ProcessPoolExecutor(2, get_context("spawn")) as processes,
-    ):
-        inputs = prepare_inputs(
-            settings,
-            decision,
-            encoder,
-            dataset,
-            STUDY.splits.schema(),
-            Storage(folder),
-            backend,
-            no_progress,
-        )
+    inputs = prepare_inputs(STUDY, decision, backend, no_progress)
+    with ProcessPoolExecutor(2, get_context("spawn")) as processes:
         results = processes.map(ablation, MODELS, [inputs] * len(MODELS))
         record("studies", (row for rows in results for row in rows))
 

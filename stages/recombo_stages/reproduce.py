@@ -20,8 +20,8 @@ from recombo.core.params import load_settings, parse_assignments, save_settings
 from recombo.core.plugins import importable_from
 from recombo.data.study import Study
 from recombo.methods import check_methods
-from recombo.report.tuning import trial_table, tuning_verdict
-from recombo.report.verdict import result_table, verdict
+from recombo.report.verdict import result_table, trial_table, tuning_verdict, verdict
+from recombo.steps import LACKED_GPU
 from recombo_stages.console import format_table
 from recombo_stages.relay import serve
 from recombo_stages.runner import Runner
@@ -54,6 +54,11 @@ def reproduce(study: Study, console: Console, only_tuning: bool = False) -> int:
             Runner(study.folder, starts_early=True) as runner,
         ):
             command = [sys.executable, "-m", "dvc", "repro", *["tune"] * only_tuning]
+            if runner.has_gained_gpu(study):
+                # DVC sees no change of hardware, but reruns a stage that lacks an output.
+                console.print("There is now a GPU, so the frozen encoder will be fine-tuned.")
+                (study.outputs / LACKED_GPU).unlink()
+                command.append("--no-run-cache")
             status = serve(command, study.folder, log, runner.run)
     if status == 0:
         (summarise_tuning if only_tuning else summarise)(study, console)

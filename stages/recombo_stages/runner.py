@@ -9,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from recombo.backends.resources import Resources, cluster_address
 from recombo.core.errors import RecomboError, error_message
 from recombo.core.params import load_settings
 from recombo.core.progress import Progress, Record
 from recombo.data.study import Study
-from recombo.steps import load_step
+from recombo.steps import LACKED_GPU, load_step
 from recombo_stages.console import preserve_terminal, redirect_output, show_progress
 
 if TYPE_CHECKING:
@@ -39,6 +40,23 @@ class Runner(ExitStack):
         self._console = self.enter_context(preserve_terminal())
         self._cluster: Cluster | None = None
         self._shown_notes: list[str] = []
+
+    def has_gained_gpu(self, study: Study) -> bool:
+        """Whether the encoder stayed frozen for lack of a GPU, and the study would now get one."""
+        if not study.has(LACKED_GPU) or study.settings.model.finetune != "auto":
+            return False
+        if not cluster_address(study.settings):
+            return Resources.detect().trains_on_gpus(study.settings)
+        redirect_output(self._folder / ".recombo/logs/check.log")
+        return self._cluster_of(study).start().trains_on_gpus(study.settings)
+
+    def _cluster_of(self, study: Study) -> "Cluster":
+        from recombo.backends.cluster.runtime import Cluster
+
+        if self._cluster is None:
+            sys.path[:0] = map(str, study.plugin_folders)
+            self._cluster = self.enter_context(Cluster(study))
+        return self._cluster
 
     def run(self, name: str) -> int:
         """Run a stage, print its summary or its error, and return its exit status."""
@@ -73,15 +91,12 @@ class Runner(ExitStack):
 
     def _run_with_tracking(self, name: str, progress: Progress) -> Record:
         from recombo.backends.cluster.backend import RayBackend
-        from recombo.backends.cluster.runtime import Cluster
         from recombo.backends.local import isolated_torch_state
 
         study = Study(self._folder, load_settings(self._folder / "params.yaml"))
-        if self._cluster is None:
-            sys.path[:0] = map(str, study.plugin_folders)
-            self._cluster = self.enter_context(Cluster(study))
-            if self._starts_early and name != "evaluate":
-                self._cluster.start_workers("recombo.steps.infer")
+        cluster = self._cluster_of(study)
+        if self._starts_early and name != "evaluate":
+            cluster.start_workers("recombo.steps.infer")
         # MLflow takes seconds to import, during which the workers start.
         from recombo.backends.tracking.runs import StageRun
 
@@ -90,7 +105,7 @@ class Runner(ExitStack):
             step, study = load_step(name, study.settings), replace(study, tracked_run=run.parent)
             with (
                 isolated_torch_state(threads=1),
-                RayBackend(study, self._cluster, name, run.log) as backend,
+                RayBackend(study, cluster, name, run.log) as backend,
             ):
                 record = step(study, backend, progress)
             run.finish(record)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from processes import running
-from recombo.backends.cluster.tasks import prepare_process
+from recombo.backends.cluster.workers import prepare_process
 from recombo.backends.resources import Resources
 from recombo.core.params import settings_from
 from recombo_stages.relay import serve

@@ -15,8 +15,18 @@ from recombo.core.params import settings_from
 from recombo.methods import FINETUNED_METHODS, JOINED_FROZEN
 from recombo.model.files import read_model
 from recombo.steps.context import load_context
+from recombo.steps.finetune import FinetuneDecision
 from recombo.training.finetuning.jobs import FinetuneJob
-from support import QUICK, refused, study_in, write_encoder, write_images, write_recordings
+from support import (
+    QUICK,
+    command,
+    refused,
+    set_options,
+    study_in,
+    write_encoder,
+    write_images,
+    write_recordings,
+)
 
 SHORT = QUICK | {"tune.trials": 0, "tune.steps": 4, "train.steps": 10, "embed.precision": "fp32"}
 TRAINED = {"model.finetune": 1, "finetune.learning_rate": 3e-3, "finetune.epochs": 12}
@@ -205,6 +215,30 @@ def test_check_says_what_fine_tuning_would_cost(tmp_path, typed, monkeypatch):
     assert "Fine-tuning trains all 2 layers in about" in typed("check")
     printed = " ".join(typed("check -S finetune.epochs=100000").split())
     assert "stays frozen" in printed and "set model.finetune to true" in printed
+
+
+WITH_A_GPU = """
+from recombo.backends.cluster.backend import RayBackend
+from recombo.backends.resources import Resources
+from recombo_stages import cli, runner
+runner.Resources = type("OneGpu", (), {"detect": lambda: Resources(cpus=2, gpus=1)})
+RayBackend.trains_on_gpu = lambda self: True
+cli.app(["tune"])
+"""
+
+
+@pytest.mark.slow
+def test_a_study_that_was_frozen_for_lack_of_a_gpu_is_planned_again_on_one(tmp_path):
+    settings = SHORT | write_reviews(tmp_path) | {"finetune.epochs": 100_000}
+    command("recombo", "init", "study", *set_options(settings), cwd=tmp_path)
+    folder = tmp_path / "study"
+    command("recombo", "tune", cwd=folder)
+    decision = study_in(folder).load("tune/encoder")
+    assert isinstance(decision, FinetuneDecision) and decision.layers == 0
+    assert "tune (" not in command("recombo", "tune", cwd=folder)
+    assert "There is now a GPU" in command("python", "-c", WITH_A_GPU, cwd=folder)
+    assert study_in(folder).load("tune/encoder").layers == 2
+    assert "tune (" not in command("recombo", "tune", cwd=folder)
 
 
 def test_asking_for_it_without_an_encoder_is_refused(tmp_path):

@@ -14,9 +14,8 @@ from recombo.core.storage import Journal, Storage
 from recombo.steps.trial_scores import RowScores
 from recombo.steps.tuning import setting_effects
 from recombo.training.halving import Experiment
-from recombo.training.jobs import fit_interleaved
+from recombo.training.jobs import SearchJob, fit_interleaved, winner
 from recombo.training.loop import DivergedError
-from recombo.training.trials import SearchJob, winner
 from support import refused
 
 START = {"model.alpha": 1.0, "model.hidden": 7}

@@ -28,10 +28,9 @@ from recombo.steps.tuning import network_search
 from recombo.training.backend import Call
 from recombo.training.config import SearchSpec
 from recombo.training.finetuning.jobs import FinetuneJob, FinetunePlanner
-from recombo.training.jobs import TrainJob
+from recombo.training.jobs import SearchJob, TrainJob
 from recombo.training.loop import train_network
 from recombo.training.search import LocalSearcher, parallel_searcher
-from recombo.training.trials import SearchJob
 from support import additive_samples, as_shards, plan_for, refused, study_in
 
 pytestmark = pytest.mark.slow

@@ -61,7 +61,9 @@ def test_the_setting_keeps_levels_as_they_are_typed(typed, expected):
     assert settings_from(overrides).data.ordered == expected
 
 
-@pytest.mark.parametrize("levels", [(13, 7), (60, 40)], ids=["enumerated", "shortlisted"])
+@pytest.mark.parametrize(
+    "levels", [(13, 7), (60, 40), (260, 40)], ids=["enumerated", "shortlisted", "screened"]
+)
 def test_a_true_order_improves_the_means_and_a_wrong_one_does_no_harm(levels):
     random = np.random.default_rng(0)
     cells = random.permutation(np.indices(levels).reshape(2, -1).T)[: 4 * max(levels) + 20]

@@ -17,9 +17,16 @@ from recombo.core.storage import Journal, Storage
 from recombo.data.study import Study
 from recombo.training.backend import Call
 from recombo.training.halving import Experiment
-from recombo.training.jobs import Job, Trained, fit_interleaved, report_fits, whole_fits
+from recombo.training.jobs import (
+    Job,
+    SearchJob,
+    Trained,
+    Trial,
+    fit_interleaved,
+    report_fits,
+    whole_fits,
+)
 from recombo.training.loop import MAX_FITS_PER_GPU
-from recombo.training.trials import SearchJob, Trial
 
 # Each thread holds a fit in memory.
 _MAX_THREADS = 2

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
@@ -115,10 +114,11 @@ def subject_effect(
 
 def unit_ids(samples: Samples) -> np.ndarray:
     """Each row's unit id: its connected component, where a shared group or input links rows."""
-    group_names = pa.array(samples.sources[:, 0], pa.large_string())
-    groups = group_names.dictionary_encode().indices.to_numpy()
+    originals, groups = first_occurrence(samples.inputs), pd.factorize(samples.sources[:, 0])[0]
     first_in_group = np.unique(groups, return_index=True)[1][groups]
-    rows = np.tile(np.arange(len(samples)), 2)
-    linked_rows = np.concatenate([first_in_group, first_occurrence(samples.inputs)])
+    # Most rows link only to themselves. Leaving those links out keeps the graph small.
+    linked_rows = np.stack([first_in_group, originals])
+    is_link = linked_rows != np.arange(len(samples))
+    rows, linked_rows = is_link.nonzero()[1], linked_rows[is_link]
     graph = coo_array((np.ones(len(rows), bool), (rows, linked_rows)), shape=(len(samples),) * 2)
     return connected_components(graph, directed=False)[1]

@@ -19,14 +19,16 @@ from recombo.report import breakdown, charts
 from recombo.report.charts import compared_curves, imagined_examples, trade_off_chart
 from recombo.report.metrics import Metrics
 from recombo.report.scoring import Tests
-from recombo.report.tuning import effect_table, trial_table, tuning_verdict
 from recombo.report.verdict import (
     detail_table,
+    effect_table,
     factor_table,
     opening_table,
     percent,
     repeat_table,
     result_table,
+    trial_table,
+    tuning_verdict,
     verdict,
     world_table,
 )

@@ -33,6 +33,8 @@ _OUTCOME_MODULES = {
     "evaluate": _MODULES["evaluate"],
 }
 STAGES = tuple(_MODULES)
+# tune writes this file if the encoder stays frozen only because there is no GPU.
+LACKED_GPU = "tune/lacked_gpu.json"
 
 
 def stage_names(settings: "Settings") -> tuple[str, ...]:

@@ -27,11 +27,10 @@ from recombo.core.progress import (
 from recombo.core.serialization import Storable
 from recombo.core.settings import Settings
 from recombo.core.space import Values
-from recombo.core.storage import Storage
 from recombo.data.pretrained import ENCODERS
 from recombo.data.pretrained.store import DESCRIPTION_FILE, FeatureStore, write_features
 from recombo.data.pretrained.weights import EncoderSpec
-from recombo.data.schema import Dataset, InputSpec, Samples, Schema, evenly_spaced
+from recombo.data.schema import Dataset, InputSpec, Samples, evenly_spaced
 from recombo.data.splitting.folds import HoldoutSplit
 from recombo.data.study import Study
 from recombo.methods import FINETUNED_METHODS, study_methods
@@ -63,7 +62,7 @@ from recombo.training.finetuning.jobs import (
     profile_encoder,
 )
 from recombo.training.finetuning.loop import FinetuneConfig, LabelledRows, split_weights
-from recombo.training.trials import SearchJob
+from recombo.training.jobs import SearchJob
 
 # The methods on top of a trained encoder are fitted on at most this many rows.
 _MAX_FEATURE_ROWS = 4000
@@ -155,24 +154,24 @@ class FinetuningInputs:
 
 
 def prepare_inputs(
-    settings: Settings,
-    decision: FinetuneDecision,
-    encoder: EncoderSpec,
-    dataset: Dataset,
-    schema: Schema,
-    folder: Storage,
-    backend: Backend,
-    progress: Progress,
+    study: Study, decision: FinetuneDecision, backend: Backend, progress: Progress
 ) -> FinetuningInputs:
-    """Decodes every input once, and runs the frozen layers on it if they can be cached.
-
-    A complete file in `folder` is used as it is, so the folder's name must identify the inputs.
-    """
-    layers, profile, originals = decision.layers, decision.profile, dataset.originals
-    assert originals is not None and profile is not None
-    ids = dataset.all_ids
-    is_cached = profile.caches(layers, settings)
+    """Decodes every input once, and runs the frozen layers on it if they can be cached."""
+    settings, store, dataset = (
+        study.settings,
+        FeatureStore(study.outputs / "embed"),
+        study.dataset(),
+    )
+    encoder, layers, profile = store.encoder, decision.layers, decision.profile
+    originals, ids = dataset.originals, dataset.all_ids
+    assert encoder is not None and originals is not None and profile is not None
+    is_cached, schema = profile.caches(layers, settings), study.splits.schema()
     planner = FinetunePlanner(settings, schema, encoder, layers, profile.width, is_cached)
+    # The embed stage's key identifies the inputs and the encoder, so a complete file is reused.
+    code = code_hash([PACKAGE / "training/finetuning"])
+    key = content_hash(store.description["key"], code, layers, is_cached)
+    (study.storage / "finetune-inputs").keep_only({key})
+    folder = study.storage / "finetune-inputs" / key
 
     def arrays() -> Iterator[np.ndarray]:
         arguments = (FinetunedEncoder(encoder, layers, {}), is_cached, planner.micro_batch_size)
@@ -187,22 +186,6 @@ def prepare_inputs(
 
 def _labelled(study: Study, repeat: int, splits: Sequence[str]) -> Samples:
     return Samples.concatenate([study.splits.labelled(repeat, split) for split in splits])
-
-
-def _study_inputs(
-    study: Study, decision: FinetuneDecision, backend: Backend, progress: Progress
-) -> FinetuningInputs:
-    settings, store = study.settings, FeatureStore(study.outputs / "embed")
-    assert store.encoder is not None and decision.profile is not None
-    # The embed stage's key identifies the inputs and the encoder.
-    code = code_hash([PACKAGE / "training/finetuning"])
-    is_cached = decision.profile.caches(decision.layers, settings)
-    key = content_hash(store.description["key"], code, decision.layers, is_cached)
-    (folder := study.storage / "finetune-inputs").keep_only({key})
-    dataset, schema = study.dataset(), study.splits.schema()
-    return prepare_inputs(
-        settings, decision, store.encoder, dataset, schema, folder / key, backend, progress
-    )
 
 
 def encoder_searches(
@@ -221,7 +204,7 @@ def encoder_searches(
     if not (decision.layers and settings.tune.trials):
         return decision, {}
     with status("preparing the encoder's inputs"):
-        inputs = _study_inputs(study, decision, backend, no_progress)
+        inputs = prepare_inputs(study, decision, backend, no_progress)
     return decision, {r: _search(c, r, inputs) for r, c in enumerate(contexts) if c.can_tune}
 
 
@@ -247,7 +230,7 @@ def finetune(study: Study, backend: Backend, progress: Progress) -> Record:
     decision, choices = study.load("tune/encoder"), []
     record = Record("nothing to fine-tune")
     if decision.layers:
-        inputs = _study_inputs(study, decision, backend, span_progress(progress, 0, _INPUTS_SHARE))
+        inputs = prepare_inputs(study, decision, backend, span_progress(progress, 0, _INPUTS_SHARE))
         fitting = span_progress(progress, _INPUTS_SHARE, 1)
         for repeat, values in enumerate(decision.values):
             tuned = replace(inputs, planner=inputs.planner.with_values(values))

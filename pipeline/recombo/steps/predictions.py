@@ -82,7 +82,8 @@ def prediction_arrays(
         for prefix, world in (("", open_world), ("closed_", closed_world)):
             keys = [prefix + key for key in ("best_seen", "best_hole", "margin")]
             arrays |= zip(keys, world.best_seen_and_hole(), strict=True)
-    return arrays
+    # Every method's arrays are held for all the test rows, so level indices are kept small.
+    return {key: a.astype(np.int16) if a.dtype.kind == "i" else a for key, a in arrays.items()}
 
 
 def predict_tests(

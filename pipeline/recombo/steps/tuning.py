@@ -18,6 +18,7 @@ from recombo.data.study import Study
 from recombo.data.writers import write_predictions
 from recombo.methods.base import TrainingContext, TrainingSet
 from recombo.methods.networks import Slots
+from recombo.steps import LACKED_GPU
 from recombo.steps.context import load_context
 from recombo.steps.finetune import encoder_searches
 from recombo.steps.slots import needs_slots
@@ -25,9 +26,8 @@ from recombo.steps.trial_scores import NetworkValidation
 from recombo.steps.validation import fit_method
 from recombo.training.backend import Backend
 from recombo.training.halving import distributions_of
-from recombo.training.jobs import TrainJob
+from recombo.training.jobs import SearchJob, TrainJob, Trial, winner
 from recombo.training.planner import Planner
-from recombo.training.trials import SearchJob, Trial, winner
 
 # The header of trials.csv if nothing was tuned.
 _COLUMNS = ["search", "repeat", "trial", "outcome", "is_winner", "rungs", "steps"]
@@ -64,6 +64,8 @@ def tune(study: Study, backend: Backend, progress: Progress) -> Record:
     values = {key: found[winner(found)].values for key, found in trials.items()}
     chosen = [values.get(("finetune", repeat), {}) for repeat in study.repeats]
     study.save("tune/encoder", replace(decision, values=chosen))
+    if decision.profile and not decision.layers:
+        study.save(LACKED_GPU, decision.description)
     for repeat, context in enumerate(contexts) if needs_slots(study) else ():
         _save_networks(study, repeat, context, trials.get(("networks", repeat), []), backend)
     if not study.is_evaluated:

@@ -6,8 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from recombo.core.progress import Progress, no_progress
 from recombo.core.storage import Journal
-from recombo.training.jobs import Job, Trained
-from recombo.training.trials import SearchJob, Trial
+from recombo.training.jobs import Job, SearchJob, Trained, Trial
 
 K = TypeVar("K")
 T = TypeVar("T")

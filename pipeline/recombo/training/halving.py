@@ -22,8 +22,7 @@ from optuna.trial import TrialState, create_trial
 from recombo.core.progress import Log, Progress, Record, status
 from recombo.core.space import INTEGER_NAMES, Space, Values
 from recombo.core.storage import Journal, await_result
-from recombo.training.jobs import RUNGS, Curve, Job, Segment, rung_steps
-from recombo.training.trials import SearchJob, Trial
+from recombo.training.jobs import RUNGS, Curve, Job, SearchJob, Segment, Trial, rung_steps
 
 # The reduction factor: one in this many trials is promoted from each rung.
 _REDUCTION = 3

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import block_diag
 
 from recombo.data.order import Ranks
 from recombo.training.gaussians import (
@@ -34,6 +33,8 @@ _NUGGETS = (0.1, 0.03, 0.3, 1.0)
 _MAX_COMBINATIONS_FOR_SEARCH = 300
 # Candidates for the distance, in levels, over which an ordered factor's effects are alike.
 _LENGTHS = (2.0, 5.0, 12.0)
+# With more levels each length takes seconds, and is tried only if neighbouring levels are alike.
+_MAX_UNSCREENED_LEVELS, _MIN_AUTOCORRELATION = 200, 0.05
 # By the index of an ordered factor, the (levels, levels) correlations of its effects.
 Correlations = Mapping[int, np.ndarray]
 T = TypeVar("T")
@@ -151,13 +152,9 @@ class AdditiveKriging:
         group_design = (membership.T @ (membership @ design)).tocoo()
 
         def fit(nugget: float, order: Correlations) -> tuple[AdditiveKriging, float]:
-            priors = [
-                symmetric_inverse(order[factor]) if factor in order else np.eye(count)
-                for factor, count in enumerate(level_counts)
-            ]
             weights = 1 / (nugget + sampling_variances)
             weighted = design.T @ sparse.diags_array(weights)
-            inverse = symmetric_inverse((weighted @ design).toarray() + block_diag(*priors))
+            inverse = _posterior_covariance(weighted @ design, level_counts, order)
             effects = inverse @ (weighted @ centred)
             residuals = centred - design @ effects
             entries = inverse[columns[group_design.row], group_design.col[:, None]].sum(1)
@@ -169,7 +166,38 @@ class AdditiveKriging:
                 left_out @ whitener
             )
 
-        return _select(fit, _NUGGETS, ranks)
+        sums = np.split(design.T @ (centred @ whitener), np.cumsum(level_counts)[:-1])
+        return _select(
+            fit, _NUGGETS, {k: r for k, r in ranks.items() if _may_be_smooth(sums[k], r)}
+        )
+
+
+def _posterior_covariance(
+    gram: sparse.csr_array, level_counts: tuple[int, ...], order: Correlations
+) -> np.ndarray:
+    """The (all levels, all levels) inverse of `gram` plus the effects' prior precision."""
+    priors = [
+        symmetric_inverse(order[factor]) if factor in order else sparse.eye_array(count)
+        for factor, count in enumerate(level_counts)
+    ]
+    precision, size = sparse.csr_array(gram + sparse.block_diag(priors)), level_counts[0]
+    if 0 in order or size == precision.shape[0]:
+        return symmetric_inverse(precision.toarray())
+    # The first factor's block is diagonal, so only its Schur complement needs inverting.
+    variances = sparse.diags_array(1 / precision.diagonal()[:size])
+    coupling = variances @ precision[:size, size:]
+    rest = symmetric_inverse(
+        (precision[size:, size:] - precision[size:, :size] @ coupling).toarray()
+    )
+    cross = -(coupling @ rest)
+    return np.block([[variances - coupling @ cross.T, cross], [cross.T, rest]])
+
+
+def _may_be_smooth(sums: np.ndarray, ranks: np.ndarray) -> bool:
+    """Whether an order is worth its fits, by the autocorrelation of (levels, features) `sums`."""
+    ordered = sums[ranks.argsort()]
+    is_correlated = np.vdot(ordered[1:], ordered[:-1]) > _MIN_AUTOCORRELATION * np.vdot(sums, sums)
+    return len(ranks) <= _MAX_UNSCREENED_LEVELS or bool(is_correlated)
 
 
 def _select(

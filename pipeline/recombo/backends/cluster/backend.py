@@ -10,18 +10,32 @@ from multiprocessing import TimeoutError as NoResultYet
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-from recombo.backends.cluster.actors import ITEMS_PER_ACTOR, Pool
 from recombo.backends.cluster.runtime import Cluster
-from recombo.backends.cluster.tasks import WORKER_LOST_ERRORS, Workers, prepare_process, run_tasks
+from recombo.backends.cluster.workers import (
+    ITEMS_PER_ACTOR,
+    WORKER_LOST_ERRORS,
+    Pool,
+    Workers,
+    prepare_process,
+    run_tasks,
+)
 from recombo.backends.resources import Resources
 from recombo.core.progress import Log, Progress, no_log, status
 from recombo.core.storage import Journal
 from recombo.data.study import Study
 from recombo.training.backend import Call
 from recombo.training.halving import Experiment
-from recombo.training.jobs import Job, Segment, Trained, fit_interleaved, report_fits, whole_fits
+from recombo.training.jobs import (
+    Job,
+    SearchJob,
+    Segment,
+    Trained,
+    Trial,
+    fit_interleaved,
+    report_fits,
+    whole_fits,
+)
 from recombo.training.loop import MAX_FITS_PER_GPU
-from recombo.training.trials import SearchJob, Trial
 
 
 class RayBackend(AbstractContextManager["RayBackend"]):

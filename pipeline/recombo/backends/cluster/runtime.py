@@ -19,7 +19,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from recombo.backends.cluster.loopback import disable_dashboard, use_loopback_address
-from recombo.backends.cluster.tasks import Workers, get_result, live_nodes
+from recombo.backends.cluster.workers import Workers, get_result, live_nodes
 from recombo.backends.resources import Resources, cluster_address, find_cuda_problem
 from recombo.core.errors import RecomboError
 from recombo.core.files import PACKAGE, code_hash
@@ -122,7 +122,7 @@ class Cluster(ExitStack):
 
     def start_workers(self, module: str) -> None:
         """Start a local Ray, whose first workers import `module` while the driver goes on."""
-        if self.is_local:
+        if self.is_local and not self._is_started:
             task = ray.remote(_import_module)
             for _ in range(min(self.start().cpus, _MAX_EARLY_WORKERS)):
                 task.remote(module)

@@ -18,7 +18,12 @@ from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from recombo.backends.cluster.loopback import remove_placement_group_cleaner
 from recombo.backends.cluster.runtime import RAY_ENVIRONMENT
-from recombo.backends.cluster.tasks import MAX_RETRIES, WORKER_LOST_ERRORS, Workers, prepare_process
+from recombo.backends.cluster.workers import (
+    MAX_RETRIES,
+    WORKER_LOST_ERRORS,
+    Workers,
+    prepare_process,
+)
 from recombo.core.errors import RecomboError
 from recombo.training.jobs import Segment
 from recombo.training.loop import run_interleaved

@@ -17,7 +17,7 @@ from ray.tune.search import Searcher
 
 from recombo.backends.cluster.loopback import keep_idle_actor
 from recombo.backends.cluster.runtime import Cluster
-from recombo.backends.cluster.tasks import MAX_RETRIES, Workers, unwrapped
+from recombo.backends.cluster.workers import MAX_RETRIES, Workers, unwrapped
 from recombo.training.halving import Experiment
 from recombo.training.jobs import Segment
 

@@ -1,6 +1,7 @@
 """Reads NumPy, HDF5 and AnnData files. Nothing is unpickled, and large arrays stay on disk."""
 
 import math
+import mmap
 import shutil
 import tempfile
 import warnings
@@ -136,7 +137,7 @@ def _describe_npy(file: Path | zipfile.Path) -> _Stored:
         read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
         shape, _, dtype = read_header(stream)
 
-    def read() -> np.ndarray:
+    def read() -> AnyRows:
         if dtype.hasobject:
             raise RecomboError(
                 f"{file} holds pickled Python objects, which recombo never loads. "
@@ -144,13 +145,27 @@ def _describe_npy(file: Path | zipfile.Path) -> _Stored:
             )
         check_disk_space(math.prod(shape) * dtype.itemsize, file)
         if isinstance(file, Path):
-            return np.asarray(np.load(file, mmap_mode="r"))
+            return _map_npy(file)
         # The memory map stays valid after its temporary file is deleted.
         with file.open("rb") as stream, tempfile.NamedTemporaryFile(buffering=0) as copy:
             shutil.copyfileobj(stream, copy)
-            return np.asarray(np.load(copy.name, mmap_mode="r"))
+            return _map_npy(Path(copy.name))
 
     return _Stored(shape, dtype, read)
+
+
+def _map_npy(path: Path) -> AnyRows:
+    """Memory-map a file. The pages of a large one are released after each read."""
+    array = np.load(path, mmap_mode="r")
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        block = np.asarray(array[rows])
+        array.base.madvise(mmap.MADV_DONTNEED)
+        return block
+
+    if array.nbytes <= lazy.SPILL_BYTES:
+        return np.asarray(array)
+    return LazyRows(read, np.arange(len(array)), array.shape[1:], array.dtype)
 
 
 def _select_array(arrays: dict[str, _Stored], request: Request, path: Path) -> str:
