@@ -229,7 +229,7 @@ cli.app(["tune"])
 
 @pytest.mark.slow
 def test_a_study_that_was_frozen_for_lack_of_a_gpu_is_planned_again_on_one(tmp_path):
-    settings = SHORT | write_reviews(tmp_path) | {"finetune.epochs": 100_000}
+    settings = SHORT | write_reviews(tmp_path) | {"finetune.epochs": 1e6, "model.finetune": "auto"}
     command("recombo", "init", "study", *set_options(settings), cwd=tmp_path)
     folder = tmp_path / "study"
     command("recombo", "tune", cwd=folder)

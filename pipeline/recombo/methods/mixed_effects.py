@@ -170,17 +170,18 @@ def _enumerated_scorer(fit: MixedEffects, grid: Grid) -> Scorer:
 
     def score(rows: np.ndarray) -> Scores:
         whitened = [rows @ whitener for whitener in whiteners]
-        by_noise, by_hole, by_residual = map(squared_distances, whitened, whitened_means)
+        by_noise, by_hole = map(squared_distances, whitened[:2], whitened_means)
         # The logarithm gives each row a noise level of its own, as Student's t does.
         values = log_normalisers - rows.shape[1] / 2 * np.log(np.where(is_seen, by_noise, by_hole))
         nearest_seen = np.where(is_seen, by_noise, np.inf).argmin(1)
+        residuals = whitened[2] - whitened_means[2][nearest_seen]
         evidence = _evidence(
             hole_distance_to_hole=by_hole[:, is_hole].min(1),
             noise_distance_to_hole=by_noise[:, is_hole].min(1),
             hole_distance_to_seen=by_hole[:, is_seen].min(1),
             noise_distance_to_seen=by_noise[:, is_seen].min(1),
             to_left_out=squared_distances(whitened[1], left_out_means).min(1),
-            residual_distance_to_seen=by_residual[np.arange(len(rows)), nearest_seen],
+            residual_distance_to_seen=np.square(residuals).sum(1).clip(min=1e-6),
         )
         return Scores(values, evidence)
 

@@ -355,12 +355,12 @@ class MemberScores:
     @classmethod
     def of(cls, members: Sequence[Scores], grid: Grid) -> "MemberScores":
         evidence = [scores.evidence for scores in members]
-        values = np.stack([scores.values for scores in members], 2)
+        values = _by_member([scores.values for scores in members])
         if grid.is_enumerated:
             masks = grid.is_valid[None], grid.is_seen[None]
             return cls(grid, grid.combinations[None], *masks, values, evidence)
         combinations, is_valid = _union([with_shortlist(s, grid).shortlist for s in members])
-        exact = np.stack([exact_scores(s, grid, combinations) for s in members], 2)
+        exact = _by_member([exact_scores(s, grid, combinations) for s in members])
         is_seen = grid.find_trained(combinations) >= 0
         return cls(grid, combinations, is_valid, is_seen, exact, evidence, values)
 
@@ -381,8 +381,13 @@ class MemberScores:
 
     def best(self, is_candidate: np.ndarray) -> np.ndarray:
         """(rows, members): the highest score among the candidates, or the lowest if none."""
-        lowest = self.values.min(1, keepdims=True)
-        return np.asarray(np.where(is_candidate[:, :, None], self.values, lowest).max(1))
+        best = np.where(is_candidate[:, :, None], self.values, -np.inf).max(1)
+        return np.asarray(best if is_candidate.any(1).all() else np.fmax(best, self.values.min(1)))
+
+
+def _by_member(arrays: list[np.ndarray]) -> np.ndarray:
+    """Stacks on a last axis. Each array stays contiguous, so reducing over its columns is fast."""
+    return np.moveaxis(np.stack(arrays), 0, 2)
 
 
 def _union(shortlists: Sequence[np.ndarray | None]) -> tuple[np.ndarray, np.ndarray]:

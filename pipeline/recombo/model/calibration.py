@@ -97,7 +97,7 @@ class Calibration(Storable):
             remainder = remainder and remainder.scaled(log_others)
         result = np.full(scores.values.shape[:2], -np.inf)
         for mask, weights, log_total in kinds:
-            logits = np.where(mask, scores.values @ weights, -np.inf)
+            logits = np.where(mask, np.einsum("rcm,m->rc", scores.values, weights), -np.inf)
             offsets = log_total - log_sum_exp(logits).clip(min=np.finfo(np.float32).min)
             result = np.where(mask, logits + offsets[:, None], result)
         distribution = Distribution(grid, scores.combinations, result, remainder)

@@ -104,8 +104,10 @@ def whitening(covariance: np.ndarray) -> np.ndarray:
 
 def squared_distances(rows: np.ndarray, points: np.ndarray) -> np.ndarray:
     """The (rows, points) squared Euclidean distances, clipped to be positive."""
-    distances = np.square(rows).sum(1)[:, None] - 2 * rows @ points.T + np.square(points).sum(1)
-    return distances.clip(min=1e-6)
+    distances = -2 * rows @ points.T
+    distances += np.square(rows).sum(1)[:, None]
+    distances += np.square(points).sum(1)
+    return distances.clip(min=1e-6, out=distances)
 
 
 class GaussianProcess:
