@@ -1,4 +1,4 @@
-"""Whole studies of real tables: on one core and on two, and an estimate for many more."""
+"""Whole studies of real data: on one core and on two, and an estimate for many more."""
 
 import json
 import os
@@ -19,6 +19,7 @@ from recombo.backends import local
 RECOMBO = Path(sys.executable).with_name("recombo")
 SETS = json.loads((Path(__file__).parent / "real/suite.json").read_text(encoding="utf-8"))
 TABLES = ("gas-drift", "activities")
+FONTS = {"data.factors": "glyph,font", "model.finetune": "false"}
 FIT = """
 import sys, time, pandas, recombo
 table = pandas.read_csv(sys.argv[1])
@@ -31,6 +32,10 @@ SECONDS_PER_SAMPLE = 0.25
 
 
 def settings_of(name: str) -> dict:
+    if name == "fonts":
+        return FONTS | {
+            "data.path": Path(os.environ["RECOMBO_DATA"], "fonts/labels.csv").absolute()
+        }
     data = SETS[name]["data"]
     path = Path(os.environ["RECOMBO_DATA"], data["path"]).absolute()
     return {"data.path": path, "data.group": "group", "data.factors": ",".join(data["factors"])}
@@ -91,17 +96,19 @@ def fit_seconds(program: Path, name: str) -> float:
 
 
 def main(folder: Path) -> None:
-    for name in TABLES:
+    for name in (*TABLES, "fonts"):
         (one, _), (two, idle) = (study(folder / f"{name}-{n}", name, n) for n in (1, 2))
         record(f"cores_{name}", one / two, f"{one:.0f} s on one core, {two:.0f} on two")
         record(f"driver_only_{name}", idle, "of the time on two cores")
-        batches = recorded_tasks(folder / name, name)
-        for cores in (16, 128):
-            record(f"estimate_{cores}_{name}", estimate(two, batches, cores), "s, an estimate")
         if other := os.environ.get("RECOMBO_BASELINE"):
             theirs, _ = study(folder / f"{name}-baseline", name, 2, Path(other))
             record(f"study_{name}", two / theirs, f"of the baseline's {theirs:.0f} s")
+        if name not in TABLES:
+            continue
+        batches = recorded_tasks(folder / name, name)
+        for cores in (16, 128):
+            record(f"estimate_{cores}_{name}", estimate(two, batches, cores), "s, an estimate")
+        if other:
             ours, theirs = (fit_seconds(program, name) for program in (RECOMBO, Path(other)))
-            record(
-                f"fit_{name}", ours / theirs, f"Classifier.fit: {ours:.0f} s against {theirs:.0f}"
-            )
+            note = f"Classifier.fit: {ours:.0f} s against {theirs:.0f}"
+            record(f"fit_{name}", ours / theirs, note)

@@ -21,7 +21,6 @@ from recombo.core.plugins import importable_from
 from recombo.data.study import Study
 from recombo.methods import check_methods
 from recombo.report.verdict import result_table, trial_table, tuning_verdict, verdict
-from recombo.steps import LACKED_GPU
 from recombo_stages.console import format_table
 from recombo_stages.relay import serve
 from recombo_stages.runner import Runner
@@ -53,13 +52,14 @@ def reproduce(study: Study, console: Console, only_tuning: bool = False) -> int:
             (study.scratch / "logs/dvc.log").open("w") as log,
             Runner(study.folder, starts_early=True) as runner,
         ):
-            command = [sys.executable, "-m", "dvc", "repro", *["tune"] * only_tuning]
+            targets, status = [["tune"] * only_tuning], 0
             if runner.has_gained_gpu(study):
-                # DVC sees no change of hardware, but reruns a stage that lacks an output.
                 console.print("There is now a GPU, so the frozen encoder will be fine-tuned.")
-                (study.outputs / LACKED_GPU).unlink()
-                command.append("--no-run-cache")
-            status = serve(command, study.folder, log, runner.run)
+                # DVC sees no change of hardware, so the stage that decides is forced to run.
+                targets[:0] = [["project"], ["--force", "--single-item", "tune"]]
+            for arguments in targets:
+                command = [sys.executable, "-m", "dvc", "repro", *arguments]
+                status = status or serve(command, study.folder, log, runner.run)
     if status == 0:
         (summarise_tuning if only_tuning else summarise)(study, console)
     return status

@@ -13,7 +13,7 @@ from recombo.methods.grid import Grid
 from recombo.methods.scores import Scores
 from recombo.model.calibration import softmax_of
 from recombo.model.hole_prior import HolePrior, fit_plausibility
-from recombo.steps.context import FeatureSpace, fit_projection
+from recombo.steps.context import FeatureSpace, fit_projection, fold_parts
 from support import samples_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The grid has")
@@ -45,7 +45,10 @@ def test_the_networks_grow_with_the_levels():
     cells = random_cells(levels, 800)
     rows = samples_of(*rows_of(cells[:600], levels, each=6, **options)[::-1], levels)
     features = FeatureSpace(fit_projection(rows, View(), None), is_projected=True)
-    training, (fold, _) = features.training_set(rows), features.folds(rows, 2, 0)
+    training, (fold, _) = (
+        features.training_set(rows),
+        list(features.holdouts(fold_parts(rows, 2, 0))),
+    )
     settings = settings_from({"data.path": "X", "data.factors": "f0,f1"})
     context, grid = TrainingContext(settings, 0, training, fold, [], training.rows), Grid.of(rows)
     inputs, labels = rows_of(cells[600:], levels, each=3, seed=1, **options)

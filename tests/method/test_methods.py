@@ -15,7 +15,7 @@ from recombo.methods.grid import Grid
 from recombo.methods.plugins import UserClassifier
 from recombo.model.calibration import softmax_of
 from recombo.steps.calibrating import fit_calibration
-from recombo.steps.context import FeatureSpace, fit_projection
+from recombo.steps.context import FeatureSpace, fit_projection, fold_parts
 from recombo.steps.validation import score_fold
 from recombo.training.targets import TARGETS
 from support import QUICK, additive_samples, samples_of
@@ -34,7 +34,7 @@ def context_and_tests(rows, is_tested, fold_count=2):
     """What a method may read of the training rows, and the test rows in the same features."""
     training = rows.take(~is_tested)
     features = FeatureSpace(fit_projection(training, View(), None), is_projected=True)
-    folds = features.folds(training, fold_count, 0)
+    folds = list(features.holdouts(fold_parts(training, fold_count, 0)))
     context = TrainingContext(
         SETTINGS,
         seed=0,

@@ -14,7 +14,7 @@ from recombo.methods.base import TrainingSet
 from recombo.methods.grid import Grid
 from recombo.methods.linear import Logistic
 from recombo.model.calibration import softmax_of
-from recombo.steps.context import FeatureSpace, fit_projection
+from recombo.steps.context import FeatureSpace, fit_projection, fold_parts
 from recombo.steps.trial_scores import NetworkValidation
 from recombo.training.jobs import TrainJob
 from support import additive_samples, plan_for
@@ -53,7 +53,8 @@ def test_a_folds_features_owe_nothing_to_its_validation_rows():
     fold, changed = make_folds(rows, 8, 0)[0], rows.inputs.copy()
     changed[np.concatenate([fold.val_unseen, fold.val_seen])] *= 3
     before, after = (
-        features.folds(replace(rows, inputs=inputs), 8, 0)[0] for inputs in (rows.inputs, changed)
+        next(features.holdouts(fold_parts(replace(rows, inputs=inputs), 8, 0)))
+        for inputs in (rows.inputs, changed)
     )
     np.testing.assert_array_equal(before.train.inputs, after.train.inputs)
     assert after.val_seen.inputs.std() > 2 * before.val_seen.inputs.std()

@@ -1,7 +1,8 @@
 """A study's rows in the forms that its stages fit on: the shared features, and the folds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,13 @@ from recombo.data.splitting.folds import HoldoutSplit, Rows, Subset, make_folds
 from recombo.data.study import Study
 from recombo.methods import GAUSSIAN_PROCESS, study_methods
 from recombo.methods.base import TrainingContext, TrainingSet, row_limit
+from recombo.training.backend import Backend, side_by_side
 
 # The names of a `HoldoutSplit`'s parts, which are also those of the tuning split's files.
 PARTS = ("train", "val_unseen", "val_seen")
 _PROJECTION_ROWS = 4000
+# Each holds its sample in the memory of the driver.
+_PROJECTIONS_AT_ONCE = 5
 
 
 def networks_read_features(settings: Settings, spec: InputSpec, view: View) -> bool:
@@ -36,13 +40,18 @@ def view_inputs(rows: Samples, view: View, store: FeatureStore | None) -> AnyRow
     return store.rows(rows.ids, view.layers) if store and view.layers else rows.inputs
 
 
-def fit_projection(
+def deferred_projection(
     rows: Samples, view: View, store: FeatureStore | None, width: int | None = None
-) -> Projection:
+) -> Callable[[], Projection]:
+    """Reads a sample of the rows, and returns the fit of their projection for any worker to run."""
     sample = rows.take(evenly_spaced(len(rows), _PROJECTION_ROWS))
     inputs = np.asarray(view_inputs(sample, view, store))
     has_units = KINDS[rows.schema.input.kind].has_units
-    return Projection.fit(view, inputs, has_units, width, sum(rows.schema.level_counts))
+    return partial(Projection.fit, view, inputs, has_units, width, sum(rows.schema.level_counts))
+
+
+def fit_projection(rows: Samples, view: View, store: FeatureStore | None) -> Projection:
+    return deferred_projection(rows, view, store)()
 
 
 def project_rows(rows: Samples, projection: Projection, store: FeatureStore | None) -> Samples:
@@ -74,28 +83,34 @@ class FeatureSpace:
             return TrainingSet(rows, self.projection)
         return TrainingSet(project_rows(rows.sample(), self.projection, self.store).sample())
 
-    def holdout(self, parts: Mapping[str, Rows], is_balanced: bool = True) -> HoldoutSplit:
-        """A split of raw `PARTS`, with a projection of the same kind fitted on `train` alone."""
-        refitted = self
-        if self.projection:
-            view, width = self.projection.view, self.projection.width
-            projection = fit_projection(parts["train"].sample(), view, self.store, width)
-            refitted = replace(self, projection=projection)
-        train, val_unseen, val_seen = (refitted.training_set(parts[name]) for name in PARTS)
-        return HoldoutSplit(
-            train.rows, val_unseen.rows, val_seen.rows, train.projection, is_balanced
-        )
+    def holdouts(
+        self, splits: Sequence[Mapping[str, Rows]], backend: Backend | None = None
+    ) -> Iterator[HoldoutSplit]:
+        """Each split of raw `PARTS`, with a like projection that is fitted on its `train` alone."""
+        for start in range(0, len(splits), _PROJECTIONS_AT_ONCE):
+            batch, fits = dict(enumerate(splits[start : start + _PROJECTIONS_AT_ONCE], start)), {}
+            if self.projection:
+                view, width = self.projection.view, self.projection.width
+                for number, parts in batch.items():
+                    rows = parts["train"].sample()
+                    fits[number] = deferred_projection(rows, view, self.store, width)
+            fitted = side_by_side(backend, fits) if backend else {n: f() for n, f in fits.items()}
+            for number, parts in batch.items():
+                refitted = replace(self, projection=fitted.get(number))
+                train, unseen, seen = (refitted.training_set(parts[name]) for name in PARTS)
+                yield HoldoutSplit(train.rows, unseen.rows, seen.rows, train.projection)
 
-    def folds(self, rows: Samples | Shards, count: int, seed: int) -> list[HoldoutSplit]:
-        """Cross-validation folds of raw rows. Any without a row to validate on is dropped."""
-        sample, splits = rows.sample(), []
-        for fold in make_folds(sample, count, seed):
-            if len(fold.val_unseen) or len(fold.val_seen):
-                limit = row_limit(sample.schema.level_counts)
-                train = fold.train[subsample(sample.labels[fold.train], limit)]
-                indices = vars(replace(fold, train=train))
-                splits.append(self.holdout({name: Subset(rows, indices[name]) for name in PARTS}))
-        return splits
+
+def fold_parts(rows: Samples | Shards, count: int, seed: int) -> list[dict[str, Rows]]:
+    """The `PARTS` of each cross-validation fold. Any without a row to validate on is dropped."""
+    sample, splits = rows.sample(), list[dict[str, Rows]]()
+    for fold in make_folds(sample, count, seed):
+        if len(fold.val_unseen) or len(fold.val_seen):
+            limit = row_limit(sample.schema.level_counts)
+            train = fold.train[subsample(sample.labels[fold.train], limit)]
+            indices = vars(replace(fold, train=train))
+            splits.append({name: Subset(rows, indices[name]) for name in PARTS})
+    return splits
 
 
 def all_splits(study: Study) -> tuple[str, ...]:
@@ -182,7 +197,7 @@ def load_context(study: Study, repeat: int) -> TrainingContext:
     )
 
 
-def save_holdouts(study: Study, repeat: int, holdouts: list[HoldoutSplit]) -> None:
+def save_holdouts(study: Study, repeat: int, holdouts: Iterable[HoldoutSplit]) -> None:
     """Stores projected rows as one split for each hold-out, and raw rows by their indices alone."""
     stored = []
     for number, split in enumerate(holdouts):

@@ -8,7 +8,7 @@ from recombo.core.files import file_hash
 from recombo.core.progress import Progress, Record
 from recombo.core.settings import Settings
 from recombo.data.pretrained.store import FeatureStore
-from recombo.data.projection import View, candidate_views
+from recombo.data.projection import Projection, View, candidate_views
 from recombo.data.schema import Samples
 from recombo.data.study import Study
 from recombo.methods import METHODS
@@ -19,6 +19,7 @@ from recombo.steps.context import (
     all_splits,
     final_splits,
     fit_projection,
+    fold_parts,
     networks_read_features,
     project_rows,
     raw_rows,
@@ -57,10 +58,11 @@ def _project_repeat(study: Study, repeat: int, backend: Backend) -> dict[str, An
     store = FeatureStore(study.outputs / "embed")
     training = raw_rows(study, repeat, final_splits(study))
     features, tried = choose_features(settings, training.sample(), store, seed, backend)
-    holdouts = [features.holdout({name: raw_rows(study, repeat, [name]) for name in PARTS})]
+    splits = [{name: raw_rows(study, repeat, [name]) for name in PARTS}]
     if settings.is_cross_validated:
-        holdouts += features.folds(training, settings.methods.folds, seed)
-    save_holdouts(study, repeat, holdouts)
+        splits += fold_parts(training, settings.methods.folds, seed)
+    save_holdouts(study, repeat, features.holdouts(splits, backend))
+
     if (projection := features.projection) is None:
         return None
     study.save(f"project/projection-{repeat}", projection)
@@ -87,22 +89,23 @@ def choose_features(
     rows = training.take(subsample(training.labels, _MAX_ROWS)).sample()
     layers = store.layers if store and not settings.needs_raw_inputs else []
     views = candidate_views(rows.schema.input, layers, bool(rows.schema.prompt))
-    fold_count, best, tried = max(settings.methods.folds, _MIN_FOLDS), views[0], []
-    if len(views) > 1:
-        work = {}
+    if len(views) == 1:
+        projection, tried = fit_projection(rows, views[0], store), []
+    else:
+        work, fold_count = {}, max(settings.methods.folds, _MIN_FOLDS)
         for view in views:
             # A worker may have no access to the store, so it is sent the view's inputs.
             viewed = replace(rows, inputs=view_inputs(rows, view, store)).sample()
             work[view] = partial(_score_view, viewed, view, fold_count, seed)
-        scores = side_by_side(backend, work)
-        best = max(views, key=lambda view: balanced_accuracy(**scores[view]))
-        tried = [{"view": str(view), **scores[view]} for view in views]
-    is_projected = networks_read_features(settings, rows.schema.input, best)
-    return FeatureSpace(fit_projection(rows, best, store), store, is_projected), tried
+        results = side_by_side(backend, work).values()
+        projection = max(results, key=lambda result: balanced_accuracy(**result[1]))[0]
+        tried = [{"view": str(fit.view), **scores} for fit, scores in results]
+    is_projected = networks_read_features(settings, rows.schema.input, projection.view)
+    return FeatureSpace(projection, store, is_projected), tried
 
 
-def _score_view(rows: Samples, view: View, fold_count: int, seed: int) -> Accuracies:
-    features = FeatureSpace(fit_projection(rows, view, None), is_projected=True)
-    folds = features.folds(rows, fold_count, seed)
+def _score_view(rows: Samples, view: View, count: int, seed: int) -> tuple[Projection, Accuracies]:
+    projection = fit_projection(rows, view, None)
+    folds = FeatureSpace(projection, is_projected=True).holdouts(fold_parts(rows, count, seed))
     results = [score_fold(METHODS[_METHOD], _METHOD, fold, "cpu") for fold in folds]
-    return validation_scores([_METHOD], results, is_gated=True)
+    return projection, validation_scores([_METHOD], results, is_gated=True)
