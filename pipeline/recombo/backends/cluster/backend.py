@@ -172,10 +172,12 @@ class RayBackend(AbstractContextManager["RayBackend"]):
         count = pool.workers.count
         first += islice(remaining, ITEMS_PER_ACTOR * count)
         is_short = len(first) <= ITEMS_PER_ACTOR * count
+        results: Iterable[Any]
         if is_short and not pool.is_running and self._settings.infer.actors == "auto":
-            yield from self._map_as_tasks(build, first, pool.workers)
-            return
-        for result in pool.map(build, chain(first, remaining)):
+            results = self._map_as_tasks(build, first, pool.workers)
+        else:
+            results = pool.map(build, chain(first, remaining))
+        for result in results:
             self._cluster.watch_nodes()
             yield result
 
