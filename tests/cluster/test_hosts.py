@@ -22,6 +22,8 @@ HEAD, WORKERS = "192.0.2.1", ("192.0.2.2", "192.0.2.3")
 SETTINGS = {**QUICK, "train.steps": 400, "train.workers": 2, "train.checkpoint_every": 50}
 # The model is the one that the hosts train together.
 SETTINGS |= {"cluster.storage": "s3://recombo/work", "methods.choose": "slots"}
+# With `auto`, tasks would search these few rows, and no actor would cross a host.
+SETTINGS |= {"infer.actors": 2}
 # So that the head gives a silent node up in seconds.
 IMPATIENT = {"RAY_health_check_period_ms": "1000", "RAY_health_check_timeout_ms": "3000"}
 
@@ -115,7 +117,9 @@ def test_a_study_crosses_hosts_and_outlives_a_cut_link(site, tmp_path):
     assert run.status() == 0, run.log.read_text()
 
     for titles in seen.values():
-        assert {"ImplicitFunc", "RayTrainWorker", "Actor"} <= titles
+        assert {"ImplicitFunc", "RayTrainWorker"} <= titles
+    # The first actor to start may take all the rows.
+    assert any("Actor" in titles for titles in seen.values())
     assert not (study / ".recombo/work").exists()
     metrics = json.loads((study / "outputs/metrics.json").read_text())
     # A colour times a bar is no sum, so no method gets every unseen photo right.
