@@ -36,10 +36,11 @@ _MANY_LEVELS_WEIGHT_DECAY = 1.0
 # are, a seen mean keeps at most the given share of its residual.
 _ROWS_PER_SAMPLE = 12
 _MAX_KEPT = 0.6
-# The shares of the residuals' covariance that widen the noise, for a seen combination and a hole.
+# The fraction of the interaction covariance that is added to the noise covariance, for seen
+# combinations and for unseen ones (holes).
 _SEEN_SHARE, _HOLE_SHARE = 0.1, 0.5
-# Letting a hole's slots move from their centres, against a quadratic penalty, is the same as adding
-# a share of the covariance between combinations. That refines every candidate in closed form.
+# Unseen combinations also get this fraction of the between-combination covariance. That is the
+# closed form of optimising their latent vectors with an L2 penalty on the distance moved.
 _BETWEEN_SHARE = 0.05
 # A hole may also differ in directions in which no training row varies.
 _ISOTROPIC_SHARE = 0.02
@@ -229,7 +230,7 @@ def fit_memory(training: TrainingSet, product: Product, metric: np.ndarray) -> M
 
 
 def _noise_in(residuals: np.ndarray, moments: Moments) -> np.ndarray:
-    """The part of the seen combinations' leave-one-out `residuals` that is sampling noise.
+    """Estimates the sampling noise in the leave-one-out `residuals` of the combination means.
 
     This is the best linear unbiased predictor of a random effect, in each direction on its own.
     Where the residuals vary no more than noise does, they are all noise.

@@ -290,7 +290,7 @@ def score_outcomes(
         {(method, "r2"): _margin_of_r2_lead(by_outcome, groups, method) for method in metrics}
         for by_outcome, groups in zip(tests, units, strict=True)
     ]
-    # With one repeat, an interval over the repeats alone would be missing.
+    # Use the confidence interval that includes row sampling, which exists even for one repeat.
     for scores_of_method in _with_leads(metrics, chosen, margins, np.inf).values():
         if "model_lead" in scores_of_method:
             scores_of_method["model_lead_interval"] = combined_interval(

@@ -1,4 +1,4 @@
-"""The results of a study and of its tuning, as tables and in words. It reads only their JSON."""
+"""Formats the saved metrics and hyperparameter search results as tables and sentences."""
 
 from collections.abc import Callable
 from typing import Any, Literal

@@ -25,7 +25,7 @@ from recombo.training.backend import Backend, side_by_side
 # The names of a `HoldoutSplit`'s parts, which are also those of the tuning split's files.
 PARTS = ("train", "val_unseen", "val_seen")
 _PROJECTION_ROWS = 4000
-# Each holds its sample in the memory of the driver.
+# Limits the driver's memory, which holds a sample of rows for each projection being fitted.
 _PROJECTIONS_AT_ONCE = 5
 
 
@@ -86,7 +86,7 @@ class FeatureSpace:
     def holdouts(
         self, splits: Sequence[Mapping[str, Rows]], backend: Backend | None = None
     ) -> Iterator[HoldoutSplit]:
-        """Each split of raw `PARTS`, with a like projection that is fitted on its `train` alone."""
+        """Yields each split's features, with the projection refitted on its training rows."""
         for start in range(0, len(splits), _PROJECTIONS_AT_ONCE):
             batch, fits = dict(enumerate(splits[start : start + _PROJECTIONS_AT_ONCE], start)), {}
             if self.projection:

@@ -106,7 +106,7 @@ def infer(study: Study, backend: Backend, progress: Progress) -> Record:
 
 
 class LabelRepeat:
-    """The `Repeat` of a study of labels, images or sequences. It also chooses the searches."""
+    """Selects, builds and tests a model of labels, images or sequences for one train/test split."""
 
     def __init__(self, study: Study, repeat: int, backend: Backend, progress: Progress) -> None:
         self._study, self._repeat, self._backend = study, repeat, backend

@@ -225,7 +225,7 @@ class Measurements:
             name: np.concatenate([fold["predictions"] for fold in by_fold]).clip(*self.bounds)
             for name, by_fold in results.items()
         }
-        # The whole data's scale, since a fold's own is zero if its results are all equal.
+        # Undo the standardisation with the scale of all rows. A fold with a constant y has none.
         std = std * self.training_data().scale
         return OutOfFold(self.rows.labels[rows], self.values[rows], std, predictions)
 

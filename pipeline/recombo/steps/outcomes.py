@@ -136,7 +136,7 @@ class _Selected:
 
 
 class OutcomeRepeat:
-    """The `steps.infer.Repeat` of a study of outcomes."""
+    """Selects, builds and tests the regression model for one train/test split."""
 
     def __init__(self, study: Study, repeat: int, backend: Backend, progress: Progress) -> None:
         self._study, self._repeat = study, repeat

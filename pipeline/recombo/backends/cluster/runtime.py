@@ -51,7 +51,7 @@ RAY_ENVIRONMENT = {
     "TUNE_GLOBAL_CHECKPOINT_S": "3600",
 }
 _CONNECT_TIMEOUT_SECONDS = 15
-# One for each default fold. Further workers start when there is work for them.
+# The most workers to start ahead of time: one for each of the default cross-validation folds.
 _MAX_EARLY_WORKERS = 8
 _CODE_REMEDY = "Install this recombo and its dependencies there, or set cluster.code: upload."
 # The variable that gives a study the address of the local Ray of `recombo run A B`.

@@ -253,7 +253,7 @@ class Pool:
 
     def _wait_for_any(self, references: list[Any]) -> None:
         while not ray.wait(references, timeout=5)[0]:
-            # The nodes that could run an actor may all have been lost.
+            # Raise an error, rather than wait forever, if no live node can run an actor.
             replace(self.workers, count=1).wait_for_room()
 
     def _remove_dead_actor(self, actor: Any) -> None:
