@@ -123,20 +123,21 @@ def cross_validate(
     calls = [*final.values(), *chain.from_iterable(by_candidate.values())]
     results = iter(backend.run(calls, span_progress(progress, 0, _FOLDS_SHARE)))
     fits = {name: next(results) for name in final}
-    folds = {key: list(islice(results, len(calls))) for key, calls in by_candidate.items()}
+    folds = {key: list(islice(results, len(own))) for key, own in by_candidate.items()}
 
-    best = dict.fromkeys(fits, 0)
     scoring = {
         (name, number): partial(validation_score, name, found, candidates[name][number].is_gated)
         for (name, number), found in folds.items()
         if name not in fits
     }
     scores = side_by_side(backend, scoring)
-    for name, number in sorted(scores, key=scores.__getitem__, reverse=True):
-        best.setdefault(name, number)
+    best = {
+        name: int(np.argmax([scores.get((name, number), 0) for number in range(len(methods))]))
+        for name, methods in candidates.items()
+    }
     chosen = {name: candidates[name][best[name]] for name in candidates if name not in fits}
     fits |= fit_all(chosen, training, backend, span_progress(progress, _FOLDS_SHARE, 1))
-    return {name: (fit, folds.get((name, best[name]), [])) for name, fit in fits.items()}
+    return {name: (fit, folds.get((name, best.get(name, 0)), [])) for name, fit in fits.items()}
 
 
 def baselines(study: Study, backend: Backend, progress: Progress) -> Record:
