@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from recombo.training.kernels import kernel_for
 from recombo.training.loop import Trainer, run_interleaved, train_network
 from recombo.training.networks import SlotNetwork
 from recombo.training.optimizer import one_cycle
-from recombo.training.search import LocalSearcher, run_searches, search_chunks
+from recombo.training.search import LocalSearcher, parallel_searcher, run_searches, search_chunks
 from support import CHECKOUT, additive_samples, as_shards, fitted, plan_for
 
 CPU = torch.device("cpu")
@@ -258,6 +259,20 @@ def test_a_gpu_takes_larger_chunks_unless_rows_are_large():
 
     assert first((1, 28, 28), False) == first((3, 224, 224), True) == 250
     assert first((1, 28, 28), True) == 16_384
+
+
+@pytest.mark.parametrize(("on_gpu", "sizes"), [(False, [250, 250, 100]), (True, [600])])
+def test_actors_are_sent_chunks_that_suit_their_device(on_gpu, sizes):
+    plan, sent = task("table")[0], []
+
+    def on_cpu(build, items):
+        sent.extend(items)
+        return map(build.function(*build.arguments, "cpu"), sent)
+
+    backend = SimpleNamespace(maps_on_gpu=lambda: on_gpu, map=on_cpu)
+    search = parallel_searcher(plan.model, SlotNetwork(plan.model).weights(), "fp32", backend)
+    assert search(np.zeros((600, *plan.model.shape), np.float32)).outputs.shape[1] == 600
+    assert [len(chunk) for chunk, *_ in sent] == sizes
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,25 @@ def test_scrambling_the_test_outcomes_changes_no_weight(few_steps, tmp_path):
     assert file_hash(tmp_path / "outputs/model/weights.safetensors") == before
 
 
+def test_repeats_are_fitted_side_by_side_with_the_same_results(few_steps, tmp_path, monkeypatch):
+    batches, run = [], InProcessBackend.run
+
+    def recording(backend, calls, progress):
+        batches.append([call.name for call in calls])
+        return run(backend, calls, progress)
+
+    def results(name):
+        batches.clear()
+        settings = {"data.outcome": "yield", "methods.folds": 2, "repeats": 2, "train.refit": False}
+        metrics = recombo.run(tmp_path / name, settings, X=reactions()[:40], y="yield")
+        return metrics, max(names.count("forest") for names in batches)
+
+    monkeypatch.setattr(InProcessBackend, "run", recording)
+    metrics, at_once = results("together")
+    monkeypatch.setattr("recombo.steps.baselines._COMPARISONS_AT_ONCE", 1)
+    assert at_once == 2 and results("in turn") == (metrics, 1)
+
+
 def test_a_factor_may_be_named_like_an_output_column(few_steps, tmp_path):
     rows = reactions()[:30].rename(columns={"ligand": "method", "base": "yield_low"})
     recombo.run(tmp_path, {"data.outcome": "yield", "methods.folds": 2}, X=rows, y="yield")

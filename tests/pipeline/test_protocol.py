@@ -16,12 +16,12 @@ from recombo.data.schema import FINAL_FIT, TESTS
 from recombo.methods import METHODS
 from recombo.model.files import read_model
 from recombo.report.evaluate import evaluate
+from recombo.steps.baselines import fit_methods
 from recombo.steps.context import network_splits
 from recombo.steps.infer import infer
 from recombo.steps.project import project
 from recombo.steps.slots import train
 from recombo.steps.tuning import tune
-from recombo.steps.validation import baselines
 from recombo.training.search import LocalSearcher, StoppingRule
 from support import QUICK, SHAPES, study_in, write_samples, write_table
 
@@ -37,7 +37,7 @@ FITTED_OUTPUTS = [
     "model/model.json",
     "model/weights.safetensors",
 ]
-COMPARED_OUTPUTS = [*FITTED_OUTPUTS, "baselines/choices.json", "project/holdouts-0", "metrics.json"]
+COMPARED_OUTPUTS = [*FITTED_OUTPUTS, "project/holdouts-0", "metrics.json"]
 
 
 def rerun_with_scrambled(folder, splits):
@@ -47,7 +47,7 @@ def rerun_with_scrambled(folder, splits):
         noise = 50 * random.normal(size=samples.inputs.shape).astype(np.float32)
         scrambled = replace(samples, inputs=noise, labels=random.permutation(samples.labels))
         write_samples(study.splits.path(0, split), scrambled)
-    for step in (project, tune, train, baselines, infer, evaluate):
+    for step in (project, tune, train, fit_methods, infer, evaluate):
         step(study, InProcessBackend(study), no_progress)
 
 

@@ -67,6 +67,9 @@ class InProcessBackend:
     def trains_on_gpu(self) -> bool:
         return self._device == "cuda"
 
+    def maps_on_gpu(self) -> bool:
+        return self._search_device == "cuda"
+
     def tune(self, searches: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
         wave = self._settings.tune.wave
         with Experiment(searches, self.journal, wave, progress, no_log) as experiment:

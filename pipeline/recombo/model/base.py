@@ -11,7 +11,7 @@ from recombo.core.errors import check_path, format_names
 from recombo.data.schema import Schema
 from recombo.methods.networks import SLOTS
 from recombo.model.files import decode_model, encode_model, read_model
-from recombo.model.model import Model, OutcomeModel, StoredModel
+from recombo.model.model import Model
 from recombo.model.outcomes import MEASURED_LEVELS
 
 
@@ -20,7 +20,7 @@ class FittedModel:
 
     def __init__(self, source: Any, reads_paths: bool = True, plugins: Path | None = None) -> None:
         """`source` is a stored model or its folder. `reads_paths` lets inputs name files."""
-        if not isinstance(source, StoredModel):
+        if not isinstance(source, Model):
             folder = check_path(source, "The model's folder")
             source, plugins = read_model(folder), folder / "plugins"
         self.stored = source
@@ -40,15 +40,15 @@ class FittedModel:
     @property
     def method(self) -> str:
         """The name of the method that predicts, or their names if several outcomes differ."""
-        return str(self.stored.method)
+        return self.stored.method
 
     def __repr__(self) -> str:
         return describe(self.stored, type(self).__name__)
 
 
-def describe(model: Any, title: str) -> str:
+def describe(model: Model, title: str) -> str:
     """The title, some facts about a stored model, and the table of its validation scores."""
-    facts, scores = (_classifier_facts if isinstance(model, Model) else _regressor_facts)(model)
+    facts, scores = (_regressor_facts if model.outcomes else _classifier_facts)(model)
     lines = [f"{name}: {value}" for name, value in facts.items()]
     if not scores.empty:
         table = scores.to_string(float_format="{:.3f}".format, na_rep="-", max_rows=20)
@@ -70,7 +70,7 @@ def _classifier_facts(model: Model) -> tuple[dict[str, str], pd.DataFrame]:
     return facts, scores
 
 
-def _regressor_facts(model: OutcomeModel) -> tuple[dict[str, str], pd.DataFrame]:
+def _regressor_facts(model: Model) -> tuple[dict[str, str], pd.DataFrame]:
     fits = model.outcomes
     members = [name for fit in fits for name in fit.averages[MEASURED_LEVELS].weights]
     count = len({tuple(row) for fit in fits for row in fit.combinations})
@@ -83,7 +83,7 @@ def _regressor_facts(model: OutcomeModel) -> tuple[dict[str, str], pd.DataFrame]
     return facts, outcome_scores(model)
 
 
-def outcome_scores(model: OutcomeModel) -> pd.DataFrame:
+def outcome_scores(model: Model) -> pd.DataFrame:
     """Each method's validation scores. With several outcomes, the index is (outcome, method)."""
     frames = [pd.DataFrame(fit.validation, dtype=float).T for fit in model.outcomes]
     return frames[0] if len(frames) == 1 else pd.concat(frames, keys=model.design.outcomes)

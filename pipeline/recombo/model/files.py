@@ -13,7 +13,7 @@ from recombo.core.files import file_hash, read_json, replacing, write_json
 from recombo.core.plugins import copy_plugins, refuse_script_classes
 from recombo.core.serialization import Arrays, decode_value, encode_value
 from recombo.model.migrations import migrate_files
-from recombo.model.model import StoredModel
+from recombo.model.model import Model
 
 FORMAT_VERSION = 5
 _WEIGHTS = "weights.safetensors"
@@ -21,12 +21,12 @@ _DESCRIPTION = "model.json"
 _REMEDY = "Copy the model's whole folder again, or run its study."
 
 
-def encode_model(model: StoredModel) -> tuple[dict[str, Any], Arrays]:
+def encode_model(model: Model) -> tuple[dict[str, Any], Arrays]:
     description, arrays = encode_value(model)
     return {"format_version": FORMAT_VERSION, "recombo_version": __version__, **description}, arrays
 
 
-def decode_model(description: dict[str, Any], arrays: Arrays, folder: Path) -> Any:
+def decode_model(description: dict[str, Any], arrays: Arrays, folder: Path) -> Model:
     """A model of any format. Its plug-ins and local encoders are looked for near `folder`."""
     description = dict(description)
     version, _ = description.pop("format_version"), description.pop("recombo_version", None)
@@ -44,7 +44,7 @@ def decode_model(description: dict[str, Any], arrays: Arrays, folder: Path) -> A
     return model.with_encoders_near(folder)
 
 
-def save_model(folder: Path, model: StoredModel) -> None:
+def save_model(folder: Path, model: Model) -> None:
     """Writes the two files and copies any plug-ins. It touches no other file in the folder."""
     refuse_script_classes(model.plugins)
     description, arrays = encode_model(model)
@@ -56,8 +56,8 @@ def save_model(folder: Path, model: StoredModel) -> None:
     copy_plugins(model.plugins, folder / "plugins")
 
 
-def read_model(folder: Path) -> Any:
-    """Checks the files, and returns their `Model` or `OutcomeModel`."""
+def read_model(folder: Path) -> Model:
+    """Checks the files, and returns their model."""
     if not (folder / _DESCRIPTION).is_file():
         raise RecomboError(
             f"{folder} is not a recombo model: it has no {_DESCRIPTION}. "

@@ -42,7 +42,7 @@ from recombo.model.hole_prior import Plausibility
 from recombo.model.imagining.column_means import ObservedMeans
 from recombo.model.imagining.decoder import SlotExamples, encode_examples, tie_level_slots
 from recombo.model.imagining.tabular import Marginals, TabularSampler
-from recombo.model.model import Fallback, Model, OutcomeModel, StoredModel
+from recombo.model.model import Fallback, Model
 from recombo.model.outcomes import CalibratedAverage, Intervals, OutcomeFit
 from recombo.model.shifts.adaptation import Adaptation, AdaptationConfig
 from recombo.model.shifts.new_levels import NewLevelConfig
@@ -118,7 +118,7 @@ class LevelScoreCalibration(Calibration):
         return super().distribution(scores, *rest, **named)
 
 
-def migrate_files(stored: dict[str, Any], arrays: Arrays, folder: Path) -> StoredModel:
+def migrate_files(stored: dict[str, Any], arrays: Arrays, folder: Path) -> Model:
     """The model of a model.json and its arrays."""
     weights = {name: arrays.pop(name) for name in list(arrays) if "/" not in name}
     parts = _Part(arrays, stored.get("parts", {"fits": {}})).unpack()
@@ -306,12 +306,10 @@ def _outcome_fit(stored: _Part) -> OutcomeFit:
     return OutcomeFit(averages=averages, fits=fits, **(summary.notes | summary.arrays))
 
 
-def _outcome_model(
-    schema: Schema, old: list[OutcomeFit], possible: Possible | None
-) -> OutcomeModel:
+def _outcome_model(schema: Schema, old: list[OutcomeFit], possible: Possible | None) -> Model:
     outcomes = [replace(o, fits={n: _regressor(n, f) for n, f in o.fits.items()}) for o in old]
     listed = np.concatenate([fit.combinations for fit in outcomes])
-    return OutcomeModel(schema, outcomes, listed, possible=possible)
+    return Model.of_outcomes(schema, outcomes, listed, possible)
 
 
 def _regressor(name: str, fit: Any) -> RegressionMethod:
@@ -366,7 +364,7 @@ class _Regressor:
 def _load_for_mlflow(folder: Path, reads_paths: bool = True) -> Any:
     """The code that format 4 stored in MLflow reads the model's `_bundle`."""
     stored = recombo.load(folder).stored
-    kind = recombo.Predictor if isinstance(stored, Model) else recombo.OutcomePredictor
+    kind = recombo.OutcomePredictor if stored.outcomes else recombo.Predictor
     model: Any = kind(stored, reads_paths, folder / "plugins")
     model._bundle = stored
     return model

@@ -41,55 +41,6 @@ _MIN_GROUP_ROWS = 10
 
 
 @dataclass(frozen=True)
-class StoredModel(Storable):
-    """What every kind of model has."""
-
-    schema: Schema
-    # The combinations that can occur, unless a call says otherwise.
-    possible: Possible | None = field(default=None, kw_only=True)
-
-    @property
-    def methods(self) -> list[Method]:
-        """Every fit that it holds."""
-        raise NotImplementedError
-
-    @property
-    def plugins(self) -> list[str]:
-        """The import paths of those of its networks that are a user's own code."""
-        return []
-
-    def with_encoders_near(self, folder: Path) -> Self:
-        """The model with its local encoders' present paths. See `EncoderSpec.found_near`."""
-        return self
-
-
-@dataclass(frozen=True)
-class OutcomeModel(StoredModel):
-    """A model that predicts numeric outcomes from the levels of the factors."""
-
-    # In the order of `design.outcomes`.
-    outcomes: list[OutcomeFit]
-    # The (runs, factors) of the user's table, with those that are pending or were held out.
-    listed: np.ndarray
-
-    def __post_init__(self) -> None:
-        if any((fit.combinations >= self.schema.level_counts).any() for fit in self.outcomes):
-            raise ValueError("the schema lacks levels that were measured")
-
-    @cached_property
-    def design(self) -> Design:
-        return Design(self.schema)
-
-    @property
-    def method(self) -> str:
-        return ", ".join(dict.fromkeys(fit.method for fit in self.outcomes))
-
-    @property
-    def methods(self) -> list[Method]:
-        return [method for fit in self.outcomes for method in fit.fits.values()]
-
-
-@dataclass(frozen=True)
 class Fallback(Storable):
     """The fields of `Model` that differ for the best model without the fine-tuned encoder."""
 
@@ -99,11 +50,13 @@ class Fallback(Storable):
 
 
 @dataclass(frozen=True)
-class Model(StoredModel):
-    """A model that predicts levels, an image or a sequence from an input."""
+class Model(Storable):
+    """Predicts levels, an image or a sequence from an input, or outcomes from levels."""
 
-    # A key of `TARGETS`.
+    schema: Schema
+    # A key of `TARGETS`, or "outcomes".
     target: str
+    # For outcomes, every run of the user's table, with those that are pending or were held out.
     training_combinations: np.ndarray
     # The selected method, the fits of its members, and how their scores become probabilities.
     # `fits` also has g, h and f if they were trained, for the slots.
@@ -112,6 +65,11 @@ class Model(StoredModel):
     calibration: Calibration | None = None
     # Each method's cross-validated "unseen" and "seen" accuracy.
     validation: dict[str, dict[str, float | None]] | None = None
+
+    # In place of those three, each of `design.outcomes` has its own fits, intervals and scores.
+    outcomes: Sequence[OutcomeFit] = ()
+    # The combinations that can occur, unless a call says otherwise.
+    possible: Possible | None = None
 
     # From an input to features. `is_projected` says that the networks read those too.
     encoder: EncoderSpec | None = None
@@ -139,7 +97,16 @@ class Model(StoredModel):
     sampler: TabularSampler | SlotExamples | None = None
     layer_widths: dict[str, int] = field(default_factory=dict)
 
+    @classmethod
+    def of_outcomes(
+        cls, schema: Schema, fits: list[OutcomeFit], runs: np.ndarray, possible: Possible | None
+    ) -> Self:
+        method = ", ".join(dict.fromkeys(fit.method for fit in fits))
+        return cls(schema, "outcomes", runs, method, {}, outcomes=fits, possible=possible)
+
     def __post_init__(self) -> None:
+        if any((fit.combinations >= self.schema.level_counts).any() for fit in self.outcomes):
+            raise ValueError("the schema lacks levels that were measured")
         for fit in self.methods:
             if isinstance(fit, NetworkMethod) and fit.reads == "inputs":
                 self._check_shapes(fit.config.model)
@@ -155,7 +122,12 @@ class Model(StoredModel):
 
     @property
     def methods(self) -> list[Method]:
-        return list(self.fits.values())
+        """Every fit that it holds."""
+        return [*self.fits.values(), *(m for fit in self.outcomes for m in fit.fits.values())]
+
+    @cached_property
+    def design(self) -> Design:
+        return Design(self.schema)
 
     @property
     def slots(self) -> Slots | None:
@@ -178,6 +150,7 @@ class Model(StoredModel):
 
     @property
     def plugins(self) -> list[str]:
+        """The import paths of those of its networks that are a user's own code."""
         specs = [fit.config.model for fit in self.methods if isinstance(fit, NetworkMethod)]
         names = [name for s in specs for name in (s.encoder, s.composition, s.predictor)]
         encoders = (self.encoder, self.finetuned and self.finetuned.spec)
@@ -185,6 +158,7 @@ class Model(StoredModel):
         return [name for name in dict.fromkeys(names) if name and is_import_path(name)]
 
     def with_encoders_near(self, folder: Path) -> Self:
+        """The model with its local encoders' present paths. See `EncoderSpec.found_near`."""
         encoder, tuned = self.encoder and self.encoder.found_near(folder), self.finetuned
         tuned = tuned and replace(tuned, spec=tuned.spec.found_near(folder))
         return replace(self, encoder=encoder, finetuned=tuned)

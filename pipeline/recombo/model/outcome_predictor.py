@@ -22,7 +22,6 @@ from recombo.model.base import FittedModel
 from recombo.model.docstrings import public
 from recombo.model.files import check_model_destination, save_model
 from recombo.model.inputs import check_coverage
-from recombo.model.model import OutcomeModel
 from recombo.model.outcomes import DEFAULT_COVERAGE, ResponseSurface
 from recombo.model.suggest import MAX_SUGGESTIONS, choose_batch, unmeasured_combinations
 
@@ -45,8 +44,6 @@ class OutcomePredictor(FittedModel):
     >>> model.outcomes
     ['yield']
     """
-
-    stored: OutcomeModel
 
     @cached_property
     def _surfaces(self) -> list[ResponseSurface]:
@@ -139,7 +136,8 @@ class OutcomePredictor(FittedModel):
             design, allowed = read_possible_for_outcomes(possible, design)
         model = self._surfaces_for(design)[outcome]
         best = model.fit.combinations[np.argsort(-sign * model.fit.means)[:_BEST_MEASUREMENTS]]
-        labels = unmeasured_combinations(design, self.stored.listed, allowed, best).labels
+        runs = self.stored.training_combinations
+        labels = unmeasured_combinations(design, runs, allowed, best).labels
         if len(labels) < n:
             warn(
                 f"Only {len(labels)} possible combination(s) are unmeasured, and not in the table "

@@ -35,7 +35,6 @@ from recombo.model.inputs import (
     check_unseen_share,
     session_names,
 )
-from recombo.model.model import Model
 from recombo.model.outcome_predictor import OutcomePredictor
 from recombo.nn.model import EntropyRegularizer
 from recombo.nn.search import SearchResult
@@ -63,8 +62,6 @@ class Predictor(FittedModel):
     >>> model.factors
     {'drug': ['a', 'b', 'c', 'd'], 'dose': ['0', '1', '2']}
     """
-
-    stored: Model
 
     def __init__(self, source: Any, reads_paths: bool = True, plugins: Path | None = None) -> None:
         super().__init__(source, reads_paths, plugins)
@@ -504,5 +501,5 @@ def _index_of(inputs: Inputs) -> pd.Index:
 def load_predictor(folder: Path, reads_paths: bool = True) -> Predictor | OutcomePredictor:
     """Loads a model of any kind. With `reads_paths=False`, it opens no file that inputs name."""
     stored = read_model(folder)
-    kind = Predictor if isinstance(stored, Model) else OutcomePredictor
+    kind = OutcomePredictor if stored.outcomes else Predictor
     return kind(stored, reads_paths, folder / "plugins")

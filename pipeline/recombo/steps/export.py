@@ -25,7 +25,7 @@ from recombo.model.files import save_model
 from recombo.model.hole_prior import HolePrior
 from recombo.model.imagining.sampler import fit_sampler
 from recombo.model.inference import Batch
-from recombo.model.model import Fallback, Model, StoredModel
+from recombo.model.model import Fallback, Model
 from recombo.model.shifts.adaptation import Adaptation
 from recombo.model.shifts.empty_cells import EmptyCellStatistics
 from recombo.model.shifts.novelty import fit_novelty
@@ -64,7 +64,7 @@ def required_fits(selection: Selection) -> Fits:
     return {name: selection.candidates[name].fit for name in names if name in selection.candidates}
 
 
-def export(study: Study, name: str, model: StoredModel | None) -> None:
+def export(study: Study, name: str, model: Model | None) -> None:
     """Writes outputs/model or outputs/deploy. DVC needs the folder even where there is no model."""
     if not study.is_evaluated:
         study.save(name, model)

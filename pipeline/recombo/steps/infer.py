@@ -68,14 +68,14 @@ class Repeat(Protocol):
     summary: str
     params: dict[str, Any]
 
-    def model(self) -> Any:
+    def model(self) -> Model:
         """The selected model, as it is stored."""
 
-    def refit(self) -> Any:
+    def refit(self) -> Model:
         """The same kind of model, fitted on all the rows."""
 
-    def save_exhibits(self, model: Any, refit: Any) -> None:
-        """Saves what the report shows of these two models, of which the second may be None."""
+    def save_exhibits(self, model: Model, refit: Model | None) -> None:
+        """Saves what the report shows of the model, and of the refit if there is one."""
 
     def test(self, progress: Progress) -> dict[str, Any]:
         """Saves the test predictions. Returns this repeat's entry in each JSON file, by name."""

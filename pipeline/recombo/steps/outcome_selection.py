@@ -1,13 +1,13 @@
 """Cross-validates the methods for one outcome, selects among them and calibrates the intervals."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import nnls
 from scipy.stats import skew
 
-from recombo.core.progress import no_progress
+from recombo.core.progress import Progress
 from recombo.core.sections import Data
 from recombo.core.serialization import Arrays, Storable
 from recombo.data.design import Design
@@ -30,7 +30,7 @@ from recombo.model.outcomes import (
     to_user_scale,
 )
 from recombo.steps.selection import best_method, check_requested, unstorable_notes
-from recombo.training.backend import Backend, Call
+from recombo.training.backend import Backend, Call, run_groups
 
 _RESAMPLES = 50
 _CROSS_FIT_PARTS = 5
@@ -206,15 +206,15 @@ class Measurements:
         design = Design(self.rows.schema)
         return CombinationMeans.of(design, self.rows.labels[indices], self.values[indices])
 
-    def fold_calls(self, folds: list[OutcomeFold], name: str, method: Method) -> list[Call]:
-        return [
-            method.call(
-                predict_fold,
-                self.training_data(fold.train),
-                self.rows.labels[fold.validation].tolist(),
-                name=f"{name} fold {number}",
-            )
-            for number, fold in enumerate(folds)
+    def fold_calls(self, folds: list[OutcomeFold]) -> Callable[[str, Method], list[Call]]:
+        """Returns the function that gives a method's calls. All methods share the folds' data."""
+        data = [
+            (self.training_data(fold.train), self.rows.labels[fold.validation].tolist())
+            for fold in folds
+        ]
+        return lambda name, method: [
+            method.call(predict_fold, *arguments, name=f"{name} fold {number}")
+            for number, arguments in enumerate(data)
         ]
 
     def out_of_fold(self, folds: list[OutcomeFold], results: dict[str, list[Arrays]]) -> OutOfFold:
@@ -230,7 +230,9 @@ class Measurements:
         return OutOfFold(self.rows.labels[rows], self.values[rows], std, predictions)
 
 
-def choose_scale(data: Measurements, fold_count: int, seed: int, backend: Backend) -> Measurements:
+def choose_scale(
+    data: Measurements, fold_count: int, seed: int, backend: Backend, progress: Progress
+) -> Measurements:
     """Takes a log scale if the values span orders of magnitude, and it validates better.
 
     The error is judged in the user's units and on the scale itself. With zeros or both signs, the
@@ -244,15 +246,15 @@ def choose_scale(data: Measurements, fold_count: int, seed: int, backend: Backen
     if abs(skew(logarithmic.values)) > abs(skew(data.measured)):
         return data
 
-    methods = {name: replace(REGRESSORS[name], seed=seed) for name in _SCALE_METHODS}
+    folds, calls = combination_folds(data.rows, fold_count, seed), {}
+    for option in (data, logarithmic):
+        calls_of = option.fold_calls(folds)
+        for name in _SCALE_METHODS:
+            calls[option.knee, name] = calls_of(name, replace(REGRESSORS[name], seed=seed))
+    results = run_groups(backend, calls, progress)
 
     def unexplained(option: Measurements) -> float:
-        folds = combination_folds(option.rows, fold_count, seed)
-        results = {
-            name: backend.run(option.fold_calls(folds, name, method), no_progress)
-            for name, method in methods.items()
-        }
-        rows = option.out_of_fold(folds, results)
+        rows = option.out_of_fold(folds, {n: results[option.knee, n] for n in _SCALE_METHODS})
         own = np.column_stack([rows.truth, rows.matrix(_SCALE_METHODS)])
         scales = [to_user_scale(own, option.knee)] + ([own] if has_one_sign else [])
         errors = [np.square(v[:, 1:] - v[:, :1]).mean(0).min() / v[:, 0].var() for v in scales]

@@ -1,14 +1,13 @@
-"""What train and infer do for outcomes. Each outcome gets a fit of its own."""
+"""What `fit_methods` and `infer` do for outcomes. Each outcome gets a fit of its own."""
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import combinations, islice, product
+from itertools import chain, combinations, islice, product
 from typing import Any
 
 import numpy as np
 
-from recombo.core.progress import Progress, Record, phase_progress
+from recombo.core.progress import Progress
 from recombo.core.serialization import Storable
 from recombo.data.design import Design
 from recombo.data.grid import is_among
@@ -19,7 +18,7 @@ from recombo.data.shards import UNLIMITED_MIB
 from recombo.data.splitting.outcomes import OUTCOME_SPLITS, PENDING, combination_folds, level_folds
 from recombo.data.study import Study
 from recombo.methods import JOINED
-from recombo.model.model import OutcomeModel
+from recombo.model.model import Model
 from recombo.model.outcomes import (
     MEASURED_LEVELS,
     NEW_LEVELS,
@@ -36,7 +35,7 @@ from recombo.steps.outcome_selection import (
     choose_scale,
     select_outcome_model,
 )
-from recombo.steps.validation import cross_validate
+from recombo.steps.validation import Entry, Validated
 from recombo.training.backend import Backend
 
 _JOINED_DESCRIPTION = "A weighted average of the built-in methods, with weights from validation."
@@ -69,40 +68,42 @@ def _training_rows(study: Study, name: str) -> Samples:
     return study.splits.read(repeat, splits, UNLIMITED_MIB)
 
 
-def train(study: Study, backend: Backend, progress: Progress) -> Record:
-    """Cross-validates and fits the methods."""
-    settings, seeds = study.settings, {str(r): study.seed(r) for r in study.repeats}
-    if has_refit(study):
+class OutcomeComparison:
+    """The methods of one outcome, on the rows of one repeat or of the refit."""
+
+    @staticmethod
+    def keys(study: Study) -> list[tuple[str, int]]:
         # The refit is cross-validated too, so that its intervals reflect the extra rows.
-        seeds["deploy"] = study.seed(0)
-    count, jobs = settings.methods.folds, list(product(seeds, range(len(settings.data.outcome))))
-    for number, (name, outcome) in enumerate(jobs):
-        data, seed = (
-            Measurements.of(_training_rows(study, name), outcome, settings.data),
-            seeds[name],
-        )
-        data = choose_scale(data, count, seed, backend)
-        measured, new = (
-            combination_folds(data.rows, count, seed),
-            level_folds(data.rows, count, seed),
-        )
-        methods = {key: [replace(m, seed=seed)] for key, m in methods_to_fit(study).items()}
-        calls, part = (
-            partial(data.fold_calls, measured + new),
-            phase_progress(progress, number, len(jobs)),
-        )
-        fitted = cross_validate(methods, calls, data.training_data(), backend, part)
-        results = {key: iter(by_fold) for key, (_, by_fold) in fitted.items()}
-        out_of_fold = {
-            kind: data.out_of_fold(
-                folds, {k: list(islice(r, len(folds))) for k, r in results.items()}
-            )
-            for kind, folds in ((MEASURED_LEVELS, measured), (NEW_LEVELS, new))
-            if folds
+        names = [*map(str, study.repeats), *["deploy"] * has_refit(study)]
+        return list(product(names, range(len(study.settings.data.outcome))))
+
+    def __init__(
+        self, study: Study, key: tuple[str, int], backend: Backend, progress: Progress
+    ) -> None:
+        (name, outcome), count = key, study.settings.methods.folds
+        self._study, self._path = study, f"train/{name}-{outcome}"
+        seed = study.seed(0 if name == "deploy" else int(name))
+        data = Measurements.of(_training_rows(study, name), outcome, study.settings.data)
+        self._data = data = choose_scale(data, count, seed, backend, progress)
+        self._folds = {
+            MEASURED_LEVELS: combination_folds(data.rows, count, seed),
+            NEW_LEVELS: level_folds(data.rows, count, seed),
         }
-        fits = {key: fit for key, (fit, _) in fitted.items()}
-        study.save(f"train/{name}-{outcome}", (data.knee, out_of_fold, fits))
-    return Record(summary=", ".join(fits))
+        training, calls = data.training_data(), data.fold_calls([*chain(*self._folds.values())])
+        self.entries = {
+            key: Entry([replace(method, seed=seed)], training, calls)
+            for key, method in methods_to_fit(study).items()
+        }
+
+    def save(self, results: Validated) -> dict[str, Any]:
+        remaining, out_of_fold = {key: iter(by_fold) for key, (_, by_fold) in results.items()}, {}
+        for kind, folds in self._folds.items():
+            if folds:
+                by_method = {key: list(islice(r, len(folds))) for key, r in remaining.items()}
+                out_of_fold[kind] = self._data.out_of_fold(folds, by_method)
+        fits = {key: fit for key, (fit, _) in results.items()}
+        self._study.save(self._path, (self._data.knee, out_of_fold, fits))
+        return {}
 
 
 @dataclass(frozen=True)
@@ -151,21 +152,21 @@ class OutcomeRepeat:
     def _select(self, name: str) -> list[_Selected]:
         return [_Selected.of(self._study, name, k) for k in range(len(self._design.outcomes))]
 
-    def _model_of(self, selected: list[_Selected]) -> OutcomeModel:
+    def _model_of(self, selected: list[_Selected]) -> Model:
         fits = [
             replace(s.fit, fits={k: s.fit.fits[k] for k in s.selection.required}) for s in selected
         ]
         runs = self._study.splits.read(0, [*OUTCOME_SPLITS, PENDING], UNLIMITED_MIB)
         listed = np.unique(runs.labels, axis=0)
-        return OutcomeModel(self._design.schema, fits, listed, possible=self._possible)
+        return Model.of_outcomes(self._design.schema, fits, listed, self._possible)
 
-    def model(self) -> OutcomeModel:
+    def model(self) -> Model:
         return self._model_of(self._selected)
 
-    def refit(self) -> OutcomeModel:
+    def refit(self) -> Model:
         return self._model_of(self._select("deploy"))
 
-    def save_exhibits(self, model: OutcomeModel, refit: OutcomeModel | None) -> None:
+    def save_exhibits(self, model: Model, refit: Model | None) -> None:
         grid = _predict_grid(refit or model, _training_rows(self._study, "deploy"))
         self._study.save("infer/grid", grid)
 
@@ -239,7 +240,7 @@ class GridPredictions(Storable):
     overviews: list[Overview]
 
 
-def _predict_grid(model: OutcomeModel, rows: Samples) -> GridPredictions:
+def _predict_grid(model: Model, rows: Samples) -> GridPredictions:
     surfaces = [ResponseSurface(fit, model.design) for fit in model.outcomes]
     measured = [rows.labels[np.isfinite(column)] for column in rows.inputs.T]
     is_complete = np.all([is_among(rows.labels, labels) for labels in measured], 0)

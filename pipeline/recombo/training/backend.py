@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any, Protocol, TypeVar
 
 from recombo.core.progress import Progress, no_progress
@@ -37,6 +38,9 @@ class Backend(Protocol):
     def trains_on_gpu(self) -> bool:
         """Whether `tune` and `train` use GPUs."""
 
+    def maps_on_gpu(self) -> bool:
+        """Whether the actors of `map` use GPUs."""
+
     def tune(self, searches: Sequence[SearchJob], progress: Progress) -> list[list[Trial]]:
         """Runs the hyperparameter searches, and returns the trials of each."""
 
@@ -52,6 +56,14 @@ class Backend(Protocol):
         Only a few items for each actor are read ahead of the results. The same `build` object,
         given again, is not built again.
         """
+
+
+def run_groups(
+    backend: Backend, groups: Mapping[K, Sequence[Call]], progress: Progress
+) -> dict[K, list[Any]]:
+    """Runs the calls of all the groups together, and returns their results by group."""
+    results = iter(backend.run(list(chain.from_iterable(groups.values())), progress))
+    return {key: list(islice(results, len(calls))) for key, calls in groups.items()}
 
 
 def side_by_side(backend: Backend, functions: Mapping[K, Callable[[], T]]) -> dict[K, T]:

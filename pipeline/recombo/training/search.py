@@ -258,7 +258,8 @@ def parallel_searcher(
     build = Call(_chunk_searcher, (spec, weights, precision))
 
     def search(stored: AnyRows, *arguments: Any, **options: Any) -> SearchPredictions:
-        items = ((chunk, arguments, options) for chunk in search_chunks(stored))
+        chunks = search_chunks(stored, backend.maps_on_gpu())
+        items = ((chunk, arguments, options) for chunk in chunks)
         return SearchPredictions.concatenate(list(backend.map(build, items)))
 
     return search

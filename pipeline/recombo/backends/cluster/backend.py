@@ -163,6 +163,9 @@ class RayBackend(AbstractContextManager["RayBackend"]):
             self._pool = Pool(workers, self._name)
         return self._pool
 
+    def maps_on_gpu(self) -> bool:
+        return self._actor_pool().workers.gpus > 0
+
     def map(self, build: Call, items: Iterable[Any]) -> Iterator[Any]:
         remaining = iter(items)
         # Ray is not started if there are no items.

@@ -17,7 +17,7 @@ from recombo.data.kinds import KINDS
 from recombo.data.readers.features import columns_of, has_named_columns
 from recombo.data.writers import factor_titles
 from recombo.model.files import read_model
-from recombo.model.model import Model, OutcomeModel
+from recombo.model.model import Model
 from recombo.model.outcomes import DEFAULT_COVERAGE
 from recombo.training.targets import TARGETS
 
@@ -52,7 +52,7 @@ def requirements() -> list[str]:
 def _model_signature(folder: Path, with_inputs: bool) -> ModelSignature:
     """MLflow enforces declared inputs, which rules out arrays and differently spelled names."""
     model = read_model(folder)
-    if isinstance(model, OutcomeModel):
+    if model.outcomes:
         return _outcome_signature(model.design, with_inputs)
     inputs = _input_schema(model) if with_inputs else None
     return ModelSignature(inputs, _output_schema(model), _parameter_schema(model))
