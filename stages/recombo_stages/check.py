@@ -285,7 +285,7 @@ def _larger_encoder_advice(schema: Schema, rows: int) -> str:
 def _finetuning_decision(
     study: Study, generated: GeneratedSplits, encoder: EncoderSpec, has_gpu: bool
 ) -> FinetuneDecision:
-    settings, dataset = study.settings, study.dataset()
+    settings, dataset = study.settings, study.dataset(generated.splits["train"].schema.input)
     assert dataset.originals is not None
     encoder = configure_encoder(encoder, dataset.samples.schema.input, dataset.originals, "fp32")
     ids = np.concatenate([generated.splits[name].ids for name in final_splits(study)])

@@ -19,10 +19,13 @@ from recombo.backends.cluster.backend import RayBackend
 from recombo.backends.cluster.runtime import Cluster
 from recombo.backends.local import InProcessBackend
 from recombo.backends.resources import Resources
+from recombo.core.params import settings_from
 from recombo.core.progress import STATUS, no_progress
 from recombo.data.shards import Shards
+from recombo.data.study import Study
 from recombo.model.files import read_model
 from recombo.steps.context import load_context
+from recombo.steps.prepare import generate
 from recombo.steps.trial_scores import EncoderValidation
 from recombo.steps.tuning import network_search
 from recombo.training.backend import Call
@@ -31,7 +34,7 @@ from recombo.training.finetuning.jobs import FinetuneJob, FinetunePlanner
 from recombo.training.jobs import SearchJob, TrainJob
 from recombo.training.loop import train_network
 from recombo.training.search import LocalSearcher, parallel_searcher
-from support import additive_samples, as_shards, plan_for, refused, study_in
+from support import additive_samples, as_shards, plan_for, refused, study_in, write_images
 
 pytestmark = pytest.mark.slow
 
@@ -262,3 +265,21 @@ def test_map_is_lazy_and_ordered_and_leaves_its_cores_to_other_work(backend_with
     squares, makers = zip(*found, strict=True)
     assert squares == tuple(number**2 for number in range(60)) and next(numbers) < 70
     assert len(set(makers)) == len(dict(makers))
+
+
+def test_tasks_decode_files_as_the_driver_does_and_name_a_broken_one(
+    cluster, tmp_path, monkeypatch
+):
+    study = Study(tmp_path, settings_from(write_images(tmp_path / "files")))
+    generate(study, None, no_progress)
+    serial = study.splits.facts()
+    monkeypatch.setattr("recombo.data.kinds.base._CHUNK_BYTES", 500)
+    with RayBackend(study, cluster, "generate") as backend:
+        # Only this process loses the method.
+        monkeypatch.setattr("recombo.data.kinds.image.ImageKind.to_array", None)
+        generate(study, backend, no_progress)
+        assert study.splits.facts() == serial
+        broken = tmp_path / "files/2_g_3.png"
+        broken.write_bytes(broken.read_bytes()[:200])
+        with refused("2_g_3.png"):
+            generate(study, backend, no_progress)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from recombo.data.loading.outcomes import load_outcomes
 from recombo.data.loading.possible import with_prompt
 from recombo.data.order import with_order
 from recombo.data.readers.media import read_pairs
+from recombo.data.readers.table import SideBySide
 from recombo.data.schema import FINAL_FIT, PARTLY_LABELLED, UNUSED, Dataset, Samples
 from recombo.data.splitting.audit import (
     audit,
@@ -41,7 +43,10 @@ class GeneratedSplits(NamedTuple):
 
 
 def generate_repeats(
-    settings: Settings, study: Path, possible: Path | None = None
+    settings: Settings,
+    study: Path,
+    possible: Path | None = None,
+    side_by_side: SideBySide | None = None,
 ) -> Iterator[GeneratedSplits]:
     """Reads the data once, and splits it with each repeat's seed. `study` is the study folder."""
     data = settings.data
@@ -68,7 +73,7 @@ def generate_repeats(
         for random in generators:
             yield _audit_and_describe(_DIGIT_TASKS[data.task](source, data.rows, random))
     else:
-        load = load_outcomes if data.outcome else load_dataset
+        load = load_outcomes if data.outcome else partial(load_dataset, side_by_side=side_by_side)
         dataset = with_declarations(load(data, settings.split.column, study), settings, possible)
         yield from split_repeats(dataset, settings)
 

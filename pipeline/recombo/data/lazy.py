@@ -20,6 +20,8 @@ SPILL_BYTES = 256 << 20
 # The limit for a file that must be read whole, decompressed.
 MAX_BYTES = 8 << 30
 _BLOCK_VALUES = 1 << 21
+# Rows on disk that lie in the same page of this size are read by one call.
+_PAGE_BYTES = 1 << 18
 _MAY_SPILL = ContextVar("may_spill", default=True)
 
 # A NumPy array, or LazyRows.
@@ -79,6 +81,11 @@ def blocks(rows: AnyRows, size: int | None = None) -> Iterator[np.ndarray]:
     return (np.asarray(rows[start : start + size]) for start in range(0, len(rows), size))
 
 
+def split_by_key(values: np.ndarray, keys: np.ndarray) -> list[np.ndarray]:
+    """Splits the values wherever the key changes."""
+    return np.split(values, np.flatnonzero(np.diff(keys)) + 1)
+
+
 @contextmanager
 def in_memory() -> Iterator[None]:
     """A context in which `collect` never writes to disk."""
@@ -136,8 +143,12 @@ def _spill_to_disk(
     row_size = math.prod(row_shape) * dtype.itemsize
 
     def read(rows: np.ndarray) -> np.ndarray:
-        data = b"".join(os.pread(file.fileno(), row_size, row_size * row) for row in rows.tolist())
-        return np.frombuffer(data, dtype).reshape(-1, *row_shape)
+        result, order = np.empty((len(rows), *row_shape), dtype), np.argsort(rows)
+        for page in split_by_key(order, rows[order] * row_size // _PAGE_BYTES):
+            first, last = rows[page[[0, -1]]]
+            data = os.pread(file.fileno(), (last - first + 1) * row_size, first * row_size)
+            result[page] = np.frombuffer(data, dtype).reshape(-1, *row_shape)[rows[page] - first]
+        return result
 
     return LazyRows(read, np.arange(file.tell() // row_size), row_shape, dtype)
 

@@ -39,10 +39,10 @@ def write_parts(path: Path, parts: Iterator[Samples]) -> None:
     version = FORMAT_VERSION if schema.target else 1
     metadata = {_METADATA_KEY: json.dumps({"format_version": version, "schema": schema.to_json()})}
     layout = _to_table(first.take(slice(0))).schema.with_metadata(metadata)
-    with (
-        replacing(path) as partial,
-        pq.ParquetWriter(partial, layout, compression="zstd", write_page_checksum=True) as writer,
-    ):
+    options = {"compression": "zstd", "write_page_checksum": True}
+    # Dictionary encoding makes floats larger, and several times slower to write.
+    options["use_dictionary"] = schema.input.dtype != np.float32
+    with replacing(path) as partial, pq.ParquetWriter(partial, layout, **options) as writer:
         for samples in chain([first], parts):
             for start in range(0, max(len(samples), 1), group_rows):
                 writer.write_table(_to_table(samples.take(slice(start, start + group_rows))))

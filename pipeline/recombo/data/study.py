@@ -32,7 +32,8 @@ from recombo.data.generation import (
     split_repeats,
 )
 from recombo.data.loading.files import load_dataset
-from recombo.data.schema import Dataset
+from recombo.data.readers.table import SideBySide
+from recombo.data.schema import Dataset, InputSpec
 from recombo.data.shards import MemorySplits, SplitStore
 
 _RESULT_PATHS = (
@@ -94,13 +95,13 @@ class Study:
         """The splits as features, which `project` writes if the networks read those."""
         return SplitStore(self.outputs / "project")
 
-    def generate(self) -> Iterator[GeneratedSplits]:
+    def generate(self, side_by_side: SideBySide | None = None) -> Iterator[GeneratedSplits]:
         possible = self.possible_path if self.settings.embed.prompt else None
-        return generate_repeats(self.settings, self.data_root, possible)
+        return generate_repeats(self.settings, self.data_root, possible, side_by_side)
 
-    def dataset(self) -> Dataset:
-        """The user's data with its original inputs, for an encoder."""
-        return load_dataset(self.settings.data, None, self.data_root)
+    def dataset(self, spec: InputSpec) -> Dataset:
+        """The user's data with its original inputs, for an encoder. `spec` is `generate`'s."""
+        return load_dataset(self.settings.data, None, self.data_root, spec=spec)
 
     def save(self, name: str, value: Any) -> None:
         """Keeps a step's result as `outputs/NAME`. People can read one whose name ends in .json."""
@@ -261,10 +262,10 @@ class MemoryStudy(Study):
     def projected(self) -> SplitStore:
         return MemorySplits()
 
-    def generate(self) -> Iterator[GeneratedSplits]:
+    def generate(self, side_by_side: SideBySide | None = None) -> Iterator[GeneratedSplits]:
         return split_repeats(self.given, self.settings)
 
-    def dataset(self) -> Dataset:
+    def dataset(self, spec: InputSpec) -> Dataset:
         return self.given
 
     def save(self, name: str, value: Any) -> None:

@@ -87,7 +87,7 @@ def jackknife_margin(
     and group indices. Samples may share groups. `min_error` is added to the standard
     error in quadrature. Returns None if a sample has only one group.
     """
-    count = min(len(np.unique(groups)) for _, groups in samples)
+    count = min(int(np.count_nonzero(np.bincount(groups))) for _, groups in samples)
     if count < 2:
         return None
     changes = np.zeros(1 + max(groups.max() for _, groups in samples))

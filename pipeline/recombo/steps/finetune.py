@@ -157,15 +157,12 @@ def prepare_inputs(
     study: Study, decision: FinetuneDecision, backend: Backend, progress: Progress
 ) -> FinetuningInputs:
     """Decodes every input once, and runs the frozen layers on it if they can be cached."""
-    settings, store, dataset = (
-        study.settings,
-        FeatureStore(study.outputs / "embed"),
-        study.dataset(),
-    )
+    settings, schema = study.settings, study.splits.schema()
+    store, dataset = FeatureStore(study.outputs / "embed"), study.dataset(schema.input)
     encoder, layers, profile = store.encoder, decision.layers, decision.profile
     originals, ids = dataset.originals, dataset.all_ids
     assert encoder is not None and originals is not None and profile is not None
-    is_cached, schema = profile.caches(layers, settings), study.splits.schema()
+    is_cached = profile.caches(layers, settings)
     planner = FinetunePlanner(settings, schema, encoder, layers, profile.width, is_cached)
     # The embed stage's key identifies the inputs and the encoder, so a complete file is reused.
     code = code_hash([PACKAGE / "training/finetuning"])
@@ -197,7 +194,8 @@ def encoder_searches(
     if not (may_finetune(settings, encoder) and encoder and is_wanted):
         return FinetuneDecision(""), {}
     # Only the training rows are read. The others are counted.
-    ids, dataset = _labelled(study, 0, final_splits(study)).ids, study.dataset()
+    training = _labelled(study, 0, final_splits(study))
+    ids, dataset = training.ids, study.dataset(training.schema.input)
     refit_rows = len(dataset.samples) if has_refit(study) else 0
     has_gpu = backend.trains_on_gpu()
     decision = decide_finetuning(settings, encoder, dataset, ids, refit_rows, has_gpu)

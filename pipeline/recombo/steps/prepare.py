@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from recombo.core.files import PACKAGE, code_hash, content_hash, read_json, replacing, write_json
 from recombo.core.plugins import is_import_path
@@ -13,7 +13,7 @@ from recombo.core.progress import Progress, Record
 from recombo.data.generation import GeneratedSplits
 from recombo.data.pretrained.store import DESCRIPTION_FILE, write_features
 from recombo.data.pretrained.weights import EncoderSpec
-from recombo.data.schema import SPLITS, Originals
+from recombo.data.schema import SPLITS, InputSpec, Originals
 from recombo.data.study import Study
 
 if TYPE_CHECKING:
@@ -32,8 +32,13 @@ _CODE = (
 def generate(study: Study, backend: "Backend", progress: Progress) -> Record:
     """The audited splits of every repeat."""
 
+    def in_parallel(functions: dict[str, Any]) -> dict[str, Any]:
+        from recombo.training.backend import side_by_side
+
+        return side_by_side(backend, functions)
+
     def repeats() -> Iterator[GeneratedSplits]:
-        for repeat, generated in enumerate(study.generate()):
+        for repeat, generated in enumerate(study.generate(in_parallel)):
             yield generated
             progress(repeat + 1, study.settings.repeats)
 
@@ -62,19 +67,20 @@ def embed(study: Study, backend: "Backend", progress: Progress) -> Record:
     )
 
     settings, target = study.settings, study.outputs / "embed"
-    kind, has_prompt = (study.load("inputs.json")[key] for key in ("kind", "has_prompt"))
-    has_gpu = kind == "image" and bool(settings.data.path) and backend.trains_on_gpu()
-    spec, notes = find_input_encoder(settings, kind, study.folder, has_gpu, has_prompt)
+    stored = study.load("inputs.json")
+    inputs, has_prompt = InputSpec.from_json(stored), stored["has_prompt"]
+    has_gpu = inputs.kind == "image" and bool(settings.data.path) and backend.trains_on_gpu()
+    spec, notes = find_input_encoder(settings, inputs.kind, study.folder, has_gpu, has_prompt)
     if spec is None:
         with replacing(target) as folder:
             write_json(folder / DESCRIPTION_FILE, {"encoder": None, "layers": [], "notes": notes})
         return Record("no pretrained encoder", notes)
-    dataset = study.dataset()
+    dataset = study.dataset(inputs)
     originals = dataset.originals
     assert originals is not None
     ids = dataset.all_ids
     precision = resolve_precision(settings.embed.precision, backend)
-    spec = configure_encoder(spec, dataset.samples.schema.input, originals, precision)
+    spec = configure_encoder(spec, inputs, originals, precision)
 
     # DVC runs this stage only when it is stale, but `recombo.run` always does.
     plugins = study.plugin_sources() if is_import_path(spec.name) else []

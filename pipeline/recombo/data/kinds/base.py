@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,16 +13,20 @@ import numpy as np
 from PIL import Image
 
 from recombo.core.errors import RecomboError
-from recombo.data.lazy import AnyRows, LazyItems, check_disk_space, collect
+from recombo.data.lazy import AnyRows, LazyItems, check_disk_space, collect, split_by_key
 from recombo.data.readers import media
 from recombo.data.readers.table import Request, Source
-from recombo.data.schema import InputSpec
+from recombo.data.schema import InputSpec, Originals
 
 if TYPE_CHECKING:
     # Training and search must import without pydantic, as `make gpu` does.
     from recombo.core.sections import Data
 
 _MAX_SHOWN_FEATURES = 128
+# One task decodes files of about this size, counting the arrays that they become.
+_CHUNK_BYTES = 1 << 20
+# The chunks in memory at a time. Less than half as many are decoded sooner than workers start.
+_CHUNKS_AT_ONCE = 128
 
 
 @dataclass(frozen=True)
@@ -163,10 +168,31 @@ class FileKind(Kind):
         return media.with_resolved_paths(source)
 
     def convert(self, source: Source, spec: InputSpec) -> AnyRows:
-        n_bytes = len(source) * math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
-        check_disk_space(n_bytes, f"A set of {len(source)} files")
-        originals = (self.decode(item, name, spec) for item, name in media.named_items(source))
-        return collect(self.to_array(each, spec).astype(spec.dtype)[None] for each in originals)
+        row_bytes = math.prod(spec.shape) * np.dtype(spec.dtype).itemsize
+        check_disk_space(len(source) * row_bytes, f"A set of {len(source)} files")
+        if source.side_by_side and source.items:
+            sizes = [f.stat().st_size if isinstance(f, Path) else len(f) for f in source.items]
+            numbers = np.cumsum(np.add(sizes, row_bytes)) // _CHUNK_BYTES
+            if numbers[-1] >= _CHUNKS_AT_ONCE // 2:
+                return collect(self._convert_side_by_side(source, spec, numbers))
+        decoders = (partial(self.decode, *named, spec) for named in media.named_items(source))
+        return collect(self._to_arrays([decoder], spec) for decoder in decoders)
+
+    def _convert_side_by_side(
+        self, source: Source, spec: InputSpec, chunk_numbers: np.ndarray
+    ) -> Iterator[np.ndarray]:
+        """Workers are sent the files' contents, since other nodes may not see the files."""
+        decoders = self.originals(source, spec)
+        assert decoders and source.side_by_side
+        for wave in split_by_key(np.arange(len(source)), chunk_numbers // _CHUNKS_AT_ONCE):
+            work = {
+                f"file {rows[0]}": partial(self._to_arrays, list(decoders[rows]), spec)
+                for rows in split_by_key(wave, chunk_numbers[wave])
+            }
+            yield from source.side_by_side(work).values()
+
+    def _to_arrays(self, decoders: Originals, spec: InputSpec) -> np.ndarray:
+        return np.stack([self.to_array(decode(), spec) for decode in decoders]).astype(spec.dtype)
 
     def originals(self, source: Source, spec: InputSpec) -> LazyItems | None:
         def make_decoder(row: int) -> Any:

@@ -27,7 +27,7 @@ from recombo.data.readers.cells import cell_text, is_numeric, is_text, label_tex
 from recombo.data.readers.features import columns_of
 from recombo.data.readers.folders import CZSL_LAYOUT, files_under, open_path
 from recombo.data.readers.objects import open_object
-from recombo.data.readers.table import Request, Source, Table
+from recombo.data.readers.table import Request, SideBySide, Source, Table
 from recombo.data.readers.table_files import TABLE_READERS, read_all_rows, suffix_of
 from recombo.data.schema import Dataset, InputSpec, Originals, Samples, Schema
 
@@ -69,11 +69,18 @@ def open_source(data: Data, request: Request, study: Path) -> Source:
     return media.with_files_if_present(source, request)
 
 
-def load_dataset(data: Data, split_column: str | None, study: Path) -> Dataset:
-    """Read and convert the training data. Paths are relative to the folder `study`."""
+def load_dataset(
+    data: Data,
+    split_column: str | None,
+    study: Path,
+    side_by_side: SideBySide | None = None,
+    spec: InputSpec | None = None,
+) -> Dataset:
+    """Read and convert the training data, whose paths start at `study`. See `build_dataset`."""
     labelling.check_factor_names(data.all_factor_names)
     request = build_request(data, split_column)
-    source = replace(open_source(data, request, study), non_feature_columns=request.columns)
+    source = open_source(data, request, study)
+    source = replace(source, non_feature_columns=request.columns, side_by_side=side_by_side)
     if source.table is None:
         raise RecomboError(
             f"{source.name} has {len(source)} rows, and no array called {data.factors[0]}. "
@@ -82,7 +89,7 @@ def load_dataset(data: Data, split_column: str | None, study: Path) -> Dataset:
     if source.items and source.ids and len(set(source.ids)) < len(source):
         repeated = Counter(source.ids).most_common(1)[0][0]
         raise RecomboError(f"{source.table.name} lists {repeated} twice. Keep one row.")
-    dataset = build_dataset(source, source.table, data, split_column)
+    dataset = build_dataset(source, source.table, data, split_column, spec=spec)
     if source.reading.get("layout") != CZSL_LAYOUT or dataset.split_column is None:
         return dataset
     # A published split is not the user's to mend, so its leaks are removed and not refused.
@@ -98,11 +105,17 @@ def load_dataset(data: Data, split_column: str | None, study: Path) -> Dataset:
 
 
 def build_dataset(
-    source: Source, table: Table, data: Data, split_column: str | None = None, min_levels: int = 2
+    source: Source,
+    table: Table,
+    data: Data,
+    split_column: str | None = None,
+    min_levels: int = 2,
+    spec: InputSpec | None = None,
 ) -> Dataset:
     """Read the labels from `table` and convert the inputs in `source`.
 
-    The labels are validated first, because the conversion can be slow.
+    The labels are validated first, because the conversion can be slow. Given the `spec` of an
+    earlier conversion, it skips that: the rows then have their originals, but no inputs.
     """
     notes = source.all_notes.copy()
     factors, labels = labelling.read_labels(table, data, min_levels, notes)
@@ -128,17 +141,19 @@ def build_dataset(
     kind = next((kind for kind in KINDS.values() if kind.matches_dataset(source, data)), None)
     if kind is None:
         raise RecomboError(f"{source.where(0)} is not in a supported image or audio format.")
-    spec, inputs = kind.fit_convert(replace(source, labels=labels, notes=notes), data)
-    _find_blank_rows(source, inputs, kind, notes)
-    reading = {**source.reading, **spec.options.get("reading", {})}
-    spec = replace(spec, options={**spec.options, "reading": reading})
+    inputs = np.zeros((len(source), 0))
+    if is_converted := spec is None:
+        spec, inputs = kind.fit_convert(replace(source, labels=labels, notes=notes), data)
+        _find_blank_rows(source, inputs, kind, notes)
+        reading = {**source.reading, **spec.options.get("reading", {})}
+        spec = replace(spec, options={**spec.options, "reading": reading})
     known, unscored = len(data.known), len(data.known) + len(data.nuisance)
     schema = Schema(
         factors, spec, nuisance=unscored, known=known, session=data.session, unordered=unordered
     )
     samples = Samples(schema, ids, groups[:, None], labels, inputs, sessions=sessions)
 
-    if source.table and not data.group:
+    if is_converted and source.table and not data.group:
         _refuse_repeated_subjects(source, source.table, samples, bool(data.features))
     originals = kind.originals(source, spec)
     if originals is not None:

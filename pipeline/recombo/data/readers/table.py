@@ -23,6 +23,8 @@ from recombo.data.readers.cells import cell_text, label_text, map_cells, simplif
 Batch = dict[str, pa.Array]
 # Each row's number in its file, and the batch.
 NumberedBatch = tuple[Sequence[int], Batch]
+# Calls functions in parallel, perhaps on other nodes, and returns their results by the same keys.
+SideBySide = Callable[[dict[Any, Any]], dict[Any, Any]]
 # The target number of cells in a batch.
 BATCH_CELLS = 400_000
 # Each batch has a cost for every column, so shorter batches of a wide table take quadratic time.
@@ -289,6 +291,8 @@ class Source:
     # array's columns. Prediction reuses them.
     reading: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    # If given, it decodes the files of a large set.
+    side_by_side: SideBySide | None = None
 
     @classmethod
     def from_table(cls, table: Table, folder: Path | None, index: Any = None) -> "Source":
