@@ -9,6 +9,7 @@ count as partly the same, by a Matérn kernel on their ranks.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from typing import Any, TypeVar
 
@@ -92,15 +93,16 @@ class Kriging:
 
     def leave_one_out_residuals(self, means: np.ndarray) -> np.ndarray:
         """The leave-one-out residuals of the (seen combinations, features) `means`."""
-        return self._process().leave_one_out_residuals(means - means.mean(0), self.groups)
+        return self._process.leave_one_out_residuals(means - means.mean(0), self.groups)
 
     def weights(self, combinations: np.ndarray) -> np.ndarray:
         """The (combinations, seen) matrix that maps seen means to predictions. Rows sum to 1."""
         is_same = (combinations[:, None] == self.seen).all(2)
-        weights = self._process().weights(self._kernel(combinations) + self.nugget * is_same)
+        weights = self._process.weights(self._kernel(combinations) + self.nugget * is_same)
         # The remaining weight goes to the prior mean, which is the average of the seen means.
         return weights + (1 - weights.sum(1, keepdims=True)) / len(self.seen)
 
+    @cached_property
     def _process(self) -> GaussianProcess:
         noise = np.diag(self.nugget + self.sampling_variances)
         return GaussianProcess(self._kernel(self.seen) + noise)

@@ -34,8 +34,8 @@ ScoredRows = tuple[np.ndarray, np.ndarray]
 
 
 def squared_mahalanobis(rows: np.ndarray, means: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    """The (rows, means) squared distances, where each mean has a diagonal covariance."""
-    variances = np.broadcast_to(variances, means.shape)
+    """The (rows, means) squared distances. The diagonal `variances` are shared or per mean."""
+    variances = np.atleast_2d(variances)
     distances = np.square(rows) @ (1 / variances).T - 2 * rows @ (means / variances).T
     return (distances + (np.square(means) / variances).sum(1)).clip(min=1e-6)
 
@@ -104,17 +104,12 @@ class Adaptation(Storable):
 
     @cached_property
     def _posterior(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A mask of the seen or detected combinations, and their predictive means and variances."""
-        is_hole = ~self.is_seen
-        counts = self.counts[:, None]
+        """The indices of the detected holes, and their predictive means and variances."""
+        is_detected = self.counts > 0
+        holes, counts = np.flatnonzero(~self.is_seen)[is_detected], self.counts[is_detected, None]
         latent_variances = self.variances / (1 + self.variances * counts)
-        means = self.means.copy()
-        means[is_hole] += latent_variances * (self.totals - counts * means[is_hole])
-        variances = np.ones_like(means)
-        variances[is_hole] += latent_variances
-        is_known = self.is_seen.copy()
-        is_known[is_hole] = self.counts > 0
-        return is_known, means[is_known], variances[is_known]
+        moves = latent_variances * (self.totals[is_detected] - counts * self.means[holes])
+        return holes, self.means[holes] + moves, 1 + latent_variances
 
     def adapt_log_probabilities(
         self, log_probabilities: np.ndarray, whitened: np.ndarray
@@ -125,15 +120,18 @@ class Adaptation(Storable):
         """
         if not self.is_active:
             return log_probabilities
-        is_known, means, variances = self._posterior
+        holes, means, variances = self._posterior
+        is_known = self.is_seen.copy()
+        is_known[holes] = True
         model_weight, adapted_weight, hole_bias = self.config.weights
         # Given levels may have ruled out all of these combinations.
         original = log_probabilities[:, is_known].clip(min=_IMPOSSIBLE)
-        scores = log_likelihoods(whitened, means, variances)
+        scores, moved = self.log_likelihoods(whitened), log_likelihoods(whitened, means, variances)
         if self.keeps_prior:
             # A hole may have taken another's cluster. Its own rows must not be pushed out.
-            scores = np.logaddexp(scores, self.log_likelihoods(whitened)[:, is_known])
-        logits = model_weight * original + adapted_weight * scores
+            moved = np.logaddexp(moved, scores[:, holes]) - np.log(2)
+        scores[:, holes] = moved
+        logits = model_weight * original + adapted_weight * scores[:, is_known]
         logits += hole_bias * ~self.is_seen[is_known]
         adapted = log_probabilities.copy()
         adapted[:, is_known] = log_softmax(logits, 1) + logsumexp(original, 1, keepdims=True)
@@ -145,7 +143,11 @@ class Adaptation(Storable):
 
     def log_likelihoods(self, whitened: np.ndarray) -> np.ndarray:
         """(rows, combinations), before any adaptation."""
-        return log_likelihoods(whitened, self.means, 1 + np.outer(~self.is_seen, self.variances))
+        scores = np.empty((len(whitened), len(self.means)))
+        for mask, interaction in ((self.is_seen, 0), (~self.is_seen, 1)):
+            variances = 1 + interaction * self.variances
+            scores[:, mask] = log_likelihoods(whitened, self.means[mask], variances)
+        return scores
 
     def fit(
         self, sample: Sequence[ScoredRows], batch: Iterable[ScoredRows]
@@ -159,11 +161,15 @@ class Adaptation(Storable):
         # Calibration assumes that half of the rows are of seen combinations, and half of holes.
         calibration_prior = 0.5 / np.where(is_hole, is_hole.sum(), self.is_seen.sum())
         log_prior_ratio = np.zeros(len(is_hole))
-        for index, parts in enumerate([*[sample] * (_EM_PASSES - 1), batch]):
+
+        def with_inliers(part: ScoredRows) -> tuple[np.ndarray, ...]:
+            return *part, self.nearest_distance(part[1]) <= self.config.max_distance
+
+        early = [list(map(with_inliers, sample))] * (_EM_PASSES - 1)
+        for index, parts in enumerate([*early, map(with_inliers, batch)]):
             counts, totals = np.zeros(len(is_hole)), np.zeros_like(self.totals)
             n_outliers = n_predicted_holes = 0
-            for log_probabilities, whitened in parts:
-                is_inlier = self.nearest_distance(whitened) <= self.config.max_distance
+            for log_probabilities, whitened, is_inlier in parts:
                 before, inliers = log_probabilities[is_inlier], whitened[is_inlier]
                 adapted = state.adapt_log_probabilities(before, inliers)
                 responsibilities = softmax(adapted + log_prior_ratio, 1)
