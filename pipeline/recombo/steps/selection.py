@@ -271,7 +271,7 @@ def _with_adaptation(
     return replace(
         selection,
         adaptation=best_config(batches),
-        drift=drift_reference(scored_splits, batches),
+        drift=drift_reference(batches),
         new_levels=new_levels,
         transfer=transfer,
     )

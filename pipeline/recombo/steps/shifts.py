@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from scipy.special import log_softmax
@@ -38,7 +37,8 @@ _OUTLIER_SHARE = 0.01
 _SAFETY_MARGIN = 1.2
 # A point lost on seen or on unseen combinations counts as this many gained on the others.
 _LOSS_WEIGHT = 3
-_DRIFT_TRAINING_ROWS = 300
+# The training rows of a fold that its validation rows are compared with.
+_DRIFT_ROWS = 300
 # `NewLevelConfig.scale`. On real data, choosing it by cross-validation did no better.
 _NEW_LEVEL_SCALE = 0.1
 _INVERSE_TEMPERATURES = np.geomspace(0.005, 1, 24)
@@ -58,6 +58,8 @@ class ValidationBatch:
     fold: FoldPredictions
     # The `gain` of each of `_WEIGHTS`, if the fold has holes.
     gains: Sequence[list[float]] = ()
+    # For each choice of given factors, the `drift_statistics` of these rows and of training rows.
+    drift: Sequence[list[np.ndarray]] = ()
 
     @classmethod
     def of(
@@ -69,10 +71,15 @@ class ValidationBatch:
         features = split.projection(inputs) if split.projection else inputs
         distribution = calibration.distribution(fold.scores, fold.grid)
         log_probabilities = distribution.given_labels(fold.labels).log_probabilities
-        batch = cls(initial, log_probabilities, features @ initial.basis, fold)
-        return (
-            batch if fold.is_seen.all() else replace(batch, gains=list(map(batch.gain, _WEIGHTS)))
-        )
+        whitened, sample = features @ initial.basis, split.train.sample().subsample(_DRIFT_ROWS)
+        training, labels = TrainingSet(sample, split.projection).features()
+        parts = ((whitened, fold.labels), (training @ initial.basis, labels))
+        drift = [
+            [drift_statistics(initial, fold.grid, X, keep_factors(y, factors)) for X, y in parts]
+            for factors in validated_factor_sets(fold.grid)
+        ]
+        batch = cls(initial, log_probabilities, whitened, fold, drift=drift)
+        return replace(batch, gains=[] if fold.is_seen.all() else list(map(batch.gain, _WEIGHTS)))
 
     def gain(self, weights: tuple[float, ...]) -> list[float]:
         """What adapting with these weights adds to the accuracy on unseen and on seen rows."""
@@ -88,22 +95,14 @@ class ValidationBatch:
         return [change[mask].sum() / max(mask.sum(), 1) for mask in (~is_seen, is_seen)]
 
 
-def drift_reference(splits: Sequence[HoldoutSplit], batches: list[ValidationBatch]) -> Arrays:
+def drift_reference(batches: list[ValidationBatch]) -> Arrays:
     """What `DriftDetector` compares with, for each kind of row and each choice of given factors."""
-    training = [
-        TrainingSet(s.train.sample().subsample(_DRIFT_TRAINING_ROWS), s.projection).features()
-        for s in splits
-    ]
     is_seen, reference = np.concatenate([batch.fold.is_seen for batch in batches]), {}
-    for factors in validated_factor_sets(batches[0].fold.grid):
-        held_out, fitted = [], []
-        for batch, (features, labels) in zip(batches, training, strict=True):
-            statistics = partial(drift_statistics, batch.initial, batch.fold.grid)
-            held_out.append(statistics(batch.whitened, keep_factors(batch.fold.labels, factors)))
-            fitted.append(statistics(features @ batch.initial.basis, keep_factors(labels, factors)))
+    for number, factors in enumerate(validated_factor_sets(batches[0].fold.grid)):
+        held_out, fitted = (np.vstack([b.drift[number][k] for b in batches]) for k in (0, 1))
         for kind, mask in (("seen", is_seen), ("unseen", ~is_seen)):
             if mask.sum() >= MIN_DRIFT_ROWS:
-                quantiles = reference_quantiles(np.vstack(held_out)[mask], np.vstack(fitted))
+                quantiles = reference_quantiles(held_out[mask], fitted)
                 reference[statistics_key(kind, factors)] = quantiles
     return reference
 

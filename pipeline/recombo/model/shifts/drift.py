@@ -43,13 +43,15 @@ def drift_statistics(
     """(rows, 3) log distances: to a seen combination, to a hole less that, and to either."""
     is_possible = agrees_with(grid, known)
 
-    def nearest(variances: np.ndarray, is_candidate: np.ndarray) -> np.ndarray:
-        distances = np.log(squared_mahalanobis(whitened, model.means, variances))
-        return np.asarray(distances.min(1, where=is_candidate, initial=_NO_COMBINATION))
+    def nearest(distances: np.ndarray, is_candidate: np.ndarray) -> np.ndarray:
+        return np.asarray(np.log(distances).min(1, where=is_candidate, initial=_NO_COMBINATION))
 
     is_seen, is_hole = is_possible & model.is_seen, is_possible & ~model.is_seen
-    to_seen, to_hole = (nearest(1 + model.variances, kind) for kind in (is_seen, is_hole))
-    within_noise = nearest(np.ones_like(model.variances), is_seen)
+    as_hole, as_seen = (
+        squared_mahalanobis(whitened, model.means, 1 + k * model.variances) for k in (1, 0)
+    )
+    to_seen, to_hole = nearest(as_hole, is_seen), nearest(as_hole, is_hole)
+    within_noise = nearest(as_seen, is_seen)
     margins = np.where(is_hole.any(1), to_hole - to_seen, _NO_COMBINATION)
     return np.column_stack([within_noise, margins, np.minimum(to_seen, to_hole)])
 
