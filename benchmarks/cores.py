@@ -6,7 +6,9 @@ import subprocess
 import sys
 import time
 import warnings
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -15,6 +17,7 @@ import psutil
 import recombo
 from common import record, timed
 from recombo.backends import local
+from recombo.training.backend import Call
 
 RECOMBO = Path(sys.executable).with_name("recombo")
 SETS = json.loads((Path(__file__).parent / "real/suite.json").read_text(encoding="utf-8"))
@@ -76,7 +79,16 @@ def recorded_tasks(folder: Path, name: str) -> list[list[float]]:
         batches.append([seconds for seconds, _ in timings])
         return [result for _, result in timings]
 
-    with patch.object(local.InProcessBackend, "run", run_in_turn), warnings.catch_warnings():
+    def map_in_turn(backend: local.InProcessBackend, build: Call, items: Iterable) -> Iterator:
+        function = build.function(*build.arguments, "cpu")
+        batches.append(batch := [])
+        for item in items:
+            seconds, result = timed(partial(function, item))
+            batch.append(seconds)
+            yield result
+
+    timers = patch.multiple(local.InProcessBackend, run=run_in_turn, map=map_in_turn)
+    with timers, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         recombo.run(folder, settings_of(name))
     return list(filter(None, batches))
@@ -103,12 +115,10 @@ def main(folder: Path) -> None:
         if other := os.environ.get("RECOMBO_BASELINE"):
             theirs, _ = study(folder / f"{name}-baseline", name, 2, Path(other))
             record(f"study_{name}", two / theirs, f"of the baseline's {theirs:.0f} s")
-        if name not in TABLES:
-            continue
         batches = recorded_tasks(folder / name, name)
         for cores in (16, 128):
             record(f"estimate_{cores}_{name}", estimate(two, batches, cores), "s, an estimate")
-        if other:
+        if other and name in TABLES:
             ours, theirs = (fit_seconds(program, name) for program in (RECOMBO, Path(other)))
             note = f"Classifier.fit: {ours:.0f} s against {theirs:.0f}"
             record(f"fit_{name}", ours / theirs, note)
