@@ -37,7 +37,7 @@ FITTED_OUTPUTS = [
     "model/model.json",
     "model/weights.safetensors",
 ]
-COMPARED_OUTPUTS = [*FITTED_OUTPUTS, "project/holdouts-0", "metrics.json"]
+COMPARED_OUTPUTS = [*FITTED_OUTPUTS, "baselines/choices.json", "project/holdouts-0", "metrics.json"]
 
 
 def rerun_with_scrambled(folder, splits):

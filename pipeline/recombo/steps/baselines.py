@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from recombo.core.progress import Progress, Record, phase_progress
+from recombo.core.progress import Progress, Record, phase_progress, span_progress
 from recombo.data.pretrained.store import FeatureStore
 from recombo.data.projection import JOINT_LAYER
 from recombo.data.schema import FINAL_FIT
@@ -41,6 +41,8 @@ from recombo.training.search_tuning import DIVERGED_SCORE
 _SHOWN_SETTINGS = ("steps", "learning_rate", "weight_decay", "augment")
 # Limits the driver's memory, which holds the folds' results of this many comparisons.
 _COMPARISONS_AT_ONCE = 4
+# The share of the progress bar for choosing the candidates.
+_SETUP_SHARE = 0.2
 
 
 class Comparison(Protocol):
@@ -58,13 +60,14 @@ def fit_methods(study: Study, backend: Backend, progress: Progress) -> Record:
     starts = range(0, len(keys), _COMPARISONS_AT_ONCE)
     for number, start in enumerate(starts):
         part = phase_progress(progress, number, len(starts))
+        setup, fitting = span_progress(part, 0, _SETUP_SHARE), span_progress(part, _SETUP_SHARE, 1)
         batch = keys[start : start + _COMPARISONS_AT_ONCE]
         comparisons: list[Comparison] = [
-            kind(study, key, backend, phase_progress(part, k, 2 * len(batch)))
+            kind(study, key, backend, phase_progress(setup, k, len(batch)))
             for k, key in enumerate(batch)
         ]
         entries = [comparison.entries for comparison in comparisons]
-        results = cross_validate(entries, backend, phase_progress(part, 1, 2))
+        results = cross_validate(entries, backend, fitting)
         for comparison, validated in zip(comparisons, results, strict=True):
             record.params |= comparison.save(validated)
     return replace(record, summary=", ".join(entries[0]))
@@ -98,16 +101,19 @@ class LabelComparison:
             self.entries |= _further_plain_fits(study, repeat, context, best, ceiling)
 
     def save(self, results: Validated) -> dict[str, Any]:
+        study, repeat = self._study, self._repeat
         candidates = {name: Candidate(*result) for name, result in results.items()} | self._prompted
-        self._study.save(f"baselines/candidates-{self._repeat}", candidates)
+        study.save(f"baselines/candidates-{repeat}", candidates)
         chosen: dict[str, Any] = {}
         for name, candidate in candidates.items():
             fit = candidate.fit
             values = {f.name: getattr(fit, f.name) for f in fields(fit) if f.repr}
             if isinstance(fit, NetworkMethod):
                 values = {key: getattr(fit.config, key) for key in _SHOWN_SETTINGS}
-            chosen |= {f"repeat{self._repeat}.{name}.{key}": v for key, v in values.items()}
-        return chosen
+            chosen |= {f"{name}.{key}": value for key, value in values.items()}
+        earlier = study.load("baselines/choices.json") if repeat else []
+        study.save("baselines/choices.json", [*earlier, chosen])
+        return {f"repeat{repeat}.{key}": value for key, value in chosen.items()}
 
 
 def score_trial(plain: Plain, validation: NetworkValidation, device: str) -> dict[str, float]:

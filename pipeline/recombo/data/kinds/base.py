@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _MAX_SHOWN_FEATURES = 128
 # One task decodes files of about this size, counting the arrays that they become.
 _CHUNK_BYTES = 1 << 20
-# The chunks in memory at a time. Less than half as many are decoded sooner than workers start.
+# The chunks in memory at a time. With under half as many, workers would not repay their start-up.
 _CHUNKS_AT_ONCE = 128
 
 
