@@ -43,8 +43,10 @@ def fit_start(study: Study, cluster: Cluster) -> None:
         with RayBackend(replace(study, settings=settings), cluster, "train") as backend:
             return timed(lambda: backend.train(jobs, no_progress))[0]
 
-    task, one, four = seconds(1, range(1)), seconds(2, range(1, 2)), seconds(2, range(2, 6))
-    record("task_saving", one - task, f"s: {task:.1f} as a task, {one:.1f} by Ray Train")
+    task, first = seconds(1, range(1)), seconds(2, range(1, 2))
+    record("task_saving", first - task, f"s: {task:.1f} as a task, {first:.1f} by Ray Train")
+    # The first fit also imported Ray Train, which would flatter the ratio.
+    one, four = seconds(2, range(2, 3)), seconds(2, range(3, 7))
     record(
         "group_start", four / one, f"{four:.1f} s for four fits on two workers, {one:.1f} for one"
     )
