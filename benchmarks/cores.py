@@ -22,7 +22,7 @@ from recombo.training.backend import Call
 RECOMBO = Path(sys.executable).with_name("recombo")
 SETS = json.loads((Path(__file__).parent / "real/suite.json").read_text(encoding="utf-8"))
 TABLES = ("gas-drift", "activities")
-FONTS = {"data.factors": "glyph,font", "model.finetune": "false"}
+FONTS = {"data.factors": "glyph,font", "model.finetune": False}
 FIT = """
 import sys, time, pandas, recombo
 table = pandas.read_csv(sys.argv[1])
