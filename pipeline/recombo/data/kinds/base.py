@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 _MAX_SHOWN_FEATURES = 128
 # One task decodes files of about this size, counting the arrays that they become.
 _CHUNK_BYTES = 1 << 20
-# The chunks in memory at a time. With under half as many, workers would not repay their start-up.
+# Fewer chunks than this take about a second, and need no workers.
+_MIN_CHUNKS = 16
+# Limits the memory of the process that reads the files.
 _CHUNKS_AT_ONCE = 128
 
 
@@ -173,7 +175,7 @@ class FileKind(Kind):
         if source.side_by_side and source.items:
             sizes = [f.stat().st_size if isinstance(f, Path) else len(f) for f in source.items]
             numbers = np.cumsum(np.add(sizes, row_bytes)) // _CHUNK_BYTES
-            if numbers[-1] >= _CHUNKS_AT_ONCE // 2:
+            if numbers[-1] >= _MIN_CHUNKS:
                 return collect(self._convert_side_by_side(source, spec, numbers))
         decoders = (partial(self.decode, *named, spec) for named in media.named_items(source))
         return collect(self._to_arrays([decoder], spec) for decoder in decoders)
