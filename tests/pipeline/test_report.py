@@ -67,6 +67,17 @@ def test_without_a_refit_the_report_names_only_the_tested_model(tmp_path):
         assert re.search(rf"<th>{seed}</th><td>\w+</td><td>{100 * area:.1f}</td>", page)
 
 
+def test_a_factor_may_be_named_method(tmp_path):
+    rows = additive_samples()
+    labels = pd.DataFrame(rows.labels, columns=["method", "food"])
+    metrics = recombo.run(tmp_path, QUICK | {"tune.trials": 0}, X=rows.inputs, y=labels)
+    tested = pd.read_parquet(tmp_path / "outputs/method_predictions.parquet")
+    assert set(tested.method) == set(metrics)
+    unseen = tested.query("method == 'model' and split == 'test_unseen'")
+    accuracy = (unseen.method_level == unseen.method_pred).mean()
+    assert accuracy == pytest.approx(metrics["model"]["unseen_by_factor"]["method"])
+
+
 @pytest.mark.parametrize("share", [0.5, 0.02])
 def test_the_curves_have_the_reported_areas_and_pass_through_the_reported_points(
     tmp_path, monkeypatch, share

@@ -1,7 +1,9 @@
 """evaluate: scores the stored predictions, and writes the metrics, the plots and the report."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -38,8 +40,9 @@ class Results:
     """What a study of any kind publishes."""
 
     metrics: Metrics
-    # Each method's test predictions, the holes, and the tables that `dvc plots` draws.
-    predictions: dict[str, pa.Table]
+    # Makes a method's table of test predictions. The model's has every column of the others.
+    predictions: Callable[[str], pa.Table]
+    # The holes, and the tables that `dvc plots` draws.
     holes: pd.DataFrame
     plots: dict[str, dict[str, Any]]
     # The values of the report's sections for this kind of study.
@@ -48,15 +51,19 @@ class Results:
 
 def evaluate(study: Study, backend: object, progress: Progress) -> Record:
     results = (_outcome_results if study.settings.data.outcome else _label_results)(study)
-    outputs, tables, metrics = study.outputs, results.predictions, results.metrics
-    named = [t.add_column(0, "method", pa.repeat(method, len(t))) for method, t in tables.items()]
-    files = {
-        "predictions.parquet": tables["model"],
-        "method_predictions.parquet": pa.concat_tables(named, promote_options="default"),
-    }
-    for name, table in files.items():
-        with replacing(outputs / name) as partial:
-            pq.write_table(table, partial, write_page_checksum=True)
+    outputs, metrics, tested = study.outputs, results.metrics, results.predictions("model")
+    with replacing(outputs / "predictions.parquet") as path:
+        pq.write_table(tested, path, write_page_checksum=True)
+    empty = tested.schema.insert(0, pa.field("method", pa.string())).empty_table()
+    with (
+        replacing(outputs / "method_predictions.parquet") as path,
+        pq.ParquetWriter(path, empty.schema, write_page_checksum=True) as writer,
+    ):
+        # One method at a time, since all the tables together may not fit in memory.
+        for method in metrics:
+            table = results.predictions(method)
+            table = table.add_column(0, "method", pa.repeat(method, len(table)))
+            writer.write_table(pa.concat_tables([empty, table], promote_options="default"))
     write_predictions(results.holes, outputs / "holes.csv")
     with replacing(outputs / "plots") as folder:
         folder.mkdir()
@@ -94,7 +101,7 @@ def _label_results(study: Study) -> Results:
     write_text(study.outputs / "examples.html", render_examples(study))
     return Results(
         metrics,
-        {method: _prediction_table(study, tests, method) for method in metrics},
+        partial(_prediction_table, study, tests),
         _hole_table(list(tests[0]["test_unseen"].rows.schema.factors), holes),
         _plots(study, metrics),
         label_sections(study, metrics, tests),
@@ -195,11 +202,12 @@ def _prediction_table(study: Study, tests: Tests, method: str) -> pa.Table:
             if method not in test.predictions:
                 continue
             texts = target.test_columns(test.rows, test.predictions[method].values)
+            titles = factor_titles(list(texts), ["method"])
             columns = {
                 "id": pa.array(test.rows.ids, pa.string()),
                 "split": pa.repeat(split, len(test.rows)),
                 "repeat": pa.repeat(repeat, len(test.rows)),
-                **{name: pa.array(values, pa.string()) for name, values in texts.items()},
+                **{t: pa.array(texts[n], pa.string()) for t, n in zip(titles, texts, strict=True)},
             }
             if _has_search(tests) and method in ("model", "slots"):
                 columns.setdefault("search_steps", pa.array(test.search_steps))
@@ -245,7 +253,7 @@ def _outcome_results(study: Study) -> Results:
     scores = [method["validation_r2" if r2 is None else "r2"] for method in metrics.values()]
     return Results(
         metrics,
-        {method: _outcome_table(design, rows, tests, method) for method in metrics},
+        partial(_outcome_table, design, rows, tests),
         holes,
         {"methods": {"method": list(metrics), "r2": scores}},
         outcome_sections(design, metrics, tests[0], choices[0], grid.overviews, holes),
