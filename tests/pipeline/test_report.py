@@ -22,12 +22,17 @@ from recombo.training.search import StoppingRule
 from recombo.training.search_tuning import SearchChoice
 from support import QUICK, additive_samples, command, study_in
 
-MEASURE = """<script>
-const boxes = [document.documentElement, ...document.querySelectorAll(".wide")];
-const cut = boxes.filter(box => box.scrollWidth > box.clientWidth + 1).length;
+# On a phone the later tables may scroll, but not the page or the two tables of scores.
+MEASURE = """<iframe width="375" srcdoc="<!doctype html>"></iframe><script>
+const cut = (page, boxes) => [page.documentElement, ...page.querySelectorAll(boxes)]
+  .filter(box => box.scrollWidth > box.clientWidth + 1).length;
 addEventListener("load", () => {
+  const phone = document.querySelector("iframe").contentDocument;
+  phone.documentElement.innerHTML = document.documentElement.innerHTML;
+  phone.querySelector("iframe").remove();
+  const count = cut(document, ".wide") + cut(phone, ".verdict .wide, .scores .wide");
   const broken = [...document.images].filter(image => !image.naturalWidth).length;
-  document.title = `cut ${cut}, broken ${broken}`;
+  document.title = `cut ${count}, broken ${broken}`;
 });
 </script></body>"""
 
