@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import pandas as pd
 import psutil
 
 import recombo
@@ -107,18 +108,25 @@ def fit_seconds(program: Path, name: str) -> float:
     return float(subprocess.run(command, check=True, capture_output=True).stdout)
 
 
+def one_round(folder: Path, name: str) -> dict[str, float]:
+    """Times both sides of each ratio, one straight after the other."""
+    (one, _), (two, idle) = (study(folder / str(cores), name, cores) for cores in (1, 2))
+    figures = {"seconds": two, "cores": one / two, "driver_only": idle}
+    if other := os.environ.get("RECOMBO_BASELINE"):
+        figures["study"] = two / study(folder / "baseline", name, 2, Path(other))[0]
+        if name in TABLES:
+            figures["fit"] = fit_seconds(RECOMBO, name) / fit_seconds(Path(other), name)
+    return figures
+
+
 def main(folder: Path) -> None:
     for name in (*TABLES, "fonts"):
-        (one, _), (two, idle) = (study(folder / f"{name}-{n}", name, n) for n in (1, 2))
-        record(f"cores_{name}", one / two, f"{one:.0f} s on one core, {two:.0f} on two")
-        record(f"driver_only_{name}", idle, "of the time on two cores")
-        if other := os.environ.get("RECOMBO_BASELINE"):
-            theirs, _ = study(folder / f"{name}-baseline", name, 2, Path(other))
-            record(f"study_{name}", two / theirs, f"of the baseline's {theirs:.0f} s")
+        # The tables' studies are short, so a single timing of them says little.
+        count = 3 if name in TABLES else 1
+        rounds = pd.DataFrame(one_round(folder / f"{name}-{k}", name) for k in range(count))
+        for key, values in rounds.items():
+            record(f"{key}_{name}", values.median(), f"the median of {values.round(2).tolist()}")
         batches = recorded_tasks(folder / name, name)
         for cores in (16, 128):
-            record(f"estimate_{cores}_{name}", estimate(two, batches, cores), "s, an estimate")
-        if other and name in TABLES:
-            ours, theirs = (fit_seconds(program, name) for program in (RECOMBO, Path(other)))
-            note = f"Classifier.fit: {ours:.0f} s against {theirs:.0f}"
-            record(f"fit_{name}", ours / theirs, note)
+            seconds = estimate(rounds.seconds.median(), batches, cores)
+            record(f"estimate_{cores}_{name}", seconds, "s, an estimate")
