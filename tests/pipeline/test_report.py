@@ -72,15 +72,17 @@ def test_without_a_refit_the_report_names_only_the_tested_model(tmp_path):
         assert re.search(rf"<th>{seed}</th><td>\w+</td><td>{100 * area:.1f}</td>", page)
 
 
-def test_a_factor_may_be_named_method(tmp_path):
+def test_a_factor_may_have_the_name_of_another_column_of_predictions(tmp_path):
     rows = additive_samples()
-    labels = pd.DataFrame(rows.labels, columns=["method", "food"])
+    labels = pd.DataFrame(rows.labels, columns=["method", "confidence"])
     metrics = recombo.run(tmp_path, QUICK | {"tune.trials": 0}, X=rows.inputs, y=labels)
     tested = pd.read_parquet(tmp_path / "outputs/method_predictions.parquet")
     assert set(tested.method) == set(metrics)
     unseen = tested.query("method == 'model' and split == 'test_unseen'")
-    accuracy = (unseen.method_level == unseen.method_pred).mean()
-    assert accuracy == pytest.approx(metrics["model"]["unseen_by_factor"]["method"])
+    for factor in labels:
+        accuracy = (unseen[f"{factor}_level"] == unseen[f"{factor}_pred"]).mean()
+        assert accuracy == pytest.approx(metrics["model"]["unseen_by_factor"][factor])
+    assert unseen.confidence.between(0, 1).all()
 
 
 @pytest.mark.parametrize("share", [0.5, 0.02])

@@ -202,7 +202,7 @@ def _prediction_table(study: Study, tests: Tests, method: str) -> pa.Table:
             if method not in test.predictions:
                 continue
             texts = target.test_columns(test.rows, test.predictions[method].values)
-            titles = factor_titles(list(texts), ["method"])
+            titles = factor_titles(list(texts), ["method", "search_steps", "confidence"])
             columns = {
                 "id": pa.array(test.rows.ids, pa.string()),
                 "split": pa.repeat(split, len(test.rows)),
@@ -210,9 +210,9 @@ def _prediction_table(study: Study, tests: Tests, method: str) -> pa.Table:
                 **{t: pa.array(texts[n], pa.string()) for t, n in zip(titles, texts, strict=True)},
             }
             if _has_search(tests) and method in ("model", "slots"):
-                columns.setdefault("search_steps", pa.array(test.search_steps))
+                columns["search_steps"] = pa.array(test.search_steps)
             if "confidence" in test.details[method]:
-                columns.setdefault("confidence", pa.array(test.details[method]["confidence"]))
+                columns["confidence"] = pa.array(test.details[method]["confidence"])
             parts.append(pa.table(columns))
     return pa.concat_tables(parts)
 
